@@ -1,0 +1,28 @@
+"""Lightning strategies. Each works with a stock `Trainer`, without the rest of Shoal.
+
+The names below load on first use, so that a config can be checked without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shoal.strategies.errors import ShoalError
+
+if TYPE_CHECKING:
+    from shoal.strategies.deferred import build_deferred
+    from shoal.strategies.pipeline.strategy import PipelineStrategy
+    from shoal.strategies.single import SingleStrategy
+
+__all__ = ["PipelineStrategy", "ShoalError", "SingleStrategy", "build_deferred"]
+
+_HOMES = {
+    "PipelineStrategy": "pipeline.strategy",
+    "SingleStrategy": "single",
+    "build_deferred": "deferred",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

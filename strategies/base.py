@@ -1,0 +1,202 @@
+"""What the strategies share: a step made of chunks, inside Lightning's automatic optimisation.
+
+Lightning expects `training_step` to return a loss and then differentiates it. With chunks, forward
+and backward passes interleave, so both happen in `training_step`. Manual optimisation would allow
+that too, but gives up accumulation and clipping.
+"""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shoal.strategies import batches, contract
+from shoal.strategies.batches import Chunk
+from shoal.strategies.chain import is_sequential, positional
+from shoal.strategies.options import CheckpointMode, check_checkpoint, check_chunks, check_precision
+from shoal.strategies.scores import Objective, Tally
+from shoal.strategies.seeds import derive_seed, isolated
+
+
+@dataclass(frozen=True)
+class StageInfo:
+    """One row of the stage table."""
+
+    rank: int
+    layers: tuple[str, ...]
+    parameters: int
+    seconds: float | None = None  # forward and backward for one chunk, where it was measured
+
+
+def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Tensor:
+    grads = [p.grad for p in parameters if p.grad is not None]
+    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    return nn.utils.get_total_norm(dense).to(device, torch.float64).square()
+
+
+class ChunkedStrategy(Strategy):
+    """Subclasses say how the chunks run, and how the ranks combine what they found.
+
+    Each step returns, on every rank, a dict with the batch's `loss`, its `samples`, and its
+    `tally` of sums and counts. It is what callbacks get as `outputs`.
+    """
+
+    def __init__(
+        self, chunks: int | None, checkpoint: CheckpointMode, logger: bool, **kwargs: Any
+    ) -> None:
+        check_chunks(chunks)
+        check_checkpoint(checkpoint)
+        super().__init__(**kwargs)
+        self.chunks = chunks
+        self.checkpoint = checkpoint
+        self.stage_table: list[StageInfo] = []
+        self._logger = logger
+        self._seed = 0
+        self._pending = Tally()  # of the batches since the last optimizer step
+        self._set_aside: list[tuple[nn.Parameter, Tensor | None]] = []
+
+    @abstractmethod
+    def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
+        """Runs forward and, in training, backward, adding to the parameters' gradients."""
+
+    def _own_rows(self, samples: int) -> range:
+        return range(samples)
+
+    def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
+        return tally.on_host()
+
+    def _combine_gradients(self) -> None:
+        """Sums the gradients of parameters that several ranks hold."""
+
+    def _squared_grad_norm(self) -> Tensor:
+        return squared_norm(self._optimized(), self.root_device)
+
+    @property
+    def module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    def connect(self, model: LightningModule) -> None:
+        check_precision(self.precision_plugin.precision)
+        contract.lend_steps(model, type(self).__name__)
+        warnings.filterwarnings("ignore", "You defined a `validation_step` but have no")
+        # `LightningModule.clip_gradients` ends in the plug-in, which sees one rank's parameters.
+        vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
+        super().connect(model)
+
+    def setup(self, trainer: Trainer) -> None:
+        self._seed = self.broadcast(torch.initial_seed())
+        self._pending = Tally()
+        super().setup(trainer)
+
+    def teardown(self) -> None:
+        if self.lightning_module is not None:
+            contract.take_back_steps(self.lightning_module)
+        super().teardown()
+
+    def split_batch(self, batch: Any) -> tuple[Any, Any]:
+        input, target = getattr(self.module, "split_batch", batches.split_batch)(batch)
+        return positional(input) if is_sequential(self.module.layers) else input, target
+
+    def _step(self, batch: Any, batch_idx: int, kind: str) -> dict[str, Any]:
+        training = kind == "train"
+        input, target = self.split_batch(batch)
+        samples = batches.count_samples(input, target)
+        rows = self._own_rows(samples)
+        objective = Objective(self.module, training, samples)
+        if rows:
+            step = self.module.global_step if training else 0
+            chunks = [
+                Chunk(
+                    batches.take(input, part),
+                    batches.take(target, part),
+                    len(part),
+                    derive_seed(self._seed, kind, step, batch_idx, part.start),
+                )
+                for part in batches.even_ranges(rows, min(self.chunks or 1, len(rows)))
+            ]
+            with isolated(self.root_device):
+                self._run_chunks(chunks, objective)
+        tally = self._combine_tallies(objective.tally, training)
+        for name, score in tally.scores.items():
+            if score.targets:
+                self.module.log(
+                    f"{kind}_{name}",
+                    score.mean,
+                    prog_bar=name == "loss",
+                    logger=self._logger,
+                    batch_size=score.targets,
+                    sync_dist=not training,
+                )
+        loss = torch.tensor(tally.loss.mean, dtype=torch.float64)
+        return {"loss": loss, "samples": samples, "tally": tally}
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        if not self._pending.scores:
+            self.module.zero_grad()
+        outputs = self._step(batch, batch_idx, "train")
+        self._pending = Tally.merge([self._pending, outputs["tally"]])
+        # Lightning zeroes the gradients between here and `backward`, which puts them back.
+        self._set_aside = [(p, p.grad) for p in self.module.parameters()]
+        self.module.zero_grad()
+        return outputs
+
+    def validation_step(self, batch: Any, batch_idx: int, *_: int) -> dict[str, Any]:
+        return self._step(batch, batch_idx, "val")
+
+    def test_step(self, batch: Any, batch_idx: int, *_: int) -> dict[str, Any]:
+        return self._step(batch, batch_idx, "test")
+
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.precision_plugin.pre_backward(closure_loss, self.module)
+        for parameter, grad in self._set_aside:
+            parameter.grad = grad
+        self._set_aside = []
+        return self.precision_plugin.post_backward(closure_loss, self.module)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        def finish_gradients() -> Any:
+            loss = closure()
+            self._combine_gradients()
+            pending, self._pending = self._pending, Tally()
+            count = pending.loss.targets
+            if pending.loss_is_mean:
+                count = self.module.trainer.accumulate_grad_batches
+            grads = [p.grad for p in self.module.parameters() if p.grad is not None]
+            if grads and count not in (0, 1):
+                torch._foreach_div_(grads, count)
+            return loss
+
+        return super().optimizer_step(optimizer, finish_gradients, model, **kwargs)
+
+    def grad_norm(self) -> Tensor:
+        """The norm of the whole model's gradient. Every rank must call it."""
+        return self._squared_grad_norm().sqrt()
+
+    def _optimized(self) -> list[nn.Parameter]:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return [p for group in groups for p in group["params"] if p.grad is not None]
+
+    def _clip_gradients(
+        self,
+        optimizer: Optimizer,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+    ) -> None:
+        if clip_val <= 0:
+            return
+        parameters = self._optimized()
+        if gradient_clip_algorithm == GradClipAlgorithmType.NORM:
+            nn.utils.clip_grads_with_norm_(parameters, clip_val, self.grad_norm())
+        elif parameters:
+            nn.utils.clip_grad_value_(parameters, clip_val)

@@ -1,0 +1,23 @@
+"""The error for a user's mistake, and the wording that its messages share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class ShoalError(ValueError):
+    """A mistake that the user can mend. The message names the cause and the fix."""
+
+
+def closest(word: object, candidates: Iterable[str]) -> str | None:
+    """The candidate that `word` is most likely a misspelling of, if any."""
+    matches = difflib.get_close_matches(str(word).lower(), list(candidates), n=1)
+    return matches[0] if matches else None
+
+
+def not_a_choice(key: str, value: object, choices: Sequence[str]) -> ShoalError:
+    guess = closest(value, choices) or choices[0]
+    return ShoalError(f"{key}={value} is not one of {', '.join(choices)}.\nTry {key}={guess}.")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

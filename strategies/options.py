@@ -1,0 +1,53 @@
+"""The settings that every strategy has, and their checks. Imports no torch."""
+
+from typing import Literal, get_args
+
+from shoal.strategies.errors import ShoalError, not_a_choice, plural
+
+CheckpointMode = Literal["always", "except_last", "never"]
+
+
+def check_checkpoint(mode: str) -> None:
+    if mode not in get_args(CheckpointMode):
+        raise not_a_choice("checkpoint", mode, get_args(CheckpointMode))
+
+
+def recomputed_chunks(mode: CheckpointMode, chunks: int, exempt: int) -> frozenset[int]:
+    """The chunks whose activations are dropped, and computed again in the backward pass.
+
+    `exempt` is the chunk that `except_last` keeps: the one whose backward pass comes first, and
+    whose activations would therefore be rebuilt before any other chunk's.
+    """
+    every = frozenset(range(chunks))
+    return {"always": every, "except_last": every - {exempt}, "never": frozenset[int]()}[mode]
+
+
+def check_chunks(
+    chunks: object, batch_size: int | None = None, replicas: int = 1, key: str = "batch_size"
+) -> None:
+    """Refuses a count of chunks that a full batch cannot be cut into. None is the default."""
+    if chunks is None:
+        return
+    if not isinstance(chunks, int) or chunks < 1:
+        raise ShoalError(
+            f"chunks={chunks} is not a whole number of 1 or more.\n"
+            "Try chunks=4, or chunks=1 to leave the batch whole."
+        )
+    if batch_size is None or chunks <= (samples := batch_size // replicas):
+        return
+    where = f"in a batch ({key}={batch_size})"
+    if replicas > 1:
+        where = f"that each pipeline gets ({key}={batch_size} over {replicas} replicas)"
+    fewer = f"chunks={samples}, or " if samples else ""
+    raise ShoalError(
+        f"chunks={chunks} is more than the {plural(samples, 'sample')} {where}.\n"
+        f"Try {fewer}{key}={chunks * replicas}."
+    )
+
+
+def check_precision(precision: object, key: str = "precision") -> None:
+    if str(precision) in ("16", "16-mixed", "16-true"):
+        raise ShoalError(
+            f"{key}={precision} is not supported: float16 needs loss scaling, which Shoal does not "
+            f"do.\nTry {key}=bf16-mixed, which needs none."
+        )

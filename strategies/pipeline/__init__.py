@@ -1,0 +1,1 @@
+"""Pipeline parallelism for Lightning, on `torch.distributed.pipelining`."""

@@ -1,0 +1,59 @@
+"""The ranks of a job as pipelines side by side, and the process groups that join them."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class Grid:
+    """Rank `replica * ranks + position` holds the stages at `position` of one pipeline.
+
+    Every rank must ask for the same groups in the same order.
+    """
+
+    def __init__(self, ranks: int, device: torch.device, timeout: timedelta | None) -> None:
+        self.ranks = ranks
+        self.replicas = dist.get_world_size() // ranks
+        self.replica, self.position = divmod(dist.get_rank(), ranks)
+        self.device = device
+        self._timeout = timeout
+        self._groups: dict[tuple[int, ...], Any] = {}
+        # Small facts that the host acts on go over gloo, so that nobody waits for a GPU.
+        self.host: Any = dist.new_group(backend="gloo", timeout=timeout)
+        pipelines = [self._group(range(r * ranks, (r + 1) * ranks)) for r in range(self.replicas)]
+        self.pipeline = pipelines[self.replica]
+        # NCCL connects on first use, which has to involve the whole group.
+        dist.all_reduce(torch.zeros(1, device=device), group=self.pipeline)
+
+    def _group(self, members: Iterable[int]) -> Any:
+        key = tuple(members)
+        if key not in self._groups:
+            whole = len(key) == dist.get_world_size()
+            self._groups[key] = (
+                dist.group.WORLD if whole else dist.new_group(list(key), timeout=self._timeout)
+            )
+        return self._groups[key]
+
+    def across_replicas(self, positions: Iterable[int]) -> Any:
+        """The group of the ranks at these positions in every pipeline."""
+        positions = list(positions)
+        return self._group(
+            sorted(r * self.ranks + p for r in range(self.replicas) for p in positions)
+        )
+
+    def global_rank(self, position: int) -> int:
+        return self.replica * self.ranks + position
+
+    def gather(self, values: torch.Tensor) -> torch.Tensor:
+        """Every rank's host tensor, stacked. On gloo this is quicker than an all-reduce."""
+        rows = [torch.empty_like(values) for _ in range(dist.get_world_size())]
+        dist.all_gather(rows, values, group=self.host)
+        return torch.stack(rows)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value, group=self.host)
+        return values

@@ -1,0 +1,188 @@
+"""Which ranks hold each part of a module, and keeping the copies of a shared part alike.
+
+A rank keeps the module's whole structure, so that names, `configure_optimizers` and the numbering
+of an optimizer's state are those of the unsplit model. Other ranks' tensors are merely empty.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shoal.strategies.deferred import like, materialize, replace_contents
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.pipeline.grid import Grid
+
+_BUCKET_BYTES = 32 << 20
+
+
+class _Elsewhere:
+    """A hook that stops an emptied layer from being run or saved as if it were whole."""
+
+    def __init__(self, name: str, position: int) -> None:
+        self.name, self.position, self.armed = name, position, True
+
+    def __call__(self, *args: Any) -> None:
+        if self.armed:
+            raise ShoalError(
+                f"Layer {self.name} lives on rank {self.position} of the pipeline, and is empty "
+                "here.\nTo use the whole model, call trainer.save_checkpoint(path) on every rank, "
+                "and load that file into a new module."
+            )
+
+
+def is_split(module: nn.Module) -> bool:
+    hooks = (hook for part in module.modules() for hook in part._forward_pre_hooks.values())
+    return any(isinstance(hook, _Elsewhere) for hook in hooks)
+
+
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def outside_layers(module: nn.Module, layers: nn.Sequential) -> nn.ModuleList:
+    """Childless stand-ins for what is not in a layer, such as a loss with weights of its own.
+
+    They share the originals' tensors, so that moving or building them moves or builds those.
+    """
+    inside = {part for layer in layers for part in layer.modules()}
+    shells = nn.ModuleList()
+    for part in module.modules():
+        if part not in inside:
+            shell = nn.Module()
+            shell._parameters, shell._buffers = part._parameters, part._buffers
+            shells.append(shell)
+    return shells
+
+
+class Ownership:
+    """`positions[i]` is where layer `i` lives. What is in no layer goes with the last one."""
+
+    def __init__(
+        self, module: nn.Module, layers: nn.Sequential, positions: Sequence[int], grid: Grid
+    ) -> None:
+        self._module = module
+        self._grid = grid
+        holders: dict[nn.Module, set[int]] = defaultdict(set)
+        for layer, position in zip(layers, positions, strict=True):
+            for part in layer.modules():
+                holders[part].add(position)
+        inside = set(holders)
+        self._holders = {part: holders.get(part, {positions[-1]}) for part in module.modules()}
+
+        tensors: dict[Tensor, set[int]] = defaultdict(set)
+        for part, where in self._holders.items():
+            for tensor in own_tensors(part):
+                tensors[tensor] |= where
+        in_layers = {tensor for part in inside for tensor in own_tensors(part)}
+        self._emptied: list[nn.Parameter] = []
+        for tensor, where in tensors.items():
+            if grid.position not in where and tensor in in_layers:
+                # As many dimensions as before: optimizers often group parameters by that.
+                empty = torch.zeros((0,) * tensor.dim(), dtype=tensor.dtype)
+                replace_contents(tensor, like(tensor, empty))
+                if isinstance(tensor, nn.Parameter):
+                    self._emptied.append(tensor)
+        materialize(module)
+
+        self._guards = []
+        for name, part in layers.named_modules():
+            if part in inside and own_tensors(part) and grid.position not in holders[part]:
+                guard = _Elsewhere(name, min(holders[part]))
+                part.register_forward_pre_hook(guard)
+                part.register_state_dict_pre_hook(guard)
+                self._guards.append(guard)
+
+        parameters = {p: tuple(sorted(tensors[p])) for p in module.parameters()}
+        self.held = {p for p, where in parameters.items() if grid.position in where}
+        # Each parameter is counted, and saved, by just one of the ranks that hold it.
+        self.primary = {
+            p for p, where in parameters.items() if where[0] == grid.position and grid.replica == 0
+        }
+        self._shared: list[tuple[Any, int, list[nn.Parameter]]] = []  # group, first rank, copies
+        for where in sorted(set(parameters.values())):
+            if len(where) * grid.replicas > 1:
+                group = grid.across_replicas(where)
+                if grid.position in where:
+                    copies = [p for p, other in parameters.items() if other == where]
+                    self._shared.append((group, where[0], copies))
+
+    def holds_key(self, key: str) -> bool:
+        """Whether this rank holds the entry of the module's state dict with that key."""
+        path = key.split(".")[:-1]
+        part: Any = self._module
+        while path and (child := part._modules.get(path.pop(0))) is not None:
+            part = child
+        return self._grid.position in self._holders.get(part, {self._grid.position})
+
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        for guard in self._guards:
+            guard.armed = False
+        try:
+            yield
+        finally:
+            for guard in self._guards:
+                guard.armed = True
+
+    @torch.no_grad()
+    def align_copies(self) -> None:
+        """Ranks that built the model from different seeds must still start from one model."""
+        for group, first, copies in self._shared:
+            for parameter in copies:
+                values = parameter.detach().contiguous()
+                dist.broadcast(values, first, group)
+                parameter.copy_(values)
+
+    @torch.no_grad()
+    def sum_gradients(self) -> None:
+        for stray in self._emptied:
+            if stray.grad is not None:
+                name = next(n for n, p in self._module.named_parameters() if p is stray)
+                raise ShoalError(
+                    f"{name} is used outside its own layer, on a rank that does not hold it.\n"
+                    "To share a weight, assign it to both modules (b.weight = a.weight). To "
+                    "penalise weights, use the optimizer's weight decay."
+                )
+        for group, _, copies in self._shared:
+            trainable = [p for p in copies if p.requires_grad]
+            if not trainable:
+                continue
+            # A parameter that no rank used keeps no gradient, as it would in one process.
+            used = torch.tensor([p.grad is not None for p in trainable], dtype=torch.int32)
+            used = used.to(self._grid.device)
+            dist.all_reduce(used, group=group)
+            grads = []
+            for p, users in zip(trainable, used.tolist(), strict=True):
+                if users:
+                    p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
+                    grads.append(p.grad)
+            for bucket in _buckets(grads):
+                _all_reduce(bucket, group)
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and (size + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def _all_reduce(bucket: list[Tensor], group: Any) -> None:
+    if len(bucket) == 1 and bucket[0].is_contiguous():
+        dist.all_reduce(bucket[0], group=group)
+        return
+    flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+    dist.all_reduce(flat, group=group)
+    for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+        tensor.copy_(part.view(tensor.shape))

@@ -1,0 +1,304 @@
+"""The Lightning side of the pipeline: set-up, data, and checkpoints of the whole model."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.apply_func import move_data_to_device
+from lightning.fabric.utilities.seed import pl_worker_init_function
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from shoal.strategies import batches, seeds
+from shoal.strategies.base import ChunkedStrategy, StageInfo, squared_norm
+from shoal.strategies.batches import Chunk
+from shoal.strategies.chain import copy_buffers, is_sequential, scratch_buffers
+from shoal.strategies.contract import layers_of
+from shoal.strategies.deferred import materialize
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.options import CheckpointMode
+from shoal.strategies.pipeline import peek
+from shoal.strategies.pipeline.balance import Cost, best_balance, layer_ranges, stage_costs
+from shoal.strategies.pipeline.costs import measure
+from shoal.strategies.pipeline.engine import Engine
+from shoal.strategies.pipeline.grid import Grid
+from shoal.strategies.pipeline.layout import Balance, Layout, Schedule, check_settings, plan_layout
+from shoal.strategies.pipeline.orders import order_for
+from shoal.strategies.pipeline.ownership import Ownership, is_split, outside_layers
+from shoal.strategies.scores import Objective, Score, Tally
+
+_CPU = torch.device("cpu")
+
+
+def sequence_of(model: nn.Module) -> nn.Sequential:
+    if not is_sequential(model):
+        raise ShoalError(
+            f"{type(model).__name__} cannot be cut into stages: it is not an nn.Sequential, or has "
+            "a forward of its own.\nList its layers in an nn.Sequential, each passing on a tensor "
+            "or a tuple of tensors; or try strategy=single."
+        )
+    assert isinstance(model, nn.Sequential)
+    return model
+
+
+class PipelineStrategy(ChunkedStrategy, DDPStrategy):
+    """Cuts a module's `layers` into stages, and passes each batch through them in chunks.
+
+    The module has `layers`, an `nn.Sequential`, and `loss(output, target)`, but no
+    `training_step`. A loader's batch is the global batch, and every rank must get the same one.
+
+    Args:
+        chunks: Parts to cut each batch into. By default four for each rank of the pipeline.
+        checkpoint: Which chunks' activations to recompute instead of keeping.
+        schedule: The order of the work.
+        balance: Layers in each stage, in model order; or "auto", to go by measured cost.
+        stages: Ranks in one pipeline. Further ranks form replicas, which share each batch.
+        fixed_shapes: Whether a chunk's shape decides the shapes at every cut. If not, each chunk
+            is described before it is sent, which is a little slower.
+        logger: Whether `train_loss`, `val_loss` and the metrics go to the Trainer's loggers.
+            Callbacks see them either way.
+        **kwargs: `timeout`, `cluster_environment` and the like, as for `DDPStrategy`.
+
+    After set-up, `layout` and `balance` hold what was chosen.
+    """
+
+    layout: Layout
+
+    def __init__(
+        self,
+        chunks: int | None = None,
+        checkpoint: CheckpointMode = "never",
+        schedule: Schedule = "auto",
+        balance: Balance = "auto",
+        stages: int | None = None,
+        *,
+        fixed_shapes: bool = True,
+        logger: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        check_settings(schedule, balance, stages)
+        super().__init__(chunks, checkpoint, logger, **kwargs)
+        unused = [*self._ddp_kwargs, *(name for name in kwargs if name.startswith("ddp_"))]
+        if self._start_method != "popen":  # the others copy rank 0's weights back as the model's
+            unused.append("start_method")
+        if unused:
+            raise ShoalError(f"PipelineStrategy does not take {unused[0]}.\nLeave it out.")
+        self.balance = balance
+        self._request = partial(
+            plan_layout, chunks=chunks, schedule=schedule, balance=balance, stages=stages
+        )
+        self._measures = isinstance(balance, str)
+        self._fixed_shapes = fixed_shapes
+        self._split_module: nn.Module | None = None
+
+    # Set-up
+
+    def setup(self, trainer: Trainer) -> None:
+        # All ranks read the same batches: no sampler shards them, and all shuffle alike.
+        trainer._accelerator_connector.use_distributed_sampler = False
+        seeds.set_host_state(self.broadcast(seeds.host_state()))
+        if self._layer_sync is not None:
+            raise ShoalError(
+                "A pipeline does not synchronise BatchNorm.\nTry sync_batchnorm=False."
+            )
+        is_new = self._split_module is not self.module
+        if is_new:
+            self._split(trainer, sequence_of(layers_of(self.module)))
+        if trainer.state.fn == "fit":
+            super().setup(trainer)
+        else:  # DDPStrategy would copy rank 0's weights to the others
+            assert self.accelerator is not None
+            self.accelerator.setup(trainer)
+            self.precision_plugin.convert_module(self.module)
+            self.model_to_device()
+            self.setup_precision_plugin()
+        if is_new:
+            self._ownership.align_copies()
+        if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
+            raise ShoalError("LBFGS needs all the parameters in one process.\nTry Adam or SGD.")
+
+    def configure_ddp(self) -> None:
+        """The module is not wrapped: stages hold different parameters."""
+
+    def _split(self, trainer: Trainer, model: nn.Sequential) -> None:
+        if is_split(self.module):
+            raise ShoalError(
+                "Another PipelineStrategy has already cut this module into stages.\nUse the same "
+                "Trainer again, or build a new module and pass ckpt_path."
+            )
+        with seeds.isolated(self.root_device):
+            loader = peek.first_loader(trainer)
+            fitting = trainer.state.fn == "fit"
+            self.layout = layout = self._request(
+                world_size=self.world_size,
+                layers=len(model),
+                batch_size=getattr(loader, "batch_size", None) if fitting else None,
+            )
+            self.chunks = layout.chunks
+            self._grid = Grid(layout.ranks, self.root_device, self._timeout)
+            costs = self._measure(model, loader) if self._measures and layout.stages > 1 else None
+        if self._measures:
+            sizes = [Cost(1 + sum(p.numel() for p in layer.parameters()), 0) for layer in model]
+            order = order_for(layout, layout.chunks)
+            self.balance = best_balance(costs or sizes, order, layout.stages)
+        assert not isinstance(self.balance, str)
+
+        ranges, names, layers = layer_ranges(self.balance), list(model._modules), list(model)
+        self.stage_table = [
+            StageInfo(
+                layout.rank_of(stage),
+                tuple(names[i] for i in own),
+                sum(p.numel() for p in nn.ModuleList(layers[i] for i in own).parameters()),
+                sum(stage_costs(costs, self.balance)[stage]) if costs else None,
+            )
+            for stage, own in enumerate(ranges)
+        ]
+        positions = [layout.rank_of(stage) for stage, own in enumerate(ranges) for _ in own]
+        self._ownership = Ownership(self.module, model, positions, self._grid)
+        self._engine = Engine(
+            model,
+            layout,
+            self.balance,
+            self._grid,
+            self.checkpoint,
+            self.precision_plugin.forward_context,
+            self._fixed_shapes,
+        )
+        self._split_module = self.module
+
+    def _measure(self, model: nn.Sequential, loader: Any) -> list[Cost] | None:
+        # Every rank looks, in case looking changes the loader. The rank that will hold the loss,
+        # and needs the memory for it anyway, does the timing.
+        batch = peek.first_batch(loader)
+        timer = self.layout.rank_of(self.layout.stages - 1)
+        costs = None
+        if batch is None:
+            rank_zero_warn(
+                "The data cannot be read twice, so balance=auto goes by parameter counts instead "
+                "of measured times. Pass a list as balance to choose the cuts yourself."
+            )
+        elif self.global_rank == timer:
+            outside = materialize(outside_layers(self.module, model))
+            self.precision_plugin.convert_module(outside).to(self.root_device)
+            batch = self.module.on_before_batch_transfer(
+                self.precision_plugin.convert_input(batch), 0
+            )
+            input, target = self.split_batch(super().batch_to_device(batch))
+            share = batches.count_samples(input, target) / self.layout.replicas
+            rows = range(max(1, round(share / self.layout.chunks)))
+            chunk = Chunk(batches.take(input, rows), batches.take(target, rows), len(rows), seed=0)
+            with scratch_buffers(copy_buffers(outside)):
+                costs = measure(
+                    list(model),
+                    chunk,
+                    Objective(self.module, training=True, samples=len(rows)),
+                    self.root_device,
+                    self.precision_plugin,
+                    recomputes=self.checkpoint != "never",
+                )
+            self.module.zero_grad()
+        return self.broadcast(costs, src=timer)
+
+    # Data
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        seeds_workers = int(os.environ.get("PL_SEED_WORKERS", 0))
+        if seeds_workers and getattr(dataloader, "worker_init_fn", False) is None:
+            # Lightning would seed each rank's workers differently, and so their augmentation.
+            dataloader.worker_init_fn = partial(pl_worker_init_function, rank=0)
+        return dataloader
+
+    def batch_to_device(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        prints = self._grid.gather(torch.tensor([batches.fingerprint(batch)])).flatten().tolist()
+        if len(set(prints)) > 1:
+            other = next(rank for rank, value in enumerate(prints) if value != prints[0])
+            raise ShoalError(
+                f"Ranks 0 and {other} read different batches, so inputs would meet the wrong "
+                "targets.\nCall lightning.seed_everything(0) before making the data, seed any "
+                "generator of your own, and do not use a DistributedSampler."
+            )
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    # The step
+
+    def _own_rows(self, samples: int) -> range:
+        return batches.even_ranges(range(samples), self._grid.replicas)[self._grid.replica]
+
+    def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
+        self._engine.run(chunks, objective)
+
+    def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
+        tally = tally.on_host()
+        if not training:
+            return Tally.merge(self._grid.gather_objects(tally))
+        mine = torch.tensor([*tally.loss, tally.loss_is_mean], dtype=torch.float64)
+        total, targets, is_mean = self._grid.gather(mine).sum(0).tolist()
+        return Tally({"loss": Score(total, targets)}, bool(is_mean))
+
+    def _combine_gradients(self) -> None:
+        self._ownership.sum_gradients()
+
+    def _squared_grad_norm(self) -> Tensor:
+        counted = (p for p in self._optimized() if p in self._ownership.primary)
+        squared = squared_norm(counted, self.root_device)
+        dist.all_reduce(squared)
+        return squared
+
+    # Checkpoints: rank 0 gathers what a single process would have written.
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    def local_state_dict(self) -> dict[str, Any]:
+        """The entries of the module's state dict that this rank holds."""
+        with self._ownership.unguarded():
+            state = self.module.state_dict()
+        return {key: value for key, value in state.items() if self._ownership.holds_key(key)}
+
+    def _gather_on_first(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+        entries = move_data_to_device(entries, _CPU) if self._grid.replica == 0 else {}
+        parts: Any = [None] * self.world_size if self.is_global_zero else None
+        dist.gather_object(entries, parts, dst=0, group=self._grid.host)
+        return {key: value for part in parts or [] for key, value in part.items()}
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        whole = self._gather_on_first(self.local_state_dict())
+        with self._ownership.unguarded():
+            state = self.module.state_dict()  # for the order of its keys, and its metadata
+        state.update(whole)
+        return state
+
+    def _indices(self, optimizer: Optimizer, wanted: set[nn.Parameter]) -> set[int]:
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        return {index for index, p in enumerate(parameters) if p in wanted}
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        saved = optimizer.state_dict()
+        own = self._indices(optimizer, self._ownership.primary)
+        whole = self._gather_on_first({i: s for i, s in saved["state"].items() if i in own})
+        return saved | {"state": dict(sorted(whole.items()))}
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        with self._ownership.unguarded():
+            present = self.module.state_dict()
+        state = {
+            key: value if self._ownership.holds_key(key) else present.get(key, value)
+            for key, value in checkpoint["state_dict"].items()
+        }
+        self.module.load_state_dict(state, strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = []
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            own = self._indices(optimizer, self._ownership.held)
+            states.append(saved | {"state": {i: s for i, s in saved["state"].items() if i in own}})
+        super().load_optimizer_state_dict({"optimizer_states": states})

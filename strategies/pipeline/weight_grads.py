@@ -1,0 +1,100 @@
+"""Lets a backward pass put off the weight gradients of its linear layers.
+
+torch splits a backward pass by walking the autograd graph, keeping it, and running parts of it
+again for each group of parameters. Every such run triggers a recomputation of its own. Here the
+graph runs once and is freed, and each `nn.Linear` leaves its one large product for later. That
+product is added straight into `weight.grad`, with no temporary of the weight's size.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Product = tuple[nn.Parameter, Tensor, Tensor]  # weight, gradient of the output, input
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: nn.Parameter, bias: Tensor | None, owner: "WeightGrads"
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.weight, ctx.owner = weight, owner  # what a checkpoint gives back is only a copy
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad_x = grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        if ctx.owner.queue is None:  # the model is taking a gradient of its own
+            return grad_x, grad.t() @ x, grad_bias, None
+        ctx.owner.queue.append((ctx.weight, grad, x.detach()))
+        return grad_x, None, grad_bias, None
+
+
+class WeightGrads:
+    def __init__(self) -> None:
+        self.queue: list[Product] | None = None
+
+    @contextmanager
+    def intercepting(self, layers: Iterable[nn.Module]) -> Iterator[None]:
+        """Within the block, the plain linear layers among `layers` can put their product off."""
+        linears = {
+            module
+            for layer in layers
+            for module in layer.modules()
+            if type(module) is nn.Linear and "forward" not in vars(module)
+        }
+        for linear in linears:
+            vars(linear)["forward"] = partial(self._forward, linear)
+        try:
+            yield
+        finally:
+            for linear in linears:
+                del vars(linear)["forward"]
+
+    def _forward(self, linear: nn.Linear, input: Tensor) -> Tensor:
+        weight = linear.weight
+        if (
+            torch.compiler.is_compiling()
+            or torch._C._are_functorch_transforms_active()
+            or type(weight) is not nn.Parameter
+            or not (weight.requires_grad and weight.is_floating_point() and weight.is_contiguous())
+            or weight._backward_hooks  # a hook must see the gradient
+            or weight._post_accumulate_grad_hooks
+            or input.is_nested
+            or input.layout != torch.strided
+        ):
+            return F.linear(input, weight, linear.bias)
+        device = input.device.type
+        if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
+            input = input.to(torch.get_autocast_dtype(device))
+        output = _Linear.apply(input.reshape(-1, input.shape[-1]), weight, linear.bias, self)
+        return output.view(*input.shape[:-1], len(weight))
+
+    @contextmanager
+    def queuing(self, queue: list[Product] | None = None) -> Iterator[None]:
+        """Backward passes within the block add their products to `queue`, or to none."""
+        outer, self.queue = self.queue, queue
+        try:
+            yield
+        finally:
+            self.queue = outer
+
+
+@torch.no_grad()
+def add_products(queue: list[Product]) -> None:
+    while queue:
+        weight, grad, x = queue.pop()
+        if weight.grad is None:
+            weight.grad = (grad.t() @ x).to(weight.dtype)
+        elif weight.grad.dtype == grad.dtype and not weight.grad.is_sparse:
+            weight.grad.addmm_(grad.t(), x)
+        else:
+            weight.grad = (grad.t() @ x).to(weight.dtype).add_(weight.grad)

@@ -1,0 +1,123 @@
+"""The pipeline against one process, tensor by tensor, in float64."""
+
+import functools
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from cases import FEATURES, MODES, SCHEDULES, Case, assert_same_weights, train, train_all
+from ranks import run_on
+
+WORLDS = (2, 3, 4)
+EVERY_WAY = list(itertools.product(SCHEDULES, MODES))
+BF16 = Case(trainer=(("precision", "bf16-mixed"),))
+
+
+def matrix(world):
+    """Every feature under every schedule. The mode turns with the world, so all three meet it."""
+    jobs = {}
+    for i, (feature, case) in enumerate(FEATURES.items()):
+        for j, schedule in enumerate(SCHEDULES):
+            for mode in MODES if feature in ("plain", "everything") else [MODES[(i + j + world) % 3]]:
+                settings = {"chunks": 4} | case.strategy | {"schedule": schedule, "checkpoint": mode}
+                jobs[feature, schedule, mode] = case.under(**settings)
+    return jobs
+
+
+@functools.cache
+def piped(world):
+    jobs = matrix(world)
+    for schedule, mode in EVERY_WAY:
+        settings = {"chunks": 4, "schedule": schedule, "checkpoint": mode}
+        jobs["dropout", schedule, mode] = Case("dropout").under(**settings)
+    for schedule, mode in EVERY_WAY[world % 3 :: 3]:
+        jobs["bf16", schedule] = BF16.under(chunks=4, schedule=schedule, checkpoint=mode)
+    by_rank = run_on(world, train_all, list(jobs.values()), timeout=500)
+    return dict(zip(jobs, zip(*by_rank, strict=True), strict=True))
+
+
+@functools.cache
+def single(case, chunks=1):
+    return train(replace(case, strategy={"chunks": chunks}))
+
+
+def assert_same_run(ranks, expected):
+    assert_same_weights([rank["weights"] for rank in ranks], expected["weights"])
+    for rank in ranks:
+        assert rank["losses"] == pytest.approx(expected["losses"], abs=1e-9)
+        # Lightning keeps logged values in float32.
+        torch.testing.assert_close(rank["validations"], expected["validations"], rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("world", "job"),
+    [pytest.param(w, job, id=f"{w}-{'-'.join(job)}") for w in WORLDS for job in matrix(w)],
+)
+def test_matches_one_process(world, job):
+    assert_same_run(piped(world)[job], single(FEATURES[job[0]]))
+
+
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize(("schedule", "mode"), EVERY_WAY)
+def test_dropout_masks_depend_on_neither_mode_nor_split(world, schedule, mode):
+    assert_same_run(piped(world)["dropout", schedule, mode], single(Case("dropout"), chunks=4))
+
+
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize(("schedule", "mode"), EVERY_WAY)
+def test_each_mode_recomputes_what_it_says(world, schedule, mode):
+    per_layer = {"always": 8, "except_last": 7, "never": 4}[mode]
+    for step in zip(*(rank["calls"] for rank in piped(world)["plain", schedule, mode]), strict=True):
+        assert list(sum(step, Counter()).values()) == [per_layer] * 10
+
+
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_bf16_stays_near_one_process(world, schedule):
+    ranks, expected = piped(world)["bf16", schedule], single(BF16)
+    assert_same_weights([rank["weights"] for rank in ranks], expected["weights"], tolerance=2e-2)
+    assert ranks[0]["losses"] == pytest.approx(expected["losses"], rel=2e-3)
+    assert ranks[0]["losses"][0] != pytest.approx(single(Case())["losses"][0], abs=1e-6)
+
+
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_rank_holds_and_optimises_only_its_own_layers(world, schedule):
+    ranks = piped(world)["plain", schedule, "never"]
+    for number, rank in enumerate(ranks):
+        own = sum(stage.parameters for stage in rank["table"] if stage.rank == number)
+        assert rank["elements"] == rank["moments"] == own
+    assert sum(rank["elements"] for rank in ranks) == single(Case())["elements"]
+
+
+def test_layouts_beyond_the_defaults():
+    case = replace(FEATURES["everything"], batches=((8, 6), (7, 9), (3, 4), (1, 5)))
+    settings = [{"stages": 2, "schedule": schedule, "chunks": 3} for schedule in SCHEDULES]
+    settings += [
+        {"stages": 1},
+        {"stages": 1, "schedule": "zbv", "chunks": 2},
+        {"balance": [1, 1, 1, 7], "chunks": 3, "fixed_shapes": False},
+        {"stages": 2, "balance": [1, 2, 1, 3, 2, 1], "schedule": "interleaved", "chunks": 4},
+        {"stages": 2, "balance": [4, 1, 1, 4], "schedule": "zero_bubble", "chunks": 3},
+        {},
+    ]
+    by_rank = run_on(4, train_all, [case.under(**setting) for setting in settings])
+    for ranks in zip(*by_rank, strict=True):
+        assert_same_run(ranks, single(case))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_matches_one_process_on_nccl():
+    jobs = matrix(2)
+    by_rank = run_on(2, train_all, list(jobs.values()), backend="nccl", timeout=500)
+    for job, ranks in zip(jobs, zip(*by_rank, strict=True), strict=True):
+        assert_same_run(ranks, single(FEATURES[job[0]]))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
+def test_recomputation_replays_dropout_on_cuda():
+    jobs = [Case("dropout").under(chunks=4, schedule="zbv", checkpoint=mode) for mode in MODES]
+    [results] = run_on(1, train_all, jobs, backend="nccl")
+    assert_same_weights([result["weights"] for result in results[:2]], results[2]["weights"])

@@ -1,0 +1,2 @@
+# Each entry is a Lightning callback, as in early_stopping.yaml.
+{}

@@ -1,0 +1,8 @@
+_target_: shoal.trainer.data.text.load_text
+path: null # a file, folder or glob, or a list of them; by default Python's own help topics
+val_path: null
+tokenizer: bytes # or a Hugging Face name, a folder, or a tokenizer.json
+seq_len: 128
+field: text # of JSON Lines records
+encoding: null # UTF-8, UTF-16 and UTF-32 are recognised
+cache_dir: null # ~/.cache/shoal

@@ -1,0 +1,31 @@
+defaults:
+  - default
+
+app_name: shoal train
+template: |-
+  Trains one model under the strategy of your choice. `python train.py` and `shoal train` are the same.
+
+    shoal train strategy=pipe chunks=8                      a language model, in a pipeline
+    shoal train data.path=books/ trainer.max_steps=5000     on your own text
+    shoal train -m strategy=pipe chunks=2,4,8               a sweep, one run after another
+    shoal train experiment=bench_lm --cfg job               print a config without running it
+
+  Splitting the work
+    strategy           single, or pipe for one stage of the model on each device
+    chunks             parts to cut each batch into, from 1 to the batch size
+    checkpoint         which chunks' activations to recompute: always, except_last, never
+    schedule           auto, gpipe, 1f1b, interleaved, zero_bubble, zbv
+    strategy.balance   auto, or the layers in each stage, such as [6,4]
+    strategy.stages    ranks in one pipeline; further ranks form replicas
+    trainer.devices    ranks in all; by default every GPU, or two CPU processes
+
+  Your own model, task and data
+    model._target_=models.Net +model.width=64    any class or function, from this folder too
+    A folder ./conf with groups like those below is found by itself; --config-dir names another.
+
+  Groups (group=option)
+  $APP_CONFIG_GROUPS
+  Keys (key=value, as in model.dim=256)
+  $CONFIG
+  A run leaves config.yaml, summary.json, train.log, TensorBoard events and its weights in run_dir.
+  --hydra-help lists Hydra's own flags.

@@ -1,0 +1,2 @@
+_target_: shoal.trainer.schedulers.constant
+warmup_steps: 0

@@ -1,0 +1,49 @@
+"""Builds the model, optimizer and scheduler of a checked config: once to try them, once to train."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from shoal.strategies.deferred import build_deferred
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.components import blaming, factory, locate, parameters_of
+from shoal.trainer.schema import Config
+
+
+def build_model(config: Config) -> nn.Module:
+    """The model, with weights that take no memory until a strategy asks for them."""
+    build = factory(config.model, "model")
+    with blaming("model", config.model):
+        model = build_deferred(build, config.seed)
+    if not isinstance(model, nn.Module):
+        raise ShoalError(
+            f"model._target_={config.model['_target_']} gave a {type(model).__name__}.\n"
+            "Make it return a torch.nn.Module."
+        )
+    return model
+
+
+def build_optimizer(config: Config, parameters: Iterable[nn.Parameter]) -> Optimizer:
+    with blaming("optimizer", config.optimizer):
+        optimizer: Optimizer = factory(config.optimizer, "optimizer")(list(parameters))
+    return optimizer
+
+
+def needs_total_steps(config: Config) -> bool:
+    target = locate(config.scheduler["_target_"], "scheduler")
+    return "total_steps" in parameters_of(target) and "total_steps" not in config.scheduler
+
+
+def build_scheduler(config: Config, optimizer: Optimizer, total_steps: int | None) -> Any:
+    extra = {"total_steps": total_steps} if needs_total_steps(config) else {}
+    with blaming("scheduler", config.scheduler):
+        scheduler = factory(config.scheduler, "scheduler")(optimizer, **extra)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise ShoalError(
+            "The scheduler is stepped after every optimizer step, with no metric, which "
+            "ReduceLROnPlateau cannot work with.\nTry scheduler=cosine."
+        )
+    return scheduler

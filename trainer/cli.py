@@ -1,0 +1,77 @@
+"""The `shoal` command, and the Hydra entry under it. Imports no torch, so that help is quick."""
+
+import os
+import sys
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+import shoal
+from shoal.strategies.errors import ShoalError, closest
+from shoal.trainer import arguments
+from shoal.trainer.job import RunFailed, run
+
+_COMMANDS = {"train": "train a model; `shoal train --help` lists the options"}
+_INTERRUPTED = 130
+
+
+@hydra.main(config_path="pkg://shoal.conf", config_name="config", version_base="1.3")
+def _train_job(config: DictConfig) -> float | None:
+    """Returns the final loss, which is the objective for Hydra's sweepers."""
+    job = HydraConfig.get()
+    in_sweep = job.mode == RunMode.MULTIRUN
+    overrides = list(job.overrides.task)
+    if in_sweep:
+        print(f"\nJob {job.job.num}: {' '.join(overrides)}", flush=True)
+    config.run_dir = job.runtime.output_dir
+    try:
+        summary = run(config, overrides, arguments.shadowed_files(job))
+    except ShoalError as error:
+        print(error, file=sys.stderr, flush=True)
+        raise RunFailed from error
+    finally:
+        if not in_sweep:
+            _remove_if_empty(Path(job.runtime.output_dir))
+    return summary["train_loss"] if summary["val_loss"] is None else summary["val_loss"]
+
+
+def _remove_if_empty(folder: Path) -> None:
+    """Hydra makes the folder before the config can be refused."""
+    if folder.is_dir() and not any(folder.iterdir()) and folder != Path.cwd():
+        folder.rmdir()
+
+
+def train() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())  # for the user's own models, tasks and data
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors arrive here, instead of on screen
+    try:
+        sys.argv[1:] = arguments.prepare(sys.argv[1:])
+        _train_job()
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except RunFailed:
+        sys.exit(1)
+    except Exception as error:
+        if (message := arguments.explain(error, sys.argv[1:])) is None:
+            raise
+        sys.exit(message)
+
+
+def main() -> None:
+    command = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if command == "train":
+        sys.argv[:2] = ["shoal train"]
+        train()
+    elif command in ("-h", "--help"):
+        print("Usage: shoal COMMAND [key=value ...]\n")
+        print("\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items()))
+    elif command == "--version":
+        print(f"shoal {shoal.__version__}")
+    else:
+        rest = sys.argv[1 if "=" in command else 2 :]
+        fix = " ".join(["shoal", closest(command, _COMMANDS) or "train", *rest])
+        sys.exit(f"{command} is not a command of shoal ({', '.join(_COMMANDS)}).\nTry {fix}")

@@ -1,0 +1,55 @@
+"""Finds the files that a path names: one file, a folder's tree, or the matches of a glob."""
+
+import glob
+import os
+from pathlib import Path
+
+from shoal.strategies.errors import ShoalError, closest
+
+_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _CLUTTER
+
+
+def _walk(folder: Path, seen: set[Path]) -> list[Path]:
+    if folder.resolve() in seen:  # a link back up the tree
+        return []
+    seen.add(folder.resolve())
+    entries = sorted(entry for entry in folder.iterdir() if not _is_hidden(entry.name))
+    return [file for entry in entries for file in (_walk(entry, seen) if entry.is_dir() else [entry])]
+
+
+def _missing(pattern: str, key: str) -> ShoalError:
+    if glob.has_magic(pattern):
+        return ShoalError(f"{key}={pattern} matches no file in {Path.cwd()}.\nCheck the pattern.")
+    path = Path(pattern).expanduser()
+    nearby = {p.name.lower(): p for p in path.parent.iterdir()} if path.parent.is_dir() else {}
+    guess = closest(path.name, nearby)
+    where = "" if path.is_absolute() else f" in {Path.cwd()}"
+    fix = f"Try {key}={nearby[guess]}." if guess else "Name a file, a folder or a glob that does."
+    return ShoalError(f"{key}={pattern} does not exist{where}.\n{fix}")
+
+
+def find_files(patterns: str | list[str], key: str) -> list[Path]:
+    """In a fixed order, each once. Hidden files count only if they are named outright."""
+    found: list[Path] = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        expanded = os.path.expanduser(pattern)
+        exists = os.path.exists(expanded)
+        matches = [expanded] if exists else sorted(glob.glob(expanded, recursive=True))
+        if not matches:
+            raise _missing(pattern, key)
+        seen: set[Path] = set()
+        try:
+            for match in map(Path, matches):
+                if exists or not _is_hidden(match.name):
+                    found += _walk(match, seen) if match.is_dir() else [match]
+        except OSError as error:
+            raise ShoalError(
+                f"Cannot list {error.filename}: {error.strerror}.\nMend that, or narrow {key}."
+            ) from error
+    if not found:
+        raise ShoalError(f"{key}={patterns} holds no files.\nName a folder that has some.")
+    return list({file.resolve(): file for file in found}.values())

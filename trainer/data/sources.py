@@ -1,0 +1,121 @@
+"""Turns whatever `data._target_` gives into a training and a validation loader."""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from shoal.strategies.errors import ShoalError, plural
+from shoal.strategies.seeds import derive_seed, reseed
+from shoal.trainer.components import blaming, factory
+from shoal.trainer.data.order import Shuffled, permute
+from shoal.trainer.schema import Config
+
+FACTS = ("vocab_size", "num_classes", "max_len")  # what data can tell a model
+
+
+@dataclass
+class Data:
+    train: Any
+    val: Any  # None if there is nothing to validate on
+    facts: dict[str, int]
+    module: Any = None  # the user's data module, whose hooks Lightning must call
+
+
+class _Part(Dataset[Any]):
+    """Some positions of a data set after one fixed shuffle."""
+
+    def __init__(self, whole: Any, positions: range, seed: int) -> None:
+        self.whole = whole
+        self.positions = positions
+        self.indices = torch.tensor(permute(positions, len(whole), seed), dtype=torch.int64)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.whole[int(self.indices[index])]
+
+
+def _facts(*owners: Any) -> dict[str, int]:
+    found = {name: getattr(owner, name, None) for owner in owners for name in FACTS if hasattr(owner, name)}
+    return {name: int(value) for name, value in found.items() if hasattr(value, "__index__")}  # type: ignore[arg-type]
+
+
+def _hold_out(whole: Any, config: Config) -> tuple[Any, Any]:
+    if isinstance(whole, IterableDataset) or len(whole) < 2 or not config.data.val_fraction:
+        return whole, None
+    held = min(len(whole) - 1, max(1, round(len(whole) * config.data.val_fraction)))
+    seed = derive_seed(config.seed, "hold out")
+    return _Part(whole, range(held, len(whole)), seed), _Part(whole, range(held), seed)
+
+
+def _loader(samples: Any, config: Config, training: bool, pinned: bool) -> Any:
+    settings = config.data
+    shuffles = training and settings.shuffle and not isinstance(samples, IterableDataset)
+    return DataLoader(
+        samples,
+        settings.batch_size if training else settings.val_batch_size or settings.batch_size,
+        sampler=Shuffled(len(samples), config.seed) if shuffles else None,
+        num_workers=settings.num_workers,
+        collate_fn=getattr(getattr(samples, "whole", samples), "collate_fn", None),
+        pin_memory=pinned,
+        drop_last=training and settings.drop_last,
+        persistent_workers=training and settings.num_workers > 0,
+    )
+
+
+def _from_module(module: Any, prepare: bool) -> Data:
+    from lightning.pytorch import LightningDataModule
+
+    if prepare:
+        module.prepare_data()
+    module.setup("fit")
+    validates = type(module).val_dataloader is not LightningDataModule.val_dataloader
+    validates |= "val_dataloader" in vars(module)
+    train, val = module.train_dataloader(), module.val_dataloader() if validates else None
+    return Data(train, val, _facts(getattr(train, "dataset", None), module), module)
+
+
+def _check_samples(samples: Any, name: str) -> None:
+    indexed = isinstance(samples, Sized) and hasattr(samples, "__getitem__")
+    if not indexed and not isinstance(samples, IterableDataset):
+        raise ShoalError(
+            f"{name} gave a {type(samples).__name__}, which is not data.\nReturn a Dataset with a "
+            "length, an IterableDataset, a (training, validation) pair of them, or a "
+            "LightningDataModule."
+        )
+
+
+def open_data(config: Config, prepare: bool = False, pinned: bool = False) -> Data:
+    """`prepare` is for the one process that runs before the workers."""
+    node, name = config.data.node, config.data.node["_target_"]
+    reseed(config.seed, torch.device("cpu"))  # data that is drawn at random is the same everywhere
+    with blaming("data", node):
+        made = factory(node, "data")()
+        if hasattr(made, "train_dataloader"):
+            return _from_module(made, prepare)
+        train, val = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+        _check_samples(train, name)
+        facts = _facts(train)
+        if config.data.val is not None:
+            val = factory(config.data.val, "data.val")()
+        elif train is made and config.trainer.limit_val_batches != 0:
+            train, val = _hold_out(train, config)
+        if val is not None:
+            _check_samples(val, name)
+
+        least = config.data.batch_size if config.data.drop_last else 1
+        if isinstance(train, Sized) and len(train) < least:
+            raise ShoalError(
+                f"{name} has {plural(len(train), 'training sample')}, which makes no batch.\n"
+                + ("Try data.drop_last=false." if len(train) else "Check its data.* settings.")
+            )
+        validates = val is not None and (not isinstance(val, Sized) or len(val) > 0)
+        return Data(
+            _loader(train, config, True, pinned),
+            _loader(val, config, False, pinned) if validates else None,
+            facts,
+        )

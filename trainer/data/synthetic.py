@@ -1,0 +1,37 @@
+"""Random tokens, for benchmarks."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from shoal.trainer.schema import Count, Whole
+
+
+class RandomTokens(Dataset[tuple[Tensor, Tensor]]):
+    def __init__(self, vocab_size: int, seq_len: int, indices: range, seed: int) -> None:
+        self.vocab_size = vocab_size
+        self.max_len = seq_len
+        self.indices = indices
+        self.seed = seed
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        generator = np.random.default_rng([self.seed, self.indices[index]])
+        tokens = torch.from_numpy(generator.integers(self.vocab_size, size=self.max_len + 1))
+        return tokens[:-1], tokens[1:]
+
+
+def synthetic_tokens(
+    vocab_size: Count = 10_000,
+    seq_len: Count = 128,
+    samples: Count = 100_000,
+    val_samples: Whole = 64,
+    seed: int = 0,
+) -> tuple[RandomTokens, RandomTokens]:
+    return (
+        RandomTokens(vocab_size, seq_len, range(samples), seed),
+        RandomTokens(vocab_size, seq_len, range(samples, samples + val_samples), seed),
+    )

@@ -1,0 +1,112 @@
+"""`data=text`: a corpus as windows of tokens, each with its next tokens as the target."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from shoal.strategies.errors import ShoalError, plural
+from shoal.trainer.data.files import find_files
+from shoal.trainer.data.token_cache import TokenCache, Tokens, default_folder
+from shoal.trainer.data.tokenizer import load_tokenizer
+from shoal.trainer.schema import Count, as_text
+from shoal.trainer.tasks import IGNORED
+
+_MOST_HELD_OUT = 1 << 20  # tokens: enough for a steady figure, and quick beside a large corpus
+
+Paths = str | list[str]
+
+
+class Windows(Dataset[tuple[Tensor, Tensor]]):
+    """Makes every token of `span` but the first a target once. The last window is padded."""
+
+    def __init__(self, tokens: Tokens, span: range, seq_len: int, vocab_size: int) -> None:
+        self.tokens = tokens
+        self.span = span
+        self.max_len = seq_len
+        self.vocab_size = vocab_size
+        self._mapped: np.ndarray[Any, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mapped": None}
+
+    def __len__(self) -> int:
+        return len(self.span[: -1 : self.max_len])
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        if self._mapped is None:
+            self._mapped = self.tokens.open()
+        start = self.span[: -1 : self.max_len][index]
+        stop = min(start + self.max_len + 1, self.span.stop)
+        window = torch.from_numpy(np.array(self._mapped[start:stop], np.int64))
+        padding = (0, self.max_len + 1 - len(window))
+        return torch.constant_pad_nd(window[:-1], padding, 0), torch.constant_pad_nd(
+            window[1:], padding, IGNORED
+        )
+
+
+def _help_topics() -> str:
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics.values())
+
+
+def _check_encoding(encoding: str | None) -> str | None:
+    try:
+        return encoding and codecs.lookup(encoding).name
+    except LookupError:
+        raise ShoalError(
+            f"data.encoding={encoding} is not an encoding.\nTry data.encoding=cp1252 for "
+            "Western European Windows files, or leave it out."
+        ) from None
+
+
+def load_text(
+    path: Paths | None = None,
+    val_path: Paths | None = None,
+    tokenizer: str | None = "bytes",
+    seq_len: Count = 128,
+    field: str = "text",
+    encoding: str | None = None,
+    cache_dir: str | None = None,
+    val_fraction: float = 0.1,
+) -> tuple[Windows, Windows]:
+    """Training and validation windows. Without `val_path`, the end of the text is held out."""
+    files = None if path is None else find_files(path, "data.path")
+    val_files = None if val_path is None else find_files(val_path, "data.val_path")
+    if files and val_files:  # validation files that lie among the others are not trained on
+        held_out = {file.resolve() for file in val_files}
+        files = [file for file in files if file.resolve() not in held_out] or files
+    encoding = _check_encoding(encoding)
+    coder = load_tokenizer(tokenizer)
+    cache = TokenCache(Path(cache_dir).expanduser() if cache_dir else default_folder(), coder)
+    tokens = cache.of_files(files, field, encoding) if files else cache.of_text(_help_topics())
+
+    whole = range(len(tokens))
+    if val_files:
+        val_tokens = cache.of_files(val_files, field, encoding)
+        span, val_span = whole, range(len(val_tokens))
+        if len(val_span) < 2:
+            raise ShoalError(
+                f"{as_text(val_path)} is too short: it has {plural(len(val_span), 'token')}.\n"
+                "Name a longer text as data.val_path."
+            )
+    else:
+        held = min(_MOST_HELD_OUT, max(2, round(len(whole) * val_fraction))) if val_fraction else 0
+        cut = max(0, len(whole) - held)
+        val_tokens, span, val_span = tokens, whole[:cut], whole[cut:]
+    if len(span) <= seq_len:
+        shorter = f"data.seq_len={len(span) - 1}, or " if len(span) > 1 else ""
+        raise ShoalError(
+            f"{as_text(path) if files else 'The built-in text'} is too short: it leaves "
+            f"{plural(len(span), 'token')} to train on, and data.seq_len={seq_len} needs "
+            f"{seq_len + 1:,}.\nTry {shorter}a longer text."
+        )
+    return (
+        Windows(tokens, span, seq_len, coder.vocab_size),
+        Windows(val_tokens, val_span, seq_len, coder.vocab_size),
+    )

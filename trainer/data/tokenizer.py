@@ -1,0 +1,81 @@
+"""Text to token numbers: UTF-8 bytes, or a Hugging Face tokenizer."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shoal.strategies.errors import ShoalError
+
+_FILE = "tokenizer.json"
+_END_MARKS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]")
+
+
+class Tokenizer(Protocol):
+    identity: str  # changes whenever the tokens would
+    vocab_size: int
+    separator: list[int]  # goes between documents
+
+    def encode(self, texts: list[str]) -> list[ArrayLike]: ...
+
+
+class Bytes:
+    def __init__(self) -> None:
+        self.identity = "bytes"
+        self.vocab_size = 256
+        self.separator = [ord("\n")]
+
+    def encode(self, texts: list[str]) -> list[ArrayLike]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+def _find(name: str) -> Path:
+    local = Path(name).expanduser()
+    if local.exists():
+        return local / _FILE if local.is_dir() else local
+    import huggingface_hub
+
+    # A copy on disk wins, so that the ranks agree, and a run needs the network only once.
+    cached = huggingface_hub.try_to_load_from_cache(name, _FILE)
+    return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, _FILE))
+
+
+class HuggingFace:
+    def __init__(self, name: str) -> None:
+        try:
+            import tokenizers
+        except ImportError:
+            raise ShoalError(
+                f"data.tokenizer={name} needs the tokenizers package.\n"
+                "Run pip install tokenizers, or try data.tokenizer=bytes."
+            ) from None
+        try:
+            definition = _find(name).read_text("utf-8-sig")
+            tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises plain Exceptions
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise ShoalError(
+                f"Cannot load data.tokenizer={name}: {reason}\nName a {_FILE}, a folder or a Hugging "
+                "Face model that has one, or try data.tokenizer=bytes."
+            ) from error
+        self._options: dict[str, Any] = {"add_special_tokens": False}
+        if hasattr(tokenizer, "compile"):  # from version 1.0
+            tokenizer = tokenizer.compile()
+            self._options |= {"padding": None, "truncation": None}
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+        self._tokenizer = tokenizer
+        self.identity = hashlib.sha256(definition.encode()).hexdigest()
+        self.vocab_size = max(tokenizer.get_vocab().values()) + 1
+        marks = [n for mark in _END_MARKS if (n := tokenizer.token_to_id(mark)) is not None]
+        self.separator = marks[:1] or list(tokenizer.encode("\n", **self._options).ids)
+
+    def encode(self, texts: list[str]) -> list[ArrayLike]:
+        return [encoding.ids for encoding in self._tokenizer.encode_batch(texts, **self._options)]
+
+
+def load_tokenizer(name: str | None) -> Tokenizer:
+    return Bytes() if name in (None, "bytes") else HuggingFace(str(name))

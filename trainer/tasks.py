@@ -1,0 +1,104 @@
+"""Tasks: what a model's output is scored by.
+
+A loss or a metric is a sum with its count of targets, so that any split of a batch gives one mean.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer import components
+from shoal.trainer.schema import Node
+
+IGNORED = -100  # a target that does not count, as in torch
+
+
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class Classification:
+    """Cross-entropy on logits (..., classes) and labels (...)."""
+
+    def __init__(self, label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0) -> None:
+        self.label_smoothing = label_smoothing
+
+    def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        if output.shape[:-1] != target.shape or target.is_floating_point():
+            raise ShoalError(
+                f"Cross-entropy cannot score an output of shape {list(output.shape)} against "
+                f"{target.dtype} targets of shape {list(target.shape)}.\n"
+                "It needs one integer for each row of logits. Try task=regression, or your own task."
+            )
+        total = F.cross_entropy(
+            _at_least_float32(output.flatten(0, -2)),
+            target.flatten().long(),
+            reduction="sum",
+            label_smoothing=self.label_smoothing,
+        )
+        return total, (target != IGNORED).sum()
+
+    def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        return {"accuracy": ((output.argmax(-1) == target).sum(), (target != IGNORED).sum())}
+
+
+class LanguageModel:
+    """Cross-entropy of the next token. The data has already shifted the targets."""
+
+    counts_tokens = True  # so the meters show tokens/s and perplexity
+
+    def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return Classification().loss(output, target)
+
+
+class Regression:
+    """Mean squared error over all the targets' values."""
+
+    def _errors(self, output: Tensor, target: Tensor) -> Tensor:
+        if output.squeeze().shape != target.squeeze().shape:
+            raise ShoalError(
+                f"The model's output has the shape {list(output.shape)}, but the target has "
+                f"{list(target.shape)}.\nGive the last layer as many outputs as there are targets."
+            )
+        return _at_least_float32(output).reshape(target.shape) - target
+
+    def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, int]:
+        return self._errors(output, target).square().sum(), target.numel()
+
+    def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, int]]:
+        return {"mae": (self._errors(output, target).abs().sum(), target.numel())}
+
+
+class _BareLoss(nn.Module):
+    def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self.loss = loss
+
+
+def normal_form(node: Node) -> Node:
+    """Marks a target that is itself a loss function, and so is not to be called to get one."""
+    target = components.locate(node.get("_target_"), "task")
+    if not inspect.isfunction(target):
+        return node
+    leading = list(components.parameters_of(target).values())[:2]
+    unfilled = [p for p in leading if p.default is p.empty and p.name not in node]
+    return node | {"_partial_": True} if len(unfilled) == 2 else node
+
+
+def build_task(node: Node) -> Any:
+    with components.blaming("task", node):
+        task = components.factory(node, "task")()
+    if callable(getattr(task, "loss", None)):
+        return task
+    if callable(task):
+        return _BareLoss(task)
+    raise ShoalError(
+        f"The task {node['_target_']} has no loss.\n"
+        "Give it a method loss(output, target) that returns (sum, count of targets)."
+    )

@@ -1,0 +1,25 @@
+"""Shortens a traceback to the frames that its reader wrote."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+import shoal
+
+_PACKAGE = Path(shoal.__file__).parent
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *(str(folder.resolve()) for folder in _PACKAGE.iterdir()),
+    str(_PACKAGE),
+    "<",
+)
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES)
+
+
+def for_user(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
+    lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
+    return "".join(lines).rstrip()

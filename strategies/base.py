@@ -5,6 +5,7 @@ and backward passes interleave, so both happen in `training_step`. Manual optimi
 that too, but gives up accumulation and clipping.
 """
 
+import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
@@ -58,6 +59,7 @@ class ChunkedStrategy(Strategy):
         self.chunks = chunks
         self.checkpoint = checkpoint
         self.stage_table: list[StageInfo] = []
+        self.batch_arrived = 0.0  # on `time.perf_counter`, before any wait for other ranks
         self._logger = logger
         self._seed = 0
         self._pending = Tally()  # of the batches since the last optimizer step
@@ -66,6 +68,17 @@ class ChunkedStrategy(Strategy):
     @abstractmethod
     def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
         """Runs forward and, in training, backward, adding to the parameters' gradients."""
+
+    def _check_batch(self, batch: Any) -> None:
+        """Refuses a batch that is not the one that the other ranks have."""
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's value, with no wait for a device. Every rank must call it."""
+        return [value]
+
+    def local_state_dict(self) -> dict[str, Any]:
+        """The entries of the module's state dict that this rank holds."""
+        return self.module.state_dict()
 
     def _own_rows(self, samples: int) -> range:
         return range(samples)
@@ -101,6 +114,13 @@ class ChunkedStrategy(Strategy):
         if self.lightning_module is not None:
             contract.take_back_steps(self.lightning_module)
         super().teardown()
+
+    def batch_to_device(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        self.batch_arrived = time.perf_counter()
+        self._check_batch(batch)
+        return super().batch_to_device(batch, device, dataloader_idx)
 
     def split_batch(self, batch: Any) -> tuple[Any, Any]:
         input, target = getattr(self.module, "split_batch", batches.split_batch)(batch)

@@ -8,6 +8,10 @@ class ShoalError(ValueError):
     """A mistake that the user can mend. The message names the cause and the fix."""
 
 
+class ShoalWarning(UserWarning):
+    """Something that the user should know, though the run can go on."""
+
+
 def closest(word: object, candidates: Iterable[str]) -> str | None:
     """The candidate that `word` is most likely a misspelling of, if any."""
     matches = difflib.get_close_matches(str(word).lower(), list(candidates), n=1)

@@ -1,6 +1,6 @@
 """The command line on its way into Hydra, and Hydra's errors on their way out.
 
-Hydra's grammar rejects ordinary file names, and its answer to a misspelt key is to suggest adding it.
+Hydra's grammar rejects ordinary file names, and it answers a misspelt key by offering to add it.
 """
 
 import re
@@ -25,7 +25,15 @@ _FLAGS_WITH_VALUES = (
     *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
     *("--info", "-i", "--experimental-rerun"),
 )
-_PLAIN_FLAGS = ("--help", "--hydra-help", "--version", "--resolve", "--run", "--multirun")
+_PLAIN_FLAGS = (
+    "--help",
+    "--hydra-help",
+    "--version",
+    "--resolve",
+    "--run",
+    "--multirun",
+    "--shell-completion",
+)
 _OVERRIDE = re.compile(r"([+~]*[\w.@/]+)=(.*)", re.DOTALL)
 
 
@@ -70,18 +78,21 @@ def prepare(words: Sequence[str]) -> list[str]:
     for previous, word in zip(["", *words], words, strict=False):
         name, _, value = word.partition("=")
         if word.startswith("--") and name not in (*_FLAGS_WITH_VALUES, *_PLAIN_FLAGS):
-            if name != "--shell-completion":
-                raise ShoalError(
-                    f"{name} is not a flag. Settings are written as key=value.\n"
-                    f"Try {name[2:].replace('-', '_')}={value or 'VALUE'}, or --help."
-                )
+            raise ShoalError(
+                f"{name} is not a flag. Settings are written as key=value.\n"
+                f"Try {name[2:].replace('-', '_')}={value or 'VALUE'}, or --help."
+            )
         is_value = previous in _FLAGS_WITH_VALUES and not _OVERRIDE.fullmatch(word)
         if word.startswith("-") or is_value:
             flags.append(word)
         else:
             overrides.append(_readable(word, sweeping))
     local = Path("conf").resolve()
-    if _user_folder(flags) is None and local.is_dir() and not (local / "hydra/help/shoal.yaml").exists():
+    if (
+        _user_folder(flags) is None
+        and local.is_dir()
+        and not (local / "hydra/help/shoal.yaml").exists()
+    ):
         flags += ["--config-dir", str(local)]
     return [*overrides, *flags]
 
@@ -122,7 +133,7 @@ def _unknown_key(key: str, words: Sequence[str]) -> str:
     known = _known_keys(words)
     group, _, name = key.rpartition(".")
     siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == group}
-    # The right name in the wrong place, such as batch_size for data.batch_size, is as common as a typo.
+    # The right name in the wrong place, such as a bare batch_size, is as common as a typo.
     elsewhere = {k.rpartition(".")[2]: k for k in reversed(known)}
     guess = (
         elsewhere.get(name)
@@ -132,7 +143,9 @@ def _unknown_key(key: str, words: Sequence[str]) -> str:
     fixes = [f"{guess}={value}"] if guess else []
     if any(word.startswith(f"{group}._target_=") for word in words):
         fixes = [f"+{key}={value} to pass it to your own {group}"]
-    return f"{key} is not a config key.\nTry {', or '.join([*fixes, '--help for the list of keys'])}."
+    return (
+        f"{key} is not a config key.\nTry {', or '.join([*fixes, '--help for the list of keys'])}."
+    )
 
 
 def explain(error: Exception, words: Sequence[str]) -> str | None:

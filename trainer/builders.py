@@ -1,4 +1,4 @@
-"""Builds the model, optimizer and scheduler of a checked config: once to try them, once to train."""
+"""Builds the parts that a checked config names: once to try them, and once to train."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from shoal.strategies.deferred import build_deferred
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.components import blaming, factory, locate, parameters_of
-from shoal.trainer.schema import Config
+from shoal.trainer.schema import Config, Node
 
 
 def build_model(config: Config) -> nn.Module:
@@ -47,3 +47,19 @@ def build_scheduler(config: Config, optimizer: Optimizer, total_steps: int | Non
             "ReduceLROnPlateau cannot work with.\nTry scheduler=cosine."
         )
     return scheduler
+
+
+def _build_each(group: str, nodes: dict[str, Node]) -> list[Any]:
+    built = []
+    for name, node in nodes.items():
+        with blaming(f"{group}.{name}", node):
+            built.append(factory(node, f"{group}.{name}")())
+    return built
+
+
+def build_callbacks(config: Config) -> list[Any]:
+    return _build_each("callbacks", config.callbacks)
+
+
+def build_loggers(config: Config) -> list[Any]:
+    return _build_each("logger", config.logger)

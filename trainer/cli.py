@@ -1,6 +1,7 @@
 """The `shoal` command, and the Hydra entry under it. Imports no torch, so that help is quick."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,10 +13,14 @@ from omegaconf import DictConfig
 import shoal
 from shoal.strategies.errors import ShoalError, closest
 from shoal.trainer import arguments
-from shoal.trainer.job import RunFailed, run
+from shoal.trainer.job import run
 
 _COMMANDS = {"train": "train a model; `shoal train --help` lists the options"}
 _INTERRUPTED = 130
+
+
+class _JobFailed(Exception):
+    """The reason is already on the screen. The other jobs of a sweep go on."""
 
 
 @hydra.main(config_path="pkg://shoal.conf", config_name="config", version_base="1.3")
@@ -31,7 +36,7 @@ def _train_job(config: DictConfig) -> float | None:
         summary = run(config, overrides, arguments.shadowed_files(job))
     except ShoalError as error:
         print(error, file=sys.stderr, flush=True)
-        raise RunFailed from error
+        raise _JobFailed from error
     finally:
         if not in_sweep:
             _remove_if_empty(Path(job.runtime.output_dir))
@@ -48,12 +53,13 @@ def train() -> None:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # for the user's own models, tasks and data
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors arrive here, instead of on screen
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         sys.argv[1:] = arguments.prepare(sys.argv[1:])
         _train_job()
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    except RunFailed:
+    except _JobFailed:
         sys.exit(1)
     except Exception as error:
         if (message := arguments.explain(error, sys.argv[1:])) is None:

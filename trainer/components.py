@@ -48,7 +48,7 @@ def _not_found(name: str, key: str, error: Exception) -> ShoalError:
             return ShoalError(f"{start} needs {missing.name}, which is missing.\nInstall it.")
         return ShoalError(
             f"{start}: there is no module {missing.name}.\n"
-            f"Run from the folder that holds {str(missing.name).replace('.', '/')}.py, or install it."
+            f"Install it, or run from the folder with {str(missing.name).replace('.', '/')}.py."
         )
     except Exception as fault:
         return ShoalError(f"{start}: importing {home} failed.\n{for_user(fault)}")
@@ -62,7 +62,11 @@ def _not_found(name: str, key: str, error: Exception) -> ShoalError:
 def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(target, eval_str=True).parameters
-    except (NameError, AttributeError, TypeError):  # an annotation that only a type checker can read
+    except (
+        NameError,
+        AttributeError,
+        TypeError,
+    ):  # an annotation that only a type checker can read
         return inspect.signature(target).parameters
     except ValueError:  # written in C
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}

@@ -1,5 +1,6 @@
 """The type of every config key that Shoal itself reads, and the wording for a wrong one."""
 
+import os
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
@@ -111,7 +112,9 @@ def as_text(value: Any) -> str:
     """A value as it is written on the command line."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_text, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return (
+        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    )
 
 
 def wrong_value(key: str, value: Any, errors: Sequence[Any], example: Any = None) -> ShoalError:
@@ -129,7 +132,11 @@ def wrong_value(key: str, value: Any, errors: Sequence[Any], example: Any = None
     if choices and not wanted:
         return not_a_choice(key, as_text(value), choices)
     wanted = list(dict.fromkeys([*wanted, *choices]))
-    fix = f"Try {key}={as_text(example)}." if example is not None else f"Change {key}, or leave it out."
+    fix = (
+        f"Try {key}={as_text(example)}."
+        if example is not None
+        else f"Change {key}, or leave it out."
+    )
     return ShoalError(f"{key}={as_text(value)} must be {', or '.join(wanted)}.\n{fix}")
 
 
@@ -168,5 +175,10 @@ def parse(values: dict[str, Any]) -> Config:
         config = Config.model_validate(values)
     except ValidationError as failure:
         raise _explain(failure, values) from None
+    if config.trainer.num_nodes > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ShoalError(
+            "Shoal starts its own ranks, on one machine.\n"
+            "Run it without torchrun and trainer.num_nodes, and set trainer.devices."
+        )
     check_chunks(config.chunks, config.data.batch_size, key="data.batch_size")
     return config

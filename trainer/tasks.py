@@ -34,7 +34,7 @@ class Classification:
             raise ShoalError(
                 f"Cross-entropy cannot score an output of shape {list(output.shape)} against "
                 f"{target.dtype} targets of shape {list(target.shape)}.\n"
-                "It needs one integer for each row of logits. Try task=regression, or your own task."
+                "It needs an integer per row of logits. Try task=regression, or your own task."
             )
         total = F.cross_entropy(
             _at_least_float32(output.flatten(0, -2)),

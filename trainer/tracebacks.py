@@ -5,6 +5,7 @@ import traceback
 from pathlib import Path
 
 import shoal
+from shoal.strategies.errors import ShoalError
 
 _PACKAGE = Path(shoal.__file__).parent
 _LIBRARIES = (
@@ -23,3 +24,13 @@ def for_user(error: BaseException) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
     lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
     return "".join(lines).rstrip()
+
+
+def describe(error: BaseException) -> tuple[str, bool]:
+    """The error in few words, and whether it is a mistake that those words fully explain."""
+    if isinstance(error, ShoalError):
+        # A loader's worker wraps the message in the text of its traceback.
+        return str(error).rpartition("errors.ShoalError: ")[2].strip(), True
+    if type(error).__name__ == "MisconfigurationException":
+        return f"Lightning refuses these settings: {error}", True
+    return for_user(error), False

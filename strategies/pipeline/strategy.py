@@ -21,7 +21,7 @@ from shoal.strategies.batches import Chunk
 from shoal.strategies.chain import copy_buffers, is_sequential, scratch_buffers
 from shoal.strategies.contract import layers_of
 from shoal.strategies.deferred import materialize
-from shoal.strategies.errors import ShoalError
+from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.options import CheckpointMode
 from shoal.strategies.pipeline import peek
 from shoal.strategies.pipeline.balance import Cost, best_balance, layer_ranges, stage_costs
@@ -181,7 +181,8 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
         if batch is None:
             rank_zero_warn(
                 "The data cannot be read twice, so balance=auto goes by parameter counts instead "
-                "of measured times. Pass a list as balance to choose the cuts yourself."
+                "of measured times. Pass a list as balance to choose the cuts yourself.",
+                category=ShoalWarning,
             )
         elif self.global_rank == timer:
             outside = materialize(outside_layers(self.module, model))
@@ -189,7 +190,7 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
             batch = self.module.on_before_batch_transfer(
                 self.precision_plugin.convert_input(batch), 0
             )
-            input, target = self.split_batch(super().batch_to_device(batch))
+            input, target = self.split_batch(DDPStrategy.batch_to_device(self, batch))
             share = batches.count_samples(input, target) / self.layout.replicas
             rows = range(max(1, round(share / self.layout.chunks)))
             chunk = Chunk(batches.take(input, rows), batches.take(target, rows), len(rows), seed=0)
@@ -214,9 +215,7 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
             dataloader.worker_init_fn = partial(pl_worker_init_function, rank=0)
         return dataloader
 
-    def batch_to_device(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
+    def _check_batch(self, batch: Any) -> None:
         prints = self._grid.gather(torch.tensor([batches.fingerprint(batch)])).flatten().tolist()
         if len(set(prints)) > 1:
             other = next(rank for rank, value in enumerate(prints) if value != prints[0])
@@ -225,7 +224,6 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
                 "targets.\nCall lightning.seed_everything(0) before making the data, seed any "
                 "generator of your own, and do not use a DistributedSampler."
             )
-        return super().batch_to_device(batch, device, dataloader_idx)
 
     # The step
 
@@ -235,10 +233,13 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
     def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
         self._engine.run(chunks, objective)
 
+    def gather_objects(self, value: Any) -> list[Any]:
+        return self._grid.gather_objects(value)
+
     def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
         tally = tally.on_host()
         if not training:
-            return Tally.merge(self._grid.gather_objects(tally))
+            return Tally.merge(self.gather_objects(tally))
         mine = torch.tensor([*tally.loss, tally.loss_is_mean], dtype=torch.float64)
         total, targets, is_mean = self._grid.gather(mine).sum(0).tolist()
         return Tally({"loss": Score(total, targets)}, bool(is_mean))
@@ -259,7 +260,6 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
         return True
 
     def local_state_dict(self) -> dict[str, Any]:
-        """The entries of the module's state dict that this rank holds."""
         with self._ownership.unguarded():
             state = self.module.state_dict()
         return {key: value for key, value in state.items() if self._ownership.holds_key(key)}

@@ -18,7 +18,9 @@ def _walk(folder: Path, seen: set[Path]) -> list[Path]:
         return []
     seen.add(folder.resolve())
     entries = sorted(entry for entry in folder.iterdir() if not _is_hidden(entry.name))
-    return [file for entry in entries for file in (_walk(entry, seen) if entry.is_dir() else [entry])]
+    return [
+        file for entry in entries for file in (_walk(entry, seen) if entry.is_dir() else [entry])
+    ]
 
 
 def _missing(pattern: str, key: str) -> ShoalError:

@@ -22,7 +22,8 @@ _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_NOT_TEXT = (b"%PDF-", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"PAR1", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")  # fmt: skip
+_DOCUMENTS = (b"%PDF-", b"PAR1", b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
+_ARCHIVES = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
 
 
 class NotText(ShoalError):
@@ -41,7 +42,7 @@ def _detect(head: bytes, fallback: str | None, path: Path) -> str:
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
-    if not head.startswith(_NOT_TEXT):
+    if not head.startswith(_DOCUMENTS + _ARCHIVES):
         if b"\0" not in head or (fallback or "").lower().startswith(("utf-16", "utf-32")):
             return fallback or "utf-8"
         # With no mark, the zero halves of spaces and Latin letters give the byte order away.
@@ -82,7 +83,7 @@ def _opened(path: Path, fallback: str | None) -> Iterator[tuple[IO[str], IO[byte
 
 
 def _cut(text: str) -> int:
-    """A place near the end where a tokenizer would cut too: after a lone line end, or at a space."""
+    """A place near the end where a tokenizer would cut too: after a lone line end, or a word."""
     at = len(text) - 1
     while (at := text.rfind("\n", 1, at)) > 0:
         if not text[at - 1].isspace() and not text[at + 1].isspace():

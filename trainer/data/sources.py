@@ -40,7 +40,12 @@ class _Part(Dataset[Any]):
 
 
 def _facts(*owners: Any) -> dict[str, int]:
-    found = {name: getattr(owner, name, None) for owner in owners for name in FACTS if hasattr(owner, name)}
+    found = {
+        name: getattr(owner, name, None)
+        for owner in owners
+        for name in FACTS
+        if hasattr(owner, name)
+    }
     return {name: int(value) for name, value in found.items() if hasattr(value, "__index__")}  # type: ignore[arg-type]
 
 

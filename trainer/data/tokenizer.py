@@ -57,8 +57,8 @@ class HuggingFace:
         except Exception as error:  # the library raises plain Exceptions
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise ShoalError(
-                f"Cannot load data.tokenizer={name}: {reason}\nName a {_FILE}, a folder or a Hugging "
-                "Face model that has one, or try data.tokenizer=bytes."
+                f"Cannot load data.tokenizer={name}: {reason}\nName a {_FILE}, a folder or a "
+                "Hugging Face model that has one, or try data.tokenizer=bytes."
             ) from error
         self._options: dict[str, Any] = {"add_special_tokens": False}
         if hasattr(tokenizer, "compile"):  # from version 1.0

@@ -20,8 +20,12 @@ def matrix(world):
     jobs = {}
     for i, (feature, case) in enumerate(FEATURES.items()):
         for j, schedule in enumerate(SCHEDULES):
-            for mode in MODES if feature in ("plain", "everything") else [MODES[(i + j + world) % 3]]:
-                settings = {"chunks": 4} | case.strategy | {"schedule": schedule, "checkpoint": mode}
+            for mode in (
+                MODES if feature in ("plain", "everything") else [MODES[(i + j + world) % 3]]
+            ):
+                settings = (
+                    {"chunks": 4} | case.strategy | {"schedule": schedule, "checkpoint": mode}
+                )
                 jobs[feature, schedule, mode] = case.under(**settings)
     return jobs
 
@@ -69,7 +73,9 @@ def test_dropout_masks_depend_on_neither_mode_nor_split(world, schedule, mode):
 @pytest.mark.parametrize(("schedule", "mode"), EVERY_WAY)
 def test_each_mode_recomputes_what_it_says(world, schedule, mode):
     per_layer = {"always": 8, "except_last": 7, "never": 4}[mode]
-    for step in zip(*(rank["calls"] for rank in piped(world)["plain", schedule, mode]), strict=True):
+    for step in zip(
+        *(rank["calls"] for rank in piped(world)["plain", schedule, mode]), strict=True
+    ):
         assert list(sum(step, Counter()).values()) == [per_layer] * 10
 
 

@@ -1,0 +1,59 @@
+"""A run's weights, under the unsplit model's names. Each rank writes only what it holds.
+
+checkpoints/step_N/checkpoint.json   the format's version, and the step
+checkpoints/step_N/model/            tensors, as torch.distributed.checkpoint stores them
+"""
+
+import json
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from shoal.strategies.base import ChunkedStrategy
+from shoal.strategies.errors import ShoalError
+
+FORMAT_VERSION = 1
+_PREFIX = "layers."
+
+
+class SaveAtEnd(Callback):
+    def __init__(self, run_dir: Path) -> None:
+        self._folder = run_dir / "checkpoints"
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        assert isinstance(trainer.strategy, ChunkedStrategy)
+        weights = {
+            key.removeprefix(_PREFIX): value
+            for key, value in trainer.strategy.local_state_dict().items()
+            if key.startswith(_PREFIX) and isinstance(value, Tensor)
+        }
+        partial = self._folder / "partial"  # renamed when whole
+        dcp.save(weights, checkpoint_id=partial / "model")
+        if trainer.is_global_zero:
+            facts = {"format_version": FORMAT_VERSION, "step": trainer.global_step}
+            (partial / "checkpoint.json").write_text(json.dumps(facts) + "\n")
+            partial.rename(self._folder / f"step_{trainer.global_step}")
+
+
+def load_weights(run_dir: str | Path) -> dict[str, Tensor]:
+    """The state dict of the unsplit model at the end of a run that you trust."""
+    saved = list(Path(run_dir).glob("checkpoints/step_*/checkpoint.json"))
+    if not saved:
+        raise ShoalError(f"{run_dir} holds no checkpoint.\nName the folder of a finished run.")
+    newest = max(saved, key=lambda path: int(path.parent.name.removeprefix("step_")))
+    if (version := json.loads(newest.read_text())["format_version"]) > FORMAT_VERSION:
+        raise ShoalError(f"{newest.parent} has the newer format {version}.\nUpgrade Shoal.")
+    reader = dcp.FileSystemReader(newest.parent / "model")
+    weights = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for key, entry in reader.read_metadata().state_dict_metadata.items()
+        if isinstance(entry, dcp.TensorStorageMetadata)
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        dcp.load(weights, storage_reader=reader, no_dist=True)
+    return weights

@@ -1,0 +1,181 @@
+"""Shows a run: with a progress bar on a terminal, and as plain lines in a pipe and in its log."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from shoal.strategies.errors import plural
+from shoal.trainer.events import Event, Notice, Printed, StageRow, Started, Stepped, Validated
+from shoal.trainer.plan import Plan
+from shoal.trainer.summary import Summary
+
+_PLAIN_WIDTH = 200
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.{0 if seconds >= 0.1 else 1}f} ms"
+    if seconds < 120:
+        return f"{seconds:.{1 if seconds >= 10 else 2}f} s"
+    minutes = round(seconds / 60)
+    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
+
+
+def _rate(samples_per_s: float, tokens_per_s: float | None) -> str:
+    rate, unit = (samples_per_s, "samples") if tokens_per_s is None else (tokens_per_s, "tokens")
+    return f"{rate:,.{0 if rate >= 100 else 1}f} {unit}/s"
+
+
+def _heading(plan: Plan) -> str:
+    config, placement, layout = plan.config, plan.placement, plan.layout
+    settings = f"strategy={config.strategy.name} chunks={config.chunks}"
+    settings += f" checkpoint={config.checkpoint}" + (
+        f" schedule={layout.schedule}" if layout else ""
+    )
+    where = plural(placement.ranks, "GPU")
+    if placement.accelerator == "cpu":
+        where = f"{plural(placement.ranks, 'CPU rank')} of {plural(placement.threads, 'thread')}"
+    if layout and layout.replicas > 1:
+        where += f", as {layout.replicas} pipelines"
+    name = config.model["_target_"].rpartition(".")[2]
+    return f"{name}, {plural(plan.parameters, 'parameter')}, on {where}\n{settings}"
+
+
+def _stage_table(stages: list[StageRow]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    timed = [stage.seconds for stage in stages if stage.seconds is not None]
+    for name in ("stage", "rank", "layers", "parameters", *(["cost per chunk"] if timed else [])):
+        table.add_column(name, justify="left" if name == "layers" else "right", overflow="fold")
+    for index, stage in enumerate(stages):
+        ends = " to ".join(dict.fromkeys([stage.layers[0], stage.layers[-1]]))
+        row = [str(index), str(stage.rank), f"{len(stage.layers)}: {ends}", f"{stage.parameters:,}"]
+        if stage.seconds is not None:
+            row.append(f"{_duration(stage.seconds)} ({stage.seconds / sum(timed):.0%})")
+        table.add_row(*map(Text, row))
+    return table
+
+
+class Display:
+    """Until `begin` there is no log file, and lines for it are kept back."""
+
+    def __init__(self) -> None:
+        self._screen = Console(markup=False, emoji=False, highlight=False)
+        if not self._screen.is_terminal:
+            self._screen.width = _PLAIN_WIDTH
+        self._file: TextIO | None = None
+        self._backlog: list[Any] = []
+        self._noticed: set[str] = set()
+        self._bar: Progress | None = None
+        self._plan: Plan
+
+    def log(self, item: Any) -> None:
+        if self._file is None:
+            self._backlog.append(item)
+            return
+        plain = Console(
+            file=self._file, width=_PLAIN_WIDTH, force_terminal=False, markup=False, emoji=False
+        )
+        plain.print(item, soft_wrap=isinstance(item, str))
+
+    def say(self, item: Any, style: str | None = None) -> None:
+        self._screen.print(item, style=style, soft_wrap=isinstance(item, str))
+        self.log(item)
+
+    def begin(self, plan: Plan) -> None:
+        self._plan = plan
+        path = Path(plan.config.run_dir, "train.log")
+        self._file = path.open("a", encoding="utf-8", errors="backslashreplace")
+        for item in self._backlog:
+            self.log(item)
+        self.say(_heading(plan), "bold")
+
+    def _loss(self, loss: float) -> str:
+        text = f"loss {loss:.4f}" if loss == 0 or 1e-3 <= abs(loss) < 1e6 else f"loss {loss:.3e}"
+        if self._plan.counts_tokens:
+            perplexity = math.exp(loss) if loss < 700 else math.inf
+            text += f"  perplexity {perplexity:{',.2f' if perplexity < 1e6 else '.2e'}}"
+        return text
+
+    def _scores(self, scores: dict[str, float]) -> str:
+        others = (f"{name} {value:.4f}" for name, value in scores.items() if name != "loss")
+        return "  ".join([self._loss(scores["loss"]), *others])
+
+    def _start_bar(self) -> None:
+        columns = (
+            MofNCompleteColumn(),
+            BarColumn(bar_width=None),
+            TimeRemainingColumn(compact=True),
+        )
+        figures = TextColumn("{task.description}", markup=False)
+        self._bar = Progress(
+            *columns, figures, console=self._screen, transient=True, refresh_per_second=2
+        )
+        self._bar.add_task("", total=self._plan.total_steps)
+        self._bar.start()
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Notice(text) if text not in self._noticed:
+                self._noticed.add(text)
+                self.say(f"Note: {text}", "yellow")
+            case Printed(text):
+                self.say(text)
+            case Started(stages):
+                self.say(_stage_table(stages))
+                if self._screen.is_interactive and self._plan.config.trainer.enable_progress_bar:
+                    self._start_bar()
+            case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
+                figures = f"{_rate(samples_per_s, tokens_per_s)}  {self._loss(loss)}"
+                if self._bar is not None:
+                    self._bar.update(self._bar.task_ids[0], completed=step, description=figures)
+                if peaks is not None:
+                    total = f"/{self._plan.total_steps}" if self._plan.total_steps else ""
+                    in_lines = self._bar is None and self._plan.config.trainer.enable_progress_bar
+                    (self.say if in_lines else self.log)(f"step {step}{total}  {figures}")
+            case Validated(step, scores, _):
+                self.say(f"validation at step {step}  {self._scores(scores)}")
+
+    def _closing_rows(self, summary: Summary) -> dict[str, str]:
+        rows = {}
+        if summary["train_loss"] is not None:
+            rows["last step"] = self._loss(summary["train_loss"])
+        if summary["val_loss"] is not None:
+            scores = {
+                k[4:]: v for k, v in summary.items() if k.startswith("val_") and v is not None
+            }
+            samples = plural(scores.pop("samples"), "sample")
+            rows["validation"] = f"{self._scores(scores)}  on {samples}"
+        if summary["samples_per_s"] is not None:
+            rows["speed"] = _rate(summary["samples_per_s"], summary["tokens_per_s"])
+        if summary["step_s"] is not None:
+            step, wait = _duration(summary["step_s"]), _duration(summary["data_wait_s"])
+            rows["speed"] += f"  {step} a step, {wait} of it waiting for data"
+        if summary["peak_memory_bytes"] is not None:
+            peaks = summary["peak_memory_bytes"]
+            rows["peak memory"] = ", ".join(map(size, peaks)) + (" by rank" if peaks[1:] else "")
+        folder = Path(self._plan.config.run_dir)
+        inside = folder.is_relative_to(Path.cwd())
+        return rows | {"run folder": os.path.relpath(folder) if inside else str(folder)}
+
+    def end(self, summary: Summary) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        if summary["status"] != "failed":
+            steps, seconds = plural(summary["steps"], "step"), _duration(summary["wall_s"])
+            self.say(f"{summary['status'].capitalize()} after {steps} in {seconds}", "bold")
+            for name, text in self._closing_rows(summary).items():
+                self.say(f"  {name:13}{text}")
+        if "error" in summary:
+            self.log(summary["error"])
+        if self._file is not None:
+            self._file.close()

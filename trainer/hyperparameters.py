@@ -1,0 +1,39 @@
+"""Gives the loggers a run's settings, at its start, so that a run that fails has them too."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from torch.utils.tensorboard.summary import hparams
+
+from shoal.trainer.arguments import dotted
+from shoal.trainer.plan import Plan
+from shoal.trainer.schema import as_text
+
+_COMPARED = ("val/loss", "train/loss", "perf/samples_per_s", "perf/tokens_per_s", "perf/step_s")
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    values = dict(dotted(plan.config.model_dump(exclude={"logger", "callbacks", "run_dir"})))
+    values["trainer.devices"] = plan.placement.ranks
+    if plan.layout is not None:
+        values["schedule"] = plan.layout.schedule
+    first = {"strategy": values.pop("strategy.name"), "chunks": None, "checkpoint": None}
+    return {
+        key: value if isinstance(value, int | float) else as_text(value)
+        for key, value in (first | values).items()
+        if value is not None
+    }
+
+
+def log(loggers: Iterable[Logger], plan: Plan) -> None:
+    settings = _settings(plan)
+    tags = [*_COMPARED, *(f"memory/peak_bytes/rank{r}" for r in range(plan.placement.ranks))]
+    for logger in loggers:
+        if isinstance(logger, TensorBoardLogger):
+            # Its own method can name the metrics only by logging a value for each.
+            logger.hparams = settings
+            for summary in hparams(settings, dict.fromkeys(tags, 0.0)):
+                logger.experiment.file_writer.add_summary(summary)
+        else:
+            logger.log_hyperparams(settings)

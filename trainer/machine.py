@@ -1,0 +1,117 @@
+"""Which devices a job gets, what they are, and how much memory a rank has used."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+import shoal
+from shoal.strategies.errors import ShoalError, plural
+from shoal.trainer.plan import Placement
+from shoal.trainer.schema import Config, as_text
+
+_DEFAULT_CPU_RANKS = 2
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def usable_cores() -> int:
+    """Physical cores, within the process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if sys.platform == "linux":
+        limits.append(len(os.sched_getaffinity(0)))
+        try:
+            quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+            limits.append(max(1, round(int(quota) / int(period))))
+        except (OSError, ValueError):  # no quota
+            pass
+    return min(limits)
+
+
+def _gpus(wanted: Any) -> list[int]:
+    present = torch.cuda.device_count()
+    if not present:
+        raise ShoalError("torch sees no CUDA GPU here.\nTry trainer.accelerator=cpu.")
+    devices = wanted if isinstance(wanted, list) else list(range(wanted or present))
+    if max(devices) >= present or len(set(devices)) < len(devices):
+        raise ShoalError(
+            f"trainer.devices={as_text(wanted)} needs a GPU for each rank, and this machine has "
+            f"{plural(present, 'GPU')}.\nTry trainer.devices={present}, or trainer.accelerator=cpu."
+        )
+    return devices
+
+
+def place(config: Config) -> Placement:
+    accelerator = config.trainer.accelerator
+    on_cuda = accelerator in ("cuda", "gpu") or (
+        accelerator == "auto" and torch.cuda.device_count()
+    )
+    wanted = None if config.trainer.devices in ("auto", -1) else config.trainer.devices
+    if config.strategy.name == "single":
+        wanted = wanted[:1] if isinstance(wanted, list) else 1
+    if on_cuda:
+        devices = _gpus(wanted)
+    elif isinstance(wanted, list):
+        raise ShoalError(
+            f"trainer.devices={as_text(wanted)} lists GPUs, but this job runs on the CPU.\n"
+            f"Try trainer.devices={len(wanted)}."
+        )
+    else:
+        assert not isinstance(wanted, str)
+        stages = config.strategy.stages if config.strategy.name == "pipe" else None
+        devices = list(range(wanted or stages or _DEFAULT_CPU_RANKS))
+    fixed = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(fixed) if fixed.isdigit() else usable_cores() // len(devices)
+    return Placement("cuda" if on_cuda else "cpu", devices, max(1, threads))
+
+
+def _cpu_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def hardware(placement: Placement) -> dict[str, Any]:
+    return {
+        "accelerator": placement.accelerator,
+        "ranks": placement.ranks,
+        "threads_per_rank": placement.threads,
+        "cpu": _cpu_name(),
+        "cores": usable_cores(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "platform": platform.platform(),
+    }
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in ("lightning", "hydra-core")}
+    own = {"shoal": shoal.__version__, "python": platform.python_version()}
+    return own | {"torch": str(torch.__version__)} | libraries
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. By default it unmaps them, and each step faults them in."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: the allocator's peak on CUDA, and the peak resident size on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # There `getrusage` can give the parent's peak, from before this process began.
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024

@@ -1,0 +1,107 @@
+"""The checks that need the data, the model or the devices. They run once, before the ranks."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer import builders, components, duration, machine, noise, parallelism, tasks
+from shoal.trainer.data.sources import Data, open_data
+from shoal.trainer.events import Notice, Send
+from shoal.trainer.plan import Plan
+from shoal.trainer.schema import Config, DataConfig, as_text
+
+_LOADER_KEYS = [key for key in DataConfig.model_fields if key != "val"]
+
+
+def _check_data(config: Config, overridden: Collection[str], notices: list[str]) -> Data:
+    settings = config.data
+    offered = {key: getattr(settings, key) for key in _LOADER_KEYS} | {"seed": config.seed}
+    offered["val_batch_size"] = settings.val_batch_size or settings.batch_size
+    node = components.check("data", settings.node, overridden, notices, offered)
+    settings.node.clear()
+    settings.node.update(node)
+    if settings.val is not None:
+        settings.val = components.check("data.val", settings.val, overridden, notices, offered)
+    data = open_data(config, prepare=True)
+    if data.module is not None:
+        notices += [
+            f"data.{key}={as_text(getattr(settings, key))} has no effect: {node['_target_']} makes "
+            "its own loaders, and has no such argument."
+            for key in _LOADER_KEYS
+            if f"data.{key}" in overridden and key not in node
+        ]
+    if data.val is None and config.trainer.limit_val_batches != 0:
+        notices.append("There is no validation data, so the run is not validated.")
+    return data
+
+
+def _check_facts(model: Mapping[str, Any], facts: Mapping[str, int]) -> None:
+    for name, needed in facts.items():
+        if isinstance(given := model.get(name), int) and given < needed:
+            raise ShoalError(
+                f"model.{name}={given} is less than the {needed:,} that the data needs.\n"
+                f"Try model.{name}=null, which takes it from the data."
+            )
+
+
+def _check_optimization(config: Config, model: nn.Module, task: Any, steps: int | None) -> None:
+    parameters = [*model.parameters(), *(task.parameters() if isinstance(task, nn.Module) else ())]
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise ShoalError(
+            f"{config.model['_target_']} has no parameter to train.\nAdd or unfreeze some."
+        )
+    if steps is None and builders.needs_total_steps(config):
+        raise ShoalError(
+            "The scheduler needs the run's length in steps, which is not known in advance.\n"
+            "Set trainer.max_steps, or try scheduler=constant."
+        )
+    builders.build_scheduler(config, builders.build_optimizer(config, parameters), steps)
+
+
+def _check_add_ons(config: Config, overridden: Collection[str], notices: list[str]) -> None:
+    for group, nodes in (("callbacks", config.callbacks), ("logger", config.logger)):
+        for name, node in nodes.items():
+            nodes[name] = components.check(f"{group}.{name}", node, overridden, notices)
+    builders.build_callbacks(config)
+
+
+def preflight(config: Config, overridden: Collection[str], send: Send) -> Plan:
+    """`overridden` holds the keys that were set on the command line."""
+    noise.forward_warnings(send, keep_others=False)
+    notices = list(parallelism.idle_settings(config))
+    check = partial(components.check, overridden=overridden, notices=notices)
+    placement = machine.place(config)
+    duration.fill_limits(config.trainer)
+
+    # What is quick to check goes first, since preparing the data can take hours.
+    components.locate(config.model.get("_target_"), "model")
+    config.task = check("task", tasks.normal_form(config.task))
+    task = tasks.build_task(config.task)
+    config.optimizer = check("optimizer", config.optimizer, supplied=["params"])
+    config.scheduler = check("scheduler", config.scheduler, supplied=["optimizer", "total_steps"])
+    _check_add_ons(config, overridden, notices)
+
+    data = _check_data(config, overridden, notices)
+    config.model = check("model", config.model, offered=data.facts)
+    _check_facts(config.model, data.facts)
+    model = builders.build_model(config)
+    batch_size = getattr(data.train, "batch_size", None)
+    layout = parallelism.plan_split(config, placement, model, batch_size)
+    steps = duration.total_steps(config.trainer, data.train)
+    _check_optimization(config, model, task, steps)
+
+    for text in notices:
+        send(Notice(text))
+    return Plan(
+        config,
+        placement,
+        layout,
+        steps,
+        sum(parameter.numel() for parameter in model.parameters()),
+        getattr(task, "counts_tokens", False),
+        machine.versions(),
+        machine.hardware(placement),
+    )

@@ -1,0 +1,25 @@
+"""The slow imports, done once in the server that workers are forked from. Nothing else uses it."""
+
+import gc
+import importlib
+import signal
+import warnings
+
+_MODULES = (
+    "shoal.trainer.cli",
+    "shoal.trainer.preflight",
+    "shoal.trainer.worker",
+    "torch._dynamo",  # the first optimizer imports it
+    "torch.utils.tensorboard",
+)
+
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+gc.disable()  # collecting would take a third of the time
+try:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _name in _MODULES:
+            importlib.import_module(_name)
+finally:
+    gc.freeze()  # so that collections leave these pages shared between the workers
+    gc.enable()

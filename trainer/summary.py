@@ -1,0 +1,56 @@
+"""`summary.json`: a run's figures, gathered from its events."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from shoal.trainer.events import Event, Measured, Started, Stepped, Validated
+from shoal.trainer.plan import Plan
+
+FORMAT_VERSION = 1
+
+Summary = dict[str, Any]
+
+
+def begin(plan: Plan) -> Summary:
+    unknown = ("train_loss", "val_loss", "val_samples", "val_accuracy", "samples_per_s")
+    unknown_too = ("tokens_per_s", "step_s", "data_wait_s", "peak_memory_bytes", "balance")
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": "failed",
+        "steps": 0,
+        "parameters": plan.parameters,
+        **dict.fromkeys((*unknown, *unknown_too)),
+        "strategy": plan.config.strategy.name,
+        "chunks": plan.config.chunks,
+        "checkpoint": plan.config.checkpoint,
+        "schedule": plan.layout.schedule if plan.layout else None,
+        "versions": plan.versions,
+        "hardware": plan.hardware,
+    }
+
+
+def update(summary: Summary, event: Event) -> None:
+    match event:
+        case Started(stages) if summary["schedule"] is not None:
+            summary["balance"] = [len(stage.layers) for stage in stages]
+        case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
+            summary |= {"steps": step, "train_loss": loss}
+            summary |= {"samples_per_s": samples_per_s, "tokens_per_s": tokens_per_s}
+            summary["peak_memory_bytes"] = peaks or summary["peak_memory_bytes"]
+        case Validated(_, scores, samples):
+            summary |= {f"val_{name}": value for name, value in scores.items()}
+            summary["val_samples"] = samples
+        case Measured(figures):
+            summary |= figures
+
+
+def write(summary: Summary, run_dir: Path) -> None:
+    valid = {  # JSON has no NaN
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in summary.items()
+    }
+    partial = run_dir / "summary.json.partial"
+    partial.write_text(json.dumps(valid, indent=2) + "\n")
+    partial.replace(run_dir / "summary.json")

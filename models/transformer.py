@@ -165,6 +165,6 @@ class TransformerLM(nn.Sequential):
             head.out.weight = embed.tokens.weight
         super().__init__(parts)
 
-    def __getitem__(self, index: slice | int) -> nn.Module:  # type: ignore[override]
+    def __getitem__(self, index: slice | int) -> nn.Module:
         # nn.Sequential would build a slice by calling this class with a dict of layers.
         return nn.Sequential(OrderedDict(self.named_children()))[index]

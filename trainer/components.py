@@ -35,7 +35,7 @@ def locate(name: object, key: str) -> Callable[..., Any]:
             f"{key}._target_={name} is not a class or a function.\n"
             f"Name one, as in {key}._target_={name}.Name."
         )
-    return target  # type: ignore[no-any-return]
+    return target
 
 
 def _not_found(name: str, key: str, error: Exception) -> ShoalError:

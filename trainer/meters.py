@@ -18,7 +18,7 @@ from shoal.trainer.events import Measured, Send, StageRow, Started, Stepped, Val
 from shoal.trainer.machine import peak_memory
 from shoal.trainer.plan import Plan
 
-_WARMUP_STEPS = 2  # these allocate the gradients and the optimizer's state
+WARMUP_STEPS = 2  # these allocate the gradients and the optimizer's state
 _REMEMBERED_STEPS = 10_000
 
 
@@ -136,7 +136,7 @@ class Meters(Callback):
         self._val_tally, self._val_samples = Tally(), 0
 
     def on_validation_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._val_tally.add(outputs["tally"].scores)
         self._val_samples += outputs["samples"]
@@ -158,7 +158,7 @@ class Meters(Callback):
         if name is not None:
             figures["hardware"] = self._plan.hardware | {"gpus": list(names)}
         steps = list(self._history)
-        if steps := steps[_WARMUP_STEPS:] or steps[-1:]:
+        if steps := steps[WARMUP_STEPS:] or steps[-1:]:
             figures |= self._rates(steps)
             figures["step_s"] = statistics.median(step.seconds for step in steps)
             waits = _strategy(trainer).gather_objects(statistics.fmean(s.data_wait for s in steps))

@@ -28,7 +28,7 @@ def _join(plan: Plan, rank: int, store: str) -> None:
     os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0", GROUP_RANK="0")
     for name in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    rank_zero_only.rank = rank
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]
     dist.init_process_group(
         "nccl" if plan.placement.accelerator == "cuda" else "gloo",
         store=dist.FileStore(store, plan.placement.ranks),

@@ -31,7 +31,7 @@ def _as_leaves(value: Any) -> Any:
     return apply_to_collection(value, Tensor, lambda t: t.detach().requires_grad_(t.requires_grad))
 
 
-def _signature(layer: nn.Module, value: Any) -> Hashable:
+def _signature(layer: nn.Module, value: Any) -> tuple[Any, ...]:
     """Equal for repeats of a block, which are then timed once, and never told apart by noise."""
     plain = bool | int | float | str | tuple
     settings = [

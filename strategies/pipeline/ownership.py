@@ -104,12 +104,12 @@ class Ownership:
             p for p, where in parameters.items() if where[0] == grid.position and grid.replica == 0
         }
         self._shared: list[tuple[Any, int, list[nn.Parameter]]] = []  # group, first rank, copies
-        for where in sorted(set(parameters.values())):
-            if len(where) * grid.replicas > 1:
-                group = grid.across_replicas(where)
-                if grid.position in where:
-                    copies = [p for p, other in parameters.items() if other == where]
-                    self._shared.append((group, where[0], copies))
+        for places in sorted(set(parameters.values())):
+            if len(places) * grid.replicas > 1:
+                group = grid.across_replicas(places)
+                if grid.position in places:
+                    copies = [p for p, other in parameters.items() if other == places]
+                    self._shared.append((group, places[0], copies))
 
     def holds_key(self, key: str) -> bool:
         """Whether this rank holds the entry of the module's state dict with that key."""

@@ -194,7 +194,7 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
             share = batches.count_samples(input, target) / self.layout.replicas
             rows = range(max(1, round(share / self.layout.chunks)))
             chunk = Chunk(batches.take(input, rows), batches.take(target, rows), len(rows), seed=0)
-            with scratch_buffers(copy_buffers(outside)):
+            with scratch_buffers(copy_buffers(outside.children())):
                 costs = measure(
                     list(model),
                     chunk,

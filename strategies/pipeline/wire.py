@@ -32,7 +32,7 @@ class TensorSpec:
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorSpec":
         dims = range(tensor.dim())
-        order = dims if tensor.is_contiguous() else sorted(dims, key=lambda d: -tensor.stride(d))
+        order = dims if tensor.is_contiguous() else sorted(dims, key=lambda d: -tensor.stride()[d])
         return cls(tuple(tensor.shape), tensor.dtype, tuple(order), tensor.requires_grad)
 
     def empty(self, device: torch.device) -> Tensor:

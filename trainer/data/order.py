@@ -35,7 +35,7 @@ def permute(positions: range, size: int, seed: int) -> list[int]:
             left, right = right, left ^ (_mix(right ^ key) & mask)
         values[pending] = left << half | right
         pending = values >= size
-    return values.tolist()  # type: ignore[no-any-return]
+    return values.tolist()
 
 
 class Shuffled(Sampler[int]):

@@ -1,0 +1,3 @@
+_target_: models.waves
+samples: 4000
+batch_size: 64

@@ -1,0 +1,2 @@
+_target_: models.Huber
+delta: 0.5

@@ -12,12 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_INIT_STD = 0.02
+
+def _init_std(dim: int) -> float:
+    """Close to GPT-2's 0.02 at its width of 768. A narrow model learns slowly from 0.02."""
+    return math.sqrt(0.4 / dim)
 
 
-def _linear(inputs: int, outputs: int, std: float = _INIT_STD) -> nn.Linear:
+def _linear(inputs: int, outputs: int, std: float | None = None) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
-    nn.init.normal_(layer.weight, std=std)
+    nn.init.normal_(layer.weight, std=std or _init_std(inputs))
     nn.init.zeros_(layer.bias)
     return layer
 
@@ -36,10 +39,10 @@ class Embedding(nn.Module):
     def __init__(self, vocab_size: int, dim: int, max_len: int | None, dropout: float) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocab_size, dim)
-        nn.init.normal_(self.tokens.weight, std=_INIT_STD)
+        nn.init.normal_(self.tokens.weight, std=_init_std(dim))
         self.positions = None
         if max_len is not None:
-            self.positions = nn.Parameter(torch.randn(max_len, dim) * _INIT_STD)
+            self.positions = nn.Parameter(torch.randn(max_len, dim) * _init_std(dim))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -154,7 +157,7 @@ class TransformerLM(nn.Sequential):
             )
 
         pre_norm = norm == "pre"
-        std = _INIT_STD / math.sqrt(2 * layers)  # keeps the residual sum's variance level
+        std = _init_std(dim) / math.sqrt(2 * layers)  # keeps the residual sum's variance level
         embed = Embedding(vocab_size, dim, max_len if positions == "learned" else None, dropout)
         parts: OrderedDict[str, nn.Module] = OrderedDict(embed=embed)
         for i in range(layers):

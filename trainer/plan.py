@@ -6,7 +6,7 @@ from typing import Any
 from shoal.strategies.pipeline.layout import Layout
 from shoal.trainer.schema import Config
 
-DEFAULT_STEPS = 200
+DEFAULT_STEPS = 150
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ accelerator: auto
 devices: auto
 num_nodes: 1
 precision: 32-true
-max_steps: null # 200, if no other limit is set
+max_steps: null # 150, if no other limit is set
 max_epochs: null
 max_time: null
 min_steps: null

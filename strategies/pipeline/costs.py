@@ -5,6 +5,7 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.plugins import Precision
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -17,8 +18,8 @@ from shoal.strategies.pipeline.balance import Cost
 from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_products
 from shoal.strategies.scores import Objective
 
-_MOST_RUNS = 6
-_ENOUGH_SECONDS = 0.5  # per distinct layer
+_MOST_ROUNDS = 7
+_ENOUGH_SECONDS = 3.0
 
 
 def _clock(device: torch.device) -> float:
@@ -73,17 +74,13 @@ def _time_once(
     return cost, None if objective else _as_leaves(output)
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def measure(
+def _time_layers(
     layers: Sequence[nn.Module],
     chunk: Chunk,
     objective: Objective,
     device: torch.device,
     precision: Precision,
-    recomputes: bool,
 ) -> list[Cost]:
-    """The cost of each layer in training, the last one's with the loss. Works on copies."""
     costs: list[Cost] = []
     known: dict[Hashable, Cost] = {}
     keeps_shape: set[Hashable] = set()
@@ -94,13 +91,9 @@ def measure(
         if signature not in keeps_shape:
             scratch = precision.convert_module(_scratch_copy(layer)).to(device)
             chain = Chain([scratch], index, device, precision.forward_context)
-            cost, output = _time_once(chain, value, chunk, loss)  # warms up
+            _, output = _time_once(chain, value, chunk, loss)  # warms up, and makes the gradients
             if signature not in known:
-                runs: list[Cost] = []
-                while len(runs) < _MOST_RUNS and sum(map(sum, runs)) < _ENOUGH_SECONDS:
-                    runs.append(_time_once(chain, value, chunk, loss)[0])
-                cost = Cost(*map(min, zip(*runs, strict=True)))  # noise only ever adds time
-                known[signature] = cost._replace(backward=cost.backward + recomputes * cost.forward)
+                known[signature], _ = _time_once(chain, value, chunk, loss)
             # A repeat that hands on what it got, as far as the next layer's time can tell, need
             # not be built at all.
             if (_signature(layer, output), loss is None) == signature:
@@ -109,3 +102,28 @@ def measure(
             del scratch, chain
         costs.append(known[signature])
     return costs
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def measure(
+    layers: Sequence[nn.Module],
+    chunk: Chunk,
+    objective: Objective,
+    device: torch.device,
+    precision: Precision,
+    recomputes: bool,
+) -> list[Cost]:
+    """The cost of each layer in training, the last one's with the loss. Works on copies.
+
+    A shared machine's speed drifts from second to second, but a balance needs only the layers'
+    shares. So the layers are timed in several quick rounds, and each gets its median share.
+    """
+    rounds: list[list[Cost]] = []
+    deadline = time.perf_counter() + _ENOUGH_SECONDS
+    while len(rounds) < _MOST_ROUNDS and (not rounds or time.perf_counter() < deadline):
+        rounds.append(_time_layers(layers, chunk, objective, device, precision))
+    seconds = np.array(rounds)  # round, layer, part
+    totals = seconds.sum((1, 2), keepdims=True)
+    costs = map(Cost._make, (np.median(seconds / totals, 0) * np.median(totals)).tolist())
+    return [cost._replace(backward=cost.backward + recomputes * cost.forward) for cost in costs]

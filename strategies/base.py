@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from shoal.strategies import batches, contract
 from shoal.strategies.batches import Chunk
 from shoal.strategies.chain import is_sequential, positional
+from shoal.strategies.deferred import named_tensors
 from shoal.strategies.options import CheckpointMode, check_checkpoint, check_chunks, check_precision
 from shoal.strategies.scores import Objective, Tally
 from shoal.strategies.seeds import derive_seed, isolated
@@ -113,6 +114,8 @@ class ChunkedStrategy(Strategy):
     def teardown(self) -> None:
         if self.lightning_module is not None:
             contract.take_back_steps(self.lightning_module)
+            if any(tensor.is_meta for _, tensor in named_tensors(self.lightning_module)):
+                return  # set-up failed, and moving unmade weights would hide why
         super().teardown()
 
     def batch_to_device(

@@ -1,14 +1,16 @@
 """The `shoal` command, and the Hydra entry under it. Imports no torch, so that help is quick."""
 
+import math
 import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 import shoal
 from shoal.strategies.errors import ShoalError, closest
@@ -19,16 +21,11 @@ _COMMANDS = {"train": "train a model; `shoal train --help` lists the options"}
 _INTERRUPTED = 130
 
 
-class _JobFailed(Exception):
-    """The reason is already on the screen. The other jobs of a sweep go on."""
-
-
-@hydra.main(config_path="pkg://shoal.conf", config_name="config", version_base="1.3")
-def _train_job(config: DictConfig) -> float | None:
-    """Returns the final loss, which is the objective for Hydra's sweepers."""
+def _run_job(config: DictConfig) -> float | None:
+    """The final loss, or None for a job that was refused or failed, and has said why."""
     job = HydraConfig.get()
     in_sweep = job.mode == RunMode.MULTIRUN
-    overrides = list(job.overrides.task)
+    overrides: Any = OmegaConf.to_container(job.overrides.task)
     if in_sweep:
         print(f"\nJob {job.job.num}: {' '.join(overrides)}", flush=True)
     config.run_dir = job.runtime.output_dir
@@ -36,11 +33,12 @@ def _train_job(config: DictConfig) -> float | None:
         summary = run(config, overrides, arguments.shadowed_files(job))
     except ShoalError as error:
         print(error, file=sys.stderr, flush=True)
-        raise _JobFailed from error
+        return None
     finally:
         if not in_sweep:
             _remove_if_empty(Path(job.runtime.output_dir))
-    return summary["train_loss"] if summary["val_loss"] is None else summary["val_loss"]
+    losses = (summary["val_loss"], summary["train_loss"], math.nan)
+    return float(next(loss for loss in losses if loss is not None))
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -50,21 +48,28 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def train() -> None:
+    losses = []
+
+    @hydra.main(config_path="pkg://shoal.conf", config_name="config", version_base="1.3")
+    def objective(config: DictConfig) -> float:
+        losses.append(loss := _run_job(config))
+        return math.nan if loss is None else loss
+
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # for the user's own models, tasks and data
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors arrive here, instead of on screen
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         sys.argv[1:] = arguments.prepare(sys.argv[1:])
-        _train_job()
+        objective()
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    except _JobFailed:
-        sys.exit(1)
     except Exception as error:
         if (message := arguments.explain(error, sys.argv[1:])) is None:
             raise
         sys.exit(message)
+    if None in losses:
+        sys.exit(1)
 
 
 def main() -> None:

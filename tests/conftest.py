@@ -1,0 +1,10 @@
+import pytest
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """An empty working folder, with a cache of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    return tmp_path

@@ -1,0 +1,35 @@
+import os
+import shutil
+import sys
+import zipfile
+
+from commands import ROOT, shell, summary_of
+
+
+def test_own_module_learns_in_under_40_lines(scratch):
+    example = ROOT / "examples/own_module.py"
+    assert len(example.read_text().splitlines()) < 40
+    outcome = shell(sys.executable, example)
+    assert outcome.code == 0, outcome.err
+    assert float(outcome.out.rpartition("loss ")[2].split()[0]) < 0.25
+    assert len(list(scratch.glob("lightning_logs/*/checkpoints/*.ckpt"))) == 1
+
+
+def test_the_wheel_trains_the_regression_example_outside_the_checkout(scratch):
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, "source", symlinks=True, ignore=ignored)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "source"]
+    assert shell(*build).code == 0
+    [wheel] = scratch.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name.split("/")[0].split("-")[0] for name in archive.namelist()} == {"shoal"}
+        archive.extractall("site")
+
+    folder = shutil.copytree(ROOT / "examples/regression", scratch / "mine")
+    main = "import shoal.trainer.cli as cli; print(cli.__file__); cli.main()"
+    line = "train model=mlp strategy=pipe chunks=4 run_dir=run"
+    environ = os.environ | {"PYTHONPATH": str(scratch / "site")}
+    outcome = shell(sys.executable, "-c", main, *line.split(), cwd=folder, env=environ)
+    assert (outcome.code, outcome.err) == (0, "")
+    assert outcome.out.startswith(str(scratch / "site"))
+    assert summary_of(folder / "run")["val_mae"] < 0.1

@@ -1,0 +1,61 @@
+"""A mistake gets two lines, the cause and the fix, and starts nothing."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from commands import ROOT, shell, train
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+MISTAKES = {
+    "strategy=pipe chunks=0": "Try chunks=4",
+    "strategy=pipe chunks=64": "Try chunks=32, or data.batch_size=64.",
+    "chunks=two": "Try chunks=4",
+    "chunks=2,4": "Add -m",
+    "strategy=pipe strategy.stages=12": "Try strategy.stages=10 trainer.devices=10",
+    "strategy=pipe strategy.balance=[4,4]": "Try strategy.balance=[5,5]",
+    "strategy=pipe strategy.balance=[4, 6]": "without spaces",
+    "strategy=pipe schedule=zbv strategy.balance=[5,5]": "Try strategy.balance=[3,3,2,2]",
+    "chunk=8": "Try chunks=8",
+    "--chunks=8": "Try chunks=8",
+    "+chunkz=8": "Try chunks=8",
+    "batch_size=8": "Try data.batch_size=8",
+    "model.layer=2": "Try model.layers=2",
+    "+model.layer=2": "Try model.layers=2",
+    "trainer.max_step=2": "Try trainer.max_steps=2",
+    "strategy=pip": "Try strategy=pipe.",
+    "checkpoint=allways": "Try checkpoint=always.",
+    "schedule=1F1B": "Try schedule=1f1b.",
+    "model.norm=prre": "Try model.norm=pre.",
+    "model.dim=wide": "must be a whole number",
+    "model.heads=3": "Try model.heads=2",
+    "model.vocab_size=100": "Try model.vocab_size=null",
+    "data.batch_size=0": "must be 1 or more",
+    "data.path=nowhere.txt": "nowhere.txt does not exist",
+    "data.tokenizer=./nowhere/tokenizer.json": "try data.tokenizer=bytes",
+    "trainer.precision=16-mixed": "Try trainer.precision=bf16-mixed",
+    "trainer.accelerator=cuda": "Try trainer.accelerator=cpu",
+    "trainer.max_time=00:01:00:00": "try scheduler=constant",
+    "optimizer.lr=-1": "Invalid learning rate",
+    "model._target_=mine.Net": "there is no module mine",
+    "model._target_=users.Net": "Try model._target_=users.net.",
+    "model._target_=users.TwoInputs strategy=pipe": "nn.Sequential",
+    "seed=${nothing}": "Set seed.",
+}
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_is_refused_with_its_fix(line):
+    outcome = train(line)
+    assert outcome.code == 1
+    assert MISTAKES[line] in outcome.err
+    assert len(outcome.err.splitlines()) == 2
+    assert not list(Path().glob("runs/*"))
+
+
+def test_help_imports_no_torch_and_lists_the_keys():
+    outcome = shell(sys.executable, "-X", "importtime", ROOT / "train.py", "--help")
+    assert outcome.code == 0
+    assert {"hydra", "torch"} & set(outcome.err.split()) == {"hydra"}
+    assert all(word in outcome.out for word in ("bench_lm", "zero_bubble", "batch_size: 32"))

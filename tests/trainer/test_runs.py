@@ -1,0 +1,145 @@
+"""Whole runs from the command line, and what they leave."""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from cases import assert_same_weights
+from commands import TINY, finish, summary_of, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from shoal.models import TransformerLM
+from shoal.trainer.checkpoints import load_weights
+from shoal.trainer.data.text import load_text
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+EXACT = (
+    f"{TINY} model.tie_embeddings=true trainer.precision=64-true trainer.max_steps=4 "
+    "trainer.accumulate_grad_batches=2 trainer.gradient_clip_val=0.5 scheduler.warmup_steps=2 "
+    "trainer.log_every_n_steps=1 trainer.val_check_interval=6 trainer.num_sanity_val_steps=1"
+)
+OWN = "model._target_=users.net task=regression data.batch_size=8 trainer.precision=64-true"
+
+
+def scalars(folder):
+    events = EventAccumulator(str(folder)).Reload()
+    return {t: {e.step: e.value for e in events.Scalars(t)} for t in events.Tags()["scalars"]}
+
+
+def test_one_override_changes_the_strategy_and_not_the_result():
+    expected, curves = finish(EXACT, "single"), scalars("single")
+    assert list(curves["val/loss"]) == [0, 3, 4]
+    assert list(curves["train/lr"].values()) == pytest.approx([0.0015, 0.003, 0.003, 0.0003])
+    ways = [
+        "strategy=pipe chunks=3 checkpoint=always data.num_workers=1",
+        "strategy=pipe schedule=zbv trainer.devices=3",
+        "strategy=pipe trainer.devices=4 strategy.stages=2 strategy.balance=[1,5]",
+    ]
+    for number, way in enumerate(ways):
+        summary = finish(f"{EXACT} {way}", f"pipe{number}")
+        assert_same_weights([load_weights(f"pipe{number}")], load_weights("single"))
+        for key in ("steps", "parameters", "train_loss", "val_loss", "val_samples"):
+            assert summary[key] == pytest.approx(expected[key], abs=1e-9)
+        for tag in ("train/loss", "train/grad_norm", "train/lr", "val/loss"):
+            assert scalars(f"pipe{number}")[tag] == pytest.approx(curves[tag], rel=1e-6)
+
+
+def test_what_a_run_shows_and_leaves():
+    line = f"{TINY} strategy=pipe chunks=4 trainer.max_steps=12 trainer.limit_val_batches=1.0"
+    outcome = train(f"{line} run_dir=run")
+    assert (outcome.code, outcome.err) == (0, "")
+    assert outcome.out == Path("run/train.log").read_text()
+    assert "\x1b" not in outcome.out
+    starts = [text.split()[0] for text in outcome.out.splitlines()]
+    assert " ".join(starts) == (
+        "TransformerLM, strategy=pipe stage 0 1 step step step validation "
+        "Finished last validation speed peak run"
+    )
+    assert re.search(r"step 12/12  [\d,]+ tokens/s  loss [\d.]+  perplexity [\d.]+", outcome.out)
+
+    summary, curves = summary_of("run"), scalars("run")
+    assert (summary["format_version"], summary["status"], summary["steps"]) == (1, "finished", 12)
+    assert summary["tokens_per_s"] == pytest.approx(16 * summary["samples_per_s"])
+    assert (sum(summary["balance"]), len(summary["peak_memory_bytes"])) == (6, 2)
+    assert set(curves) == {
+        *("train/loss", "train/lr", "train/grad_norm", "val/loss"),
+        *("perf/samples_per_s", "perf/tokens_per_s", "perf/step_s", "perf/data_wait_s"),
+        *("memory/peak_bytes/rank0", "memory/peak_bytes/rank1"),
+    }
+    assert list(curves["train/loss"]) == [1, 10, 12]
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["model"]["vocab_size"] == 256
+
+    model = TransformerLM(256, 16, layers=2, dim=16)
+    model.load_state_dict(load_weights("run"))
+    held_out = load_text(seq_len=16)[1]
+    input, target = torch.utils.data.default_collate([held_out[i] for i in range(len(held_out))])
+    loss = torch.nn.functional.cross_entropy(model(input).flatten(0, 1), target.flatten())
+    assert summary["val_loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert summary["val_loss"] < math.log(256)
+    assert summary["val_samples"] == len(held_out)
+
+    finish(line, "again")
+    assert_same_weights([load_weights("again")], load_weights("run"), tolerance=1e-6)
+
+
+def test_a_sweep_runs_each_job_once_and_goes_on_past_a_refused_one():
+    outcome = train(f"-m {TINY} strategy=pipe chunks=2,99,8 trainer.max_steps=2 run_dir=sweep")
+    assert outcome.code == 1
+    assert (outcome.out.count("Finished"), outcome.err.count("chunks=99 is more")) == (2, 1)
+    assert [summary_of(f"sweep/{job}")["chunks"] for job in (0, 2)] == [2, 8]
+
+
+def test_a_run_never_overwrites_another():
+    before = finish(f"{TINY} trainer.max_steps=1")
+    outcome = train(f"{TINY} trainer.max_steps=2 run_dir=run")
+    assert outcome.code == 1
+    assert "Try another run_dir" in outcome.err
+    assert summary_of("run") == before
+
+
+def test_settings_that_mean_nothing_to_the_strategy_get_a_notice_each():
+    line = f"{TINY} trainer.max_steps=1 schedule=zbv strategy.stages=2 trainer.devices=2"
+    notices = [text for text in train(line).out.splitlines() if text.startswith("Note")]
+    assert notices == [
+        f"Note: {setting} has no effect under strategy=single."
+        for setting in ("strategy.stages=2", "schedule=zbv", "trainer.devices=2")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "steps", "val_samples"),
+    [
+        ("data._target_=users.points", 12, 5),
+        ("data._target_=users.Points", 14, 50),
+        ("data._target_=users.Stream scheduler=constant", 14, None),
+    ],
+)
+def test_any_kind_of_data_trains_alike_under_both_strategies(data, steps, val_samples):
+    for strategy in ("single", "pipe"):
+        summary = finish(f"{OWN} {data} trainer.max_epochs=2 strategy={strategy}", strategy)
+        assert (summary["steps"], summary["val_samples"]) == (steps, val_samples)
+    assert_same_weights([load_weights("pipe")], load_weights("single"))
+
+
+def test_dict_batches_reach_a_models_arguments_and_a_plain_function_is_a_loss():
+    line = "model._target_=users.TwoInputs data._target_=users.records chunks=3 optimizer.lr=0.1"
+    summary = finish(f"{line} task._target_=torch.nn.functional.mse_loss trainer.max_steps=80")
+    assert summary["val_loss"] < 0.01
+
+
+def test_the_users_own_output_appears_once_and_as_it_is():
+    line = f"{OWN} data._target_=users.points +model.fault=talk strategy=pipe trainer.max_steps=3"
+    out = train(f"{line} +callbacks.talker._target_=users.Talker").out
+    assert out.count("[red]hello[/red] :smile:") == out.count("a [bold]warning") == 1
+
+
+def test_early_stopping_ends_a_run_that_is_then_saved():
+    line = f"{TINY} strategy=pipe callbacks=early_stopping callbacks.early_stopping.min_delta=99"
+    summary = finish(f"{line} trainer.val_check_interval=2 logger=csv")
+    assert (summary["status"], summary["steps"]) == ("finished", 8)
+    assert Path("run/checkpoints/step_8/checkpoint.json").exists()
+    assert "train/loss" in Path("run/metrics.csv").read_text()

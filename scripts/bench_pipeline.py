@@ -32,11 +32,11 @@ def plan_job(overrides: list[str], tune_allocator: bool) -> Job:
 def run_bare(job: Job, name: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         jobs = [(job, name, rank, f"{folder}/store") for rank in range(job.plan.placement.ranks)]
-        return launch("bench.peers:bare", jobs, print, job.device(0).type == "cuda")[0]
+        return launch("bench.peers:bare", jobs, print, job.spawns)[0]
 
 
 def run_torchgpipe(job: Job) -> float:
-    return launch("bench.peers:torchgpipe", [(job,)], print, job.device(0).type == "cuda")[0]
+    return launch("bench.peers:torchgpipe", [(job,)], print, job.spawns)[0]
 
 
 def main() -> None:

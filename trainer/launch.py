@@ -26,6 +26,9 @@ from shoal.trainer.events import Event, Send
 from shoal.trainer.tracebacks import describe
 
 _GRACE_S = 0.5  # for a dead rank to be noticed, once a peer has reported losing it
+# glibc caches the scraps that are left beside an aligned block. The block, once freed, is then just
+# too small for the next tensor of its size, and the heap grows by a third. Read at start-up only.
+_TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 
 
 class WorkerFailed(ShoalError):
@@ -48,12 +51,19 @@ class _Raised:
     mistake: bool
 
 
-def process_context(cuda: bool = False) -> Any:
-    """Where it is safe, workers are forked from a server that has done the slow imports once."""
-    if cuda or sys.platform != "linux":
+def process_context(spawn: bool = False) -> Any:
+    """Workers are forked from a server that has done the slow imports once. CUDA needs `spawn`."""
+    if spawn or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["shoal.trainer.preload"])
+    own = os.environ.get("GLIBC_TUNABLES")
+    os.environ["GLIBC_TUNABLES"] = own or _TUNABLES
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        if own is None:
+            del os.environ["GLIBC_TUNABLES"]
     return context
 
 
@@ -154,14 +164,14 @@ def _supervise(processes: list[Any], channels: list[Any], on_event: Send) -> lis
 
 
 def launch(
-    function: str, jobs: Sequence[Sequence[Any]], on_event: Send, cuda: bool = False
+    function: str, jobs: Sequence[Sequence[Any]], on_event: Send, spawn: bool = False
 ) -> list[Any]:
     """The results of `function(*job, send)`, each from a process of its own.
 
     `function` is a name, as in "module:function", so that only the workers import it.
     However this ends, no worker is left, nor any process that a worker started.
     """
-    context = process_context(cuda)
+    context = process_context(spawn)
     processes, channels = [], []
     try:
         for job in jobs:

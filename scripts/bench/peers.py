@@ -38,6 +38,11 @@ class Job:
     plan: Plan  # Shoal's own, so that model, data, optimizer and chunks are the same
     tune_allocator: bool
 
+    @property
+    def spawns(self) -> bool:
+        """Forked workers would inherit some of Shoal's malloc settings."""
+        return self.plan.placement.accelerator == "cuda" or not self.tune_allocator
+
     def device(self, rank: int) -> torch.device:
         placement = self.plan.placement
         on_cuda = placement.accelerator == "cuda"

@@ -26,6 +26,8 @@ strategy:
   stages: null # ranks in one pipeline; by default as many as the model allows
   balance: auto
   fixed_shapes: true
+  sync_bn: false
+  sync_bn_group_size: null # all the ranks
   timeout_s: 1800
 
 # Every data set has these, a user's own too.

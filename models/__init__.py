@@ -1,5 +1,6 @@
 """Plain networks. None of them knows that it may be split."""
 
+from shoal.models.mobile import EfficientNet, MobileNetV2
 from shoal.models.transformer import TransformerLM
 
-__all__ = ["TransformerLM"]
+__all__ = ["EfficientNet", "MobileNetV2", "TransformerLM"]

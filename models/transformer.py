@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.models.sequence import NamedSequence
+
 
 def _init_std(dim: int) -> float:
     """Close to GPT-2's 0.02 at its width of 768. A narrow model learns slowly from 0.02."""
@@ -115,7 +117,7 @@ class Head(nn.Module):
         return self.out(self.norm(x))  # B, T, V
 
 
-class TransformerLM(nn.Sequential):
+class TransformerLM(NamedSequence):
     """Maps tokens (B, T) to logits (B, T, V) through `2 * layers + 2` layers.
 
     `ffn` defaults to four times `dim`. `max_len` matters only for learned positions.
@@ -167,7 +169,3 @@ class TransformerLM(nn.Sequential):
         if tie_embeddings:
             head.out.weight = embed.tokens.weight
         super().__init__(parts)
-
-    def __getitem__(self, index: slice | int) -> nn.Module:
-        # nn.Sequential would build a slice by calling this class with a dict of layers.
-        return nn.Sequential(OrderedDict(self.named_children()))[index]

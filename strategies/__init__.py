@@ -9,16 +9,35 @@ from typing import TYPE_CHECKING, Any
 from shoal.strategies.errors import ShoalError
 
 if TYPE_CHECKING:
+    from shoal.strategies.ddp import DataParallelStrategy
     from shoal.strategies.deferred import build_deferred
     from shoal.strategies.pipeline.strategy import PipelineStrategy
     from shoal.strategies.single import SingleStrategy
+    from shoal.strategies.syncbn.convert import (
+        SyncBatchNormPlugin,
+        convert_sync_batchnorm,
+        revert_sync_batchnorm,
+    )
 
-__all__ = ["PipelineStrategy", "ShoalError", "SingleStrategy", "build_deferred"]
+__all__ = [
+    "DataParallelStrategy",
+    "PipelineStrategy",
+    "ShoalError",
+    "SingleStrategy",
+    "SyncBatchNormPlugin",
+    "build_deferred",
+    "convert_sync_batchnorm",
+    "revert_sync_batchnorm",
+]
 
 _HOMES = {
+    "DataParallelStrategy": "ddp",
     "PipelineStrategy": "pipeline.strategy",
     "SingleStrategy": "single",
+    "SyncBatchNormPlugin": "syncbn.convert",
     "build_deferred": "deferred",
+    "convert_sync_batchnorm": "syncbn.convert",
+    "revert_sync_batchnorm": "syncbn.convert",
 }
 
 

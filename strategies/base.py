@@ -9,8 +9,9 @@ import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -23,19 +24,31 @@ from shoal.strategies import batches, contract
 from shoal.strategies.batches import Chunk
 from shoal.strategies.chain import is_sequential, positional
 from shoal.strategies.deferred import named_tensors
+from shoal.strategies.errors import ShoalWarning, plural
+from shoal.strategies.norms import Kernel, local_kernel, norms_in, rerouted
 from shoal.strategies.options import CheckpointMode, check_checkpoint, check_chunks, check_precision
 from shoal.strategies.scores import Objective, Tally
 from shoal.strategies.seeds import derive_seed, isolated
+from shoal.strategies.shares import Share, SharedLoader, can_share
+
+_FEW_TO_NORMALISE = 8  # samples
 
 
 @dataclass(frozen=True)
 class StageInfo:
     """One row of the stage table."""
 
-    rank: int
+    rank: int | None  # None if every rank has it
     layers: tuple[str, ...]
     parameters: int
     seconds: float | None = None  # forward and backward for one chunk, where it was measured
+
+
+class Part(NamedTuple):
+    """This rank's samples of one chunk."""
+
+    rows: range  # of what this rank has loaded
+    first: int  # the first one's place in the global batch
 
 
 def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Tensor:
@@ -48,7 +61,8 @@ class ChunkedStrategy(Strategy):
     """Subclasses say how the chunks run, and how the ranks combine what they found.
 
     Each step returns, on every rank, a dict with the batch's `loss`, its `samples`, and its
-    `tally` of sums and counts. It is what callbacks get as `outputs`.
+    `tally` of sums and counts. It is what callbacks get as `outputs`. Where ranks send nothing
+    while they accumulate, the last batch's tally covers the others too.
     """
 
     def __init__(
@@ -63,7 +77,9 @@ class ChunkedStrategy(Strategy):
         self.batch_arrived = 0.0  # on `time.perf_counter`, before any wait for other ranks
         self._logger = logger
         self._seed = 0
-        self._pending = Tally()  # of the batches since the last optimizer step
+        self._pending: Tally | None = None  # of the batches since the last optimizer step
+        self._norm_kernel: Kernel = local_kernel
+        self._norms_checked = False
         self._set_aside: list[tuple[nn.Parameter, Tensor | None]] = []
 
     @abstractmethod
@@ -81,14 +97,32 @@ class ChunkedStrategy(Strategy):
         """The entries of the module's state dict that this rank holds."""
         return self.module.state_dict()
 
+    def _loading_share(self) -> tuple[int, int]:
+        """This rank loads every n-th sample of a batch: from which one on, and n."""
+        return 0, 1
+
+    def _note_share(self, share: Share) -> None:
+        """Hears of a batch that a loader has taken this rank's share of."""
+
     def _own_rows(self, samples: int) -> range:
         return range(samples)
+
+    def _cut(self, loaded: int) -> tuple[int, list[Part]]:
+        """The samples in the global batch, and this rank's part of each chunk."""
+        rows = self._own_rows(loaded)
+        chunks = batches.even_ranges(rows, min(self.chunks or 1, len(rows))) if rows else []
+        return loaded, [Part(chunk, chunk.start) for chunk in chunks]
+
+    def _norm_samples(self, samples: int) -> int:
+        """How many of a batch's samples BatchNorm sees together."""
+        return len(self._own_rows(samples)) // (self.chunks or 1)
 
     def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
         return tally.on_host()
 
-    def _combine_gradients(self) -> None:
-        """Sums the gradients of parameters that several ranks hold."""
+    def _combine_gradients(self) -> int:
+        """Sums the gradients that several ranks hold. Returns what the sums are divided by."""
+        return 1
 
     def _squared_grad_norm(self) -> Tensor:
         return squared_norm(self._optimized(), self.root_device)
@@ -108,7 +142,8 @@ class ChunkedStrategy(Strategy):
 
     def setup(self, trainer: Trainer) -> None:
         self._seed = self.broadcast(torch.initial_seed())
-        self._pending = Tally()
+        self._pending = None
+        self._norms = norms_in(self.module)
         super().setup(trainer)
 
     def teardown(self) -> None:
@@ -117,6 +152,19 @@ class ChunkedStrategy(Strategy):
             if any(tensor.is_meta for _, tensor in named_tensors(self.lightning_module)):
                 return  # set-up failed, and moving unmade weights would hide why
         super().teardown()
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if not can_share(dataloader):
+            return dataloader
+        trainer = self.module.trainer
+        training = trainer.training
+
+        def seed() -> int:
+            return derive_seed(
+                self._seed, "data", trainer.current_epoch if training else "held out"
+            )
+
+        return SharedLoader(dataloader, *self._loading_share(), seed, self._note_share)
 
     def batch_to_device(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
@@ -129,24 +177,40 @@ class ChunkedStrategy(Strategy):
         input, target = getattr(self.module, "split_batch", batches.split_batch)(batch)
         return positional(input) if is_sequential(self.module.layers) else input, target
 
+    def _norm_context(self, chunks: list[Chunk], samples: int) -> AbstractContextManager[None]:
+        """A chunk is normalised by its own statistics, but the running ones are the batch's."""
+        norms = [norm for norm in self._norms if norm.training]
+        seen = max(1, self._norm_samples(samples))
+        if norms and not self._norms_checked and seen < min(samples, _FEW_TO_NORMALISE):
+            warnings.warn(
+                f"BatchNorm sees only {plural(seen, 'sample')} at a time, which can cost accuracy. "
+                f"A larger batch or fewer chunks would give it {_FEW_TO_NORMALISE} or more.",
+                ShoalWarning,
+                stacklevel=1,
+            )
+        self._norms_checked = True
+        pooled = self.chunks != 1
+        is_ordinary = self._norm_kernel is local_kernel and not pooled and chunks[0].samples > 1
+        return rerouted([] if is_ordinary else norms, self._norm_kernel, pooled)
+
     def _step(self, batch: Any, batch_idx: int, kind: str) -> dict[str, Any]:
         training = kind == "train"
         input, target = self.split_batch(batch)
-        samples = batches.count_samples(input, target)
-        rows = self._own_rows(samples)
+        samples, parts = self._cut(batches.count_samples(input, target))
         objective = Objective(self.module, training, samples)
-        if rows:
-            step = self.module.global_step if training else 0
-            chunks = [
-                Chunk(
-                    batches.take(input, part),
-                    batches.take(target, part),
-                    len(part),
-                    derive_seed(self._seed, kind, step, batch_idx, part.start),
-                )
-                for part in batches.even_ranges(rows, min(self.chunks or 1, len(rows)))
-            ]
-            with isolated(self.root_device):
+        step = self.module.global_step if training else 0
+        chunks = [
+            Chunk(
+                batches.take(input, rows or range(1)),  # a stand-in, where there are no samples
+                batches.take(target, rows or range(1)),
+                len(rows),
+                derive_seed(self._seed, kind, step, batch_idx, first),
+            )
+            for rows, first in parts
+        ]
+        if chunks:
+            norms = self._norm_context(chunks, samples) if training else nullcontext()
+            with isolated(self.root_device), norms:
                 self._run_chunks(chunks, objective)
         tally = self._combine_tallies(objective.tally, training)
         for name, score in tally.scores.items():
@@ -159,14 +223,16 @@ class ChunkedStrategy(Strategy):
                     batch_size=score.targets,
                     sync_dist=not training,
                 )
-        loss = torch.tensor(tally.loss.mean, dtype=torch.float64)
+        loss = torch.tensor(
+            (tally if tally.scores else objective.tally).loss.mean, dtype=torch.float64
+        )
         return {"loss": loss, "samples": samples, "tally": tally}
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
-        if not self._pending.scores:
+        if self._pending is None:
             self.module.zero_grad()
         outputs = self._step(batch, batch_idx, "train")
-        self._pending = Tally.merge([self._pending, outputs["tally"]])
+        self._pending = Tally.merge([self._pending or Tally(), outputs["tally"]])
         # Lightning zeroes the gradients between here and `backward`, which puts them back.
         self._set_aside = [(p, p.grad) for p in self.module.parameters()]
         self.module.zero_grad()
@@ -190,14 +256,14 @@ class ChunkedStrategy(Strategy):
     ) -> Any:
         def finish_gradients() -> Any:
             loss = closure()
-            self._combine_gradients()
-            pending, self._pending = self._pending, Tally()
+            divided_by = self._combine_gradients()
+            pending, self._pending = self._pending or Tally(), None
             count = pending.loss.targets
             if pending.loss_is_mean:
                 count = self.module.trainer.accumulate_grad_batches
             grads = [p.grad for p in self.module.parameters() if p.grad is not None]
-            if grads and count not in (0, 1):
-                torch._foreach_div_(grads, count)
+            if grads and count not in (0, divided_by):
+                torch._foreach_div_(grads, count / divided_by)
             return loss
 
         return super().optimizer_step(optimizer, finish_gradients, model, **kwargs)

@@ -71,7 +71,10 @@ def even_ranges(samples: range, parts: int) -> list[range]:
 
 def take(value: Any, rows: range) -> Any:
     def cut(tensor: Tensor) -> Tensor:
-        return tensor[rows.start : rows.stop] if tensor.dim() else tensor
+        if not tensor.dim():
+            return tensor
+        part = tensor[rows.start : rows.stop : rows.step]
+        return part if rows.step == 1 else part.clone()  # dense, as a model may expect
 
     return apply_to_collection(value, Tensor, cut)
 

@@ -5,6 +5,7 @@ chunk in flight, so each layer has its own. `torch.utils.checkpoint` alone is no
 updates a layer's buffers twice, and fails on a layer that overwrites its input.
 """
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -31,6 +32,30 @@ def is_sequential(model: object) -> bool:
 def positional(input: Any) -> Any:
     """A sequence's first layer gets several named inputs as a tuple, in their order."""
     return tuple(input.values()) if isinstance(input, Mapping) else input
+
+
+class _Whole(nn.Module):
+    """A model that is not a sequence, as one layer. Several inputs become its arguments."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        parameters = list(inspect.signature(model.forward).parameters.values())
+        self.unpack = len(parameters) > 1 or any(
+            p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
+        )
+
+    def forward(self, input: Any) -> Any:
+        if self.unpack and isinstance(input, Mapping):
+            return self.model(**input)
+        if self.unpack and isinstance(input, tuple):
+            return self.model(*input)
+        return self.model(input)
+
+
+def named_layers(model: nn.Module) -> dict[str, nn.Module]:
+    named = model._modules if is_sequential(model) else {type(model).__name__: _Whole(model)}
+    return {name: layer for name, layer in named.items() if layer is not None}
 
 
 def copy_buffers(modules: Iterable[nn.Module]) -> Buffers:

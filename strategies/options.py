@@ -37,12 +37,21 @@ def check_chunks(
         return
     where = f"in a batch ({key}={batch_size})"
     if replicas > 1:
-        where = f"that each pipeline gets ({key}={batch_size} over {replicas} replicas)"
+        where = f"that each replica gets ({key}={batch_size} over {replicas} replicas)"
     fewer = f"chunks={samples}, or " if samples else ""
     raise ShoalError(
         f"chunks={chunks} is more than the {plural(samples, 'sample')} {where}.\n"
         f"Try {fewer}{key}={chunks * replicas}."
     )
+
+
+def check_group_size(size: int | None, ranks: int, key: str = "sync_bn_group_size") -> None:
+    if size is not None and (size < 1 or ranks % size):
+        fits = max(n for n in range(1, max(size, 2)) if ranks % n == 0)
+        raise ShoalError(
+            f"{key}={size} does not divide the {plural(ranks, 'rank')} of this job.\n"
+            f"Try {key}={fits}, or leave it out for one group of all."
+        )
 
 
 def check_precision(precision: object, key: str = "precision") -> None:

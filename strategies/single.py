@@ -1,40 +1,18 @@
 """One device, with the same chunks and recomputation as every other strategy."""
 
-import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from torch import nn
 
 from shoal.strategies.base import ChunkedStrategy, StageInfo
 from shoal.strategies.batches import Chunk
-from shoal.strategies.chain import Chain, is_sequential
+from shoal.strategies.chain import Chain, named_layers
 from shoal.strategies.contract import layers_of
 from shoal.strategies.deferred import materialize
 from shoal.strategies.options import CheckpointMode, recomputed_chunks
 from shoal.strategies.scores import Objective
-
-
-class _Whole(nn.Module):
-    """A model that is not a sequence, as one layer. Several inputs become its arguments."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        parameters = list(inspect.signature(model.forward).parameters.values())
-        self.unpack = len(parameters) > 1 or any(
-            p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
-        )
-
-    def forward(self, input: Any) -> Any:
-        if self.unpack and isinstance(input, Mapping):
-            return self.model(**input)
-        if self.unpack and isinstance(input, tuple):
-            return self.model(*input)
-        return self.model(input)
 
 
 class SingleStrategy(ChunkedStrategy, SingleDeviceStrategy):
@@ -66,9 +44,9 @@ class SingleStrategy(ChunkedStrategy, SingleDeviceStrategy):
         model = layers_of(self.module)
         materialize(self.module)
         super().setup(trainer)
-        named = model._modules if is_sequential(model) else {type(model).__name__: _Whole(model)}
-        layers = [layer for layer in named.values() if layer is not None]
-        self._chain = Chain(layers, 0, self.root_device, self.precision_plugin.forward_context)
+        named = named_layers(model)
+        precision = self.precision_plugin.forward_context
+        self._chain = Chain(list(named.values()), 0, self.root_device, precision)
         self.stage_table = [StageInfo(0, tuple(named), sum(p.numel() for p in model.parameters()))]
 
     def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:

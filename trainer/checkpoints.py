@@ -32,7 +32,8 @@ class SaveAtEnd(Callback):
             if key.startswith(_PREFIX) and isinstance(value, Tensor)
         }
         partial = self._folder / "partial"  # renamed when whole
-        dcp.save(weights, checkpoint_id=partial / "model")
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # replicas' buffers differ
+        dcp.save(weights, checkpoint_id=partial / "model", planner=planner)
         if trainer.is_global_zero:
             facts = {"format_version": FORMAT_VERSION, "step": trainer.global_step}
             (partial / "checkpoint.json").write_text(json.dumps(facts) + "\n")

@@ -58,7 +58,12 @@ def _stage_table(stages: list[StageRow]) -> Table:
         table.add_column(name, justify="left" if name == "layers" else "right", overflow="fold")
     for index, stage in enumerate(stages):
         ends = " to ".join(dict.fromkeys([stage.layers[0], stage.layers[-1]]))
-        row = [str(index), str(stage.rank), f"{len(stage.layers)}: {ends}", f"{stage.parameters:,}"]
+        row = [
+            str(index),
+            "all" if stage.rank is None else str(stage.rank),
+            f"{len(stage.layers)}: {ends}",
+            f"{stage.parameters:,}",
+        ]
         if stage.seconds is not None:
             row.append(f"{_duration(stage.seconds)} ({stage.seconds / sum(timed):.0%})")
         table.add_row(*map(Text, row))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StageRow:
-    rank: int
+    rank: int | None
     layers: tuple[str, ...]
     parameters: int
     seconds: float | None

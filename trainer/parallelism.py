@@ -8,7 +8,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 
 from shoal.strategies.base import ChunkedStrategy
-from shoal.strategies.options import check_chunks
+from shoal.strategies.ddp import DataParallelStrategy, refuse_synchronised
+from shoal.strategies.options import check_chunks, check_group_size
 from shoal.strategies.pipeline.layout import Layout, plan_layout
 from shoal.strategies.pipeline.strategy import PipelineStrategy, sequence_of
 from shoal.strategies.single import SingleStrategy
@@ -18,6 +19,8 @@ from shoal.trainer.schema import Config, StrategyConfig, as_text
 _USED_KEYS = {
     "single": (),
     "pipe": ("stages", "balance", "fixed_shapes", "timeout_s"),
+    "ddp": ("sync_bn", "sync_bn_group_size", "timeout_s"),
+    "ddp_syncbn": ("sync_bn", "sync_bn_group_size", "timeout_s"),
 }
 
 
@@ -30,6 +33,8 @@ def idle_settings(config: Config) -> Iterator[str]:
         if key not in ("name", *_USED_KEYS[name])
         and value != StrategyConfig.model_fields[key].default
     }
+    if config.strategy.sync_bn_group_size and not config.strategy.sync_bn:
+        idle["strategy.sync_bn_group_size"] = config.strategy.sync_bn_group_size
     if name != "pipe" and config.schedule != "auto":
         idle["schedule"] = config.schedule
     devices = config.trainer.devices
@@ -40,6 +45,13 @@ def idle_settings(config: Config) -> Iterator[str]:
         yield f"{key}={as_text(value)} has no effect under strategy={name}."
 
 
+def check_norms(settings: StrategyConfig, ranks: int, model: nn.Module) -> None:
+    if settings.sync_bn:
+        check_group_size(settings.sync_bn_group_size, ranks, "strategy.sync_bn_group_size")
+    else:
+        refuse_synchronised(model)
+
+
 def plan_split(
     config: Config, placement: Placement, model: nn.Module, batch_size: int | None
 ) -> Layout | None:
@@ -47,6 +59,8 @@ def plan_split(
     if config.strategy.name != "pipe":
         config.chunks = config.chunks or 1
         check_chunks(config.chunks, batch_size, placement.ranks, "data.batch_size")
+        if config.strategy.name != "single":
+            check_norms(config.strategy, placement.ranks, model)
         return None
     layout = plan_layout(
         world_size=placement.ranks,
@@ -64,16 +78,24 @@ def plan_split(
 
 def build_strategy(plan: Plan) -> ChunkedStrategy:
     config, settings = plan.config, plan.config.strategy
-    if plan.layout is None:
+    if settings.name == "single":
         return SingleStrategy(config.chunks, config.checkpoint, logger=False)
+    common: dict[str, Any] = {
+        "chunks": config.chunks,
+        "checkpoint": config.checkpoint,
+        "logger": False,
+        "timeout": timedelta(seconds=settings.timeout_s),
+        "cluster_environment": LightningEnvironment(),  # and not SLURM's, in a one-task allocation
+    }
+    if plan.layout is None:
+        group_size = settings.sync_bn_group_size if settings.sync_bn else None
+        return DataParallelStrategy(
+            sync_bn=settings.sync_bn, sync_bn_group_size=group_size, **common
+        )
     return PipelineStrategy(
-        config.chunks,
-        config.checkpoint,
-        config.schedule,
-        settings.balance,
-        plan.layout.ranks,
+        schedule=config.schedule,
+        balance=settings.balance,
+        stages=plan.layout.ranks,
         fixed_shapes=settings.fixed_shapes,
-        logger=False,
-        timeout=timedelta(seconds=settings.timeout_s),
-        cluster_environment=LightningEnvironment(),  # and not SLURM's, in a one-task allocation
+        **common,
     )

@@ -28,5 +28,6 @@ class Plan:
     total_steps: int | None
     parameters: int
     counts_tokens: bool
+    classes: list[str] | None
     versions: dict[str, str]
     hardware: dict[str, Any]

@@ -14,6 +14,7 @@ from shoal.trainer.plan import Plan
 from shoal.trainer.schema import Config, DataConfig, as_text
 
 _LOADER_KEYS = [key for key in DataConfig.model_fields if key != "val"]
+_MODEL_FOR = {"vocab_size": ("tokens", "transformer"), "num_classes": ("images", "efficientnet")}
 
 
 def _check_data(config: Config, overridden: Collection[str], notices: list[str]) -> Data:
@@ -36,6 +37,16 @@ def _check_data(config: Config, overridden: Collection[str], notices: list[str])
     if data.val is None and config.trainer.limit_val_batches != 0:
         notices.append("There is no validation data, so the run is not validated.")
     return data
+
+
+def _check_kind(config: Config, facts: Mapping[str, int]) -> None:
+    """A built-in model on the other kind of data."""
+    name, source = config.model["_target_"], config.data.node["_target_"]
+    if not (name.startswith("shoal.") and source.startswith("shoal.")):
+        return
+    for fact in (facts.keys() & _MODEL_FOR.keys()) - config.model.keys():
+        kind, model = _MODEL_FOR[fact]
+        raise ShoalError(f"The data is {kind}, which {name} does not take.\nTry model={model}.")
 
 
 def _check_facts(model: Mapping[str, Any], facts: Mapping[str, int]) -> None:
@@ -85,6 +96,7 @@ def preflight(config: Config, overridden: Collection[str], send: Send) -> Plan:
     _check_add_ons(config, overridden, notices)
 
     data = _check_data(config, overridden, notices)
+    _check_kind(config, data.facts)
     config.model = check("model", config.model, offered=data.facts)
     _check_facts(config.model, data.facts)
     model = builders.build_model(config)
@@ -102,6 +114,7 @@ def preflight(config: Config, overridden: Collection[str], send: Send) -> Plan:
         steps,
         sum(parameter.numel() for parameter in model.parameters()),
         getattr(task, "counts_tokens", False),
+        data.classes,
         machine.versions(),
         machine.hardware(placement),
     )

@@ -38,10 +38,12 @@ class _Section(BaseModel):
 
 
 class StrategyConfig(_Section):
-    name: Literal["single", "pipe"]
+    name: Literal["single", "pipe", "ddp", "ddp_syncbn"]
     stages: Count | None = None
     balance: Literal["auto"] | list[Count] = "auto"
     fixed_shapes: bool = True
+    sync_bn: bool = False
+    sync_bn_group_size: Count | None = None
     timeout_s: Annotated[float, Field(gt=0)] = 1800
 
 

@@ -26,6 +26,7 @@ def begin(plan: Plan) -> Summary:
         "chunks": plan.config.chunks,
         "checkpoint": plan.config.checkpoint,
         "schedule": plan.layout.schedule if plan.layout else None,
+        "classes": plan.classes,
         "versions": plan.versions,
         "hardware": plan.hardware,
     }

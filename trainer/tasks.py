@@ -45,7 +45,12 @@ class Classification:
         return total, (target != IGNORED).sum()
 
     def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-        return {"accuracy": ((output.argmax(-1) == target).sum(), (target != IGNORED).sum())}
+        counted = (target != IGNORED).sum()
+        best = output.topk(min(5, output.shape[-1])).indices
+        return {
+            "accuracy": ((output.argmax(-1) == target).sum(), counted),
+            "top5": ((best == target[..., None]).sum(), counted),
+        }
 
 
 class LanguageModel:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shoal.strategies.batches import Chunk, shapes_of, tensors_in
 from shoal.strategies.chain import Chain
 from shoal.strategies.deferred import named_tensors, real_copy
+from shoal.strategies.norms import norms_in, rerouted
 from shoal.strategies.pipeline.balance import Cost
 from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_products
 from shoal.strategies.scores import Objective
@@ -56,7 +57,7 @@ def _time_once(
 ) -> tuple[Cost, Any]:
     weight_grads = WeightGrads()
     products: list[Product] = []
-    with weight_grads.intercepting(chain.layers):
+    with weight_grads.intercepting(chain.layers), rerouted(norms_in(*chain.layers)):
         start = _clock(chain.device)
         output = chain(_as_leaves(value), chunk, objective)
         forward_end = _clock(chain.device)

@@ -14,15 +14,16 @@ class Grid:
     Every rank must ask for the same groups in the same order.
     """
 
-    def __init__(self, ranks: int, device: torch.device, timeout: timedelta | None) -> None:
+    def __init__(
+        self, ranks: int, device: torch.device, host: Any, timeout: timedelta | None
+    ) -> None:
         self.ranks = ranks
         self.replicas = dist.get_world_size() // ranks
         self.replica, self.position = divmod(dist.get_rank(), ranks)
         self.device = device
         self._timeout = timeout
         self._groups: dict[tuple[int, ...], Any] = {}
-        # Small facts that the host acts on go over gloo, so that nobody waits for a GPU.
-        self.host: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self.host = host  # all the ranks, over gloo
         pipelines = [self._group(range(r * ranks, (r + 1) * ranks)) for r in range(self.replicas)]
         self.pipeline = pipelines[self.replica]
         # NCCL connects on first use, which has to involve the whole group.
@@ -46,14 +47,3 @@ class Grid:
 
     def global_rank(self, position: int) -> int:
         return self.replica * self.ranks + position
-
-    def gather(self, values: torch.Tensor) -> torch.Tensor:
-        """Every rank's host tensor, stacked. On gloo this is quicker than an all-reduce."""
-        rows = [torch.empty_like(values) for _ in range(dist.get_world_size())]
-        dist.all_gather(rows, values, group=self.host)
-        return torch.stack(rows)
-
-    def gather_objects(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value, group=self.host)
-        return values

@@ -1,6 +1,5 @@
 """The Lightning side of the pipeline: set-up, data, and checkpoints of the whole model."""
 
-import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.apply_func import move_data_to_device
-from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
@@ -16,11 +14,12 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from shoal.strategies import batches, seeds
-from shoal.strategies.base import ChunkedStrategy, StageInfo, squared_norm
+from shoal.strategies.base import StageInfo, squared_norm
 from shoal.strategies.batches import Chunk
 from shoal.strategies.chain import copy_buffers, is_sequential, scratch_buffers
 from shoal.strategies.contract import layers_of
 from shoal.strategies.deferred import materialize
+from shoal.strategies.distributed import DistributedStrategy, check_same_batches
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.options import CheckpointMode
 from shoal.strategies.pipeline import peek
@@ -31,7 +30,7 @@ from shoal.strategies.pipeline.grid import Grid
 from shoal.strategies.pipeline.layout import Balance, Layout, Schedule, check_settings, plan_layout
 from shoal.strategies.pipeline.orders import order_for
 from shoal.strategies.pipeline.ownership import Ownership, is_split, outside_layers
-from shoal.strategies.scores import Objective, Score, Tally
+from shoal.strategies.scores import Objective
 
 _CPU = torch.device("cpu")
 
@@ -47,7 +46,7 @@ def sequence_of(model: nn.Module) -> nn.Sequential:
     return model
 
 
-class PipelineStrategy(ChunkedStrategy, DDPStrategy):
+class PipelineStrategy(DistributedStrategy):
     """Cuts a module's `layers` into stages, and passes each batch through them in chunks.
 
     The module has `layers`, an `nn.Sequential`, and `loss(output, target)`, but no
@@ -100,9 +99,7 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
     # Set-up
 
     def setup(self, trainer: Trainer) -> None:
-        # All ranks read the same batches: no sampler shards them, and all shuffle alike.
-        trainer._accelerator_connector.use_distributed_sampler = False
-        seeds.set_host_state(self.broadcast(seeds.host_state()))
+        self._align_loaders(trainer)
         if self._layer_sync is not None:
             raise ShoalError(
                 "A pipeline does not synchronise BatchNorm.\nTry sync_batchnorm=False."
@@ -123,9 +120,6 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
         if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
             raise ShoalError("LBFGS needs all the parameters in one process.\nTry Adam or SGD.")
 
-    def configure_ddp(self) -> None:
-        """The module is not wrapped: stages hold different parameters."""
-
     def _split(self, trainer: Trainer, model: nn.Sequential) -> None:
         if is_split(self.module):
             raise ShoalError(
@@ -141,7 +135,7 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
                 batch_size=getattr(loader, "batch_size", None) if fitting else None,
             )
             self.chunks = layout.chunks
-            self._grid = Grid(layout.ranks, self.root_device, self._timeout)
+            self._grid = Grid(layout.ranks, self.root_device, self._host, self._timeout)
             costs = self._measure(model, loader) if self._measures and layout.stages > 1 else None
         if self._measures:
             sizes = [Cost(1 + sum(p.numel() for p in layer.parameters()), 0) for layer in model]
@@ -206,26 +200,11 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
             self.module.zero_grad()
         return self.broadcast(costs, src=timer)
 
-    # Data
-
-    def process_dataloader(self, dataloader: Any) -> Any:
-        seeds_workers = int(os.environ.get("PL_SEED_WORKERS", 0))
-        if seeds_workers and getattr(dataloader, "worker_init_fn", False) is None:
-            # Lightning would seed each rank's workers differently, and so their augmentation.
-            dataloader.worker_init_fn = partial(pl_worker_init_function, rank=0)
-        return dataloader
+    # The step
 
     def _check_batch(self, batch: Any) -> None:
-        prints = self._grid.gather(torch.tensor([batches.fingerprint(batch)])).flatten().tolist()
-        if len(set(prints)) > 1:
-            other = next(rank for rank, value in enumerate(prints) if value != prints[0])
-            raise ShoalError(
-                f"Ranks 0 and {other} read different batches, so inputs would meet the wrong "
-                "targets.\nCall lightning.seed_everything(0) before making the data, seed any "
-                "generator of your own, and do not use a DistributedSampler."
-            )
-
-    # The step
+        """At once, since stages that disagree on the shapes could wait for each other."""
+        check_same_batches(*self._gather_numbers(batches.fingerprint(batch)))
 
     def _own_rows(self, samples: int) -> range:
         return batches.even_ranges(range(samples), self._grid.replicas)[self._grid.replica]
@@ -233,19 +212,9 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
     def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
         self._engine.run(chunks, objective)
 
-    def gather_objects(self, value: Any) -> list[Any]:
-        return self._grid.gather_objects(value)
-
-    def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
-        tally = tally.on_host()
-        if not training:
-            return Tally.merge(self.gather_objects(tally))
-        mine = torch.tensor([*tally.loss, tally.loss_is_mean], dtype=torch.float64)
-        total, targets, is_mean = self._grid.gather(mine).sum(0).tolist()
-        return Tally({"loss": Score(total, targets)}, bool(is_mean))
-
-    def _combine_gradients(self) -> None:
+    def _combine_gradients(self) -> int:
         self._ownership.sum_gradients()
+        return 1
 
     def _squared_grad_norm(self) -> Tensor:
         counted = (p for p in self._optimized() if p in self._ownership.primary)
@@ -254,10 +223,6 @@ class PipelineStrategy(ChunkedStrategy, DDPStrategy):
         return squared
 
     # Checkpoints: rank 0 gathers what a single process would have written.
-
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
 
     def local_state_dict(self) -> dict[str, Any]:
         with self._ownership.unguarded():

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from shoal.models import TransformerLM
-from shoal.strategies import PipelineStrategy, SingleStrategy, build_deferred
+from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
 from shoal.strategies.deferred import materialize
 
 VOCAB = 11
@@ -168,11 +168,12 @@ class Watch(L.Callback):
 
 
 def make_trainer(strategy=None, callbacks=(), **options):
-    """A pipeline over the job's ranks, or one device outside a job."""
-    strategy = strategy or {}
+    """Over the job's ranks, as a pipeline unless `ddp` is set; or one device outside a job."""
+    strategy = dict(strategy or {})
+    kind = DataParallelStrategy if strategy.pop("ddp", False) else PipelineStrategy
     in_job = dist.is_initialized()
     settings = {
-        "strategy": PipelineStrategy(**strategy, cluster_environment=LightningEnvironment())
+        "strategy": kind(**strategy, cluster_environment=LightningEnvironment())
         if in_job
         else SingleStrategy(**strategy),
         "accelerator": "cuda" if in_job and dist.get_backend() == "nccl" else "cpu",

@@ -9,21 +9,21 @@ from shoal.strategies.errors import ShoalError, closest
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _CLUTTER
 
 
-def _walk(folder: Path, seen: set[Path]) -> list[Path]:
+def walk(folder: Path, seen: set[Path]) -> list[Path]:
     if folder.resolve() in seen:  # a link back up the tree
         return []
     seen.add(folder.resolve())
-    entries = sorted(entry for entry in folder.iterdir() if not _is_hidden(entry.name))
+    entries = sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
     return [
-        file for entry in entries for file in (_walk(entry, seen) if entry.is_dir() else [entry])
+        file for entry in entries for file in (walk(entry, seen) if entry.is_dir() else [entry])
     ]
 
 
-def _missing(pattern: str, key: str) -> ShoalError:
+def missing(pattern: str, key: str) -> ShoalError:
     if glob.has_magic(pattern):
         return ShoalError(f"{key}={pattern} matches no file in {Path.cwd()}.\nCheck the pattern.")
     path = Path(pattern).expanduser()
@@ -42,12 +42,12 @@ def find_files(patterns: str | list[str], key: str) -> list[Path]:
         exists = os.path.exists(expanded)
         matches = [expanded] if exists else sorted(glob.glob(expanded, recursive=True))
         if not matches:
-            raise _missing(pattern, key)
+            raise missing(pattern, key)
         seen: set[Path] = set()
         try:
             for match in map(Path, matches):
-                if exists or not _is_hidden(match.name):
-                    found += _walk(match, seen) if match.is_dir() else [match]
+                if exists or not is_hidden(match.name):
+                    found += walk(match, seen) if match.is_dir() else [match]
         except OSError as error:
             raise ShoalError(
                 f"Cannot list {error.filename}: {error.strerror}.\nMend that, or narrow {key}."
@@ -55,3 +55,9 @@ def find_files(patterns: str | list[str], key: str) -> list[Path]:
     if not found:
         raise ShoalError(f"{key}={patterns} holds no files.\nName a folder that has some.")
     return list({file.resolve(): file for file in found}.values())
+
+
+def cache_folder(chosen: str | None) -> Path:
+    if chosen:
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.seeds import derive_seed, reseed
@@ -21,22 +21,8 @@ class Data:
     train: Any
     val: Any  # None if there is nothing to validate on
     facts: dict[str, int]
+    classes: list[str] | None = None  # the labels' names
     module: Any = None  # the user's data module, whose hooks Lightning must call
-
-
-class _Part(Dataset[Any]):
-    """Some positions of a data set after one fixed shuffle."""
-
-    def __init__(self, whole: Any, positions: range, seed: int) -> None:
-        self.whole = whole
-        self.positions = positions
-        self.indices = torch.tensor(permute(positions, len(whole), seed), dtype=torch.int64)
-
-    def __len__(self) -> int:
-        return len(self.positions)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.whole[int(self.indices[index])]
 
 
 def _facts(*owners: Any) -> dict[str, int]:
@@ -54,7 +40,8 @@ def _hold_out(whole: Any, config: Config) -> tuple[Any, Any]:
         return whole, None
     held = min(len(whole) - 1, max(1, round(len(whole) * config.data.val_fraction)))
     seed = derive_seed(config.seed, "hold out")
-    return _Part(whole, range(held, len(whole)), seed), _Part(whole, range(held), seed)
+    order = permute(range(len(whole)), len(whole), seed)
+    return Subset(whole, order[held:]), Subset(whole, order[:held])
 
 
 def _loader(samples: Any, config: Config, training: bool, pinned: bool) -> Any:
@@ -65,7 +52,9 @@ def _loader(samples: Any, config: Config, training: bool, pinned: bool) -> Any:
         settings.batch_size if training else settings.val_batch_size or settings.batch_size,
         sampler=Shuffled(len(samples), config.seed) if shuffles else None,
         num_workers=settings.num_workers,
-        collate_fn=getattr(getattr(samples, "whole", samples), "collate_fn", None),
+        collate_fn=getattr(
+            samples.dataset if type(samples) is Subset else samples, "collate_fn", None
+        ),
         pin_memory=pinned,
         drop_last=training and settings.drop_last,
         persistent_workers=training and settings.num_workers > 0,
@@ -81,7 +70,7 @@ def _from_module(module: Any, prepare: bool) -> Data:
     validates = type(module).val_dataloader is not LightningDataModule.val_dataloader
     validates |= "val_dataloader" in vars(module)
     train, val = module.train_dataloader(), module.val_dataloader() if validates else None
-    return Data(train, val, _facts(getattr(train, "dataset", None), module), module)
+    return Data(train, val, _facts(getattr(train, "dataset", None), module), module=module)
 
 
 def _check_samples(samples: Any, name: str) -> None:
@@ -104,7 +93,10 @@ def open_data(config: Config, prepare: bool = False, pinned: bool = False) -> Da
             return _from_module(made, prepare)
         train, val = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
         _check_samples(train, name)
-        facts = _facts(train)
+        facts, names = _facts(train), getattr(train, "classes", None)
+        classes = list(map(str, names)) if isinstance(names, list | tuple) else None
+        if classes:  # as torchvision's data sets have it
+            facts.setdefault("num_classes", len(classes))
         if config.data.val is not None:
             val = factory(config.data.val, "data.val")()
         elif train is made and config.trainer.limit_val_batches != 0:
@@ -123,4 +115,5 @@ def open_data(config: Config, prepare: bool = False, pinned: bool = False) -> Da
             _loader(train, config, True, pinned),
             _loader(val, config, False, pinned) if validates else None,
             facts,
+            classes,
         )

@@ -1,7 +1,6 @@
 """`data=text`: a corpus as windows of tokens, each with its next tokens as the target."""
 
 import codecs
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shoal.strategies.errors import ShoalError, plural
-from shoal.trainer.data.files import find_files
-from shoal.trainer.data.token_cache import TokenCache, Tokens, default_folder
+from shoal.trainer.data.files import cache_folder, find_files
+from shoal.trainer.data.token_cache import TokenCache, Tokens
 from shoal.trainer.data.tokenizer import load_tokenizer
 from shoal.trainer.schema import Count, as_text
 from shoal.trainer.tasks import IGNORED
@@ -83,7 +82,7 @@ def load_text(
         files = [file for file in files if file.resolve() not in held_out] or files
     encoding = _check_encoding(encoding)
     coder = load_tokenizer(tokenizer)
-    cache = TokenCache(Path(cache_dir).expanduser() if cache_dir else default_folder(), coder)
+    cache = TokenCache(cache_folder(cache_dir), coder)
     tokens = cache.of_files(files, field, encoding) if files else cache.of_text(_help_topics())
 
     whole = range(len(tokens))

@@ -42,10 +42,6 @@ class Tokens:
         return np.memmap(self.path, self.dtype, "r")
 
 
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal"
-
-
 def _batches(pieces: Pieces) -> Iterator[list[tuple[str, bool]]]:
     batch: list[tuple[str, bool]] = []
     size = 0

@@ -6,12 +6,14 @@ template: |-
   Trains one model under the strategy of your choice. `python train.py` and `shoal train` are the same.
 
     shoal train strategy=pipe chunks=8                      a language model, in a pipeline
+    shoal train model=efficientnet strategy=ddp_syncbn      an image classifier, on replicas
     shoal train data.path=books/ trainer.max_steps=5000     on your own text
     shoal train -m strategy=pipe chunks=2,4,8               a sweep, one run after another
     shoal train experiment=bench_lm --cfg job               print a config without running it
 
   Splitting the work
-    strategy           single, or pipe for one stage of the model on each device
+    strategy           single; pipe, a part of the model on each device; ddp, a part of the batch;
+                       ddp_syncbn, with BatchNorm over the whole batch
     chunks             parts to cut each batch into, from 1 to the batch size
     checkpoint         which chunks' activations to recompute: always, except_last, never
     schedule           auto, gpipe, 1f1b, interleaved, zero_bubble, zbv

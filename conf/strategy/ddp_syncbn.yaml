@@ -1,0 +1,2 @@
+name: ddp_syncbn
+sync_bn: true

@@ -1,0 +1,11 @@
+from collections import OrderedDict
+
+from torch import nn
+
+
+class NamedSequence(nn.Sequential):
+    """A base for sequences whose constructor takes settings, and not layers."""
+
+    def __getitem__(self, index: slice | int) -> nn.Module:
+        # nn.Sequential would build a slice by calling the subclass with a dict of layers.
+        return nn.Sequential(OrderedDict(self.named_children()))[index]

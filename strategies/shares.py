@@ -1,0 +1,129 @@
+"""Has each rank load only its share of every batch, and the same samples under any strategy.
+
+A DistributedSampler makes the batch grow with the ranks, and pads the data with repeats. Here the
+loader's own batches are the global ones. Each sample is loaded under a seed of its own, so random
+augmentation does not depend on which process loads it.
+"""
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from shoal.strategies.seeds import derive_seed, isolated, reseed
+
+_CPU = torch.device("cpu")
+_KEPT_OPTIONS = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers"),
+)
+
+
+class Share(NamedTuple):
+    """What a rank knows of the batch that it has a part of."""
+
+    samples: int
+    checksum: int  # of their indices
+
+
+class _Requests:
+    def __init__(self, batches: Any, rank: int, ranks: int, seed: Callable[[], int]) -> None:
+        self._batches, self._rank, self._ranks, self._seed = batches, rank, ranks, seed
+
+    def __iter__(self) -> Iterator[tuple[list[tuple[Any, int]], Share]]:
+        seed, positions = self._seed(), itertools.count()
+        for batch in self._batches:
+            indices = batch.tolist() if hasattr(batch, "tolist") else list(batch)
+            seeded = [(index, derive_seed(seed, next(positions))) for index in indices]
+            # A rank that has no share still loads one sample, as an empty batch has no shape.
+            own = seeded[self._rank :: self._ranks] or seeded[:1]
+            yield own, Share(len(indices), zlib.crc32(repr(indices).encode()))
+
+
+class _Fetcher(Dataset[Any]):
+    """Passes for the data set itself to a `worker_init_fn`."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
+        source = dataset
+        while type(source) is Subset:
+            source = source.dataset
+        vars(self).update(
+            _source=dataset, _collate=collate, _draws=type(source) is not TensorDataset
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if "_source" not in vars(self):  # it is being unpickled
+            raise AttributeError(name)
+        return getattr(self._source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._source, name, value)
+
+    def __getitem__(self, request: Any) -> tuple[Any, Share]:
+        seeded, share = request
+        samples: list[Any] = []
+        with isolated(_CPU):
+            for index, seed in seeded:
+                if self._draws or not samples:  # seeding takes longer than a tensor's row
+                    reseed(seed, _CPU)
+                samples.append(self._source[index])
+            return self._collate(samples), share
+
+
+def _as_it_is(item: Any) -> Any:
+    return item
+
+
+def can_share(loader: Any) -> bool:
+    return (
+        type(loader) is DataLoader
+        and not isinstance(loader.dataset, IterableDataset)
+        and hasattr(type(loader.dataset), "__getitem__")
+        and getattr(type(loader.dataset), "__getitem__", None) is not Dataset.__getitem__
+        and isinstance(loader.batch_sampler, Sized)
+        and isinstance(loader.sampler, Sized)
+    )
+
+
+class SharedLoader:
+    """Yields the samples `rank`, `rank + ranks`, ... of each of `loader`'s batches.
+
+    `seed` gives the current epoch's seed. `on_batch` hears of each batch as it is handed out.
+    Attributes are those of the original loader.
+    """
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        rank: int,
+        ranks: int,
+        seed: Callable[[], int],
+        on_batch: Callable[[Share], None],
+    ) -> None:
+        self._original = loader
+        self._on_batch = on_batch
+        self._loader = DataLoader(
+            _Fetcher(loader.dataset, loader.collate_fn),
+            batch_size=None,
+            sampler=_Requests(loader.batch_sampler, rank, ranks, seed),
+            collate_fn=_as_it_is,
+            **{option: getattr(loader, option) for option in _KEPT_OPTIONS},
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if "_original" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    def _hand_out(self, item: tuple[Any, Share]) -> Any:
+        self._on_batch(item[1])
+        return item[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._hand_out, self._loader)

@@ -1,0 +1,1 @@
+"""BatchNorm over the samples of several ranks, on CPUs as well as on CUDA."""

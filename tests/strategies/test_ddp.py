@@ -1,0 +1,87 @@
+"""Data parallelism against one process, tensor by tensor, in float64."""
+
+import functools
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import replicas
+import torch
+from cases import FEATURES, MODES, assert_same_weights, train, train_all
+from ranks import run_on
+
+WORLDS = (2, 3, 4)
+
+
+def jobs(world):
+    return [
+        case.under(ddp=True, chunks=1 + (i + world) % 2, checkpoint=MODES[(i + world) % 3])
+        for i, case in enumerate(FEATURES.values())
+    ]
+
+
+@functools.cache
+def trained(world, backend="gloo"):
+    by_rank = run_on(world, train_all, jobs(world), backend=backend)
+    return dict(zip(FEATURES, zip(*by_rank, strict=True), strict=True))
+
+
+@functools.cache
+def single(feature):
+    return train(replace(FEATURES[feature], strategy={}))
+
+
+def assert_matches(ranks, feature):
+    for rank in ranks:
+        assert_same_weights([rank["weights"]], single(feature)["weights"])
+        # Lightning keeps logged values in float32.
+        torch.testing.assert_close(
+            rank["validations"], single(feature)["validations"], rtol=1e-6, atol=0
+        )
+
+
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("feature", FEATURES)
+def test_matches_one_process(world, feature):
+    assert_matches(trained(world)[feature], feature)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("feature", FEATURES)
+def test_matches_one_process_on_nccl(feature):
+    assert_matches(trained(2, "nccl")[feature], feature)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    return run_on(3, replicas.everything)
+
+
+@pytest.mark.parametrize("job", ["augmented", "in_workers", "piped"])
+def test_shuffling_and_augmentation_are_those_of_one_process(ranks, job):
+    expected = replicas.augmented({})
+    assert_same_weights([rank[job]["weights"] for rank in ranks], expected["weights"])
+    assert [rank[job]["metrics"] for rank in ranks] == [pytest.approx(expected["metrics"])] * 3
+
+
+def test_a_rank_loads_only_its_own_samples(ranks):
+    loaded = sum((rank["augmented"]["loaded"] for rank in ranks), Counter())
+    assert set(loaded) == set(range(22))
+    assert loaded.total() == 2 * (22 + 2)  # two ranks load a stand-in for the last batch of one
+
+
+def test_any_module_with_parameters_that_only_some_ranks_use(ranks):
+    assert_same_weights([rank["branching"] for rank in ranks], replicas.branching({}))
+
+
+def test_layers_that_are_unfrozen_on_the_way_are_reduced(ranks):
+    assert_same_weights([rank["thawed"] for rank in ranks], replicas.thawed({}))
+
+
+def test_accumulation_communicates_once_per_optimizer_step(ranks):
+    step = {"all_reduce": 1, "all_to_all_single": 1}
+    assert ranks[0]["messages"] == [{}, {}, step, {}, step]
+
+
+def test_a_distributed_sampler_is_refused(ranks):
+    assert all("DistributedSampler" in rank["sharded"] for rank in ranks)

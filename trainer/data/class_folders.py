@@ -1,0 +1,118 @@
+"""Finds labelled images in a tree with a folder for each class, and says what it passes over."""
+
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from shoal.strategies.errors import ShoalError, ShoalWarning, closest, plural
+from shoal.strategies.seeds import derive_seed
+from shoal.trainer.data.files import is_hidden, missing, walk
+from shoal.trainer.data.pixels import SUFFIXES
+
+_TRAIN_NAMES = ("train", "training")
+_VAL_NAMES = ("val", "valid", "validation")
+_LAYOUT = "Put each class's images in a folder of its own, as in train/cat/1.jpg."
+
+Classes = dict[str, list[Path]]  # by name, in the order of their labels
+
+
+def _note(text: str) -> None:
+    warnings.warn(text, ShoalWarning, stacklevel=1)
+
+
+def _some(names: Sequence[object]) -> str:
+    return ", ".join(map(str, names[:3])) + (f" and {len(names) - 3:,} more" if names[3:] else "")
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+
+
+def _folder(path: str, key: str) -> Path:
+    folder = Path(path).expanduser()
+    if not folder.exists():
+        raise missing(path, key)
+    if not folder.is_dir():
+        raise ShoalError(f"{key}={path} is a file, not a folder.\nUnpack it. {_LAYOUT}")
+    return folder
+
+
+def _read_classes(folder: Path, apart_from: Path | None = None) -> Classes:
+    classes: Classes = {}
+    strays: list[Path] = []
+    for entry in _entries(folder):
+        if not entry.is_dir():
+            strays.append(entry)
+        elif apart_from is None or entry.resolve() != apart_from.resolve():
+            # macOS spells an accent as a character of its own, and other systems do not.
+            images = classes.setdefault(unicodedata.normalize("NFC", entry.name), [])
+            for file in walk(entry, {folder.resolve()}):
+                (images if file.suffix.lower() in SUFFIXES else strays).append(file)
+    kinds = _some([kind or "no extension" for kind in Counter(f.suffix.lower() for f in strays)])
+    if not any(classes.values()):
+        found = f" It has only other files ({kinds})." if strays and classes else ""
+        raise ShoalError(f"{folder} has no folder with images in it.{found}\n{_LAYOUT}")
+    if strays:
+        _note(
+            f"Left out of {folder}: {plural(len(strays), 'file')} ({kinds}) of another type, or in "
+            f"no class's folder, such as {strays[0]}."
+        )
+    if empty := [name for name, images in classes.items() if not images]:
+        _note(f"Folders in {folder} with no images are not classes: {_some(empty)}.")
+    return {name: images for name, images in sorted(classes.items()) if images}
+
+
+def _split(classes: Classes, share: float, seed: int) -> tuple[Classes, Classes]:
+    """The same share of each class, by the files' names, so that moving the tree changes nothing."""
+    train: Classes = {}
+    val: Classes = {}
+    for name, images in classes.items():
+        order = sorted(images, key=lambda image: derive_seed(seed, name, image.name))
+        held = min(len(order) - 1, max(1, round(len(order) * share))) if share else 0
+        train[name], val[name] = sorted(order[held:]), sorted(order[:held])
+    return train, val
+
+
+def _match(train: Classes, val: Classes, where: Path) -> Classes:
+    """Labels go by name, never by a folder's place among the others."""
+    if unknown := [name for name in val if name not in train]:
+        absent = {name.lower(): name for name in train if name not in val}
+        guess = closest(unknown[0], absent)
+        fix = f"Rename {unknown[0]} to {absent[guess]}" if guess else "Add them there"
+        raise ShoalError(
+            f"{where} has classes that the training images do not: {_some(unknown)}.\n"
+            f"{fix}, or remove them."
+        )
+    if lacking := [name for name in train if name not in val]:
+        _note(f"{where} has no images of {_some(lacking)}, so validation leaves that out.")
+    return {name: val.get(name, []) for name in train}
+
+
+def find_images(
+    path: str, val_path: str | None, share: float, seed: int
+) -> tuple[Classes, Classes]:
+    """Training and validation images, under the same class names in the same order."""
+    try:
+        root = _folder(path, "data.path")
+        parts = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
+        train = next((parts[name] for name in _TRAIN_NAMES if name in parts), None)
+        val = _folder(val_path, "data.val_path") if val_path else None
+        # A folder with no folders in it is a class called "train", beside "car" and "bus".
+        if train is None or not any(entry.is_dir() for entry in _entries(train)):
+            if train is not None and parts.keys() <= {*_TRAIN_NAMES, *_VAL_NAMES, "test"}:
+                raise ShoalError(f"{train} has no folder with images in it.\n{_LAYOUT}")
+            train = root
+        else:
+            val = val or next((parts[name] for name in _VAL_NAMES if name in parts), None)
+            if val is None and "test" in parts:
+                _note(f"{parts['test']} is not used. To validate on it, name it as data.val_path.")
+        classes = _read_classes(train, apart_from=val)
+        if len(classes) < 2:
+            raise ShoalError(f"{train} has only one class, {_some(list(classes))}.\n{_LAYOUT}")
+        if val is None:
+            return _split(classes, share, seed)
+        return classes, _match(classes, _read_classes(val), val)
+    except OSError as error:
+        raise ShoalError(f"Cannot list {error.filename}: {error.strerror}.\nMend that.") from error

@@ -1,0 +1,53 @@
+"""`data=shapes`: eight shapes in random places, sizes and colours, which are quick to learn."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from shoal.trainer.schema import Count, Whole
+
+# Whether the point (x, y) is inside, for a shape that spans -1 to 1.
+_SHAPES = {
+    "disc": lambda x, y: np.hypot(x, y) < 0.9,
+    "ring": lambda x, y: abs(np.hypot(x, y) - 0.75) < 0.2,
+    "frame": lambda x, y: abs(np.maximum(abs(x), abs(y)) - 0.75) < 0.15,
+    "triangle": lambda x, y: (y < 0.8) & (2 * abs(x) < y + 1),
+    "cross": lambda x, y: (np.minimum(abs(x), abs(y)) < 0.2) & (np.maximum(abs(x), abs(y)) < 1),
+    "bar": lambda x, y: (abs(x) < 1) & (abs(y) < 0.25),
+    "columns": lambda x, y: (abs(abs(x) - 0.6) < 0.2) & (abs(y) < 0.9),
+    "dots": lambda x, y: np.hypot(abs(x) - 0.6, abs(y) - 0.6) < 0.3,
+}
+
+
+class Shapes(Dataset[tuple[Tensor, int]]):
+    classes = tuple(_SHAPES)
+    num_classes = len(_SHAPES)
+
+    def __init__(self, size: int, indices: range, seed: int) -> None:
+        self.size, self.indices, self.seed = size, indices, seed
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        label = self.indices[index] % self.num_classes
+        draw = np.random.default_rng([self.seed, self.indices[index]])
+        scale, turn = draw.uniform(0.55, 0.8), draw.uniform(-0.25, 0.25)
+        line = np.linspace(-1, 1, self.size)
+        x, y = np.meshgrid(*((line - at) / scale for at in draw.uniform(scale - 1, 1 - scale, 2)))
+        cos, sin = math.cos(turn), math.sin(turn)
+        inside = _SHAPES[self.classes[label]](cos * x + sin * y, cos * y - sin * x)
+        image = np.where(
+            inside, draw.uniform(0.2, 1.5, (3, 1, 1)), draw.uniform(-1.5, -0.2, (3, 1, 1))
+        )
+        return torch.from_numpy(image + draw.normal(0, 0.1, image.shape)).float(), label
+
+
+def shapes(
+    image_size: Count = 32, samples: Count = 4800, val_samples: Whole = 400, seed: int = 0
+) -> tuple[Shapes, Shapes]:
+    held_out = range(samples, samples + val_samples)
+    return Shapes(image_size, range(samples), seed), Shapes(image_size, held_out, seed)

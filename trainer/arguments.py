@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import shoal.conf
 from shoal.strategies.errors import ShoalError, closest, not_a_choice
+from shoal.trainer.schema import unsupported
 
 BUILT_IN = Path(shoal.conf.__file__).resolve().parent
 _FOLDER_FLAGS = ("--config-dir", "-cd")
@@ -33,6 +34,11 @@ _PLAIN_FLAGS = (
     "--run",
     "--multirun",
     "--shell-completion",
+)
+# What conf/config.yaml sets, for a config that stands in for it, such as an earlier run's.
+_OWN_HYDRA_SETTINGS = (
+    *("hydra.run.dir=${run_dir}", "hydra.sweep.dir=${run_dir}", "hydra.output_subdir=null"),
+    *("hydra/job_logging=none", "hydra/hydra_logging=none"),
 )
 _OVERRIDE = re.compile(r"([+~]*[\w.@/]+)=(.*)", re.DOTALL)
 
@@ -59,13 +65,16 @@ def _readable(override: str, sweeping: bool) -> str:
         return f"{match[1]}={_quote(match[2])}"
     if match and parsed.is_sweep_override() and not sweeping and Path(match[2]).exists():
         return f"{match[1]}={_quote(match[2])}"  # a name with a comma in it
+    is_number = not parsed.is_sweep_override() and isinstance(parsed.value(), int | float)
+    if match and is_number and match[1].endswith(("path", "_dir")):
+        return f"{match[1]}={_quote(match[2])}"  # a folder called 1.10
     return override
 
 
-def _user_folder(words: Sequence[str]) -> Path | None:
+def _user_folder(words: Sequence[str], flags: Sequence[str] = _FOLDER_FLAGS) -> Path | None:
     for word, following in zip(words, [*words[1:], ""], strict=False):
         flag, _, value = word.partition("=")
-        if flag in _FOLDER_FLAGS:
+        if flag in flags:
             return Path(value or following).resolve()
     return None
 
@@ -94,6 +103,12 @@ def prepare(words: Sequence[str]) -> list[str]:
         and not (local / "hydra/help/shoal.yaml").exists()
     ):
         flags += ["--config-dir", str(local)]
+    if (primary := _user_folder(flags, ("--config-path", "-cp"))) is not None:
+        flags += ["--config-path", str(primary)]  # Hydra would look for it beside Shoal's code
+        overrides = [*_OWN_HYDRA_SETTINGS, *overrides]
+    for folder in (word.removeprefix("run_dir=") for word in words if word.startswith("run_dir=")):
+        if sweeping and list(Path(folder).glob("*/config.yaml")):
+            raise ShoalError(f"{folder} already holds runs.\nTry another run_dir.")
     return [*overrides, *flags]
 
 
@@ -101,7 +116,12 @@ def shadowed_files(job: Any) -> list[str]:
     """Notices for the user's config files that lose to a built-in one of the same name."""
     folders = [Path(s.path) for s in job.runtime.config_sources if s.provider == "command-line"]
     names = [f"{group}/{option}.yaml" for group, option in job.runtime.choices.items()]
-    return [
+    primaries = [
+        f"{folder / 'config.yaml'} is not used. To start from it, pass --config-path {folder}."
+        for folder in folders
+        if (folder / "config.yaml").exists() and job.runtime.config_sources[1].schema == "pkg"
+    ]
+    return primaries + [
         f"{folder / name} is not used, because Shoal has a file of that name. Rename yours."
         for folder in folders
         for name in names
@@ -130,6 +150,8 @@ def _known_keys(words: Sequence[str]) -> list[str]:
 
 def _unknown_key(key: str, words: Sequence[str]) -> str:
     value = next((w.partition("=")[2] for w in words if w.partition("=")[0] == key), "VALUE")
+    if message := unsupported(key):
+        return message
     known = _known_keys(words)
     group, _, name = key.rpartition(".")
     siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == group}

@@ -23,6 +23,12 @@ def build_model(config: Config) -> nn.Module:
             f"model._target_={config.model['_target_']} gave a {type(model).__name__}.\n"
             "Make it return a torch.nn.Module."
         )
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ShoalError(
+                f"{name} belongs to a lazy layer, whose size is not known yet.\n"
+                "Give the layer its sizes, or call the model once before returning it."
+            )
     return model
 
 
@@ -62,4 +68,9 @@ def build_callbacks(config: Config) -> list[Any]:
 
 
 def build_loggers(config: Config) -> list[Any]:
-    return _build_each("logger", config.logger)
+    """A logger with no `save_dir` of its own writes to the run's folder."""
+    nodes = {}
+    for name, node in config.logger.items():
+        takes_folder = "save_dir" in parameters_of(locate(node["_target_"], f"logger.{name}"))
+        nodes[name] = {"save_dir": config.run_dir} | node if takes_folder else node
+    return _build_each("logger", nodes)

@@ -1,8 +1,12 @@
-"""How many optimizer steps a run will take."""
+"""How long a run is, and when it validates."""
 
 import math
+import warnings
 from typing import Any
 
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 from shoal.trainer.plan import DEFAULT_STEPS
 from shoal.trainer.schema import TrainerConfig
 
@@ -14,12 +18,11 @@ def fill_limits(trainer: TrainerConfig) -> None:
         trainer.check_val_every_n_epoch = None  # so that the count runs on across epochs
 
 
-def _batches_per_epoch(trainer: TrainerConfig, loader: Any) -> float:
+def _batches(loader: Any, limit: float | None) -> float:
     try:
         batches: float = len(loader)
     except (TypeError, NotImplementedError):
         batches = math.inf
-    limit = trainer.limit_train_batches
     if limit is None or (isinstance(limit, float) and batches == math.inf):
         return batches
     return min(limit, batches) if isinstance(limit, int) else int(limit * batches)
@@ -30,8 +33,52 @@ def total_steps(trainer: TrainerConfig, loader: Any) -> int | None:
     if trainer.fast_dev_run:
         return int(trainer.fast_dev_run)
     limits = [trainer.max_steps] if trainer.max_steps not in (None, -1) else []
-    batches = _batches_per_epoch(trainer, loader)
+    batches = _batches(loader, trainer.limit_train_batches)
     if trainer.max_epochs not in (None, -1) and batches < math.inf:
         assert trainer.max_epochs is not None
         limits.append(trainer.max_epochs * math.ceil(batches / trainer.accumulate_grad_batches))
     return min((limit for limit in limits if limit is not None), default=None)
+
+
+def check_limits(trainer: TrainerConfig, train: Any, val: Any) -> None:
+    for key, loader in (("limit_train_batches", train), ("limit_val_batches", val)):
+        if loader is not None and (limit := getattr(trainer, key)) and not _batches(loader, limit):
+            raise ShoalError(
+                f"trainer.{key}={limit} is less than one batch.\nTry trainer.{key}=1, a count."
+            )
+    batches, every = _batches(train, trainer.limit_train_batches), trainer.val_check_interval
+    if trainer.check_val_every_n_epoch and isinstance(every, int) and every > batches:
+        raise ShoalError(
+            f"trainer.val_check_interval={every} is more than an epoch, which has {batches}.\n"
+            "Try trainer.check_val_every_n_epoch=null, to count across epochs."
+        )
+    per_epoch = batches / trainer.accumulate_grad_batches
+    least = {"min_steps": trainer.min_steps or 0}
+    if per_epoch < math.inf:
+        least["min_epochs"] = (trainer.min_epochs or 0) * math.ceil(per_epoch)
+    for key, needed in least.items():
+        if (
+            (steps := total_steps(trainer, train)) is not None
+            and needed > steps
+            and not trainer.fast_dev_run
+        ):
+            raise ShoalError(
+                f"trainer.{key}={getattr(trainer, key)} is more than the run's "
+                f"{plural(steps, 'step')}.\nTry trainer.max_steps={needed} trainer.max_epochs=null."
+            )
+
+
+class StopWhenDry(Callback):
+    """Lightning would go through empty epochs for ever, waiting for `max_steps`."""
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._steps_before = trainer.global_step
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.global_step > self._steps_before:
+            return
+        if not trainer.global_step:
+            raise ShoalError("The training data gave no batch.\nCheck its data.* settings.")
+        text = f"The data ran out after {plural(trainer.global_step, 'step')}."
+        warnings.warn(text, ShoalWarning, stacklevel=1)
+        trainer.fit_loop.max_epochs = 0

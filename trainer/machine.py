@@ -71,7 +71,7 @@ def place(config: Config) -> Placement:
     return Placement("cuda" if on_cuda else "cpu", devices, max(1, threads))
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
@@ -85,7 +85,7 @@ def hardware(placement: Placement) -> dict[str, Any]:
         "accelerator": placement.accelerator,
         "ranks": placement.ranks,
         "threads_per_rank": placement.threads,
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "cores": usable_cores(),
         "memory_bytes": psutil.virtual_memory().total,
         "platform": platform.platform(),

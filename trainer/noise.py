@@ -12,6 +12,14 @@ from shoal.strategies.errors import ShoalWarning
 from shoal.trainer.events import Notice, Printed, Send
 from shoal.trainer.tracebacks import is_users
 
+# Where torch's warnings about a model, a loss or an optimizer are raised or reported.
+_ABOUT_THE_MODEL = (
+    "/torch/nn/modules/",
+    "/torch/nn/functional",
+    "/torch/optim/",
+    "/trainer/module.py",
+)
+
 
 def redirect_output(path: Path) -> None:
     """By descriptor, to catch what C++ code writes too."""
@@ -33,6 +41,8 @@ def forward_warnings(send: Send, keep_others: bool) -> None:
             send(Notice(str(message)))
         elif is_users(filename):
             send(Notice(f"{filename}:{line}: {message}"))
+        elif category is UserWarning and any(part in filename for part in _ABOUT_THE_MODEL):
+            send(Notice(f"torch warns: {message}"))
         elif keep_others:
             show_other(message, category, filename, line, *rest)
 

@@ -1,10 +1,11 @@
 """The checks that need the data, the model or the devices. They run once, before the ranks."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer import builders, components, duration, machine, noise, parallelism, tasks
@@ -36,6 +37,18 @@ def _check_data(config: Config, overridden: Collection[str], notices: list[str])
         ]
     if data.val is None and config.trainer.limit_val_batches != 0:
         notices.append("There is no validation data, so the run is not validated.")
+    if (
+        isinstance(data.val, list | tuple)
+        and len(data.val) > 1
+        and isinstance(data.val[0], DataLoader)
+    ):
+        notices.append(f"The {len(data.val)} validation loaders are scored together, as one.")
+    stream = getattr(data.train, "dataset", None)
+    if data.module is None and isinstance(stream, IterableDataset) and settings.num_workers > 1:
+        notices.append(
+            f"Each of the {settings.num_workers} loader workers reads all of {type(stream).__name__}, "
+            "unless that splits itself by torch.utils.data.get_worker_info()."
+        )
     return data
 
 
@@ -72,11 +85,29 @@ def _check_optimization(config: Config, model: nn.Module, task: Any, steps: int 
     builders.build_scheduler(config, builders.build_optimizer(config, parameters), steps)
 
 
-def _check_add_ons(config: Config, overridden: Collection[str], notices: list[str]) -> None:
+def _check_add_ons(config: Config, overridden: Collection[str], notices: list[str]) -> list[Any]:
     for group, nodes in (("callbacks", config.callbacks), ("logger", config.logger)):
         for name, node in nodes.items():
-            nodes[name] = components.check(f"{group}.{name}", node, overridden, notices)
-    builders.build_callbacks(config)
+            nodes[name] = components.check(
+                f"{group}.{name}", node, overridden, notices, supplied=["save_dir"]
+            )
+    return builders.build_callbacks(config)
+
+
+def _check_monitors(callbacks: list[Any], validates: bool) -> None:
+    for callback in callbacks:
+        if not validates and str(monitor := getattr(callback, "monitor", "")).startswith("val_"):
+            raise ShoalError(
+                f"{type(callback).__name__} watches {monitor}, but this run is not validated.\n"
+                "Try callbacks=none, or give it validation data and trainer.limit_val_batches=null."
+            )
+
+
+def _idle_optimization(config: Config, steps: int | None) -> Iterator[str]:
+    if config.trainer.gradient_clip_algorithm != "norm" and not config.trainer.gradient_clip_val:
+        yield "trainer.gradient_clip_algorithm has no effect without trainer.gradient_clip_val."
+    if steps and isinstance(warmup := config.scheduler.get("warmup_steps"), int) and warmup > steps:
+        yield f"scheduler.warmup_steps={warmup} outlasts the run, so optimizer.lr is never reached."
 
 
 def preflight(config: Config, overridden: Collection[str], send: Send) -> Plan:
@@ -93,7 +124,7 @@ def preflight(config: Config, overridden: Collection[str], send: Send) -> Plan:
     task = tasks.build_task(config.task)
     config.optimizer = check("optimizer", config.optimizer, supplied=["params"])
     config.scheduler = check("scheduler", config.scheduler, supplied=["optimizer", "total_steps"])
-    _check_add_ons(config, overridden, notices)
+    callbacks = _check_add_ons(config, overridden, notices)
 
     data = _check_data(config, overridden, notices)
     _check_kind(config, data.facts)
@@ -102,10 +133,14 @@ def preflight(config: Config, overridden: Collection[str], send: Send) -> Plan:
     model = builders.build_model(config)
     batch_size = getattr(data.train, "batch_size", None)
     layout = parallelism.plan_split(config, placement, model, batch_size)
+    duration.check_limits(config.trainer, data.train, data.val)
+    _check_monitors(
+        callbacks, validates=data.val is not None and config.trainer.limit_val_batches != 0
+    )
     steps = duration.total_steps(config.trainer, data.train)
     _check_optimization(config, model, task, steps)
 
-    for text in notices:
+    for text in (*notices, *_idle_optimization(config, steps)):
         send(Notice(text))
     return Plan(
         config,

@@ -19,6 +19,16 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Limit = Annotated[int, Field(ge=-1)]  # Lightning reads -1 as no limit
 
 _PRECISION_NAMES = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed"}
+_NOT_PASSED_ON = {
+    "strategy": "strategy=ddp",
+    "sync_batchnorm": "strategy=ddp_syncbn",
+    "default_root_dir": "run_dir=FOLDER",
+    "logger": "logger=none",
+    "overfit_batches": "trainer.limit_train_batches=1 data.shuffle=false",
+    **dict.fromkeys(("profiler", "plugins", "barebones", "use_distributed_sampler"), ""),
+    **dict.fromkeys(("enable_checkpointing", "enable_model_summary"), ""),
+    "reload_dataloaders_every_n_epochs": "",
+}
 _KINDS = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -142,6 +152,17 @@ def wrong_value(key: str, value: Any, errors: Sequence[Any], example: Any = None
     return ShoalError(f"{key}={as_text(value)} must be {', or '.join(wanted)}.\n{fix}")
 
 
+def unsupported(key: str) -> str | None:
+    """A message if the key is an argument of Lightning's Trainer that Shoal does not pass on."""
+    if (
+        not key.startswith("trainer.")
+        or (name := key.removeprefix("trainer.")) not in _NOT_PASSED_ON
+    ):
+        return None
+    fix = f"Try {_NOT_PASSED_ON[name]}." if _NOT_PASSED_ON[name] else "Leave it out."
+    return f"{key} is a setting of Lightning's that Shoal does not take.\n{fix}"
+
+
 def _explain(failure: ValidationError, values: dict[str, Any]) -> ShoalError:
     first = failure.errors()[0]
     section: Any = Config
@@ -153,6 +174,8 @@ def _explain(failure: ValidationError, values: dict[str, Any]) -> ShoalError:
     if first["type"] == "missing":
         return ShoalError(f"The config has no {key}.\nSet it, or do not remove it.")
     if first["type"] == "extra_forbidden":
+        if message := unsupported(key):
+            return ShoalError(message)
         guess = closest(name, section.model_fields)
         fix = f"{key.removesuffix(name)}{guess}={as_text(values[name])}" if guess else "without it"
         return ShoalError(f"{key} is not a config key.\nTry {fix}.")

@@ -101,6 +101,11 @@ def build_task(node: Node) -> Any:
         task = components.factory(node, "task")()
     if callable(getattr(task, "loss", None)):
         return task
+    if (reduction := node.get("reduction", getattr(task, "reduction", None))) in ("sum", "none"):
+        raise ShoalError(
+            f"A loss with reduction={reduction} would depend on how the batch is split.\n"
+            "Try task.reduction=mean, or a task whose loss returns (sum, count of targets)."
+        )
     if callable(task):
         return _BareLoss(task)
     raise ShoalError(

@@ -16,6 +16,7 @@ from shoal.strategies.seeds import reseed
 from shoal.trainer import builders, machine, noise
 from shoal.trainer.checkpoints import SaveAtEnd
 from shoal.trainer.data.sources import open_data
+from shoal.trainer.duration import StopWhenDry
 from shoal.trainer.events import Send
 from shoal.trainer.meters import Meters
 from shoal.trainer.module import ConfiguredModule
@@ -40,7 +41,8 @@ def _join(plan: Plan, rank: int, store: str) -> None:
 
 def _build_trainer(plan: Plan, meters: Meters) -> Trainer:
     config, placement = plan.config, plan.placement
-    callbacks = [meters, *builders.build_callbacks(config), SaveAtEnd(Path(config.run_dir))]
+    callbacks = [meters, StopWhenDry(), SaveAtEnd(Path(config.run_dir))]
+    callbacks += builders.build_callbacks(config)
     settings: dict[str, Any] = config.trainer.model_dump() | {
         "accelerator": placement.accelerator,
         "devices": placement.devices if placement.accelerator == "cuda" else placement.ranks,

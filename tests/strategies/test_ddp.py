@@ -79,8 +79,9 @@ def test_layers_that_are_unfrozen_on_the_way_are_reduced(ranks):
 
 
 def test_accumulation_communicates_once_per_optimizer_step(ranks):
-    step = {"all_reduce": 1, "all_to_all_single": 1}
-    assert ranks[0]["messages"] == [{}, {}, step, {}, step]
+    idle = {"broadcast": 1}  # Lightning's own check for SIGTERM
+    step = idle | {"all_reduce": 1, "all_to_all_single": 1}
+    assert ranks[0]["messages"] == [idle, idle, step, idle, step]
 
 
 def test_a_distributed_sampler_is_refused(ranks):

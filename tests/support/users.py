@@ -59,6 +59,18 @@ class Stream(IterableDataset):
         return iter(points())
 
 
+class Once(IterableDataset):
+    def __init__(self):
+        self.samples = iter(points())
+
+    def __iter__(self):
+        return self.samples
+
+
+def flat_targets():
+    return [(x, y[0]) for x, y in points()]
+
+
 class Points(L.LightningDataModule):
     def __init__(self, batch_size):
         super().__init__()

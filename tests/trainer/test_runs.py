@@ -9,6 +9,7 @@ import torch
 import yaml
 from cases import assert_same_weights
 from commands import TINY, finish, summary_of, train
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from shoal.models import TransformerLM
@@ -38,6 +39,7 @@ def test_one_override_changes_the_strategy_and_not_the_result():
         "strategy=pipe chunks=3 checkpoint=always data.num_workers=1",
         "strategy=pipe schedule=zbv trainer.devices=3",
         "strategy=pipe trainer.devices=4 strategy.stages=2 strategy.balance=[1,5]",
+        "strategy=ddp trainer.devices=3 chunks=2 checkpoint=except_last",
     ]
     for number, way in enumerate(ways):
         summary = finish(f"{EXACT} {way}", f"pipe{number}")
@@ -82,8 +84,11 @@ def test_what_a_run_shows_and_leaves():
     assert summary["val_loss"] < math.log(256)
     assert summary["val_samples"] == len(held_out)
 
-    finish(line, "again")
+    files = sorted(Path("run").rglob("*"))
+    assert train("--config-path run run_dir=again").code == 0
     assert_same_weights([load_weights("again")], load_weights("run"), tolerance=1e-6)
+    assert sorted(Path("run").rglob("*")) == files
+    assert scalars("again").keys() == curves.keys()
 
 
 def test_a_sweep_runs_each_job_once_and_goes_on_past_a_refused_one():
@@ -118,11 +123,11 @@ def test_settings_that_mean_nothing_to_the_strategy_get_a_notice_each():
         ("data._target_=users.Stream scheduler=constant", 14, None),
     ],
 )
-def test_any_kind_of_data_trains_alike_under_both_strategies(data, steps, val_samples):
-    for strategy in ("single", "pipe"):
+def test_any_kind_of_data_trains_alike_under_every_strategy(data, steps, val_samples):
+    for strategy in ("single", "pipe", "ddp"):
         summary = finish(f"{OWN} {data} trainer.max_epochs=2 strategy={strategy}", strategy)
         assert (summary["steps"], summary["val_samples"]) == (steps, val_samples)
-    assert_same_weights([load_weights("pipe")], load_weights("single"))
+    assert_same_weights([load_weights("pipe"), load_weights("ddp")], load_weights("single"))
 
 
 def test_dict_batches_reach_a_models_arguments_and_a_plain_function_is_a_loss():
@@ -143,3 +148,40 @@ def test_early_stopping_ends_a_run_that_is_then_saved():
     assert (summary["status"], summary["steps"]) == ("finished", 8)
     assert Path("run/checkpoints/step_8/checkpoint.json").exists()
     assert "train/loss" in Path("run/metrics.csv").read_text()
+
+
+def test_a_stream_that_runs_dry_ends_the_run():
+    outcome = train(f"{OWN} data._target_=users.Once strategy=ddp run_dir=run")
+    assert "The data ran out after 7 steps." in outcome.out
+    assert (summary_of("run")["status"], summary_of("run")["steps"]) == ("finished", 7)
+
+
+def test_torchs_warning_about_a_loss_reaches_the_user():
+    line = f"{OWN} data._target_=users.flat_targets task._target_=torch.nn.MSELoss"
+    assert "incorrect results due to broadcasting" in train(f"{line} trainer.max_steps=1").out
+
+
+def test_augmented_images_train_alike_under_every_strategy():
+    generator = torch.Generator().manual_seed(0)
+    for number in range(14):
+        path = Path("photos", "ab"[number % 2], f"{number}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pixels = torch.randint(256, (40, 30 + number, 3), generator=generator, dtype=torch.uint8)
+        Image.fromarray(pixels.numpy()).save(path)
+    line = (
+        "model=mobilenet_v2 model.dropout=0 data=image_folder data.path=photos data.image_size=33 "
+        "data.batch_size=7 chunks=2 optimizer=sgd optimizer.lr=1e-4 trainer.max_steps=2 "
+        "trainer.precision=64-true"
+    )
+    expected = finish(line, "single")
+    assert (expected["classes"], expected["val_samples"], expected["val_top5"]) == (
+        ["a", "b"],
+        2,
+        1,
+    )
+    for way in ("ddp_syncbn trainer.devices=3 data.num_workers=1", "pipe strategy.balance=[8,12]"):
+        summary = finish(f"{line} strategy={way}", way[:3])
+        assert_same_weights([load_weights(way[:3])], load_weights("single"))
+        for key in ("val_loss", "val_accuracy", "val_samples"):
+            assert summary[key] == pytest.approx(expected[key], abs=1e-9)
+    assert scalars("ddp")["val/accuracy"] == {2: expected["val_accuracy"]}

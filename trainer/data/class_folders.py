@@ -65,7 +65,7 @@ def _read_classes(folder: Path, apart_from: Path | None = None) -> Classes:
 
 
 def _split(classes: Classes, share: float, seed: int) -> tuple[Classes, Classes]:
-    """The same share of each class, by the files' names, so that moving the tree changes nothing."""
+    """The same share of each class, by the files' names, so that the tree can be moved."""
     train: Classes = {}
     val: Classes = {}
     for name, images in classes.items():

@@ -115,7 +115,7 @@ def load_image_folder(
 ) -> tuple[Images, Images]:
     if path is None:
         raise ShoalError(
-            "data=image_folder needs data.path.\nTry data.path=FOLDER, with a folder for each class."
+            "data=image_folder needs data.path.\nTry data.path=FOLDER, with a folder per class."
         )
     train, val = find_images(path, val_path, val_fraction, seed)
     if check:

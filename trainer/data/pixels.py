@@ -46,13 +46,15 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 def read_image(path: str | Path, max_pixels: int, least_side: int) -> Image.Image:
     """Upright and in RGB. A JPEG may come scaled down, but not below `least_side`."""
     Image.init()
+    formats = [name for name in FORMATS if name in Image.OPEN]
     Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, max_pixels)
     too_large = ShoalError(
         f"{path} has more than data.max_pixels={max_pixels} pixels.\n"
         "Scale it down, or raise that limit."
     )
     try:
-        with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
+        # Given a name instead of a file, Pillow maps a plain TIFF, and garbles it if it is turned.
+        with open(path, "rb") as file, Image.open(file, formats=formats) as image:
             if image.width * image.height > max_pixels:
                 raise too_large
             image.draft(None, (least_side, least_side))

@@ -106,7 +106,8 @@ def _record_text(line: str, field: str, where: str) -> str:
     except (ValueError, RecursionError) as error:
         raise ShoalError(
             f"{where} is not JSON ({getattr(error, 'msg', error)}).\nJSON Lines has one whole "
-            "record on each line. To train on the file as it is, rename it to .txt."
+            "record on each line. Leave the file out with a glob such as data.path='FOLDER/*.txt', "
+            "or rename it to .txt to train on it as it is."
         ) from None
     text = record.get(field) if isinstance(record, dict) else record
     if not isinstance(text, str):

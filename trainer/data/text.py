@@ -1,6 +1,7 @@
 """`data=text`: a corpus as windows of tokens, each with its next tokens as the target."""
 
 import codecs
+import warnings
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shoal.strategies.errors import ShoalError, plural
+from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 from shoal.trainer.data.files import cache_folder, find_files
 from shoal.trainer.data.token_cache import TokenCache, Tokens
 from shoal.trainer.data.tokenizer import load_tokenizer
@@ -79,7 +80,11 @@ def load_text(
     val_files = None if val_path is None else find_files(val_path, "data.val_path")
     if files and val_files:  # validation files that lie among the others are not trained on
         held_out = {file.resolve() for file in val_files}
-        files = [file for file in files if file.resolve() not in held_out] or files
+        others = [file for file in files if file.resolve() not in held_out]
+        if not others:
+            text = "data.val_path covers all of data.path, so validation is on the training text."
+            warnings.warn(text, ShoalWarning, stacklevel=1)
+        files = others or files
     encoding = _check_encoding(encoding)
     coder = load_tokenizer(tokenizer)
     cache = TokenCache(cache_folder(cache_dir), coder)

@@ -1,0 +1,153 @@
+"""Forward and backward passes under each way of synchronising BatchNorm.
+
+The schemes differ only in their `Exchange`. They share one model, and so its kernels and memory
+format, and take turns step by step, so that a drifting machine slows all of them alike.
+"""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shoal.models import EfficientNet, MobileNetV2
+from shoal.strategies.moments import Moments
+from shoal.strategies.norms import norms_in, rerouted
+from shoal.strategies.syncbn.exchange import Exchange, own_group
+from shoal.strategies.syncbn.kernel import SyncKernel
+from shoal.strategies.syncbn.shared_memory import Board
+from shoal.trainer.machine import keep_freed_memory
+
+MODELS = {
+    "B0": lambda: EfficientNet(1000, "b0"),
+    "B3": lambda: EfficientNet(1000, "b3"),
+    "MobileNetV2": lambda: MobileNetV2(1000),
+}
+_WARMUP_ROUNDS = 2
+
+
+class Batched(Exchange):
+    """One all-gather forward and one all-reduce backward, as torch's SyncBatchNorm has it."""
+
+    def gather(self, row: Tensor) -> Tensor:
+        rows = row.new_empty(self.size, len(row))
+        dist.all_gather(list(rows), row, group=self.group)
+        return rows
+
+    def total(self, values: Tensor) -> Tensor:
+        dist.all_reduce(values, group=self.group)
+        return values
+
+    def sums(self, first: Tensor, second: Tensor) -> Tensor:
+        return self.total(torch.stack([first, second]))
+
+
+class PerStatistic(Batched):
+    def moments(self, own: Moments) -> Moments:
+        return Moments.merge(torch.cat([self.gather(part.double()) for part in own], 1))
+
+    def sums(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.stack([self.total(first.clone()), self.total(second.clone())])
+
+
+class CountWeighted(Batched):
+    """Reduces sums and sums of squares, in float64, where the variance survives."""
+
+    def moments(self, own: Moments) -> Moments:
+        mean = own.mean.double()
+        sums = torch.cat([mean * own.values, (own.var + mean * mean) * own.values, own.values])
+        first, second, values = self.total(sums).split([len(mean), len(mean), 1])
+        mean = first / values
+        return Moments(mean, second / values - mean * mean, values)
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: str
+    ranks: int
+    threads: int
+    image_size: int
+    batch_size: int
+    rounds: int
+    cuda: bool
+
+
+@contextlib.contextmanager
+def _counting(calls: Counter[str], name: str) -> Iterator[None]:
+    def counted(function: Any) -> Any:
+        return lambda *args, **kwargs: (calls.update([name]), function(*args, **kwargs))[1]
+
+    names = (
+        "all_gather",
+        "all_gather_into_tensor",
+        "all_gather_single",
+        "all_reduce",
+        "all_to_all_single",
+    )
+    patches = {each: counted(getattr(dist, each)) for each in names if hasattr(dist, each)}
+    with (
+        mock.patch.multiple(dist, **patches),
+        mock.patch.object(Board, "gather", counted(Board.gather)),
+    ):
+        yield
+
+
+def time_schemes(setting: Setting, rank: int, store: str, send: Any) -> tuple[Any, Counter[str]]:
+    """Each scheme's seconds in each round, and the messages of its BatchNorm layers in a step."""
+    device = torch.device("cuda", rank) if setting.cuda else torch.device("cpu")
+    torch.cuda.set_device(device) if setting.cuda else keep_freed_memory()
+    torch.set_num_threads(setting.threads)
+    backend = "nccl" if setting.cuda else "gloo"
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=setting.ranks)
+
+    def wrap(model: nn.Module) -> nn.Module:
+        options = {"broadcast_buffers": False, "gradient_as_bucket_view": True}
+        return DistributedDataParallel(model.to(device), **options)
+
+    model, group = wrap(MODELS[setting.model]()), own_group(None)
+    exchanges = {
+        "per statistic": PerStatistic(group, shared_memory=False),
+        "batched": Batched(group, shared_memory=False),
+        "count-weighted": CountWeighted(group, shared_memory=False),
+        "Shoal, no shared memory": Exchange(group, shared_memory=False),
+        "Shoal": Exchange(group),
+    }
+    schemes = {"local": (model, None)} | {n: (model, SyncKernel(e)) for n, e in exchanges.items()}
+    if setting.cuda:
+        del schemes["Shoal, no shared memory"]
+        schemes["torch"] = (
+            wrap(nn.SyncBatchNorm.convert_sync_batchnorm(MODELS[setting.model]())),
+            None,
+        )
+    torch.manual_seed(rank)
+    images = torch.randn(setting.batch_size, 3, *[setting.image_size] * 2, device=device)
+    labels = torch.randint(1000, (setting.batch_size,), device=device)
+
+    def step(net: nn.Module, kernel: Any) -> float:
+        net.zero_grad()
+        dist.barrier()
+        start = time.perf_counter()
+        with rerouted(norms_in(net) if kernel else [], kernel):
+            F.cross_entropy(net(images), labels).backward()
+        if setting.cuda:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    calls: Counter[str] = Counter()
+    seconds: dict[str, list[float]] = {name: [] for name in schemes}
+    for name, scheme in schemes.items():
+        with _counting(calls, name):
+            step(*scheme)
+    for number in range(1 - _WARMUP_ROUNDS, setting.rounds):
+        for name in list(schemes)[:: -1 if number % 2 else 1]:
+            elapsed = step(*schemes[name])
+            seconds[name] += [elapsed] if number >= 0 else []
+    return seconds, calls

@@ -46,8 +46,8 @@ def _check_data(config: Config, overridden: Collection[str], notices: list[str])
     stream = getattr(data.train, "dataset", None)
     if data.module is None and isinstance(stream, IterableDataset) and settings.num_workers > 1:
         notices.append(
-            f"Each of the {settings.num_workers} loader workers reads all of {type(stream).__name__}, "
-            "unless that splits itself by torch.utils.data.get_worker_info()."
+            f"Each of the {settings.num_workers} loader workers reads the whole stream, unless "
+            f"{type(stream).__name__} splits itself by torch.utils.data.get_worker_info()."
         )
     return data
 

@@ -27,7 +27,11 @@ strategy:
   balance: auto
   fixed_shapes: true
   sync_bn: false
-  sync_bn_group_size: null # all the ranks
+  sync_bn_group_size: null # all the replicas
+  reduce: allreduce # or herring, which has the next three keys
+  servers: per_device # or per_machine
+  ranks_per_machine: null # found
+  wire_dtype: null # or bfloat16
   timeout_s: 1800
 
 # Every data set has these, a user's own too.

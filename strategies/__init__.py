@@ -11,6 +11,7 @@ from shoal.strategies.errors import ShoalError
 if TYPE_CHECKING:
     from shoal.strategies.ddp import DataParallelStrategy
     from shoal.strategies.deferred import build_deferred
+    from shoal.strategies.herring.hook import Herring, herring_hook
     from shoal.strategies.pipeline.strategy import PipelineStrategy
     from shoal.strategies.single import SingleStrategy
     from shoal.strategies.syncbn.convert import (
@@ -21,22 +22,26 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DataParallelStrategy",
+    "Herring",
     "PipelineStrategy",
     "ShoalError",
     "SingleStrategy",
     "SyncBatchNormPlugin",
     "build_deferred",
     "convert_sync_batchnorm",
+    "herring_hook",
     "revert_sync_batchnorm",
 ]
 
 _HOMES = {
     "DataParallelStrategy": "ddp",
+    "Herring": "herring.hook",
     "PipelineStrategy": "pipeline.strategy",
     "SingleStrategy": "single",
     "SyncBatchNormPlugin": "syncbn.convert",
     "build_deferred": "deferred",
     "convert_sync_batchnorm": "syncbn.convert",
+    "herring_hook": "herring.hook",
     "revert_sync_batchnorm": "syncbn.convert",
 }
 

@@ -104,18 +104,14 @@ class ChunkedStrategy(Strategy):
     def _note_share(self, share: Share) -> None:
         """Hears of a batch that a loader has taken this rank's share of."""
 
-    def _own_rows(self, samples: int) -> range:
-        return range(samples)
-
     def _cut(self, loaded: int) -> tuple[int, list[Part]]:
         """The samples in the global batch, and this rank's part of each chunk."""
-        rows = self._own_rows(loaded)
-        chunks = batches.even_ranges(rows, min(self.chunks or 1, len(rows))) if rows else []
+        chunks = batches.even_ranges(range(loaded), min(self.chunks or 1, loaded)) if loaded else []
         return loaded, [Part(chunk, chunk.start) for chunk in chunks]
 
     def _norm_samples(self, samples: int) -> int:
         """How many of a batch's samples BatchNorm sees together."""
-        return len(self._own_rows(samples)) // (self.chunks or 1)
+        return samples // (self.chunks or 1)
 
     def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
         return tally.on_host()

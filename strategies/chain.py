@@ -83,7 +83,7 @@ class Chain:
     """Layers `first`, `first + 1`, ... of a model.
 
     `precision` wraps forward passes only: autocast must be off in the backward pass.
-    `replaying` wraps each recomputation.
+    `replaying` wraps each recomputation. `entering` hears of the chunk before each layer's call.
     """
 
     def __init__(
@@ -93,12 +93,14 @@ class Chain:
         device: torch.device,
         precision: Context,
         replaying: Context = nullcontext,
+        entering: Callable[[Chunk], None] = lambda chunk: None,
     ) -> None:
         self.layers = layers
         self.first = first
         self.device = device
         self.precision = precision
         self.replaying = replaying
+        self.entering = entering
         # What layers were seen to do on their first call. Until then the worst is assumed.
         self._overwrites_input: dict[Hashable, bool] = {}
         self._updates_buffers: dict[Hashable, bool] = {}
@@ -126,6 +128,7 @@ class Chain:
         return value
 
     def _call(self, index: int, chunk: Chunk, objective: Objective | None, value: Any) -> Any:
+        self.entering(chunk)
         reseed(derive_seed(chunk.seed, self.first + index), self.device)
         with self.precision():
             output = self.layers[index](value)

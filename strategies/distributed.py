@@ -1,7 +1,8 @@
 """What the strategies with several ranks share: one global batch, and small facts about it."""
 
 import os
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,38 +11,92 @@ import torch.distributed as dist
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
 
-from shoal.strategies import seeds
-from shoal.strategies.base import ChunkedStrategy
+from shoal.strategies import batches, seeds
+from shoal.strategies.base import ChunkedStrategy, Part
+from shoal.strategies.batches import Chunk
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.options import CheckpointMode
+from shoal.strategies.norms import norms_in
+from shoal.strategies.options import CheckpointMode, check_group_size
 from shoal.strategies.scores import Score, Tally
+from shoal.strategies.shares import Share
+from shoal.strategies.syncbn.convert import is_synchronised
+from shoal.strategies.syncbn.exchange import Exchange
+from shoal.strategies.syncbn.kernel import SyncKernel
 
 
-def check_same_batches(checksums: Sequence[float]) -> None:
+def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
     if len(set(checksums)) > 1:
         other = next(rank for rank, value in enumerate(checksums) if value != checksums[0])
         raise ShoalError(
-            f"Ranks 0 and {other} read different batches, but each is to take its part of the same "
-            "one.\nCall lightning.seed_everything(0) before making the data, seed any generator of "
-            "your own, and do not use a DistributedSampler."
+            f"Ranks {first} and {first + other} read different batches, but each is to take its "
+            "part of the same one.\nCall lightning.seed_everything(0) before making the data, seed "
+            "any generator of your own, and do not use a DistributedSampler."
         )
 
 
+def refuse_synchronised(model: nn.Module) -> None:
+    if any(map(is_synchronised, norms_in(model))):
+        raise ShoalError(
+            "The model has SyncBatchNorm layers, but the strategy does not synchronise them.\n"
+            "Try strategy=ddp_syncbn, or DataParallelStrategy(sync_bn=True)."
+        )
+
+
+@torch.no_grad()
+def broadcast_all(tensors: Iterable[Tensor], source: int, group: Any = None) -> None:
+    for tensor in tensors:
+        values = tensor.contiguous()
+        dist.broadcast(values, source, group)
+        if values is not tensor:
+            tensor.copy_(values)
+
+
 class DistributedStrategy(ChunkedStrategy, DDPStrategy):
-    """Takes launching and the process group from Lightning's DDP, and not its wrapper."""
+    """Takes launching and the process group from Lightning's DDP, and not its wrapper.
+
+    The ranks form replicas of the model, of one rank or of a pipeline each. Of a batch, replica r
+    takes the samples r, r + replicas, and so on.
+    """
 
     def __init__(
-        self, chunks: int | None, checkpoint: CheckpointMode, logger: bool, **kwargs: Any
+        self,
+        chunks: int | None,
+        checkpoint: CheckpointMode,
+        logger: bool,
+        sync_bn: bool,
+        sync_bn_group_size: int | None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(chunks, checkpoint, logger, **kwargs)
-        self._host: Any = None
+        if sync_bn_group_size is not None and not sync_bn:
+            raise ShoalError("sync_bn_group_size means nothing alone.\nAdd sync_bn=True.")
+        self.sync_bn = sync_bn
+        self.sync_bn_group_size = sync_bn_group_size
+        self.sync_kernel: SyncKernel | None = None
+        self._share: Share | None = None
+        self.host_group: Any = None
         self._checksum = 0  # of batches that the ranks have yet to compare
+
+    @abstractmethod
+    def _replica(self) -> tuple[int, int]:
+        """Which replica this rank belongs to, and how many there are."""
+
+    @abstractmethod
+    def _align_buffers(self) -> None:
+        """Replicas that saw different samples must still validate, and leave, the first's model."""
+
+    def on_validation_start(self) -> None:
+        self._align_buffers()
+
+    def on_train_end(self) -> None:
+        self._align_buffers()
 
     def setup_distributed(self) -> None:
         super().setup_distributed()
         # Small facts that the host acts on go over gloo, so that nobody waits for a GPU.
-        self._host = dist.new_group(backend="gloo", timeout=self._timeout)
+        self.host_group = dist.new_group(backend="gloo", timeout=self._timeout)
 
     def _align_loaders(self, trainer: Trainer) -> None:
         """All ranks read the same batches: no sampler shards them, and all shuffle alike."""
@@ -62,16 +117,61 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
             dataloader.worker_init_fn = partial(pl_worker_init_function, rank=0)
         return super().process_dataloader(dataloader)
 
+    def _loading_share(self) -> tuple[int, int]:
+        return self._replica()
+
+    def _note_share(self, share: Share) -> None:
+        self._share = share
+
+    def _cut(self, loaded: int) -> tuple[int, list[Part]]:
+        """Chunks first, replicas second, so that a chunk is the same samples as in one process."""
+        share, self._share = self._share, None
+        index, count = self._replica()
+        if count == 1:
+            return super()._cut(loaded)
+        samples = loaded if share is None else share.samples
+        if share is not None and loaded != (expected := len(range(index, samples, count)) or 1):
+            raise ShoalError(
+                f"A batch of {expected} samples came out of the loader with {loaded} rows.\n"
+                "Keep one row for each sample, or make the batches in an IterableDataset."
+            )
+        parts = []
+        for chunk in batches.even_ranges(range(samples), min(self.chunks or 1, samples)):
+            own = chunk[(index - chunk.start) % count :: count]
+            start = own.start // count
+            parts.append(Part(own if share is None else range(start, start + len(own)), own.start))
+        return samples, parts
+
+    def _check_norms(self, replicas: int) -> None:
+        if self._layer_sync is not None:  # Trainer(sync_batchnorm=True)
+            self.sync_bn, self._layer_sync = True, None
+        check_group_size(self.sync_bn_group_size, replicas)
+        if not self.sync_bn:
+            refuse_synchronised(self.module)
+
+    def _synchronise_norms(self, group: Any) -> None:
+        self._norm_kernel = self.sync_kernel = SyncKernel(Exchange(group, self._timeout))
+
+    def _enter_chunk(self, chunk: Chunk) -> None:
+        """A replica with none of a chunk's samples runs a stand-in: many models fail on none."""
+        if self.sync_kernel is not None:
+            self.sync_kernel.absent = not chunk.samples
+
+    def _norm_samples(self, samples: int) -> int:
+        replicas = self._replica()[1]
+        together = (self.sync_bn_group_size or replicas) if self.sync_bn else 1
+        return samples * together // (replicas * (self.chunks or 1))
+
     def _gather_numbers(self, *numbers: float) -> list[tuple[float, ...]]:
         """Each number as every rank has it. All-to-all is gloo's one collective of a single hop."""
         own = torch.tensor([numbers] * self.world_size, dtype=torch.float64, device="cpu")
         rows = torch.empty_like(own)
-        dist.all_to_all_single(rows, own, group=self._host)
+        dist.all_to_all_single(rows, own, group=self.host_group)
         return list(zip(*rows.tolist(), strict=True))
 
     def gather_objects(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self._host)
+        dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def _combine_tallies(self, tally: Tally, training: bool) -> Tally:

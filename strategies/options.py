@@ -5,6 +5,13 @@ from typing import Literal, get_args
 from shoal.strategies.errors import ShoalError, not_a_choice, plural
 
 CheckpointMode = Literal["always", "except_last", "never"]
+Servers = Literal["per_machine", "per_device"]
+Reduce = Literal["allreduce", "herring"]
+
+
+def check_servers(servers: str) -> None:
+    if servers not in get_args(Servers):
+        raise not_a_choice("servers", servers, get_args(Servers))
 
 
 def check_checkpoint(mode: str) -> None:
@@ -45,11 +52,11 @@ def check_chunks(
     )
 
 
-def check_group_size(size: int | None, ranks: int, key: str = "sync_bn_group_size") -> None:
-    if size is not None and (size < 1 or ranks % size):
-        fits = max(n for n in range(1, max(size, 2)) if ranks % n == 0)
+def check_group_size(size: int | None, replicas: int, key: str = "sync_bn_group_size") -> None:
+    if size is not None and (size < 1 or replicas % size):
+        fits = max(n for n in range(1, max(size, 2)) if replicas % n == 0)
         raise ShoalError(
-            f"{key}={size} does not divide the {plural(ranks, 'rank')} of this job.\n"
+            f"{key}={size} does not divide the {plural(replicas, 'replica')} of this job.\n"
             f"Try {key}={fits}, or leave it out for one group of all."
         )
 

@@ -79,8 +79,11 @@ def _user_folder(words: Sequence[str], flags: Sequence[str] = _FOLDER_FLAGS) -> 
     return None
 
 
-def prepare(words: Sequence[str]) -> list[str]:
-    """Flags first, as Hydra needs them; then overrides. `./conf` is added to the search path."""
+def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
+    """Overrides, then flags, as Hydra needs them. `./conf` is added to the search path.
+
+    Given a `scratch` folder, Hydra writes there instead of in `run_dir`.
+    """
     sweeping = "-m" in words or "--multirun" in words
     flags: list[str] = []
     overrides: list[str] = []
@@ -106,6 +109,9 @@ def prepare(words: Sequence[str]) -> list[str]:
     if (primary := _user_folder(flags, ("--config-path", "-cp"))) is not None:
         flags += ["--config-path", str(primary)]  # Hydra would look for it beside Shoal's code
         overrides = [*_OWN_HYDRA_SETTINGS, *overrides]
+    if scratch is not None:
+        elsewhere = [f"hydra.{mode}.dir={_quote(scratch)}" for mode in ("run", "sweep")]
+        return [*overrides, *elsewhere, *flags]
     for folder in (word.removeprefix("run_dir=") for word in words if word.startswith("run_dir=")):
         if sweeping and list(Path(folder).glob("*/config.yaml")):
             raise ShoalError(f"{folder} already holds runs.\nTry another run_dir.")

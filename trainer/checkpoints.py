@@ -14,15 +14,20 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from shoal.strategies.base import ChunkedStrategy
+from shoal.strategies.distributed import DistributedStrategy
 from shoal.strategies.errors import ShoalError
+from shoal.trainer.cluster.files import send_files
 
 FORMAT_VERSION = 1
 _PREFIX = "layers."
 
 
 class SaveAtEnd(Callback):
-    def __init__(self, run_dir: Path) -> None:
-        self._folder = run_dir / "checkpoints"
+    """`folder` is the run's, or this rank's stand-in for it."""
+
+    def __init__(self, run_dir: Path, folder: Path) -> None:
+        self._folder = folder / "checkpoints"
+        self._is_remote = folder != run_dir
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         assert isinstance(trainer.strategy, ChunkedStrategy)
@@ -34,6 +39,9 @@ class SaveAtEnd(Callback):
         partial = self._folder / "partial"  # renamed when whole
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)  # replicas' buffers differ
         dcp.save(weights, checkpoint_id=partial / "model", planner=planner)
+        if isinstance(trainer.strategy, DistributedStrategy):
+            own = partial.glob(f"model/__{trainer.global_rank}_*") if self._is_remote else ()
+            send_files(list(own), partial / "model", trainer.strategy)
         if trainer.is_global_zero:
             facts = {"format_version": FORMAT_VERSION, "step": trainer.global_step}
             (partial / "checkpoint.json").write_text(json.dumps(facts) + "\n")

@@ -4,7 +4,10 @@ import math
 import os
 import signal
 import sys
+import time
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import hydra
@@ -15,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 import shoal
 from shoal.strategies.errors import ShoalError, closest
 from shoal.trainer import arguments
+from shoal.trainer.cluster.seat import find_seat
 from shoal.trainer.job import run
 
 _COMMANDS = {"train": "train a model; `shoal train --help` lists the options"}
@@ -26,13 +30,13 @@ def _run_job(config: DictConfig) -> float | None:
     job = HydraConfig.get()
     in_sweep = job.mode == RunMode.MULTIRUN
     overrides: Any = OmegaConf.to_container(job.overrides.task)
-    if in_sweep:
+    if in_sweep and not _follows():
         print(f"\nJob {job.job.num}: {' '.join(overrides)}", flush=True)
     config.run_dir = job.runtime.output_dir
     try:
         summary = run(config, overrides, arguments.shadowed_files(job))
     except ShoalError as error:
-        print(error, file=sys.stderr, flush=True)
+        _complain(str(error))
         return None
     finally:
         if not in_sweep:
@@ -47,6 +51,26 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
+def _follows() -> bool:
+    return (seat := find_seat()) is not None and seat.index > 0
+
+
+def _hydras_folder() -> AbstractContextManager[str | None]:
+    """Only the launcher that leads makes a run folder. The others' Hydra gets a scratch one."""
+    return TemporaryDirectory(prefix="shoal-") if _follows() else nullcontext()
+
+
+def _complain(message: str) -> None:
+    """In full once on each machine, and in a line from each further launcher there."""
+    rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID")
+    if rank is None or os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+        print(message, file=sys.stderr, flush=True)
+    else:
+        sys.stderr.write(f"Rank {rank} stops too: {message.splitlines()[0]}\n")
+        with suppress(KeyboardInterrupt):
+            time.sleep(1)  # once one has gone, torchrun ends the others, spoken or not
+
+
 def train() -> None:
     losses = []
 
@@ -58,16 +82,19 @@ def train() -> None:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # for the user's own models, tasks and data
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors arrive here, instead of on screen
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
-        sys.argv[1:] = arguments.prepare(sys.argv[1:])
-        objective()
+        with _hydras_folder() as scratch:
+            sys.argv[1:] = arguments.prepare(sys.argv[1:], scratch)
+            objective()
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except Exception as error:
         if (message := arguments.explain(error, sys.argv[1:])) is None:
             raise
-        sys.exit(message)
+        _complain(message)
+        sys.exit(1)
     if None in losses:
         sys.exit(1)
 

@@ -45,6 +45,8 @@ def _heading(plan: Plan) -> str:
     where = plural(placement.ranks, "GPU")
     if placement.accelerator == "cpu":
         where = f"{plural(placement.ranks, 'CPU rank')} of {plural(placement.threads, 'thread')}"
+    if placement.machines > 1:
+        where += f" in {placement.machines} machines"
     if layout and layout.replicas > 1:
         where += f", as {layout.replicas} pipelines"
     name = config.model["_target_"].rpartition(".")[2]

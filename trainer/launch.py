@@ -13,8 +13,9 @@ import pkgutil
 import signal
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -25,6 +26,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.trainer.events import Event, Send
 from shoal.trainer.tracebacks import describe
 
+_WATCH_S = 0.25
 _GRACE_S = 0.5  # for a dead rank to be noticed, once a peer has reported losing it
 # glibc caches the scraps that are left beside an aligned block. The block, once freed, is then just
 # too small for the next tensor of its size, and the heap grows by a third. Read at start-up only.
@@ -132,7 +134,9 @@ def _death(rank: int, code: int | None) -> WorkerFailed:
     return WorkerFailed(rank, f"It was killed by {name}.{hint}")
 
 
-def _supervise(processes: list[Any], channels: list[Any], on_event: Send) -> list[Any]:
+def _supervise(
+    processes: list[Any], channels: list[Any], on_event: Send, watch: Callable[[], None]
+) -> list[Any]:
     results: dict[int, Any] = {}
     sentinels = [process.sentinel for process in processes]
 
@@ -142,8 +146,12 @@ def _supervise(processes: list[Any], channels: list[Any], on_event: Send) -> lis
             processes[rank].join()
             raise _death(rank, processes[rank].exitcode)
 
+    watched = time.monotonic()
     while len(results) < len(processes):
-        ready = wait([*channels, *sentinels])
+        ready = wait([*channels, *sentinels], _WATCH_S)
+        if time.monotonic() - watched >= _WATCH_S:
+            watch()
+            watched = time.monotonic()
         for rank, channel in enumerate(channels):
             if channel not in ready:
                 continue
@@ -164,11 +172,16 @@ def _supervise(processes: list[Any], channels: list[Any], on_event: Send) -> lis
 
 
 def launch(
-    function: str, jobs: Sequence[Sequence[Any]], on_event: Send, spawn: bool = False
+    function: str,
+    jobs: Sequence[Sequence[Any]],
+    on_event: Send,
+    spawn: bool = False,
+    watch: Callable[[], None] = lambda: None,
 ) -> list[Any]:
     """The results of `function(*job, send)`, each from a process of its own.
 
     `function` is a name, as in "module:function", so that only the workers import it.
+    `watch` is called several times a second, and ends them by raising.
     However this ends, no worker is left, nor any process that a worker started.
     """
     context = process_context(spawn)
@@ -182,7 +195,7 @@ def launch(
             process.start()
             processes.append(process)
             theirs.close()
-        return _supervise(processes, channels, on_event)
+        return _supervise(processes, channels, on_event, watch)
     finally:
         for process in processes:
             if process.is_alive():

@@ -47,28 +47,60 @@ def _gpus(wanted: Any) -> list[int]:
     return devices
 
 
-def place(config: Config) -> Placement:
+def _on_cuda(config: Config) -> bool:
     accelerator = config.trainer.accelerator
-    on_cuda = accelerator in ("cuda", "gpu") or (
-        accelerator == "auto" and torch.cuda.device_count()
-    )
+    return accelerator != "cpu" and (accelerator != "auto" or torch.cuda.device_count() > 0)
+
+
+def _wanted(config: Config, on_cuda: bool) -> Any:
     wanted = None if config.trainer.devices in ("auto", -1) else config.trainer.devices
-    if config.strategy.name == "single":
-        wanted = wanted[:1] if isinstance(wanted, list) else 1
-    if on_cuda:
-        devices = _gpus(wanted)
-    elif isinstance(wanted, list):
+    if isinstance(wanted, list) and not on_cuda:
         raise ShoalError(
             f"trainer.devices={as_text(wanted)} lists GPUs, but this job runs on the CPU.\n"
             f"Try trainer.devices={len(wanted)}."
         )
-    else:
-        assert not isinstance(wanted, str)
-        stages = config.strategy.stages if config.strategy.name == "pipe" else None
-        devices = list(range(wanted or stages or _DEFAULT_CPU_RANKS))
+    return wanted
+
+
+def _threads(ranks: int) -> int:
     fixed = os.environ.get("OMP_NUM_THREADS", "")
-    threads = int(fixed) if fixed.isdigit() else usable_cores() // len(devices)
-    return Placement("cuda" if on_cuda else "cpu", devices, max(1, threads))
+    return max(1, int(fixed) if fixed.isdigit() else usable_cores() // ranks)
+
+
+def place(config: Config, cpu_ranks: int | None = None, launchers: int = 1) -> Placement:
+    """For a launcher that starts `trainer.devices` ranks. `launchers` share the machine's cores."""
+    wanted = _wanted(config, on_cuda := _on_cuda(config))
+    if config.strategy.name == "single":
+        wanted = wanted[:1] if isinstance(wanted, list) else 1
+    if on_cuda:
+        devices = _gpus(wanted)
+    else:
+        stages = config.strategy.stages if config.strategy.name == "pipe" else None
+        devices = list(range(wanted or cpu_ranks or stages or _DEFAULT_CPU_RANKS))
+    threads = _threads(len(devices) * launchers)
+    return Placement("cuda" if on_cuda else "cpu", devices, threads, len(devices), len(devices))
+
+
+def place_one(config: Config, index: int, started: int, launchers: int, starter: str) -> Placement:
+    """For a launcher with one rank: number `index` of the `started` on its machine."""
+    wanted = _wanted(config, on_cuda := _on_cuda(config))
+    count = len(wanted) if isinstance(wanted, list) else wanted
+    if count not in (None, started) and config.strategy.name != "single":
+        raise ShoalError(
+            f"trainer.devices={as_text(wanted)}, but {starter} has started "
+            f"{plural(started, 'rank')} on this machine.\nTry trainer.devices=auto."
+        )
+    # SLURM can give each task a GPU, or cores, that no other task sees.
+    device = index
+    if on_cuda and starter == "srun" and torch.cuda.device_count() == 1:
+        device = 0
+    elif on_cuda:
+        device = _gpus(wanted if count == started else started)[index]
+    has_own_cores = starter == "srun" and "SLURM_CPUS_PER_TASK" in os.environ
+    threads = _threads(1 if has_own_cores else launchers)
+    if has_own_cores:
+        threads = min(threads, int(os.environ["SLURM_CPUS_PER_TASK"]))
+    return Placement("cuda" if on_cuda else "cpu", [device], threads, 1, started, 0, index)
 
 
 def cpu_name() -> str:
@@ -84,6 +116,7 @@ def hardware(placement: Placement) -> dict[str, Any]:
     return {
         "accelerator": placement.accelerator,
         "ranks": placement.ranks,
+        "machines": placement.machines,
         "threads_per_rank": placement.threads,
         "cpu": cpu_name(),
         "cores": usable_cores(),

@@ -11,13 +11,25 @@ DEFAULT_STEPS = 150
 
 @dataclass(frozen=True)
 class Placement:
-    accelerator: str  # cpu or cuda
-    devices: list[int]  # one for each rank
-    threads: int  # for each rank
+    """The ranks that one launcher starts, and their place among all of the job's."""
 
-    @property
-    def ranks(self) -> int:
-        return len(self.devices)
+    accelerator: str  # cpu or cuda
+    devices: list[int]  # one for each of them
+    threads: int  # for each of them
+    ranks: int  # in the whole job
+    local_ranks: int  # on this machine
+    first_rank: int = 0
+    first_local_rank: int = 0
+    machines: int = 1
+
+
+@dataclass(frozen=True)
+class Post:
+    """How a launcher's ranks reach the others, and where they write."""
+
+    store: Any  # a file's path; or a host, a port and a prefix
+    folder: str  # the run's, or a stand-in on a machine that cannot see that
+    interface: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,3 +43,4 @@ class Plan:
     classes: list[str] | None
     versions: dict[str, str]
     hardware: dict[str, Any]
+    data_fingerprint: str | None  # where there are other launchers to compare it with

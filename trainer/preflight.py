@@ -9,9 +9,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer import builders, components, duration, machine, noise, parallelism, tasks
+from shoal.trainer.data.fingerprint import describe
 from shoal.trainer.data.sources import Data, open_data
 from shoal.trainer.events import Notice, Send
-from shoal.trainer.plan import Plan
+from shoal.trainer.plan import Placement, Plan
 from shoal.trainer.schema import Config, DataConfig, as_text
 
 _LOADER_KEYS = [key for key in DataConfig.model_fields if key != "val"]
@@ -110,12 +111,14 @@ def _idle_optimization(config: Config, steps: int | None) -> Iterator[str]:
         yield f"scheduler.warmup_steps={warmup} outlasts the run, so optimizer.lr is never reached."
 
 
-def preflight(config: Config, overridden: Collection[str], send: Send) -> Plan:
-    """`overridden` holds the keys that were set on the command line."""
+def preflight(
+    config: Config, overridden: Collection[str], given: Placement | None, send: Send
+) -> Plan:
+    """`overridden` are the keys set on the command line. A job of several launchers is `given`."""
     noise.forward_warnings(send, keep_others=False)
+    placement = given or machine.place(config)
     notices = list(parallelism.idle_settings(config))
     check = partial(components.check, overridden=overridden, notices=notices)
-    placement = machine.place(config)
     duration.fill_limits(config.trainer)
 
     # What is quick to check goes first, since preparing the data can take hours.
@@ -133,12 +136,16 @@ def preflight(config: Config, overridden: Collection[str], send: Send) -> Plan:
     model = builders.build_model(config)
     batch_size = getattr(data.train, "batch_size", None)
     layout = parallelism.plan_split(config, placement, model, batch_size)
+    notices += parallelism.idle_herring(config, placement, layout)
     duration.check_limits(config.trainer, data.train, data.val)
     _check_monitors(
         callbacks, validates=data.val is not None and config.trainer.limit_val_batches != 0
     )
     steps = duration.total_steps(config.trainer, data.train)
     _check_optimization(config, model, task, steps)
+
+    with components.blaming("data", config.data.node):
+        words = f"{describe(data.train)}, and {describe(data.val)} held out" if given else None
 
     for text in (*notices, *_idle_optimization(config, steps)):
         send(Notice(text))
@@ -152,4 +159,5 @@ def preflight(config: Config, overridden: Collection[str], send: Send) -> Plan:
         data.classes,
         machine.versions(),
         machine.hardware(placement),
+        words,
     )

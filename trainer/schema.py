@@ -1,13 +1,12 @@
 """The type of every config key that Shoal itself reads, and the wording for a wrong one."""
 
-import os
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from shoal.strategies.errors import ShoalError, closest, not_a_choice
-from shoal.strategies.options import CheckpointMode, check_chunks, check_precision
+from shoal.strategies.options import CheckpointMode, Reduce, Servers, check_chunks, check_precision
 from shoal.strategies.pipeline.layout import Schedule, check_settings
 
 Node = dict[str, Any]  # a `_target_` and its arguments, which `components` checks
@@ -19,6 +18,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Limit = Annotated[int, Field(ge=-1)]  # Lightning reads -1 as no limit
 
 _PRECISION_NAMES = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed"}
+_DTYPE_NAMES = {"bf16": "bfloat16", "fp32": "float32"}
 _NOT_PASSED_ON = {
     "strategy": "strategy=ddp",
     "sync_batchnorm": "strategy=ddp_syncbn",
@@ -48,12 +48,16 @@ class _Section(BaseModel):
 
 
 class StrategyConfig(_Section):
-    name: Literal["single", "pipe", "ddp", "ddp_syncbn"]
+    name: Literal["single", "pipe", "ddp", "ddp_syncbn", "ddp_herring"]
     stages: Count | None = None
     balance: Literal["auto"] | list[Count] = "auto"
     fixed_shapes: bool = True
     sync_bn: bool = False
     sync_bn_group_size: Count | None = None
+    reduce: Reduce = "allreduce"
+    servers: Servers = "per_device"
+    ranks_per_machine: Count | Annotated[list[Count], Field(min_length=1)] | None = None
+    wire_dtype: Literal["bfloat16", "float32"] | None = None
     timeout_s: Annotated[float, Field(gt=0)] = 1800
 
 
@@ -194,16 +198,13 @@ def parse(values: dict[str, Any]) -> Config:
         precision = str(trainer["precision"])
         trainer["precision"] = _PRECISION_NAMES.get(precision, precision)
     if isinstance(strategy, dict):
+        if str(strategy.get("wire_dtype")) in _DTYPE_NAMES:
+            strategy["wire_dtype"] = _DTYPE_NAMES[strategy["wire_dtype"]]
         balance, stages = strategy.get("balance", "auto"), strategy.get("stages")
         check_settings(get_args(Schedule)[0], balance, stages, "strategy.")
     try:
         config = Config.model_validate(values)
     except ValidationError as failure:
         raise _explain(failure, values) from None
-    if config.trainer.num_nodes > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise ShoalError(
-            "Shoal starts its own ranks, on one machine.\n"
-            "Run it without torchrun and trainer.num_nodes, and set trainer.devices."
-        )
     check_chunks(config.chunks, config.data.batch_size, key="data.batch_size")
     return config

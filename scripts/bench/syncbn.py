@@ -6,6 +6,7 @@ format, and take turns step by step, so that a drifting machine slows all of the
 
 import contextlib
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -105,11 +106,12 @@ def time_schemes(setting: Setting, rank: int, store: str, send: Any) -> tuple[An
     device = torch.device("cuda", rank) if setting.cuda else torch.device("cpu")
     torch.cuda.set_device(device) if setting.cuda else keep_freed_memory()
     torch.set_num_threads(setting.threads)
+    warnings.filterwarnings("ignore", "Grad strides do not match")  # of dimensions of size 1
     backend = "nccl" if setting.cuda else "gloo"
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=setting.ranks)
 
     def wrap(model: nn.Module) -> nn.Module:
-        options = {"broadcast_buffers": False, "gradient_as_bucket_view": True}
+        options = {"forward_sync_buffers": False, "gradient_as_bucket_view": True}
         return DistributedDataParallel(model.to(device), **options)
 
     model, group = wrap(MODELS[setting.model]()), own_group(None)

@@ -4,7 +4,7 @@ The runtime turns an order of work into sends and receives that cannot deadlock,
 It has no public name yet. This file is the only one that uses it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -51,6 +51,7 @@ class Engine:
         checkpoint: CheckpointMode,
         precision: Context,
         fixed_shapes: bool,
+        entering: Callable[[Chunk], None],
     ) -> None:
         self._model = model
         self._layout = layout
@@ -62,7 +63,8 @@ class Engine:
         for index, own in enumerate(layer_ranges(balance)):
             if layout.rank_of(index) == grid.position:
                 part = layers[own.start : own.stop]
-                chain = Chain(part, own.start, grid.device, precision, self._weight_grads.queuing)
+                replaying = self._weight_grads.queuing
+                chain = Chain(part, own.start, grid.device, precision, replaying, entering)
                 self._stages.append(
                     Stage(
                         index, chain, names[own[-1]], layout, grid, self._weight_grads, fixed_shapes

@@ -26,6 +26,8 @@ class Grid:
         self.host = host  # all the ranks, over gloo
         pipelines = [self._group(range(r * ranks, (r + 1) * ranks)) for r in range(self.replicas)]
         self.pipeline = pipelines[self.replica]
+        if self.replicas > 1:  # the ranks that hold the same stages as this one
+            self.peers = [self.across_replicas([p]) for p in range(ranks)][self.position]
         # NCCL connects on first use, which has to involve the whole group.
         dist.all_reduce(torch.zeros(1, device=device), group=self.pipeline)
 
@@ -44,6 +46,16 @@ class Grid:
         return self._group(
             sorted(r * self.ranks + p for r in range(self.replicas) for p in positions)
         )
+
+    def norm_group(self, replicas: int | None) -> Any:
+        """A new group: the ranks at this position in so many neighbouring pipelines."""
+        span = (replicas or self.replicas) * self.ranks
+        groups = [
+            list(range(start + position, start + span, self.ranks))
+            for start in range(0, dist.get_world_size(), span)
+            for position in range(self.ranks)
+        ]
+        return dist.new_subgroups_by_enumeration(groups, timeout=self._timeout)[0]
 
     def global_rank(self, position: int) -> int:
         return self.replica * self.ranks + position

@@ -1,4 +1,4 @@
-"""Which ranks hold each part of a module, and keeping the copies of a shared part alike.
+"""Which ranks hold each part of a module.
 
 A rank keeps the module's whole structure, so that names, `configure_optimizers` and the numbering
 of an optimizer's state are those of the unsplit model. Other ranks' tensors are merely empty.
@@ -10,14 +10,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from shoal.strategies.deferred import like, materialize, replace_contents
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.pipeline.grid import Grid
-
-_BUCKET_BYTES = 32 << 20
 
 
 class _Elsewhere:
@@ -103,13 +100,12 @@ class Ownership:
         self.primary = {
             p for p, where in parameters.items() if where[0] == grid.position and grid.replica == 0
         }
-        self._shared: list[tuple[Any, int, list[nn.Parameter]]] = []  # group, first rank, copies
-        for places in sorted(set(parameters.values())):
-            if len(places) * grid.replicas > 1:
-                group = grid.across_replicas(places)
-                if grid.position in places:
-                    copies = [p for p, other in parameters.items() if other == places]
-                    self._shared.append((group, places[0], copies))
+        # By the positions that hold them, the parameters of which the job has several copies.
+        self.shared = {
+            places: [p for p, other in parameters.items() if other == places]
+            for places in sorted(set(parameters.values()))
+            if len(places) * grid.replicas > 1
+        }
 
     def holds_key(self, key: str) -> bool:
         """Whether this rank holds the entry of the module's state dict with that key."""
@@ -129,17 +125,11 @@ class Ownership:
             for guard in self._guards:
                 guard.armed = True
 
-    @torch.no_grad()
-    def align_copies(self) -> None:
-        """Ranks that built the model from different seeds must still start from one model."""
-        for group, first, copies in self._shared:
-            for parameter in copies:
-                values = parameter.detach().contiguous()
-                dist.broadcast(values, first, group)
-                parameter.copy_(values)
+    def buffers(self) -> list[Tensor]:
+        held = (part for part, where in self._holders.items() if self._grid.position in where)
+        return [buffer for part in held for buffer in part.buffers(recurse=False)]
 
-    @torch.no_grad()
-    def sum_gradients(self) -> None:
+    def refuse_strays(self) -> None:
         for stray in self._emptied:
             if stray.grad is not None:
                 name = next(n for n, p in self._module.named_parameters() if p is stray)
@@ -148,41 +138,3 @@ class Ownership:
                     "To share a weight, assign it to both modules (b.weight = a.weight). To "
                     "penalise weights, use the optimizer's weight decay."
                 )
-        for group, _, copies in self._shared:
-            trainable = [p for p in copies if p.requires_grad]
-            if not trainable:
-                continue
-            # A parameter that no rank used keeps no gradient, as it would in one process.
-            used = torch.tensor([p.grad is not None for p in trainable], dtype=torch.int32)
-            used = used.to(self._grid.device)
-            dist.all_reduce(used, group=group)
-            grads = []
-            for p, users in zip(trainable, used.tolist(), strict=True):
-                if users:
-                    p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
-                    grads.append(p.grad)
-            for bucket in _buckets(grads):
-                _all_reduce(bucket, group)
-
-
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if bucket and (size + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
-
-
-def _all_reduce(bucket: list[Tensor], group: Any) -> None:
-    if len(bucket) == 1 and bucket[0].is_contiguous():
-        dist.all_reduce(bucket[0], group=group)
-        return
-    flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-    dist.all_reduce(flat, group=group)
-    for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
-        tensor.copy_(part.view(tensor.shape))

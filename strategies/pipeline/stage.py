@@ -84,7 +84,11 @@ class Stage(PipelineStage):
             value = flight.input_spec.build(flight.inputs)
         objective = self.objective if self.is_last else None
         output = self._chain(value, flight.chunk, objective, flight.recompute)
-        flight.output = self.objective.record(output) if self.is_last else output
+        if self.is_last and flight.chunk.samples:
+            output = self.objective.record(output)
+        elif self.is_last:  # a stand-in, which must go backward too but add nothing
+            output = 0 * torch.as_tensor(output["loss"].total).reshape(())
+        flight.output = output
         if not self.objective.training:
             flight.inputs = []
         return flight.output

@@ -19,11 +19,14 @@ from shoal.strategies.batches import Chunk
 from shoal.strategies.chain import copy_buffers, is_sequential, scratch_buffers
 from shoal.strategies.contract import layers_of
 from shoal.strategies.deferred import materialize
-from shoal.strategies.distributed import DistributedStrategy, check_same_batches
+from shoal.strategies.distributed import DistributedStrategy, broadcast_all, check_same_batches
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.strategies.options import CheckpointMode
+from shoal.strategies.herring.hook import Herring, as_herring
+from shoal.strategies.norms import norms_in
+from shoal.strategies.options import CheckpointMode, Reduce
 from shoal.strategies.pipeline import peek
 from shoal.strategies.pipeline.balance import Cost, best_balance, layer_ranges, stage_costs
+from shoal.strategies.pipeline.copies import Copies
 from shoal.strategies.pipeline.costs import measure
 from shoal.strategies.pipeline.engine import Engine
 from shoal.strategies.pipeline.grid import Grid
@@ -58,6 +61,9 @@ class PipelineStrategy(DistributedStrategy):
         schedule: The order of the work.
         balance: Layers in each stage, in model order; or "auto", to go by measured cost.
         stages: Ranks in one pipeline. Further ranks form replicas, which share each batch.
+        reduce: How replicas sum their gradients: "allreduce", "herring", or a `Herring`.
+        sync_bn: Whether BatchNorm layers take a chunk's statistics over the replicas.
+        sync_bn_group_size: Over how many neighbouring replicas. By default, all.
         fixed_shapes: Whether a chunk's shape decides the shapes at every cut. If not, each chunk
             is described before it is sent, which is a little slower.
         logger: Whether `train_loss`, `val_loss` and the metrics go to the Trainer's loggers.
@@ -77,12 +83,16 @@ class PipelineStrategy(DistributedStrategy):
         balance: Balance = "auto",
         stages: int | None = None,
         *,
+        reduce: Reduce | Herring = "allreduce",
+        sync_bn: bool = False,
+        sync_bn_group_size: int | None = None,
         fixed_shapes: bool = True,
         logger: bool = True,
         **kwargs: Any,
     ) -> None:
         check_settings(schedule, balance, stages)
-        super().__init__(chunks, checkpoint, logger, **kwargs)
+        super().__init__(chunks, checkpoint, logger, sync_bn, sync_bn_group_size, **kwargs)
+        self._herring = as_herring(reduce)
         unused = [*self._ddp_kwargs, *(name for name in kwargs if name.startswith("ddp_"))]
         if self._start_method != "popen":  # the others copy rank 0's weights back as the model's
             unused.append("start_method")
@@ -100,10 +110,6 @@ class PipelineStrategy(DistributedStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         self._align_loaders(trainer)
-        if self._layer_sync is not None:
-            raise ShoalError(
-                "A pipeline does not synchronise BatchNorm.\nTry sync_batchnorm=False."
-            )
         is_new = self._split_module is not self.module
         if is_new:
             self._split(trainer, sequence_of(layers_of(self.module)))
@@ -116,7 +122,7 @@ class PipelineStrategy(DistributedStrategy):
             self.model_to_device()
             self.setup_precision_plugin()
         if is_new:
-            self._ownership.align_copies()
+            self._copies.align()
         if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
             raise ShoalError("LBFGS needs all the parameters in one process.\nTry Adam or SGD.")
 
@@ -135,7 +141,8 @@ class PipelineStrategy(DistributedStrategy):
                 batch_size=getattr(loader, "batch_size", None) if fitting else None,
             )
             self.chunks = layout.chunks
-            self._grid = Grid(layout.ranks, self.root_device, self._host, self._timeout)
+            self._check_norms(layout.replicas)
+            self._grid = Grid(layout.ranks, self.root_device, self.host_group, self._timeout)
             costs = self._measure(model, loader) if self._measures and layout.stages > 1 else None
         if self._measures:
             sizes = [Cost(1 + sum(p.numel() for p in layer.parameters()), 0) for layer in model]
@@ -155,6 +162,9 @@ class PipelineStrategy(DistributedStrategy):
         ]
         positions = [layout.rank_of(stage) for stage, own in enumerate(ranges) for _ in own]
         self._ownership = Ownership(self.module, model, positions, self._grid)
+        self._copies = Copies(self._ownership.shared, self._grid, self._herring)
+        if self.sync_bn and layout.replicas > 1 and norms_in(self.module):
+            self._synchronise_norms(self._grid.norm_group(self.sync_bn_group_size))
         self._engine = Engine(
             model,
             layout,
@@ -163,6 +173,7 @@ class PipelineStrategy(DistributedStrategy):
             self.checkpoint,
             self.precision_plugin.forward_context,
             self._fixed_shapes,
+            self._enter_chunk,
         )
         self._split_module = self.module
 
@@ -204,16 +215,28 @@ class PipelineStrategy(DistributedStrategy):
 
     def _check_batch(self, batch: Any) -> None:
         """At once, since stages that disagree on the shapes could wait for each other."""
-        check_same_batches(*self._gather_numbers(batches.fingerprint(batch)))
+        own = batches.fingerprint(batch)
+        contents, indices = self._gather_numbers(own, self._share.checksum if self._share else own)
+        check_same_batches(indices)
+        for first in range(0, self.world_size, self._grid.ranks):
+            check_same_batches(contents[first : first + self._grid.ranks], first)
 
-    def _own_rows(self, samples: int) -> range:
-        return batches.even_ranges(range(samples), self._grid.replicas)[self._grid.replica]
+    def _replica(self) -> tuple[int, int]:
+        return self._grid.replica, self._grid.replicas
+
+    def _align_buffers(self) -> None:
+        if self._grid.replicas > 1:
+            broadcast_all(self._ownership.buffers(), self._grid.position, self._grid.peers)
 
     def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
-        self._engine.run(chunks, objective)
+        if self.sync_kernel is None or not objective.training:
+            chunks = [chunk for chunk in chunks if chunk.samples]
+        if chunks:
+            self._engine.run(chunks, objective)
 
     def _combine_gradients(self) -> int:
-        self._ownership.sum_gradients()
+        self._ownership.refuse_strays()
+        self._copies.sum_gradients()
         return 1
 
     def _squared_grad_norm(self) -> Tensor:

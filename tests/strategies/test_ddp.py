@@ -1,6 +1,7 @@
 """Data parallelism against one process, tensor by tensor, in float64."""
 
 import functools
+import itertools
 from collections import Counter
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ import replicas
 import torch
 from cases import FEATURES, MODES, assert_same_weights, train, train_all
 from ranks import run_on
+
+from shoal.strategies import Herring
 
 WORLDS = (2, 3, 4)
 
@@ -46,6 +49,17 @@ def test_matches_one_process(world, feature):
     assert_matches(trained(world)[feature], feature)
 
 
+def test_matches_one_process_under_herring():
+    names = ("everything", "tuples", "accumulation", "frozen_start")
+    ways = itertools.product(("per_machine", "per_device"), (2, (1, 3)))
+    cases = [
+        FEATURES[name].under(ddp=True, chunks=2, reduce=Herring(None, *way), bucket_cap_mb=0.002)
+        for name, way in zip(names, ways, strict=True)
+    ]
+    for name, *ranks in zip(names, *run_on(4, train_all, cases), strict=True):
+        assert_matches(ranks, name)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("feature", FEATURES)
 def test_matches_one_process_on_nccl(feature):
@@ -57,7 +71,7 @@ def ranks():
     return run_on(3, replicas.everything)
 
 
-@pytest.mark.parametrize("job", ["augmented", "in_workers", "piped"])
+@pytest.mark.parametrize("job", ["augmented", "in_workers", "piped", "replicated"])
 def test_shuffling_and_augmentation_are_those_of_one_process(ranks, job):
     expected = replicas.augmented({})
     assert_same_weights([rank[job]["weights"] for rank in ranks], expected["weights"])
@@ -82,6 +96,10 @@ def test_accumulation_communicates_once_per_optimizer_step(ranks):
     idle = {"broadcast": 1}  # Lightning's own check for SIGTERM
     step = idle | {"all_reduce": 1, "all_to_all_single": 1}
     assert ranks[0]["messages"] == [idle, idle, step, idle, step]
+
+
+def test_training_reduces_through_herring_once_per_step(ranks):
+    assert [rank["herring"] for rank in ranks] == [{"ddp": 3, "replicas": 3}] * 3
 
 
 def test_a_distributed_sampler_is_refused(ranks):

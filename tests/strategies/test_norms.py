@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import MODES, assert_same_weights
+from cases import MODES, SCHEDULES, assert_same_weights
 from normed import Classifier, Job, efficientnet, images, small, train, train_all
 from ranks import run_on
 
+from shoal.strategies import Herring
 from shoal.strategies.deferred import materialize
 
 B0 = Job(efficientnet, size=33, samples=16)
@@ -25,6 +26,11 @@ def jobs(world):
         for schedule in ("gpipe", "zero_bubble", "zbv"):
             pipe = {"chunks": 3, "checkpoint": mode, "schedule": schedule}
             named[f"{schedule} {mode}"] = Job(strategy=pipe)
+    named["herring"] = Job(strategy=SYNCED | {"chunks": 2, "reduce": Herring(ranks_per_machine=1)})
+    replicas = {"stages": 2 if world == 4 else 1, "chunks": 2, "sync_bn": True}
+    for i, schedule in enumerate(SCHEDULES):
+        way = {"schedule": schedule, "checkpoint": MODES[(i + world) % 3]}
+        named[f"replicas {schedule}"] = Job(strategy=replicas | way)
     pipe = {
         "chunks": 2,
         "checkpoint": MODES[world % 3],
@@ -37,6 +43,7 @@ def jobs(world):
 def trained(world):
     named = jobs(world) | {"local": Job(strategy={"ddp": True})}
     named["groups of one"] = Job(strategy=SYNCED | {"sync_bn_group_size": 1})
+    named["local replicas"] = Job(strategy={"stages": 2 if world == 4 else 1, "chunks": 1})
     by_rank = run_on(world, train_all, list(named.values()))
     return dict(zip(named, zip(*by_rank, strict=True), strict=True))
 
@@ -71,6 +78,11 @@ def test_unsynchronised_ranks_differ_from_one_process_but_validate_one_model(wor
     assert_same_run([*ranks, *trained(world)["groups of one"]], ranks[0])
     assert ranks[0]["scores"]["loss"][0] != pytest.approx(single(Job(), 1)["scores"]["loss"][0])
     assert ranks[0]["scores"]["loss"][1] == 7
+
+
+def test_unsynchronised_pipelines_do_as_data_parallel_ranks_do():
+    for world, replicas in ((3, 3), (4, 2)):
+        assert_same_run(trained(world)["local replicas"], trained(replicas)["local"][0])
 
 
 @pytest.mark.parametrize("chunks", [1, 3])

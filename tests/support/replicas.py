@@ -15,6 +15,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
+from shoal.strategies import Herring
+
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_object", "all_to_all_single", "broadcast")
 
 
@@ -109,6 +111,15 @@ def messages_by_batch():
     return messages.by_batch
 
 
+def herring_calls(**strategy):
+    trainer = make_trainer(strategy | {"reduce": "herring"})
+    with mock.patch.object(
+        Herring, "all_reduce", autospec=True, side_effect=Herring.all_reduce
+    ) as spy:
+        trainer.fit(Module(Case()), *loaders(Case()))
+    return spy.call_count
+
+
 def sharded_already():
     data = Augmented(16)
     make_trainer({"ddp": True}).fit(
@@ -122,6 +133,8 @@ def everything():
         "augmented": augmented(ddp),
         "in_workers": augmented(ddp, workers=1),
         "piped": augmented({"chunks": 2}),
+        "replicated": augmented({"chunks": 2, "stages": 1}),
+        "herring": {"ddp": herring_calls(ddp=True), "replicas": herring_calls(stages=1)},
         "branching": branching(ddp),
         "thawed": thawed(ddp),
         "messages": messages_by_batch(),

@@ -48,6 +48,11 @@ class Images(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.paths)
 
+    def fingerprint(self) -> str:
+        """Of the labels and the files' sizes, as decoders can differ in the last bit."""
+        sizes = np.array([os.stat(path).st_size for path in self.paths], np.int64)
+        return hashlib.sha256(sizes.tobytes() + self.labels.tobytes()).hexdigest()
+
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         least_side = math.ceil(self.size / math.sqrt(min(self.min_crop or 1, 0.75)))
         image = pixels.read_image(os.fsdecode(self.paths[index]), self.max_pixels, least_side)

@@ -2,6 +2,7 @@
 
 import codecs
 import warnings
+import zlib
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from shoal.trainer.schema import Count, as_text
 from shoal.trainer.tasks import IGNORED
 
 _MOST_HELD_OUT = 1 << 20  # tokens: enough for a steady figure, and quick beside a large corpus
+
+_BLOCK = 1 << 20  # tokens
 
 Paths = str | list[str]
 
@@ -36,6 +39,13 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
 
     def __len__(self) -> int:
         return len(self.span[: -1 : self.max_len])
+
+    def fingerprint(self) -> int:
+        """Of all the tokens, or of 256 blocks spread over a large corpus."""
+        tokens, checksum = self.tokens.open()[self.span.start : self.span.stop], 0
+        for start in range(0, len(tokens), max(_BLOCK, len(tokens) // 256)):
+            checksum = zlib.crc32(tokens[start : start + _BLOCK].tobytes(), checksum)
+        return checksum
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         if self._mapped is None:

@@ -4,11 +4,15 @@ import functools
 import itertools
 from collections import Counter
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
 from cases import FEATURES, MODES, SCHEDULES, Case, assert_same_weights, train, train_all
 from ranks import run_on
+
+from shoal.strategies import Herring
+from shoal.strategies.options import Servers
 
 WORLDS = (2, 3, 4)
 EVERY_WAY = list(itertools.product(SCHEDULES, MODES))
@@ -111,6 +115,17 @@ def test_layouts_beyond_the_defaults():
     ]
     by_rank = run_on(4, train_all, [case.under(**setting) for setting in settings])
     for ranks in zip(*by_rank, strict=True):
+        assert_same_run(ranks, single(case))
+
+
+def test_two_replicas_of_two_stages_reduced_by_herring():
+    case = replace(FEATURES["everything"], batches=((8, 6), (7, 9), (3, 4), (1, 5)))
+    herrings = [Herring(None, servers, 2, slice_bytes=999) for servers in get_args(Servers)]
+    jobs = [
+        case.under(stages=2, chunks=3, schedule=s, checkpoint=MODES[i % 3], reduce=herrings[i % 2])
+        for i, s in enumerate(SCHEDULES)
+    ]
+    for ranks in zip(*run_on(4, train_all, jobs), strict=True):
         assert_same_run(ranks, single(case))
 
 

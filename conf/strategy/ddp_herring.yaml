@@ -1,0 +1,2 @@
+name: ddp_herring
+reduce: herring

@@ -1,0 +1,132 @@
+"""Times ways of summing the same buckets, on the ranks of a job that torchrun has started."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bench.runs import print_table
+from shoal.strategies import Herring
+from shoal.trainer.cluster.line import interface_towards, is_loopback, knock, loopback_interface
+
+Method = Callable[[Sequence[Tensor]], None]
+
+
+def flat(buckets: Sequence[Tensor]) -> None:
+    for work in [dist.all_reduce(bucket, async_op=True) for bucket in buckets]:
+        work.wait()
+
+
+def hierarchical(machines: list[list[int]]) -> Method:
+    """The backend's ring among the machines' first ranks. The buckets' phases overlap."""
+    inside = dist.new_subgroups_by_enumeration(machines)[0]
+    firsts = dist.new_group([machine[0] for machine in machines])
+    [first] = [machine[0] for machine in machines if dist.get_rank() in machine]
+
+    def reduce(buckets: Sequence[Tensor]) -> None:
+        works = [dist.reduce(bucket, first, group=inside, async_op=True) for bucket in buckets]
+        for index, bucket in enumerate(buckets):
+            works[index].wait()
+            if dist.get_rank() == first:
+                works[index] = dist.all_reduce(bucket, group=firsts, async_op=True)
+        for index, bucket in enumerate(buckets):
+            works[index].wait()
+            works[index] = dist.broadcast(bucket, first, inside, async_op=True)
+        for work in works:
+            work.wait()
+
+    return reduce
+
+
+def with_herring(herring: Herring) -> Method:
+    def reduce(buckets: Sequence[Tensor]) -> None:
+        for future in [herring.all_reduce(each, last=each is buckets[-1]) for each in buckets]:
+            future.wait()
+
+    return reduce
+
+
+def _bytes_sent() -> int:
+    """By this host's kernel. RDMA goes round these counters."""
+    counters = psutil.net_io_counters(pernic=True)
+    return sum(each.bytes_sent for name, each in counters.items() if name != loopback_interface())
+
+
+def _join(cpu: bool) -> torch.device:
+    own = knock((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 60, lambda: None)
+    if not is_loopback(own) and (interface := interface_towards([own])):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if cpu or not torch.cuda.is_available():
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("nccl", device_id=device)
+    return device
+
+
+def measure(arguments: Any) -> None:
+    device = _join(arguments.cpu)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    herrings = {f"Herring, {kind}": Herring(servers=kind) for kind in ("per_machine", "per_device")}
+    herrings["Herring, per_device, bf16"] = Herring(wire_dtype=torch.bfloat16)
+    for herring in herrings.values():
+        herring.connect()
+    machines = herring.machines
+    methods = {f"{dist.get_backend()}'s all-reduce": flat}
+    methods["hierarchical ring"] = hierarchical(machines)
+    methods |= {name: with_herring(herring) for name, herring in herrings.items()}
+    size = max(1, round(arguments.bucket_mib * 2**18))
+    buckets = list(torch.empty(arguments.buckets, size, device=device))
+
+    def settle() -> None:
+        dist.barrier()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def run(method: Method) -> tuple[float, int]:
+        for bucket in buckets:
+            bucket.fill_(rank % 2)
+        settle()
+        sent = _bytes_sent()
+        settle()
+        start = time.perf_counter()
+        method(buckets)
+        settle()
+        seconds, sent = time.perf_counter() - start, _bytes_sent() - sent
+        assert all((bucket == ranks // 2).all() for bucket in buckets)
+        return seconds, sent
+
+    results: dict[str, list[tuple[float, int]]] = {name: [] for name in methods}
+    for number in range(-1, arguments.rounds):
+        for name in list(methods)[:: -1 if number % 2 else 1]:
+            result = run(methods[name])
+            results[name] += [result] if number >= 0 else []
+    everyones: list[Any] = [None] * ranks
+    dist.all_gather_object(everyones, results)
+    if rank == 0:
+        _report(everyones, machines, f"{arguments.buckets} x {arguments.bucket_mib:g} MiB")
+    dist.destroy_process_group()
+
+
+def _report(everyones: list[Any], machines: list[list[int]], load: str) -> None:
+    rows, baseline = [], next(iter(everyones[0].values()))
+    for name, rounds in everyones[0].items():
+        speeds = [base[0] / own[0] for base, own in zip(baseline, rounds, strict=True)]
+        sent = (statistics.median(n for _, n in everyones[first][name]) for first, *_ in machines)
+        rows.append(
+            [
+                name,
+                f"{1000 * statistics.median(seconds for seconds, _ in rounds):,.1f}",
+                f"{statistics.median(speeds):.2f}",
+                ", ".join(f"{count / 2**20:.1f}" for count in sent),
+            ]
+        )
+    shape = " + ".join(str(len(machine)) for machine in machines)
+    print(f"{shape} ranks, {load} of float32; torch {torch.__version__}\n")
+    print_table(["method", "ms", "speed", "MiB sent by each host"], rows)

@@ -1,0 +1,165 @@
+"""Herring (Thangakrishnan et al., SC20) as an all-reduce, and as DDP's communication hook.
+
+A flat ring sends nearly twice the gradients out of every machine, however few machines there are.
+Herring first adds up inside each machine, so with n of them it sends 2(n-1)/n times, in two hops.
+
+DDP reads the hook's annotations, so they must not be turned into strings here.
+"""
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, get_args
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from shoal.strategies.batches import even_ranges
+from shoal.strategies.errors import ShoalError, not_a_choice
+from shoal.strategies.herring import machines
+from shoal.strategies.herring.drivers import Lanes, Lockstep, Slice
+from shoal.strategies.herring.machines import RanksPerMachine
+from shoal.strategies.herring.routes import Phase, Route
+from shoal.strategies.options import Reduce, Servers, check_servers
+
+_SLICE_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20}
+_LANES = 4
+_ROUTES = 1024
+
+# Two reducers on one group must not take each other's messages.
+_lanes_taken: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def _countdown(future: Future[Tensor], result: Tensor, slices: int) -> Callable[[Any], None]:
+    lock = threading.Lock()
+
+    def end(failure: Exception | None) -> None:
+        nonlocal slices
+        with lock:
+            slices -= 1
+            if not future.done() and failure is not None:
+                future.set_exception(failure)  # type: ignore[arg-type]
+            elif not future.done() and not slices:
+                future.set_result(result)
+
+    return end
+
+
+class Herring:
+    """The state of `herring_hook`. It can be made before the ranks have met.
+
+    Args:
+        process_group: The ranks to reduce over, as given to DDP. By default, all.
+        servers: Who adds up the shards: each machine's first rank, or every rank.
+        ranks_per_machine: One count, or one for each machine, of neighbouring ranks in the whole
+            job. By default the machines are found.
+        wire_dtype: `torch.bfloat16` halves what crosses between machines, and rounds the result.
+        slice_bytes: Buckets are cut into equal slices of at most this size.
+        lanes: Slices in flight on gloo. With 0, they go in lockstep, as they always do on NCCL.
+    """
+
+    def __init__(
+        self,
+        process_group: Any = None,
+        servers: Servers = "per_device",
+        ranks_per_machine: RanksPerMachine = None,
+        wire_dtype: torch.dtype | None = None,
+        *,
+        slice_bytes: int | None = None,
+        lanes: int = _LANES,
+    ) -> None:
+        check_servers(servers)
+        if wire_dtype not in (None, torch.bfloat16, torch.float32):
+            raise ShoalError(f"wire_dtype={wire_dtype} is not supported.\nTry torch.bfloat16.")
+        self.process_group = process_group
+        self.servers = servers
+        self.ranks_per_machine = ranks_per_machine
+        self.wire_dtype = wire_dtype
+        self.slice_bytes = slice_bytes
+        self.lanes = lanes
+        self.machines: list[list[int]] = []  # the group's ranks on each, once connected
+        self._driver: Lanes | Lockstep | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return kept | {"process_group": None, "machines": [], "_driver": None}
+
+    def on(self, process_group: Any) -> "Herring":
+        """One with the same settings, for another group."""
+        other = Herring()
+        vars(other).update(self.__getstate__(), process_group=process_group)
+        return other
+
+    def connect(self) -> None:
+        """Finds the machines. All the group's ranks call it, or else the first reduction does."""
+        if self._driver is not None:
+            return
+        group = self._group = self.process_group or dist.group.WORLD
+        settings = (self.servers, self.ranks_per_machine, self.wire_dtype, self.slice_bytes)
+        everyones: list[Any] = [None] * dist.get_world_size(group)
+        # This also connects NCCL, whose first operation must involve the whole group.
+        dist.all_gather_object(everyones, (machines.identity(), (*settings, self.lanes)), group)
+        labels, choices = zip(*everyones, strict=True)
+        if any(choice != choices[0] for choice in choices):
+            raise ShoalError("The ranks gave Herring different settings.\nGive all the same.")
+        if self.ranks_per_machine is not None:
+            places = machines.assign(self.ranks_per_machine, dist.get_world_size())
+            labels = tuple(places[rank] for rank in dist.get_process_group_ranks(group))
+        self.machines = machines.grouped(labels)
+        role = (self.machines, self.servers == "per_device", dist.get_rank(group))
+        self._route = functools.lru_cache(_ROUTES)(functools.partial(Route, *role))
+        self._on_gloo = dist.get_backend(group) == "gloo"
+        if self.lanes and "nccl" not in dist.get_backend_config(group):
+            self._driver = Lanes(group, self.lanes, taken := _lanes_taken.get(group, 0))
+            _lanes_taken[group] = taken + self.lanes
+        else:
+            self._driver = Lockstep(group)
+
+    def _phases(self, data: Tensor, scale: float) -> list[Phase]:
+        narrower = self.wire_dtype is not None and self.wire_dtype.itemsize < data.element_size()
+        return self._route(len(data)).phases(data, scale, self.wire_dtype if narrower else None)
+
+    def all_reduce(self, tensor: Tensor, mean: bool = False, last: bool = True) -> Future[Tensor]:
+        """Starts to replace a contiguous tensor with its sum, or its mean, over the ranks.
+
+        All ranks make the same calls in the same order. Unless a call is the `last` for now, its
+        future may not complete before the next one.
+        """
+        self.connect()
+        assert self._driver is not None
+        if self._on_gloo and not tensor.is_cpu:
+            raise ShoalError("gloo cannot send a GPU's tensors to one peer.\nUse the nccl backend.")
+        scale = 1 / dist.get_world_size(self._group) if mean else 1.0
+        if tensor.is_sparse:  # it has no slices
+            self._driver.submit([], tensor.device, last=True)
+            work = dist.all_reduce(tensor.mul_(scale), group=self._group, async_op=True)
+            assert work is not None
+            summed: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
+            return summed
+        flat = tensor.detach().view(-1)
+        count = math.ceil(flat.nbytes / (self.slice_bytes or _SLICE_BYTES[flat.device.type]))
+        spans = even_ranges(range(len(flat)), max(1, min(count, len(flat))))
+        future: Future[Tensor] = Future(devices=None if flat.is_cpu else [flat.device])
+        end = _countdown(future, tensor, len(spans))
+        starts = (functools.partial(self._phases, flat[s.start : s.stop], scale) for s in spans)
+        self._driver.submit([Slice(start, end) for start in starts], flat.device, last)
+        # DDP's C++ side would take an exception that Python has set for the result.
+        return future.then(lambda done: done.value())
+
+
+def as_herring(reduce: Reduce | Herring) -> Herring | None:
+    """Reads a strategy's `reduce` argument."""
+    if isinstance(reduce, Herring):
+        return reduce
+    if reduce not in get_args(Reduce):
+        raise not_a_choice("reduce", reduce, get_args(Reduce))
+    return Herring() if reduce == "herring" else None
+
+
+def herring_hook(state: Herring, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """For `model.register_comm_hook(Herring(), herring_hook)`."""
+    return state.all_reduce(bucket.buffer(), mean=True, last=bucket.is_last())

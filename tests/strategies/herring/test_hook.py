@@ -1,0 +1,101 @@
+"""Herring against the backend's own all-reduce, value by value."""
+
+import functools
+
+import herrings
+import pytest
+import torch
+from herrings import LANES, SERVERS
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ranks import run_on
+
+from shoal.strategies.herring.machines import grouped
+from shoal.strategies.herring.routes import PHASES, Route
+
+LAYOUTS = {1: [1], 2: [2, 1], 4: [2, (3, 1)], 6: [2, (1, 3, 2)]}  # ranks per machine, by world
+
+
+@functools.cache
+def sums(world, backend="gloo"):
+    return run_on(world, herrings.sums, LAYOUTS[world], backend=backend)
+
+
+def assert_reduces(ranks, layout, servers, lanes):
+    expected = ranks[0]["expected"]
+    exact, rounded = (ranks[0][layout, servers, lanes, wire] for wire in (None, torch.bfloat16))
+    torch.testing.assert_close(exact, expected, rtol=0, atol=1e-12)
+    torch.testing.assert_close(rounded, expected, rtol=2**-7, atol=0.02 * len(ranks))
+    assert torch.equal(rounded[-1], exact[-1]) == (layout == len(ranks))  # only between machines
+    for rank in ranks:
+        for wire, first in ((None, exact), (torch.bfloat16, rounded)):
+            assert all(map(torch.equal, rank[layout, servers, lanes, wire], first))
+
+
+@pytest.mark.parametrize("lanes", LANES)
+@pytest.mark.parametrize("servers", SERVERS)
+@pytest.mark.parametrize(("world", "layout"), [(w, each) for w in LAYOUTS for each in LAYOUTS[w]])
+def test_equals_a_plain_all_reduce_with_the_same_bits_on_all_ranks(world, layout, servers, lanes):
+    assert_reduces(sums(world), layout, servers, lanes)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("servers", SERVERS)
+@pytest.mark.parametrize("layout", LAYOUTS[2])
+def test_equals_a_plain_all_reduce_on_nccl(layout, servers):
+    assert_reduces(sums(2, "nccl"), layout, servers, 0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=9), st.booleans(), st.integers(0, 60))
+def test_any_machines_get_the_sum_and_each_value_crosses_as_seldom_as_it_can(labels, each, size):
+    machines = grouped(labels)
+    data = torch.rand(len(labels), size, dtype=torch.float64)
+    expected, crossed = data.sum(0), 0
+    plans = [Route(machines, each, r, size).phases(row, 1.0, None) for r, row in enumerate(data)]
+    for phase in range(PHASES):
+        mail = {(r, to): t.clone() for r, plan in enumerate(plans) for to, t in plan[phase].sends}
+        crossed += sum(len(t) for (r, to), t in mail.items() if labels[r] != labels[to])
+        for rank, plan in enumerate(plans):
+            for peer, tensor in plan[phase].receives:
+                assert tensor.shape == mail[peer, rank].shape
+                tensor.copy_(mail.pop((peer, rank)))
+            plan[phase].finish()
+        assert not mail
+    torch.testing.assert_close(data, expected.expand_as(data))
+    assert crossed == 2 * size * (len(machines) - 1)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    return run_on(4, herrings.on_four)
+
+
+def test_finds_that_the_ranks_share_a_machine_and_a_copy_connects_anew(ranks):
+    assert [rank["found"] for rank in ranks] == [[[0, 1, 2, 3]]] * 4
+    torch.testing.assert_close(ranks[1]["copied"], sums(4)[0]["expected"], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("lanes", LANES)
+def test_a_plain_ddp_calls_it_for_every_bucket_and_gets_the_mean(ranks, lanes):
+    for rank in ranks:
+        gradients, calls = rank[lanes]
+        torch.testing.assert_close(gradients, rank["ddp"][0], rtol=0, atol=1e-15)
+        assert calls.count(0) == 3
+        assert max(calls) >= 3
+
+
+def test_memory_stays_flat_over_200_steps(ranks):
+    for before, after in (rank["memory"] for rank in ranks):
+        assert after[0] - before[0] < 8 << 20  # a step's scratch is about 1 MiB
+        assert after[1] <= before[1] + 50
+        assert after[2] <= before[2]
+
+
+def test_impossible_settings_are_refused(ranks):
+    assert all("different settings" in rank["unlike"] for rank in ranks)
+    assert all("ranks_per_machine=3 does not divide" in rank["uneven"] for rank in ranks)
+
+
+def test_a_rank_that_stays_away_is_an_error_in_the_others_backward_pass(ranks):
+    assert all("gloo" in rank["alone"] for rank in ranks[1:])

@@ -1,0 +1,180 @@
+"""The launchers of one job: they share small facts, watch each other, and stop together.
+
+The watching is done here, and not in the ranks, because a rank that waits in a collective learns
+only that it timed out. Each launcher counts up a pulse in the store, and watches the next one's.
+"""
+
+import contextlib
+import itertools
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.cluster.line import LineDown, interface_towards, is_loopback, loopback_interface
+from shoal.trainer.cluster.meeting import POLL_S, Meeting, numbered, silence_limit
+from shoal.trainer.cluster.seat import Seat
+
+_PULSE_S = 0.25
+_INQUEST_S = 2.0  # for the cause of a broken connection to be reported, or a pulse to be missed
+_FAREWELL_S = 3.0
+_MOST_NOTICES = 100
+_INTERRUPTED = "interrupted"
+_SYMPTOM = re.compile(r"gloo|NCCL|Dist\w+Error|ConnectionError|by peer|Timed out|Broken pipe")
+
+
+class Crew:
+    """A context manager. However one launcher leaves it, the others learn why."""
+
+    def __init__(self, seat: Seat, timeout_s: float, say: Callable[[str], None]) -> None:
+        self.seat = seat
+        self._say = say
+        self._limit = silence_limit(timeout_s)
+        self._meeting = Meeting(seat, timeout_s, say)
+        self._line, self.members = self._meeting.attend()
+        own = self.members[seat.index].machine
+        self.neighbours = [i for i, member in enumerate(self.members) if member.machine == own]
+        self.machines = len({member.machine for member in self.members})
+        self.ranks: list[list[int]] = []  # that each launcher starts, once that is known
+        self._topics = itertools.count()
+        self._verdict: str | None = None
+        self._notices_read = 0
+        self._notices_sent: set[str] = set()
+        self._done = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+
+    @property
+    def store(self) -> tuple[str, int, str]:
+        """Where the ranks meet in their turn: a host, a port and a prefix."""
+        return (*self._meeting.address, f"{self._line.prefix}ranks")
+
+    def interface(self) -> str | None:
+        if self.machines == 1:
+            return loopback_interface()
+        others = (m.address for i, m in enumerate(self.members) if i not in self.neighbours)
+        own = self.members[self.seat.index].address
+        return interface_towards(a for a in (own, *others) if not is_loopback(a))
+
+    def name(self, index: int) -> str:
+        return self._names([index])
+
+    def _names(self, indices: list[int]) -> str:
+        places = [self.members[i] for i in indices]
+        hosts = ", ".join(list(dict.fromkeys(f"{m.host} ({m.address})" for m in places))[:8])
+        ranks = [rank for i in indices for rank in self.ranks[i]] if self.ranks else []
+        if not ranks and self.seat.starter == "torchrun":
+            ranks = indices
+        return f"{numbered('rank', ranks)} on {hosts}" if ranks else hosts
+
+    # Sharing
+
+    def check(self) -> None:
+        """Raises if the job has ended elsewhere. The leader also passes on the others' notices."""
+        if self._verdict == _INTERRUPTED:
+            raise KeyboardInterrupt
+        if self._verdict is not None:
+            raise ShoalError(self._verdict)
+        while not self.seat.index and (text := self._line.get(f"notice/{self._notices_read + 1}")):
+            self._notices_read += 1
+            self._say(text)
+
+    def tell_leader(self, notice: str) -> None:
+        if notice not in self._notices_sent and len(self._notices_sent) < _MOST_NOTICES:
+            self._notices_sent.add(notice)
+            self._line.put(f"notice/{self._line.count('notices', 1)}", notice)
+
+    def leave(self, name: str, text: str) -> None:
+        self._line.put(f"left/{name}", text)
+
+    def collect(self, name: str) -> str | None:
+        text: str | None = self._line.get(f"left/{name}")
+        return text
+
+    def share(self, value: Any = None) -> list[Any]:
+        """Every launcher's value. It waits for as long as they show signs of life."""
+        topic = next(self._topics)
+        self._line.put(f"{topic}/{self.seat.index}", value)
+        keys = [f"{topic}/{index}" for index in range(self.seat.count)]
+        while (values := self._line.get_all(keys)) is None:
+            self.check()
+            time.sleep(POLL_S)
+        return values
+
+    # Failing
+
+    def _lost(self, indices: list[int], sign: str) -> str:
+        return (
+            f"Lost {self._names(indices)}: {sign}.\nIts process was killed, or its machine or link "
+            "is down. Look there, and start the job again."
+        )
+
+    def _lost_store(self, down: LineDown) -> str:
+        return (
+            f"Lost the first machine, at {self._meeting.where}: {down}.\nIts job was killed, or it "
+            "or the link to it is down. Look there, and start the job again."
+        )
+
+    def _watch(self) -> None:
+        watched = (self.seat.index + 1) % self.seat.count
+        pulse, heard = -1, time.monotonic()
+        try:
+            while self._verdict is None and not self._done.is_set():
+                self._line.count(f"pulse/{self.seat.index}", 1)
+                if pulse != (pulse := self._line.count(f"pulse/{watched}")):
+                    heard = time.monotonic()
+                elif time.monotonic() - heard > self._limit:
+                    silent = self._silent() or [watched]
+                    sign = f"no sign of life for {self._limit:g} s"
+                    self._line.put_first("verdict", self._lost(silent, sign))
+                self._verdict = self._line.get("verdict")
+                self._done.wait(_PULSE_S)
+        except LineDown as down:
+            self._verdict = self._lost_store(down)
+
+    def _silent(self) -> list[int]:
+        """The launchers whose pulse stands still for a moment."""
+        others = [index for index in range(self.seat.count) if index != self.seat.index]
+        before = {index: self._line.count(f"pulse/{index}") for index in others}
+        for _ in range(round(min(_INQUEST_S, self._limit / 2) / _PULSE_S) + 1):
+            self._line.count(f"pulse/{self.seat.index}", 1)
+            if self._line.get("verdict"):
+                return []
+            time.sleep(_PULSE_S)
+        return [index for index in others if self._line.count(f"pulse/{index}") == before[index]]
+
+    def conclude(self, error: BaseException) -> BaseException:
+        """The error to show: this one, unless it only follows from another."""
+        text = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else str(error)
+        if not isinstance(error, ShoalError | KeyboardInterrupt):
+            text = f"The launcher of {self.name(self.seat.index)} failed: {error!r}"
+        try:
+            if self._verdict is None:
+                if _SYMPTOM.search(text) and (silent := self._silent()):
+                    text = self._lost(silent, "the connection broke")
+                self._verdict = self._line.put_first("verdict", text)
+        except LineDown as down:
+            follows = isinstance(error, LineDown) or _SYMPTOM.search(text)
+            self._verdict = self._verdict or (self._lost_store(down) if follows else text)
+        if self._verdict == _INTERRUPTED:
+            return KeyboardInterrupt()
+        is_own = self._verdict == text and not isinstance(error, LineDown)
+        return error if is_own and not _SYMPTOM.search(text) else ShoalError(self._verdict)
+
+    def __enter__(self) -> "Crew":
+        self._watcher.start()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        shown = error and self.conclude(error)
+        self._done.set()
+        # Whoever leaves first may take the store along, or have torchrun or SLURM end the rest.
+        with contextlib.suppress(LineDown):
+            self._line.count("gone", 1)
+            deadline = time.monotonic() + min(_FAREWELL_S, self._limit / 2)
+            while self._line.count("gone") < self.seat.count and time.monotonic() < deadline:
+                time.sleep(POLL_S)
+        self._watcher.join(1)
+        if shown is not None and shown is not error:
+            raise shown from None

@@ -1,0 +1,74 @@
+"""Jobs over several hosts give one machine's result, in one folder."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from cases import assert_same_weights
+from commands import ROOT, TINY, finish, shell, summary_of
+from hosts import TRAIN, free_port, has_testbed, run_all
+
+from shoal.trainer.checkpoints import load_weights
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+EXACT = f"{TINY} model.tie_embeddings=true trainer.precision=64-true trainer.max_steps=4"
+# Two tasks on one machine, which see what they would in a job of two.
+SRUN = """#!/bin/sh
+export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=localhost
+SLURM_PROCID=1 SLURM_LOCALID=1 "$@" &
+SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
+"""
+
+
+def assert_same_run(folder, reference):
+    assert_same_weights([load_weights(folder)], load_weights(reference))
+    for key in ("status", "steps", "train_loss", "val_loss", "val_samples"):
+        assert summary_of(folder)[key] == pytest.approx(summary_of(reference)[key], abs=1e-9)
+
+
+def test_the_docs_commands_run_a_pipeline_over_two_hosts():
+    lines = (ROOT / "docs/cluster.md").read_text().splitlines()
+    recipe = [line.replace("train.py", str(ROOT / "train.py")) for line in lines]
+    commands = [f"{line} {EXACT}".split() for line in recipe if line.startswith("    torchrun")]
+    first, second = run_all(*commands)
+    assert (first.code, second.code, second.out) == (0, 0, "")
+    [folder] = Path("host0/runs").iterdir()
+    assert not any(Path("host1").iterdir())
+    assert first.out == (folder / "train.log").read_text()
+    assert sorted(log.name for log in folder.glob("logs/*")) == ["rank0.log", "rank1.log"]
+    finish(f"{EXACT} strategy=pipe chunks=8", "one")
+    assert_same_run(folder, "one")
+
+
+def test_every_strategy_runs_on_unequal_hosts_that_share_no_folder():
+    names = ["single", "pipe", "ddp", "ddp_herring"]
+    line = f"-m {EXACT} trainer.num_nodes=2 strategy={','.join(names)} run_dir=runs".split()
+    hidden = ["sh", "-c", 'mount -t tmpfs none ../host0 && exec "$@"', "sh"] * has_testbed()
+    first, second = run_all(
+        [*TRAIN, *line, "trainer.devices=2"], [*hidden, *TRAIN, *line, "trainer.devices=1"]
+    )
+    assert (first.code, first.err, second.code, second.out, second.err) == (0, "", 0, "", "")
+    finish(EXACT, "one")
+    for job, name in enumerate(names):
+        assert_same_run(folder := Path(f"host0/runs/{job}"), "one")
+        ranks = 1 if name == "single" else 3
+        assert len(summary_of(folder)["peak_memory_bytes"]) == ranks
+        assert len(list(folder.glob("logs/*"))) == ranks
+
+
+def test_the_slurm_example_runs_under_slurms_variables():
+    Path("scripts").mkdir()
+    for path, text in {"scripts/srun": SRUN, "scripts/run": '#!/bin/sh\nexec "$@"\n'}.items():
+        Path(path).write_text(text)
+        Path(path).chmod(0o755)
+    Path("train.py").symlink_to(ROOT / "train.py")
+    job = {"SLURM_JOB_ID": "77", "SLURM_CPUS_PER_TASK": "1", "MASTER_PORT": str(free_port())}
+    job["PATH"] = os.pathsep.join(["scripts", str(Path(sys.executable).parent), os.environ["PATH"]])
+    script = ROOT / "scripts/slurm_example.sh"
+    outcome = shell(script, *EXACT.split(), "strategy=ddp_herring", env=os.environ | job)
+    assert (outcome.code, outcome.err) == (0, "")
+    assert len(summary_of("runs/job_77")["peak_memory_bytes"]) == 2
+    finish(EXACT, "one")
+    assert_same_run("runs/job_77", "one")

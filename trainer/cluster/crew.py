@@ -151,9 +151,9 @@ class Crew:
             text = f"The launcher of {self.name(self.seat.index)} failed: {error!r}"
         try:
             if self._verdict is None:
-                if _SYMPTOM.search(text) and (silent := self._silent()):
-                    text = self._lost(silent, "the connection broke")
-                self._verdict = self._line.put_first("verdict", text)
+                silent = self._silent() if _SYMPTOM.search(text) else []
+                cause = self._lost(silent, "the connection broke") if silent else text
+                self._verdict = self._line.put_first("verdict", cause)
         except LineDown as down:
             follows = isinstance(error, LineDown) or _SYMPTOM.search(text)
             self._verdict = self._verdict or (self._lost_store(down) if follows else text)

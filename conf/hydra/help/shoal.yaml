@@ -13,13 +13,16 @@ template: |-
 
   Splitting the work
     strategy           single; pipe, a part of the model on each device; ddp, a part of the batch;
-                       ddp_syncbn, with BatchNorm over the whole batch
+                       ddp_syncbn, with BatchNorm over the whole batch; ddp_herring, for slow links
     chunks             parts to cut each batch into, from 1 to the batch size
     checkpoint         which chunks' activations to recompute: always, except_last, never
     schedule           auto, gpipe, 1f1b, interleaved, zero_bubble, zbv
     strategy.balance   auto, or the layers in each stage, such as [6,4]
     strategy.stages    ranks in one pipeline; further ranks form replicas
     trainer.devices    ranks in all; by default every GPU, or two CPU processes
+
+  Several machines
+    torchrun --nnodes 2 ... --no-python shoal train strategy=ddp_herring    or srun shoal train ...
 
   Your own model, task and data
     model._target_=models.Net +model.width=64    any class or function, from this folder too

@@ -19,7 +19,13 @@ chunks: null # 1 on one device; in a pipeline, 4 for each of its ranks
 checkpoint: never
 schedule: auto
 seed: 0
-run_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
+# Under SLURM or resume=auto, the command sets a name that a restart finds again.
+run_dir: runs/${oc.env:SHOAL_RUN_NAME,${now:%Y-%m-%d_%H-%M-%S}}
+save_every_n_steps: 1000 # and at the end, at a stop, and at the best validation so far
+keep_checkpoints: 3 # the newest so many, and the best; 0 saves none
+resume: null # auto, to continue what is in run_dir; or an earlier run's folder
+init_from: null # a safetensors file or a run, whose weights a new run starts from
+trust_checkpoint: false # lets a saved config call any code
 
 # Every strategy has all of these keys, so that one sweep can mix strategies.
 strategy:

@@ -1,6 +1,7 @@
 """Plain networks. None of them knows that it may be split."""
 
+from shoal.models.hf_causal_lm import HFCausalLM
 from shoal.models.mobile import EfficientNet, MobileNetV2
 from shoal.models.transformer import TransformerLM
 
-__all__ = ["EfficientNet", "MobileNetV2", "TransformerLM"]
+__all__ = ["EfficientNet", "HFCausalLM", "MobileNetV2", "TransformerLM"]

@@ -25,7 +25,7 @@ def plan_job(overrides: list[str], tune_allocator: bool) -> Job:
     with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
         config = hydra.compose("config", [*overrides, "run_dir=unused"])
     parsed = schema.parse(OmegaConf.to_container(config, resolve=True))
-    [plan] = launch("shoal.trainer.preflight:preflight", [(parsed, set())], print)
+    [plan] = launch("shoal.trainer.preflight:preflight", [(parsed, set(), None, None)], print)
     return Job(plan, tune_allocator)
 
 

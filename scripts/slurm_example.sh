@@ -8,6 +8,10 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
 #SBATCH --output=shoal-%j.out
+# Five minutes before the limit the run saves and requeues itself, to go on in the same folder.
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 
 scripts/run true # installs once, before the tasks could race to

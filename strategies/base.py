@@ -75,6 +75,9 @@ class ChunkedStrategy(Strategy):
         self.checkpoint = checkpoint
         self.stage_table: list[StageInfo] = []
         self.batch_arrived = 0.0  # on `time.perf_counter`, before any wait for other ranks
+        # What one rank wishes, and whether any did at the last exchange, which all know alike.
+        self.wants_to_stop: Callable[[], bool] = lambda: False
+        self.stop_agreed = False
         self._logger = logger
         self._seed = 0
         self._pending: Tally | None = None  # of the batches since the last optimizer step
@@ -114,6 +117,7 @@ class ChunkedStrategy(Strategy):
         return samples // (self.chunks or 1)
 
     def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
+        self.stop_agreed = self.wants_to_stop()
         return tally.on_host()
 
     def _combine_gradients(self) -> int:

@@ -9,8 +9,9 @@ from the name of the tensor that it fills, so the values do not depend on what e
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -155,6 +156,8 @@ class _Disguise(TorchFunctionMode):
         if from_data and kwargs.get("device") is None and not any(map(_is_meta, args)):
             kwargs["device"] = _CPU  # on the meta device the given values would be lost
         result = func(*args, **kwargs)
+        if isinstance(result, torch.device) and _is_meta(result):  # it might be kept
+            raise _CannotReplay
         self.seen += [weakref.ref(item) for item in tree_leaves(result) if _is_meta(item)]
         return result
 
@@ -190,8 +193,34 @@ def _record(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
         for number, step in enumerate(steps):
             if step.seed is None:
                 step.seed = derive_seed(seed, name, number)
-        setattr(tensor, _RECIPE, (steps, views[name]))
+        setattr(tensor, _RECIPE, partial(_replay, steps, views[name]))
     return model
+
+
+def _replay(steps: list[_Step], view: _View) -> Tensor:
+    storages: dict[int, torch.UntypedStorage] = {}
+    with torch.random.fork_rng(devices=[]):
+        for step in steps:
+            step.replay(storages)
+    return view.open(storages)
+
+
+def _read_as(name: str, outline: Tensor, read: Callable[[], Tensor]) -> Tensor:
+    if (values := read()).shape != outline.shape:
+        raise ShoalError(
+            f"{name} has the shape {list(outline.shape)}, and its saved weight "
+            f"{list(values.shape)}.\nUse weights that were saved from this model."
+        )
+    return torch.empty_like(outline, dtype=values.dtype, device=_CPU).copy_(values)
+
+
+@torch.no_grad()
+def start_from(model: nn.Module, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+    """Gives state-dict entries other first values. A deferred one is read only if it is needed."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in readers:
+            read = partial(_read_as, name, torch.empty_like(tensor, device="meta"), readers[name])
+            setattr(tensor, _RECIPE, read) if tensor.is_meta else tensor.copy_(read())
 
 
 def build_deferred(factory: Callable[[], nn.Module], seed: int = 0) -> nn.Module:
@@ -220,12 +249,8 @@ def real_copy(tensor: Tensor) -> Tensor:
             "Build it on the CPU, or with shoal.strategies.build_deferred(lambda: MyModel())."
         )
     else:
-        steps, view = getattr(tensor, _RECIPE)
-        storages: dict[int, torch.UntypedStorage] = {}
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            for step in steps:
-                step.replay(storages)
-            values = view.open(storages).to(tensor.dtype)
+        with torch.no_grad():
+            values = getattr(tensor, _RECIPE)().to(tensor.dtype)
     return like(tensor, values)
 
 

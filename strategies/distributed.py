@@ -176,12 +176,15 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
 
     def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
         tally, checksum, self._checksum = tally.on_host(), self._checksum, 0
+        stop = self.wants_to_stop()
         if training:
-            numbers = self._gather_numbers(*tally.loss, tally.loss_is_mean, checksum)
-            totals, targets, are_means, checksums = numbers
+            numbers = self._gather_numbers(*tally.loss, tally.loss_is_mean, checksum, stop)
+            totals, targets, are_means, checksums, stops = numbers
             combined = Tally({"loss": Score(sum(totals), sum(targets))}, any(are_means))
         else:
-            tallies, checksums = zip(*self.gather_objects((tally, checksum)), strict=True)
+            gathered = self.gather_objects((tally, checksum, stop))
+            tallies, checksums, stops = zip(*gathered, strict=True)
             combined = Tally.merge(tallies)
+        self.stop_agreed = any(stops)
         check_same_batches(checksums)
         return combined

@@ -5,7 +5,6 @@ loader's own batches are the global ones. Each sample is loaded under a seed of 
 augmentation does not depend on which process loads it.
 """
 
-import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
@@ -32,12 +31,17 @@ class Share(NamedTuple):
 class _Requests:
     def __init__(self, batches: Any, rank: int, ranks: int, seed: Callable[[], int]) -> None:
         self._batches, self._rank, self._ranks, self._seed = batches, rank, ranks, seed
+        self.skip = 0  # batches
 
     def __iter__(self) -> Iterator[tuple[list[tuple[Any, int]], Share]]:
-        seed, positions = self._seed(), itertools.count()
-        for batch in self._batches:
+        seed, done = self._seed(), 0
+        for number, batch in enumerate(self._batches):
             indices = batch.tolist() if hasattr(batch, "tolist") else list(batch)
-            seeded = [(index, derive_seed(seed, next(positions))) for index in indices]
+            done += len(indices)
+            if number < self.skip:
+                continue
+            places = enumerate(indices, done - len(indices))
+            seeded = [(index, derive_seed(seed, place)) for place, index in places]
             # A rank that has no share still loads one sample, as an empty batch has no shape.
             own = seeded[self._rank :: self._ranks] or seeded[:1]
             yield own, Share(len(indices), zlib.crc32(repr(indices).encode()))
@@ -105,10 +109,11 @@ class SharedLoader:
     ) -> None:
         self._original = loader
         self._on_batch = on_batch
+        self._requests = _Requests(loader.batch_sampler, rank, ranks, seed)
         self._loader = DataLoader(
             _Fetcher(loader.dataset, loader.collate_fn),
             batch_size=None,
-            sampler=_Requests(loader.batch_sampler, rank, ranks, seed),
+            sampler=self._requests,
             collate_fn=_as_it_is,
             **{option: getattr(loader, option) for option in _KEPT_OPTIONS},
         )
@@ -127,3 +132,10 @@ class SharedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._hand_out, self._loader)
+
+    def after(self, batches: int) -> Iterator[Any]:
+        """The rest of an epoch. Its first `batches` are not loaded."""
+        self._requests.skip = batches
+        # Starting workers takes a draw, and persistent ones start only once. No sampler may notice.
+        self._loader.generator = torch.Generator()
+        return iter(self)

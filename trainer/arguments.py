@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import shoal.conf
 from shoal.strategies.errors import ShoalError, closest, not_a_choice
+from shoal.trainer.cluster.restarts import is_requeued
 from shoal.trainer.schema import unsupported
 
 BUILT_IN = Path(shoal.conf.__file__).resolve().parent
@@ -43,7 +44,7 @@ _OWN_HYDRA_SETTINGS = (
 _OVERRIDE = re.compile(r"([+~]*[\w.@/]+)=(.*)", re.DOTALL)
 
 
-def _quote(value: str) -> str:
+def quote(value: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"
 
 
@@ -62,12 +63,12 @@ def _readable(override: str, sweeping: bool) -> str:
             raise ShoalError(
                 f"The list in {override} is not closed.\nWrite it without spaces, as in [6,4]."
             ) from None
-        return f"{match[1]}={_quote(match[2])}"
+        return f"{match[1]}={quote(match[2])}"
     if match and parsed.is_sweep_override() and not sweeping and Path(match[2]).exists():
-        return f"{match[1]}={_quote(match[2])}"  # a name with a comma in it
+        return f"{match[1]}={quote(match[2])}"  # a name with a comma in it
     is_number = not parsed.is_sweep_override() and isinstance(parsed.value(), int | float)
-    if match and is_number and match[1].endswith(("path", "_dir")):
-        return f"{match[1]}={_quote(match[2])}"  # a folder called 1.10
+    if match and is_number and match[1].endswith(("path", "_dir", "resume", "init_from")):
+        return f"{match[1]}={quote(match[2])}"  # a folder called 1.10
     return override
 
 
@@ -85,6 +86,8 @@ def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
     Given a `scratch` folder, Hydra writes there instead of in `run_dir`.
     """
     sweeping = "-m" in words or "--multirun" in words
+    # The keys of a run that is named are its own, and need not be in the default config.
+    names_run = any(re.fullmatch(r"resume=(?!auto$|null$).+", word, re.DOTALL) for word in words)
     flags: list[str] = []
     overrides: list[str] = []
     for previous, word in zip(["", *words], words, strict=False):
@@ -98,7 +101,8 @@ def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
         if word.startswith("-") or is_value:
             flags.append(word)
         else:
-            overrides.append(_readable(word, sweeping))
+            is_key = names_run and re.match(r"(?!hydra\.)\w+\.[\w.]+=", word)
+            overrides.append(("++" if is_key else "") + _readable(word, sweeping))
     local = Path("conf").resolve()
     if (
         _user_folder(flags) is None
@@ -110,11 +114,17 @@ def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
         flags += ["--config-path", str(primary)]  # Hydra would look for it beside Shoal's code
         overrides = [*_OWN_HYDRA_SETTINGS, *overrides]
     if scratch is not None:
-        elsewhere = [f"hydra.{mode}.dir={_quote(scratch)}" for mode in ("run", "sweep")]
+        elsewhere = [f"hydra.{mode}.dir={quote(scratch)}" for mode in ("run", "sweep")]
         return [*overrides, *elsewhere, *flags]
     for folder in (word.removeprefix("run_dir=") for word in words if word.startswith("run_dir=")):
-        if sweeping and list(Path(folder).glob("*/config.yaml")):
-            raise ShoalError(f"{folder} already holds runs.\nTry another run_dir.")
+        if (
+            sweeping
+            and not ("resume=auto" in words or is_requeued())
+            and list(Path(folder).glob("*/config.yaml"))
+        ):
+            raise ShoalError(
+                f"{folder} already holds runs.\nTry another run_dir, or add resume=auto."
+            )
     return [*overrides, *flags]
 
 
@@ -148,7 +158,7 @@ def _known_keys(words: Sequence[str]) -> list[str]:
     groups = {path.name for folder in folders for path in folder.iterdir() if path.is_dir()}
     groups -= {"__pycache__", "hydra"}
     choices = [word.split(",")[0] for word in words if word.partition("=")[0] in groups]
-    choices += [f"hydra.searchpath=[{_quote(f'file://{folder}')}]" for folder in folders[1:]]
+    choices += [f"hydra.searchpath=[{quote(f'file://{folder}')}]" for folder in folders[1:]]
     with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
         config: Any = OmegaConf.to_container(hydra.compose("config", choices))
     return [*sorted(groups), *(key for key, _ in dotted(config))]

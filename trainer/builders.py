@@ -1,26 +1,34 @@
 """Builds the parts that a checked config names: once to try them, and once to train."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from shoal.strategies.deferred import build_deferred
-from shoal.strategies.errors import ShoalError
+from shoal.models.hf_causal_lm import HFCausalLM, import_layers
+from shoal.strategies.deferred import build_deferred, start_from
+from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.trainer.commands.saved_model import HF_MODEL, TEXT_DATA, TOKENIZER
 from shoal.trainer.components import blaming, factory, locate, parameters_of
+from shoal.trainer.data.tokenizer import load_tokenizer
 from shoal.trainer.schema import Config, Node
+from shoal.trainer.weights import starting_weights
 
 
-def build_model(config: Config) -> nn.Module:
+def build_bare(node: Node, seed: int) -> nn.Module:
     """The model, with weights that take no memory until a strategy asks for them."""
-    build = factory(config.model, "model")
-    with blaming("model", config.model):
-        model = build_deferred(build, config.seed)
+    build = factory(node, "model")
+    with blaming("model", node):
+        if node["_target_"] == HF_MODEL:  # or its imports would happen on the meta device
+            import_layers(node.get("name"))
+        model = build_deferred(build, seed)
     if not isinstance(model, nn.Module):
         raise ShoalError(
-            f"model._target_={config.model['_target_']} gave a {type(model).__name__}.\n"
+            f"model._target_={node['_target_']} gave a {type(model).__name__}.\n"
             "Make it return a torch.nn.Module."
         )
     for name, parameter in model.named_parameters():
@@ -30,6 +38,31 @@ def build_model(config: Config) -> nn.Module:
                 "Give the layer its sizes, or call the model once before returning it."
             )
     return model
+
+
+def build_model(config: Config, classes: list[str] | None = None, is_new: bool = True) -> nn.Module:
+    """One that `is_new` starts from `init_from`, or else from its pretrained weights."""
+    model = build_bare(config.model, config.seed)
+    if is_new and config.init_from is not None:
+        readers, notices = starting_weights(model, config.init_from, classes)
+        start_from(model, readers)
+        for text in notices:
+            warnings.warn(text, ShoalWarning, stacklevel=1)
+    elif is_new and isinstance(model, HFCausalLM):
+        with blaming("model", config.model):
+            start_from(model, model.pretrained_weights())
+    return model
+
+
+def assets_for(config: Config, model: nn.Module) -> dict[str, str]:
+    """The files, by name, that a checkpoint needs besides its tensors to be of use."""
+    files = model.assets() if isinstance(model, HFCausalLM) else {}
+    node = config.data.node
+    if node["_target_"] == TEXT_DATA and (text := load_tokenizer(node.get("tokenizer")).definition):
+        if files.get(TOKENIZER, text) != text:  # the other files describe the model's own
+            files = {"config.json": files["config.json"]}
+        files[TOKENIZER] = text
+    return files
 
 
 def build_optimizer(config: Config, parameters: Iterable[nn.Parameter]) -> Optimizer:
@@ -67,10 +100,16 @@ def build_callbacks(config: Config) -> list[Any]:
     return _build_each("callbacks", config.callbacks)
 
 
-def build_loggers(config: Config) -> list[Any]:
-    """A logger with no `save_dir` of its own writes to the run's folder."""
+def build_loggers(config: Config, first_step: int = 0) -> list[Any]:
+    """A logger with no `save_dir` of its own writes to the run's folder.
+
+    TensorBoard is told to forget what an earlier attempt logged from `first_step` on.
+    """
     nodes = {}
     for name, node in config.logger.items():
-        takes_folder = "save_dir" in parameters_of(locate(node["_target_"], f"logger.{name}"))
-        nodes[name] = {"save_dir": config.run_dir} | node if takes_folder else node
+        target = locate(node["_target_"], f"logger.{name}")
+        extra: Node = {"save_dir": config.run_dir} if "save_dir" in parameters_of(target) else {}
+        if isinstance(target, type) and issubclass(target, TensorBoardLogger):
+            extra["purge_step"] = first_step
+        nodes[name] = extra | node
     return _build_each("logger", nodes)

@@ -17,16 +17,34 @@ from omegaconf import DictConfig, OmegaConf
 
 import shoal
 from shoal.strategies.errors import ShoalError, closest
-from shoal.trainer import arguments
+from shoal.trainer import arguments, resuming, signals
+from shoal.trainer.cluster import restarts
 from shoal.trainer.cluster.seat import find_seat
+from shoal.trainer.commands import evaluate, export, generate
 from shoal.trainer.job import run
 
-_COMMANDS = {"train": "train a model; `shoal train --help` lists the options"}
+_COMMANDS = {
+    "train": "train a model, or continue a run",
+    "eval": "score a run's model",
+    "generate": "continue a text with a run's language model",
+    "export": "write a run's weights as safetensors, or as a Hugging Face folder",
+}
+_ON_A_RUN = {"eval": evaluate, "generate": generate, "export": export}
 _INTERRUPTED = 130
 
 
-def _run_job(config: DictConfig) -> float | None:
+def _keys_set(job: Any, overrides: list[str]) -> set[str]:
+    keys = {override.partition("=")[0].lstrip("+~") for override in overrides}
+    if job.job.config_name != "config" or job.runtime.config_sources[1].schema != "pkg":
+        keys.add(resuming.WHOLE)
+    return keys | {"run_dir"} if job.mode == RunMode.MULTIRUN and "resume" in keys else keys
+
+
+def _run_job(config: DictConfig, scores: bool) -> float | None:
     """The final loss, or None for a job that was refused or failed, and has said why."""
+    if signals.request.is_made():  # too late for the job before
+        raise KeyboardInterrupt
+    signals.request.can_wait = False
     job = HydraConfig.get()
     in_sweep = job.mode == RunMode.MULTIRUN
     overrides: Any = OmegaConf.to_container(job.overrides.task)
@@ -34,7 +52,7 @@ def _run_job(config: DictConfig) -> float | None:
         print(f"\nJob {job.job.num}: {' '.join(overrides)}", flush=True)
     config.run_dir = job.runtime.output_dir
     try:
-        summary = run(config, overrides, arguments.shadowed_files(job))
+        summary = run(config, _keys_set(job, overrides), arguments.shadowed_files(job), scores)
     except ShoalError as error:
         _complain(str(error))
         return None
@@ -71,25 +89,39 @@ def _complain(message: str) -> None:
             time.sleep(1)  # once one has gone, torchrun ends the others, spoken or not
 
 
-def train() -> None:
+def _find_users_code() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+
+
+def _run_hydra(scores: bool) -> list[float | None]:
     losses = []
 
     @hydra.main(config_path="pkg://shoal.conf", config_name="config", version_base="1.3")
     def objective(config: DictConfig) -> float:
-        losses.append(loss := _run_job(config))
+        losses.append(loss := _run_job(config, scores))
         return math.nan if loss is None else loss
 
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())  # for the user's own models, tasks and data
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors arrive here, instead of on screen
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    scoring = time.strftime("eval_%Y-%m-%d_%H-%M-%S") if scores else None
+    if name := scoring or restarts.lasting_name(sys.argv[1:]):
+        os.environ["SHOAL_RUN_NAME"] = name
     try:
         with _hydras_folder() as scratch:
             sys.argv[1:] = arguments.prepare(sys.argv[1:], scratch)
             objective()
     except KeyboardInterrupt:
+        if signals.request.signal == signal.SIGUSR1 and not _follows():
+            restarts.requeue()
         sys.exit(_INTERRUPTED)
+    return losses
+
+
+def train(scores: bool = False) -> None:
+    _find_users_code()
+    try:
+        with signals.in_launcher():
+            losses = _run_hydra(scores)
     except Exception as error:
         if (message := arguments.explain(error, sys.argv[1:])) is None:
             raise
@@ -99,14 +131,34 @@ def train() -> None:
         sys.exit(1)
 
 
+def _use_run(command: str, words: list[str]) -> None:
+    if "-h" in words or "--help" in words:
+        return print(_ON_A_RUN[command].__doc__, end="")
+    if not words or ("=" in words[0] and not Path(words[0]).exists()):
+        sys.exit(f"shoal {command} needs a run's folder first.\nSee shoal {command} --help.")
+    if command == "eval":
+        sys.argv[:] = ["shoal eval", *words[1:], f"resume={arguments.quote(words[0])}"]
+        return train(scores=True)
+    _find_users_code()
+    try:
+        _ON_A_RUN[command].main(words)
+    except ShoalError as error:
+        sys.exit(str(error))
+    except (KeyboardInterrupt, BrokenPipeError):
+        sys.exit(_INTERRUPTED)
+
+
 def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command == "train":
         sys.argv[:2] = ["shoal train"]
         train()
+    elif command in _ON_A_RUN:
+        _use_run(command, sys.argv[2:])
     elif command in ("-h", "--help"):
         print("Usage: shoal COMMAND [key=value ...]\n")
         print("\n".join(f"  {name:10}{purpose}" for name, purpose in _COMMANDS.items()))
+        print("\nEach has its own --help.")
     elif command == "--version":
         print(f"shoal {shoal.__version__}")
     else:

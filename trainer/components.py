@@ -98,7 +98,8 @@ def _checked(key: str, value: Any, parameter: inspect.Parameter) -> Any:
 
 @functools.cache
 def _built_in_options(group: str) -> list[Node]:
-    return [yaml.safe_load(path.read_text()) for path in (BUILT_IN / group).glob("*.yaml")]
+    files = (yaml.safe_load(path.read_text()) for path in (BUILT_IN / group).glob("*.yaml"))
+    return [file.get(group, file) for file in files]  # some also choose other groups' options
 
 
 def inherited(key: str, node: Node, overridden: Collection[str]) -> set[str]:

@@ -1,7 +1,9 @@
 """Shows a run: with a progress bar on a terminal, and as plain lines in a pipe and in its log."""
 
+import contextlib
 import math
 import os
+import shlex
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,7 +13,17 @@ from rich.table import Table
 from rich.text import Text
 
 from shoal.strategies.errors import plural
-from shoal.trainer.events import Event, Notice, Printed, StageRow, Started, Stepped, Validated
+from shoal.trainer.checkpoints import catalog
+from shoal.trainer.events import (
+    Event,
+    Notice,
+    Printed,
+    Saved,
+    StageRow,
+    Started,
+    Stepped,
+    Validated,
+)
 from shoal.trainer.plan import Plan
 from shoal.trainer.summary import Summary
 
@@ -34,6 +46,16 @@ def _duration(seconds: float) -> str:
 def _rate(samples_per_s: float, tokens_per_s: float | None) -> str:
     rate, unit = (samples_per_s, "samples") if tokens_per_s is None else (tokens_per_s, "tokens")
     return f"{rate:,.{0 if rate >= 100 else 1}f} {unit}/s"
+
+
+def _near(path: Path) -> str:
+    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+
+
+def how_to_continue(plan: Plan) -> str | None:
+    """The override that continues the run, if it has a checkpoint."""
+    folder = Path(plan.config.run_dir)
+    return f"resume={shlex.quote(_near(folder))}" if catalog.listed(folder) else None
 
 
 def _heading(plan: Plan) -> str:
@@ -92,7 +114,8 @@ class Display:
         plain = Console(
             file=self._file, width=_PLAIN_WIDTH, force_terminal=False, markup=False, emoji=False
         )
-        plain.print(item, soft_wrap=isinstance(item, str))
+        with contextlib.suppress(OSError):  # a full disk is for the next save to report
+            plain.print(item, soft_wrap=isinstance(item, str))
 
     def say(self, item: Any, style: str | None = None) -> None:
         self._screen.print(item, style=style, soft_wrap=isinstance(item, str))
@@ -105,6 +128,9 @@ class Display:
         for item in self._backlog:
             self.log(item)
         self.say(_heading(plan), "bold")
+        if plan.start is not None:
+            verb = "Resuming from" if plan.trains else "Scoring"
+            self.say(f"{verb} {_near(plan.start.checkpoint.folder)}")
 
     def _loss(self, loss: float) -> str:
         text = f"loss {loss:.4f}" if loss == 0 or 1e-3 <= abs(loss) < 1e6 else f"loss {loss:.3e}"
@@ -127,7 +153,8 @@ class Display:
         self._bar = Progress(
             *columns, figures, console=self._screen, transient=True, refresh_per_second=2
         )
-        self._bar.add_task("", total=self._plan.total_steps)
+        done = self._plan.start.position.step if self._plan.start else 0
+        self._bar.add_task("", total=self._plan.total_steps, completed=done)
         self._bar.start()
 
     def show(self, event: Event) -> None:
@@ -139,7 +166,8 @@ class Display:
                 self.say(text)
             case Started(stages):
                 self.say(_stage_table(stages))
-                if self._screen.is_interactive and self._plan.config.trainer.enable_progress_bar:
+                wanted = self._plan.config.trainer.enable_progress_bar and self._plan.trains
+                if self._screen.is_interactive and wanted:
                     self._start_bar()
             case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
                 figures = f"{_rate(samples_per_s, tokens_per_s)}  {self._loss(loss)}"
@@ -149,12 +177,14 @@ class Display:
                     total = f"/{self._plan.total_steps}" if self._plan.total_steps else ""
                     in_lines = self._bar is None and self._plan.config.trainer.enable_progress_bar
                     (self.say if in_lines else self.log)(f"step {step}{total}  {figures}")
-            case Validated(step, scores, _):
+            case Saved(step):
+                self.say(f"saved step {step}")
+            case Validated(step, scores, _) if self._plan.trains:
                 self.say(f"validation at step {step}  {self._scores(scores)}")
 
     def _closing_rows(self, summary: Summary) -> dict[str, str]:
         rows = {}
-        if summary["train_loss"] is not None:
+        if summary["train_loss"] is not None and self._plan.trains:
             rows["last step"] = self._loss(summary["train_loss"])
         if summary["val_loss"] is not None:
             scores = {
@@ -170,19 +200,22 @@ class Display:
         if summary["peak_memory_bytes"] is not None:
             peaks = summary["peak_memory_bytes"]
             rows["peak memory"] = ", ".join(map(size, peaks)) + (" by rank" if peaks[1:] else "")
-        folder = Path(self._plan.config.run_dir)
-        inside = folder.is_relative_to(Path.cwd())
-        return rows | {"run folder": os.path.relpath(folder) if inside else str(folder)}
+        rows["run folder"] = _near(Path(self._plan.config.run_dir))
+        if summary["status"] == "interrupted" and (override := how_to_continue(self._plan)):
+            rows["to continue"] = override
+        return rows
 
     def end(self, summary: Summary) -> None:
         if self._bar is not None:
             self._bar.stop()
         if summary["status"] != "failed":
             steps, seconds = plural(summary["steps"], "step"), _duration(summary["wall_s"])
-            self.say(f"{summary['status'].capitalize()} after {steps} in {seconds}", "bold")
+            done = f"after {steps}" if self._plan.trains else "scoring"
+            self.say(f"{summary['status'].capitalize()} {done} in {seconds}", "bold")
             for name, text in self._closing_rows(summary).items():
                 self.say(f"  {name:13}{text}")
         if "error" in summary:
             self.log(summary["error"])
         if self._file is not None:
-            self._file.close()
+            with contextlib.suppress(OSError):
+                self._file.close()

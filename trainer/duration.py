@@ -18,7 +18,7 @@ def fill_limits(trainer: TrainerConfig) -> None:
         trainer.check_val_every_n_epoch = None  # so that the count runs on across epochs
 
 
-def _batches(loader: Any, limit: float | None) -> float:
+def count_batches(loader: Any, limit: float | None) -> float:
     try:
         batches: float = len(loader)
     except (TypeError, NotImplementedError):
@@ -33,7 +33,7 @@ def total_steps(trainer: TrainerConfig, loader: Any) -> int | None:
     if trainer.fast_dev_run:
         return int(trainer.fast_dev_run)
     limits = [trainer.max_steps] if trainer.max_steps not in (None, -1) else []
-    batches = _batches(loader, trainer.limit_train_batches)
+    batches = count_batches(loader, trainer.limit_train_batches)
     if trainer.max_epochs not in (None, -1) and batches < math.inf:
         assert trainer.max_epochs is not None
         limits.append(trainer.max_epochs * math.ceil(batches / trainer.accumulate_grad_batches))
@@ -42,11 +42,15 @@ def total_steps(trainer: TrainerConfig, loader: Any) -> int | None:
 
 def check_limits(trainer: TrainerConfig, train: Any, val: Any) -> None:
     for key, loader in (("limit_train_batches", train), ("limit_val_batches", val)):
-        if loader is not None and (limit := getattr(trainer, key)) and not _batches(loader, limit):
+        if (
+            loader is not None
+            and (limit := getattr(trainer, key))
+            and not count_batches(loader, limit)
+        ):
             raise ShoalError(
                 f"trainer.{key}={limit} is less than one batch.\nTry trainer.{key}=1, a count."
             )
-    batches, every = _batches(train, trainer.limit_train_batches), trainer.val_check_interval
+    batches, every = count_batches(train, trainer.limit_train_batches), trainer.val_check_interval
     if trainer.check_val_every_n_epoch and isinstance(every, int) and every > batches:
         raise ShoalError(
             f"trainer.val_check_interval={every} is more than an epoch, which has {batches}.\n"

@@ -34,6 +34,16 @@ class Validated:
 
 
 @dataclass(frozen=True)
+class Training:
+    """From every rank: a request to stop will now be answered with a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+
+
+@dataclass(frozen=True)
 class Measured:
     """The meters' last word: figures for `summary.json`."""
 
@@ -52,5 +62,5 @@ class Printed:
     text: str
 
 
-Event = Started | Stepped | Validated | Measured | Notice | Printed
+Event = Started | Training | Stepped | Validated | Saved | Measured | Notice | Printed
 Send = Callable[[Event], None]

@@ -5,69 +5,79 @@ This process never imports the user's code, so a sweep's jobs share no state.
 
 import contextlib
 import importlib
-import itertools
+import math
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer import schema, summary
+from shoal.trainer import advice, resuming, schema, signals, summary
+from shoal.trainer.checkpoints import catalog, trust
+from shoal.trainer.cluster.restarts import is_requeued
 from shoal.trainer.cluster.seat import find_seat, unused_allocation
-from shoal.trainer.display import Display
-from shoal.trainer.events import Event, Notice, Send
-from shoal.trainer.launch import WorkerFailed, launch, process_context
-from shoal.trainer.plan import Placement, Plan, Post
+from shoal.trainer.commands import evaluate
+from shoal.trainer.display import Display, how_to_continue
+from shoal.trainer.events import Event, Notice, Send, Training
+from shoal.trainer.folder import RunFolder
+from shoal.trainer.launch import RankStuck, WorkerFailed, launch, process_context
+from shoal.trainer.plan import Placement, Plan, Post, Start
 
 
-def _claim(wanted: Path, may_rename: bool) -> Path:
-    """A folder that no other run has: the one who creates its config.yaml owns it."""
-    for number in itertools.count(1):
-        folder = wanted if number == 1 else wanted.with_name(f"{wanted.name}-{number}")
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            (folder / "config.yaml").touch(exist_ok=False)
-        except FileExistsError:
-            if may_rename:
-                continue
-            raise ShoalError(
-                f"{folder} already has a config.yaml, and a run never overwrites another.\n"
-                "Try another run_dir, or remove that folder."
-            ) from None
-        return folder
-    raise AssertionError
-
-
-def parse(config: DictConfig) -> schema.Config:
+def _resolve(config: DictConfig) -> Any:
     try:
-        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         reason = str(error).splitlines()[0]
         raise ShoalError(
             f"{error.full_key} has no value: {reason}\nSet {error.full_key}."
         ) from None
-    return schema.parse(values)
+
+
+class Interrupted(KeyboardInterrupt):
+    """The ranks have saved and stopped, on request."""
 
 
 class Job:
-    """`keys` are those that were set on the command line."""
+    """`keys` are those that were set on the command line. One that `scores` does not train."""
 
-    def __init__(self, config: DictConfig, keys: set[str]) -> None:
+    def __init__(self, config: DictConfig, keys: Collection[str], scores: bool) -> None:
         self.config = config
-        self.keys = keys
+        self.keys = set(keys)
+        self.scores = scores
+        self.start: Start | None = None
         self.display = Display()
+
+    def settings(self) -> schema.Config:
+        """The command's config, over that of the checkpoint that the job starts from."""
+        given = _resolve(self.config)
+        if self.start is None:
+            return schema.parse(given)
+        checkpoint = self.start.checkpoint
+        if self.scores:
+            values = evaluate.settings(checkpoint, given, self.keys)
+        else:
+            values = resuming.overlay(checkpoint.facts.config, given, self.keys)
+        if given.get("trust_checkpoint") is not True:
+            trust.check(values, checkpoint, given)
+        if self.scores:
+            evaluate.narrow_to_scored(values, self.keys, checkpoint.facts.classes)
+        config = schema.parse(values)
+        if not self.scores:
+            resuming.refuse_changes(checkpoint, config)
+        return config
 
     def send(self, event: Event) -> None:
         self.display.show(event)
 
-    def watch(self) -> None:
-        """Called several times a second while workers run. It ends them by raising."""
+    def watch(self) -> bool:
+        """Called several times a second while workers run, as `launch` describes."""
+        return False
 
     def conclude(self, error: BaseException) -> BaseException:
         """The error to record and to show, when this one has ended the run."""
@@ -82,7 +92,10 @@ class Job:
             yield Post(f"{scratch}/store", plan.config.run_dir)
 
     def preflight(self, config: schema.Config, placement: Placement | None) -> Plan:
-        job = (config, self.keys, placement)
+        chosen = set(self.keys)
+        if self.start is not None:  # a value that the run has had is no default to be replaced
+            chosen |= resuming.kept_keys(self.start.checkpoint, config)
+        job = (config, chosen, placement, self.start)
         try:
             [plan] = launch("shoal.trainer.preflight:preflight", [job], self.send, watch=self.watch)
         except WorkerFailed as failure:
@@ -93,43 +106,82 @@ class Job:
         return plan
 
     def check(self) -> Plan:
-        return self.preflight(parse(self.config), None)
+        return self.preflight(self.settings(), None)
+
+    def _explain(self, failure: WorkerFailed, plan: Plan, folder: str) -> ShoalError:
+        failure.rank += plan.placement.first_rank
+        log = Path("logs", f"rank{failure.rank}.log")
+        with contextlib.suppress(OSError):
+            (folder / log).parent.mkdir(exist_ok=True)
+            with (folder / log).open("a", -1, "utf-8", "backslashreplace") as file:
+                file.write(failure.details)
+        text = str(failure)
+        if not failure.mistake:
+            verb = "is stuck" if isinstance(failure, RankStuck) else "failed"
+            text = f"{self.culprit(failure)} {verb}.\n{text}{advice.on_memory(text, plan)}"
+            text += f"\nMore is in {plan.config.run_dir / log}"
+        if override := how_to_continue(plan):
+            last = catalog.listed(Path(plan.config.run_dir))[0].name
+            text += f"\nThe checkpoint {last} is whole, and {override} continues from it."
+        return ShoalError(text)
 
     def train(self, plan: Plan, on_event: Send) -> None:
         placement = plan.placement
+
+        def hear(event: Event) -> None:
+            signals.request.can_wait |= isinstance(event, Training)
+            on_event(event)
+
+        signals.request.can_wait = not placement.devices  # the ranks that train are elsewhere
         with self.posted(plan) as post:
             jobs = [(plan, index, post) for index in range(len(placement.devices))]
             on_cuda = placement.accelerator == "cuda"
             try:
-                launch("shoal.trainer.worker:train_rank", jobs, on_event, on_cuda, self.watch)
+                ends = launch("shoal.trainer.worker:train_rank", jobs, hear, on_cuda, self.watch)
             except WorkerFailed as failure:
-                failure.rank += placement.first_rank
-                log = Path("logs", f"rank{failure.rank}.log")
-                (post.folder / log).parent.mkdir(exist_ok=True)
-                with (post.folder / log).open("a", -1, "utf-8", "backslashreplace") as file:
-                    file.write(failure.details)
-                if failure.mistake:
-                    raise
-                raise ShoalError(
-                    f"{self.culprit(failure)} failed.\n{failure}\n"
-                    f"More is in {plan.config.run_dir / log}"
-                ) from None
+                raise self._explain(failure, plan, post.folder) from None
+        if not all(ends):
+            raise Interrupted
+
+    def _open_folder(self) -> RunFolder:
+        """A run that is named, with no `run_dir` beside it, continues in its own folder."""
+        resume, is_chosen = self.config.get("resume"), "run_dir" in self.keys
+        if resume not in (None, "auto") and not (is_chosen and is_requeued()):
+            named = Path(str(resume)).expanduser()
+            if not catalog.listed(named):
+                catalog.find(str(resume))  # so that a wrong name is refused first
+            elif not self.scores and (
+                not is_chosen or named.resolve() == Path(self.config.run_dir)
+            ):
+                return RunFolder(named.resolve(), may_rename=False, may_continue=True)
+        may_continue = not self.scores and (resume == "auto" or is_requeued())
+        return RunFolder(Path(self.config.run_dir), not is_chosen, may_continue)
+
+    def _find_start(self, folder: RunFolder) -> Start | None:
+        resume, checkpoint = self.config.get("resume"), None
+        if not self.scores and (resume == "auto" or is_requeued()):
+            checkpoint = folder.newest_whole()
+        if checkpoint is None and resume not in (None, "auto"):
+            checkpoint = catalog.find(Path(str(resume)).expanduser().absolute())
+        if checkpoint is None:
+            return None
+        best = catalog.best(folder.path, up_to=checkpoint.step)
+        lowest = math.inf if best is None else best.facts.val_loss or 0.0
+        return Start(checkpoint, checkpoint.facts.position, lowest, self.scores)
 
     def run(self, notices: list[str]) -> summary.Summary:
         """Raises ShoalError if the job is refused or fails. A refused one leaves nothing behind."""
-        start = time.monotonic()
-        folder = _claim(Path(self.config.run_dir), may_rename="run_dir" not in self.keys)
-        self.config.run_dir = str(folder)
-        try:
-            for text in notices:
+        began = time.monotonic()
+        with self._open_folder() as folder:
+            self.config.run_dir = str(folder.path)
+            self.start = self._find_start(folder)
+            for text in (*notices, *folder.notices):
                 self.send(Notice(text))
             plan = self.check()
-        except BaseException:
-            (folder / "config.yaml").unlink()
-            raise
-        text = yaml.safe_dump(plan.config.model_dump(), sort_keys=False, allow_unicode=True)
-        (folder / "config.yaml").write_text(text, encoding="utf-8")
+            folder.begin(plan.config, self.start.checkpoint if self.start and plan.trains else None)
+            return self._run_plan(plan, began)
 
+    def _run_plan(self, plan: Plan, began: float) -> summary.Summary:
         def on_event(event: Event) -> None:
             summary.update(figures, event)
             self.send(event)
@@ -147,21 +199,31 @@ class Job:
                 figures["error"] = str(error)
             raise
         finally:
-            figures["wall_s"] = time.monotonic() - start
-            summary.write(figures, folder)
+            figures["wall_s"] = time.monotonic() - began
+            try:
+                summary.write(figures, Path(plan.config.run_dir))
+            except OSError as fault:
+                self.send(Notice(f"Cannot write summary.json: {fault.strerror}."))
             self.display.end(figures)
         return figures
 
 
-def run(config: DictConfig, overrides: Sequence[str], notices: Sequence[str]) -> summary.Summary:
-    keys = {override.partition("=")[0].lstrip("+~") for override in overrides}
-    if (seat := find_seat(parse(config).trainer.num_nodes)) is None:
-        return Job(config, keys).run([*notices, *unused_allocation()])
+def run(
+    config: DictConfig, keys: Collection[str], notices: Sequence[str], scores: bool = False
+) -> summary.Summary:
+    if (seat := find_seat(launch_settings(config).trainer.num_nodes)) is None:
+        return Job(config, keys, scores).run([*notices, *unused_allocation()])
     process_context()  # its imports go on beside the next
     _import_torch_quietly()
     from shoal.trainer.cluster.job import SharedJob
 
-    return SharedJob(config, keys, seat).run(list(notices))
+    return SharedJob(config, keys, scores, seat).run(list(notices))
+
+
+def launch_settings(config: DictConfig) -> schema.Config:
+    """What can be checked and used before a checkpoint has been read."""
+    values = _resolve(config)
+    return schema.parse(values | {"chunks": None} if values.get("resume") else values)
 
 
 def _import_torch_quietly() -> None:

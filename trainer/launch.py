@@ -23,11 +23,15 @@ from typing import Any
 import psutil
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer.events import Event, Send
+from shoal.trainer import inquest, signals
+from shoal.trainer.events import Send
 from shoal.trainer.tracebacks import describe
 
 _WATCH_S = 0.25
 _GRACE_S = 0.5  # for a dead rank to be noticed, once a peer has reported losing it
+_ANSWER_S = 1.0  # for a rank to say where it is
+_FOLLOW_S = 2.5  # for the ranks that only wait to fail too, once one has timed out
+_STOP, _WHERE = "stop", "where"
 # glibc caches the scraps that are left beside an aligned block. The block, once freed, is then just
 # too small for the next tensor of its size, and the heap grows by a third. Read at start-up only.
 _TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
@@ -51,6 +55,17 @@ class _Raised:
     message: str
     details: str
     mistake: bool
+
+
+@dataclass(frozen=True)
+class _Answer:
+    own_work: str | None
+
+
+class RankStuck(WorkerFailed):
+    def __init__(self, rank: int, sign: str) -> None:
+        fix = "If it is only slow, raise strategy.timeout_s."
+        super().__init__(rank, f"The others have waited for it in vain. {sign}\n{fix}")
 
 
 def process_context(spawn: bool = False) -> Any:
@@ -86,19 +101,24 @@ def _kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def _follow_launcher() -> None:
+def _obey(channel: Connection, send: Callable[[Any], None]) -> None:
+    """Takes the launcher's orders, and does not outlive it."""
     launcher = multiprocessing.parent_process()
     assert launcher is not None
-    launcher.join()
+    with contextlib.suppress(EOFError, OSError):
+        while launcher.sentinel not in wait([launcher.sentinel, channel]):
+            if channel.recv() == _STOP:
+                signals.request.note(signal.SIGTERM)
+            else:
+                send(_Answer(inquest.own_work()))
     _kill_tree(os.getpid())
 
 
 def _worker(
     function: str, args: Sequence[Any], channel: Connection, environ: dict[str, str]
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to act on
+    signals.in_worker()
     os.environ.update(environ)
-    threading.Thread(target=_follow_launcher, daemon=True).start()
     if sys.platform == "linux":  # as in a plain script, so that a data set need not pickle
         multiprocessing.set_start_method("fork", force=True)
     lock, pid = threading.Lock(), os.getpid()
@@ -108,6 +128,7 @@ def _worker(
             with lock:
                 channel.send(message)
 
+    threading.Thread(target=_obey, args=(channel, send), daemon=True).start()
     try:
         ending: Any = _Returned(pkgutil.resolve_name(function)(*args, send))
     except BaseException as error:
@@ -124,51 +145,78 @@ def _worker(
 def _death(rank: int, code: int | None) -> WorkerFailed:
     if code is None or code >= 0:
         return WorkerFailed(rank, f"It exited early, with the code {code}.")
-    name = signal.Signals(-code).name
-    hint = ""
-    if -code == signal.SIGKILL:
-        hint = (
-            " The system does that when memory runs out.\n"
-            "If so, try more chunks, checkpoint=always, or a smaller data.batch_size."
-        )
-    return WorkerFailed(rank, f"It was killed by {name}.{hint}")
+    return WorkerFailed(rank, f"It was killed by {signal.Signals(-code).name}.")
 
 
-def _supervise(
-    processes: list[Any], channels: list[Any], on_event: Send, watch: Callable[[], None]
-) -> list[Any]:
-    results: dict[int, Any] = {}
-    sentinels = [process.sentinel for process in processes]
+class _Supervisor:
+    def __init__(self, processes: list[Any], channels: list[Any], on_event: Send) -> None:
+        self._processes, self._channels, self._on_event = processes, channels, on_event
+        self._results: dict[int, Any] = {}
+        self._failures: dict[int, _Raised] = {}
+        self._answers: dict[int, _Answer] = {}
 
-    def check_alive(seconds: float) -> None:
-        for sentinel in wait(sentinels, seconds):
-            rank = sentinels.index(sentinel)
-            processes[rank].join()
-            raise _death(rank, processes[rank].exitcode)
+    def _busy(self) -> list[int]:
+        return [r for r in range(len(self._processes)) if r not in self._results | self._failures]
 
-    watched = time.monotonic()
-    while len(results) < len(processes):
-        ready = wait([*channels, *sentinels], _WATCH_S)
-        if time.monotonic() - watched >= _WATCH_S:
-            watch()
-            watched = time.monotonic()
-        for rank, channel in enumerate(channels):
-            if channel not in ready:
-                continue
+    def _order(self, word: str) -> None:
+        for rank in self._busy():
+            with contextlib.suppress(OSError):
+                self._channels[rank].send(word)
+
+    def _listen(self, seconds: float) -> None:
+        """Until the first message. Raises if a rank has died."""
+        ready = wait([*self._channels, *(process.sentinel for process in self._processes)], seconds)
+        for rank, (process, channel) in enumerate(
+            zip(self._processes, self._channels, strict=True)
+        ):
             try:
-                message: Event | _Returned | _Raised = channel.recv()
+                if process.sentinel in ready:
+                    raise EOFError
+                message = channel.recv() if channel in ready else None
             except (EOFError, OSError):
-                processes[rank].join(_GRACE_S)
-                raise _death(rank, processes[rank].exitcode) from None
+                process.join(_GRACE_S)
+                raise _death(rank, process.exitcode) from None
             if isinstance(message, _Returned):
-                results[rank] = message.value
+                self._results[rank] = message.value
             elif isinstance(message, _Raised):
-                check_alive(0 if message.mistake else _GRACE_S)
-                raise WorkerFailed(rank, message.message, message.details, message.mistake)
-            else:
-                on_event(message)
-        check_alive(0)
-    return [results[rank] for rank in range(len(processes))]
+                self._failures[rank] = message
+            elif isinstance(message, _Answer):
+                self._answers[rank] = message
+            elif message is not None:
+                self._on_event(message)
+
+    def _linger(self, seconds: float, until: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while not until() and (left := deadline - time.monotonic()) > 0:
+            self._listen(left)
+
+    def _find_stuck(self) -> None:
+        """Once a rank has timed out, here or elsewhere, raises for the one that it waited for."""
+        self._order(_WHERE)
+        self._linger(_ANSWER_S, lambda: all(rank in self._answers for rank in self._busy()))
+        for rank in self._busy():
+            if sign := self._answers.get(rank, _Answer("It does not answer at all.")).own_work:
+                raise RankStuck(rank, sign)
+        self._linger(_FOLLOW_S, lambda: not self._busy())
+        for rank in self._busy():
+            raise RankStuck(rank, "It has neither failed nor gone on.")
+
+    def run(self, watch: Callable[[], bool]) -> list[Any]:
+        watched, has_asked, timed_out = time.monotonic(), False, False
+        while self._busy() and not self._failures and not timed_out:
+            self._listen(_WATCH_S)
+            if signals.request.is_made() and not has_asked:
+                self._order(_STOP)
+                has_asked = True
+            if time.monotonic() - watched >= _WATCH_S:
+                timed_out, watched = watch(), time.monotonic()
+        if not all(failure.mistake for failure in self._failures.values()):
+            self._linger(_GRACE_S, lambda: not self._busy())
+        if timed_out or any(inquest.TIMED_OUT.search(f.message) for f in self._failures.values()):
+            self._find_stuck()
+        for rank, failure in self._failures.items():
+            raise WorkerFailed(rank, failure.message, failure.details, failure.mistake)
+        return [self._results[rank] for rank in range(len(self._processes))]
 
 
 def launch(
@@ -176,26 +224,27 @@ def launch(
     jobs: Sequence[Sequence[Any]],
     on_event: Send,
     spawn: bool = False,
-    watch: Callable[[], None] = lambda: None,
+    watch: Callable[[], bool] = lambda: False,
 ) -> list[Any]:
     """The results of `function(*job, send)`, each from a process of its own.
 
     `function` is a name, as in "module:function", so that only the workers import it.
-    `watch` is called several times a second, and ends them by raising.
+    `watch` is called several times a second, and ends them by raising. It returns whether a rank
+    elsewhere has timed out.
     However this ends, no worker is left, nor any process that a worker started.
     """
     context = process_context(spawn)
     processes, channels = [], []
     try:
         for job in jobs:
-            ours, theirs = context.Pipe(duplex=False)
+            ours, theirs = context.Pipe()
             channels.append(ours)
             arguments = (function, job, theirs, dict(os.environ))
             process = context.Process(target=_worker, args=arguments)
             process.start()
             processes.append(process)
             theirs.close()
-        return _supervise(processes, channels, on_event, watch)
+        return _Supervisor(processes, channels, on_event).run(watch)
     finally:
         for process in processes:
             if process.is_alive():

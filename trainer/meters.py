@@ -40,14 +40,16 @@ def _strategy(trainer: Trainer) -> ChunkedStrategy:
 
 
 class Meters(Callback):
-    """A step's time runs from the end of the one before, less any validation in between."""
+    """A step's time runs from the end of the one before, less any validation or save in between."""
 
     def __init__(self, plan: Plan, send: Send) -> None:
         self.validated_at: int | None = None
+        self.train_loss: float | None = None  # of the last step
+        self.val_loss = math.nan  # of the last validation
         self._plan = plan
         self._send = send
         self._step = _Step()
-        self._steps_done = 0
+        self._steps_done = plan.start.position.step if plan.start else 0
         self._history: deque[_Step] = deque(maxlen=_REMEMBERED_STEPS)
         self._unlogged: list[_Step] = []
         self._mark = 0.0
@@ -62,6 +64,10 @@ class Meters(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._mark = time.perf_counter()
+
+    def exclude(self, seconds: float) -> None:
+        """Leaves time that has just passed out of the current step."""
+        self._mark += seconds
 
     def _is_logged(self, step: int) -> bool:
         every = self._plan.config.trainer.log_every_n_steps
@@ -91,6 +97,7 @@ class Meters(Callback):
         if trainer.global_step == self._steps_done:  # still accumulating
             return
         self._steps_done, self._step = trainer.global_step, _Step()
+        self.train_loss = loss
         self._history.append(step)
         self._unlogged.append(step)
         self._finish_step(trainer, self._is_logged(self._steps_done))
@@ -134,6 +141,8 @@ class Meters(Callback):
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._val_tally, self._val_samples = Tally(), 0
+        if not self._plan.trains:
+            self.on_fit_start(trainer, module)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
@@ -143,6 +152,7 @@ class Meters(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         scores = {name: score.mean for name, score in self._val_tally.scores.items()}
+        self.val_loss = scores.get("loss", math.nan)
         if scores:
             self.validated_at = trainer.global_step
             self._log(trainer, {f"val/{name}": value for name, value in scores.items()})

@@ -7,17 +7,17 @@ from lightning.pytorch import LightningModule
 from shoal.strategies import batches
 from shoal.strategies.scores import Score, as_score
 from shoal.trainer import builders
-from shoal.trainer.schema import Config
+from shoal.trainer.plan import Plan
 from shoal.trainer.tasks import build_task
 
 
 class ConfiguredModule(LightningModule):
-    def __init__(self, config: Config, total_steps: int | None) -> None:
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self.config = config
-        self.total_steps = total_steps
-        self.layers = builders.build_model(config)
-        self.task = build_task(config.task)
+        self.config = plan.config
+        self.total_steps = plan.total_steps
+        self.layers = builders.build_model(plan.config, plan.classes, is_new=plan.start is None)
+        self.task = build_task(plan.config.task)
 
     def split_batch(self, batch: Any) -> Any:
         return getattr(self.task, "split_batch", batches.split_batch)(batch)

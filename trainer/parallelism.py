@@ -157,7 +157,7 @@ def build_strategy(plan: Plan, index: int) -> ChunkedStrategy:
         return DataParallelStrategy(**common)
     return PipelineStrategy(
         schedule=config.schedule,
-        balance=settings.balance,
+        balance=plan.balance or settings.balance,
         stages=plan.layout.ranks,
         fixed_shapes=settings.fixed_shapes,
         **common,

@@ -1,9 +1,11 @@
 """A job that has passed every check, as the launcher hands it to each worker. Imports no torch."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from shoal.strategies.pipeline.layout import Layout
+from shoal.trainer.checkpoints.catalog import Checkpoint, Position
 from shoal.trainer.schema import Config
 
 DEFAULT_STEPS = 150
@@ -33,6 +35,16 @@ class Post:
 
 
 @dataclass(frozen=True)
+class Start:
+    """The checkpoint that a job continues, or only scores."""
+
+    checkpoint: Checkpoint
+    position: Position
+    best_loss: float = math.inf  # of the checkpoints in the job's own folder
+    only_scores: bool = False
+
+
+@dataclass(frozen=True)
 class Plan:
     config: Config  # with the defaults that depend on other settings filled in
     placement: Placement
@@ -44,3 +56,10 @@ class Plan:
     versions: dict[str, str]
     hardware: dict[str, Any]
     data_fingerprint: str | None  # where there are other launchers to compare it with
+    train_fingerprint: str | None = None
+    start: Start | None = None
+    balance: list[int] | None = None  # the saved one, where `auto` is not to measure again
+
+    @property
+    def trains(self) -> bool:
+        return self.start is None or not self.start.only_scores

@@ -7,15 +7,19 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from shoal.models.hf_causal_lm import import_layers
 from shoal.strategies.errors import ShoalError
 from shoal.trainer import builders, components, duration, machine, noise, parallelism, tasks
+from shoal.trainer.checkpoints.fitting import fit_to_checkpoint
+from shoal.trainer.commands.saved_model import HF_MODEL, TEXT_DATA
 from shoal.trainer.data.fingerprint import describe
 from shoal.trainer.data.sources import Data, open_data
 from shoal.trainer.events import Notice, Send
-from shoal.trainer.plan import Placement, Plan
+from shoal.trainer.plan import Placement, Plan, Start
 from shoal.trainer.schema import Config, DataConfig, as_text
 
 _LOADER_KEYS = [key for key in DataConfig.model_fields if key != "val"]
+_USUAL_LR, _FINE_TUNING_LR = 0.003, 5e-5
 _MODEL_FOR = {"vocab_size": ("tokens", "transformer"), "num_classes": ("images", "efficientnet")}
 
 
@@ -53,11 +57,29 @@ def _check_data(config: Config, overridden: Collection[str], notices: list[str])
     return data
 
 
+def _check_pretrained(config: Config, overridden: Collection[str], notices: list[str]) -> None:
+    """A Hugging Face model brings its tokenizer, and needs a gentler rate."""
+    if config.model["_target_"] != HF_MODEL:
+        return
+    name, data = config.model.get("name"), config.data.node
+    with components.blaming("model", config.model):
+        import_layers(None if name is None else str(name))
+    is_default = data.get("tokenizer") == "bytes" and "data.tokenizer" not in overridden
+    if data.get("_target_") == TEXT_DATA and is_default:
+        data["tokenizer"] = name
+    is_usual = config.optimizer.get("lr") == _USUAL_LR and "optimizer.lr" not in overridden
+    if is_usual and config.model.get("pretrained"):
+        config.optimizer["lr"] = _FINE_TUNING_LR
+        notices.append(f"Fine-tuning at optimizer.lr={_FINE_TUNING_LR:g}, as none is set.")
+
+
 def _check_kind(config: Config, facts: Mapping[str, int]) -> None:
     """A built-in model on the other kind of data."""
     name, source = config.model["_target_"], config.data.node["_target_"]
     if not (name.startswith("shoal.") and source.startswith("shoal.")):
         return
+    if name == HF_MODEL:
+        config.model.setdefault("vocab_size", None)
     for fact in (facts.keys() & _MODEL_FOR.keys()) - config.model.keys():
         kind, model = _MODEL_FOR[fact]
         raise ShoalError(f"The data is {kind}, which {name} does not take.\nTry model={model}.")
@@ -112,7 +134,11 @@ def _idle_optimization(config: Config, steps: int | None) -> Iterator[str]:
 
 
 def preflight(
-    config: Config, overridden: Collection[str], given: Placement | None, send: Send
+    config: Config,
+    overridden: Collection[str],
+    given: Placement | None,
+    start: Start | None,
+    send: Send,
 ) -> Plan:
     """`overridden` are the keys set on the command line. A job of several launchers is `given`."""
     noise.forward_warnings(send, keep_others=False)
@@ -128,28 +154,29 @@ def preflight(
     config.optimizer = check("optimizer", config.optimizer, supplied=["params"])
     config.scheduler = check("scheduler", config.scheduler, supplied=["optimizer", "total_steps"])
     callbacks = _check_add_ons(config, overridden, notices)
+    _check_pretrained(config, overridden, notices)
 
     data = _check_data(config, overridden, notices)
     _check_kind(config, data.facts)
     config.model = check("model", config.model, offered=data.facts)
     _check_facts(config.model, data.facts)
-    model = builders.build_model(config)
+    model = builders.build_model(config, data.classes, is_new=start is None)
     batch_size = getattr(data.train, "batch_size", None)
     layout = parallelism.plan_split(config, placement, model, batch_size)
     notices += parallelism.idle_herring(config, placement, layout)
-    duration.check_limits(config.trainer, data.train, data.val)
-    _check_monitors(
-        callbacks, validates=data.val is not None and config.trainer.limit_val_batches != 0
-    )
-    steps = duration.total_steps(config.trainer, data.train)
-    _check_optimization(config, model, task, steps)
-
+    steps, own_words = None, None
+    if start is None or not start.only_scores:
+        duration.check_limits(config.trainer, data.train, data.val)
+        _check_monitors(callbacks, data.val is not None and config.trainer.limit_val_batches != 0)
+        steps = duration.total_steps(config.trainer, data.train)
+        _check_optimization(config, model, task, steps)
+        notices += _idle_optimization(config, steps)
+        with components.blaming("data", config.data.node):
+            own_words = describe(data.train, most=16)
     with components.blaming("data", config.data.node):
         words = f"{describe(data.train)}, and {describe(data.val)} held out" if given else None
 
-    for text in (*notices, *_idle_optimization(config, steps)):
-        send(Notice(text))
-    return Plan(
+    plan = Plan(
         config,
         placement,
         layout,
@@ -160,4 +187,11 @@ def preflight(
         machine.versions(),
         machine.hardware(placement),
         words,
+        own_words,
+        start,
     )
+    if start is not None:
+        plan = fit_to_checkpoint(plan, model, data, notices)
+    for text in notices:
+        send(Notice(text))
+    return plan

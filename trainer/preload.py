@@ -5,6 +5,8 @@ import importlib
 import signal
 import warnings
 
+from shoal.trainer.signals import STOPS
+
 _MODULES = (
     "shoal.trainer.cli",
     "shoal.trainer.preflight",
@@ -13,7 +15,8 @@ _MODULES = (
     "torch.utils.tensorboard",
 )
 
-signal.signal(signal.SIGINT, signal.SIG_IGN)
+for _number in STOPS:  # if this server ended, its workers would be taken for dead
+    signal.signal(_number, signal.SIG_IGN)
 gc.disable()  # collecting would take a third of the time
 try:
     with warnings.catch_warnings():

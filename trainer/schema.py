@@ -122,6 +122,11 @@ class Config(_Section):
     schedule: Schedule = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     run_dir: str
+    save_every_n_steps: Whole | None = 1000
+    keep_checkpoints: Whole = 3
+    resume: str | None = None
+    init_from: str | None = None
+    trust_checkpoint: bool = False
 
 
 def as_text(value: Any) -> str:

@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from shoal.trainer.events import Event, Measured, Started, Stepped, Validated
+from shoal.trainer.checkpoints.catalog import write_atomically
+from shoal.trainer.events import Event, Measured, Saved, Started, Stepped, Validated
 from shoal.trainer.plan import Plan
 
 FORMAT_VERSION = 1
@@ -14,14 +15,17 @@ Summary = dict[str, Any]
 
 
 def begin(plan: Plan) -> Summary:
-    unknown = ("train_loss", "val_loss", "val_samples", "val_accuracy", "samples_per_s")
+    unknown = ("val_loss", "val_samples", "val_accuracy", "samples_per_s")
     unknown_too = ("tokens_per_s", "step_s", "data_wait_s", "peak_memory_bytes", "balance")
     return {
         "format_version": FORMAT_VERSION,
         "status": "failed",
-        "steps": 0,
+        "steps": plan.start.position.step if plan.start else 0,
         "parameters": plan.parameters,
         **dict.fromkeys((*unknown, *unknown_too)),
+        "train_loss": plan.start.checkpoint.facts.train_loss if plan.start else None,
+        "resumed_from": str(plan.start.checkpoint.folder) if plan.start else None,
+        "saved_step": None,
         "strategy": plan.config.strategy.name,
         "chunks": plan.config.chunks,
         "checkpoint": plan.config.checkpoint,
@@ -43,6 +47,8 @@ def update(summary: Summary, event: Event) -> None:
         case Validated(_, scores, samples):
             summary |= {f"val_{name}": value for name, value in scores.items()}
             summary["val_samples"] = samples
+        case Saved(step):
+            summary["saved_step"] = step
         case Measured(figures):
             summary |= figures
 
@@ -52,6 +58,4 @@ def write(summary: Summary, run_dir: Path) -> None:
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in summary.items()
     }
-    partial = run_dir / "summary.json.partial"
-    partial.write_text(json.dumps(valid, indent=2) + "\n")
-    partial.replace(run_dir / "summary.json")
+    write_atomically(run_dir / "summary.json", json.dumps(valid, indent=2) + "\n")

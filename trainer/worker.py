@@ -1,5 +1,6 @@
 """One rank of a run: builds the job from its plan, and trains."""
 
+import contextlib
 import os
 from datetime import timedelta
 from pathlib import Path
@@ -7,17 +8,20 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_only
 
 from shoal.strategies.seeds import reseed
-from shoal.trainer import builders, machine, noise
-from shoal.trainer.checkpoints import SaveAtEnd
+from shoal.trainer import builders, machine, noise, signals
+from shoal.trainer.checkpoints.catalog import Position
+from shoal.trainer.checkpoints.restoring import Restorer
+from shoal.trainer.checkpoints.saving import Saver, Stopped
 from shoal.trainer.cluster.line import loopback_interface
-from shoal.trainer.data.sources import open_data
+from shoal.trainer.data.epochs import take_over_loaders
+from shoal.trainer.data.sources import Data, open_data
 from shoal.trainer.duration import StopWhenDry
-from shoal.trainer.events import Send
+from shoal.trainer.events import Send, Training
 from shoal.trainer.meters import Meters
 from shoal.trainer.module import ConfiguredModule
 from shoal.trainer.parallelism import build_strategy
@@ -43,10 +47,10 @@ def _join(plan: Plan, index: int, post: Post) -> None:
     dist.init_process_group(backend, None, timeout, placement.ranks, rank, store)
 
 
-def _build_trainer(plan: Plan, index: int, folder: Path, meters: Meters) -> Trainer:
+def _build_trainer(plan: Plan, index: int, folder: Path, own: list[Callback]) -> Trainer:
     config, placement = plan.config, plan.placement
-    callbacks = [meters, StopWhenDry(), SaveAtEnd(Path(config.run_dir), folder)]
-    callbacks += builders.build_callbacks(config)
+    callbacks = [*own, StopWhenDry(), *builders.build_callbacks(config)]
+    position = plan.start.position if plan.start else Position()
     settings: dict[str, Any] = config.trainer.model_dump() | {
         "accelerator": placement.accelerator,
         "devices": placement.devices if placement.accelerator == "cuda" else len(placement.devices),
@@ -57,19 +61,40 @@ def _build_trainer(plan: Plan, index: int, folder: Path, meters: Meters) -> Trai
     }
     if not config.trainer.gradient_clip_val:
         settings["gradient_clip_algorithm"] = None
-    return Trainer(
-        strategy=build_strategy(plan, index),
+    if plan.start is not None:
+        settings["num_sanity_val_steps"] = 0
+    strategy = build_strategy(plan, index)
+    strategy.wants_to_stop = signals.request.is_made
+    trainer = Trainer(
+        strategy=strategy,
         callbacks=callbacks,
-        logger=builders.build_loggers(config) or False,
+        logger=builders.build_loggers(config, position.step + 1 if plan.start else 0) or False,
         default_root_dir=folder,
         enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
         enable_model_summary=False,
         **settings,
     )
+    take_over_loaders(trainer, config.seed, position)
+    # Lightning would answer signals too: unsaved on SIGTERM, and with a pickle on SIGUSR1.
+    vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
+    return trainer
 
 
-def train_rank(plan: Plan, index: int, post: Post, send: Send) -> None:
-    """`index` counts among this launcher's ranks."""
+def _run(
+    plan: Plan, trainer: Trainer, module: ConfiguredModule, data: Data, meters: Meters
+) -> None:
+    if plan.trains and data.module is None:
+        trainer.fit(module, data.train, data.val)
+    elif plan.trains:
+        trainer.fit(module, datamodule=data.module)
+    validates = data.val is not None and plan.config.trainer.limit_val_batches != 0
+    if validates and meters.validated_at != trainer.global_step:
+        trainer.validate(module, data.module or data.val, verbose=False)
+
+
+def train_rank(plan: Plan, index: int, post: Post, send: Send) -> bool:
+    """`index` counts among this launcher's ranks. False if the run has stopped on request."""
     config, placement = plan.config, plan.placement
     rank = placement.first_rank + index
     noise.redirect_output(Path(post.folder, "logs", f"rank{rank}.log"))
@@ -84,19 +109,22 @@ def train_rank(plan: Plan, index: int, post: Post, send: Send) -> None:
         _join(plan, index, post)
 
     data = open_data(config, pinned=on_cuda)
-    module = ConfiguredModule(config, plan.total_steps)
-    meters = Meters(plan, send if rank == 0 else lambda event: None)
-    trainer = _build_trainer(plan, index, Path(post.folder), meters)
+    module, folder = ConfiguredModule(plan), Path(post.folder)
+    tell: Send = send if rank == 0 else lambda event: None
+    own: list[Callback] = [meters := Meters(plan, tell), *([Restorer(plan)] if plan.start else [])]
+    if plan.trains:
+        assets = builders.assets_for(config, module.layers) if rank == 0 else {}
+        own.append(Saver(plan, folder, assets, meters, tell))
+        own.append(LambdaCallback(on_train_start=lambda *_: send(Training())))
+    trainer = _build_trainer(plan, index, folder, own)
     if rank == 0:  # only now, as the checks have shown what building the job prints
         noise.forward_prints(send)
 
     torch.manual_seed(config.seed)
     reseed(config.seed, torch.device("cpu"))
-    if data.module is None:
-        trainer.fit(module, data.train, data.val)
-    else:
-        trainer.fit(module, datamodule=data.module)
-    validates = data.val is not None and config.trainer.limit_val_batches != 0
-    if validates and meters.validated_at != trainer.global_step:
-        trainer.validate(module, data.module or data.val, verbose=False)
+    has_finished = False
+    with contextlib.suppress(Stopped):
+        _run(plan, trainer, module, data, meters)
+        has_finished = True
     meters.report(trainer)
+    return has_finished

@@ -9,7 +9,7 @@ model:
   drop_path: 0.0
 
 data:
-  batch_size: 128
+  batch_size: 64
   val_batch_size: 500
 
 scheduler:

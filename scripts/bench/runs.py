@@ -17,6 +17,7 @@ def run_shoal(overrides: Iterable[str]) -> dict[str, Any]:
     path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, SCRIPTS.parent / "train.py", *overrides, f"run_dir={folder}"]
+        command.append("keep_checkpoints=0")
         done = subprocess.run(
             command, stdout=subprocess.DEVNULL, env=os.environ | {"PYTHONPATH": path}
         )

@@ -1,7 +1,9 @@
 """Models, tasks and data as users write them, for the command line to name."""
 
 import os
+import resource
 import signal
+import time
 import warnings
 
 import lightning as L
@@ -26,6 +28,14 @@ class Faulty(nn.Linear):
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.fault == "nan":
                 x = x * torch.nan
+            if self.fault == "nan_gradient":
+                x.register_hook(lambda grad: grad * torch.nan)
+            if self.fault == "hang":
+                time.sleep(600)
+            if self.fault == "freeze":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if self.fault == "greed":
+                torch.empty(1 << 60, dtype=torch.uint8)
             if self.fault == "talk":
                 warnings.warn("a [bold]warning", stacklevel=1)
         return super().forward(x)
@@ -89,3 +99,33 @@ class Points(L.LightningDataModule):
 class Talker(L.Callback):
     def on_train_start(self, trainer, module):
         print("[red]hello[/red] :smile:")
+
+
+def convnet(num_classes: int):
+    def block(inputs):
+        return nn.Conv2d(inputs, 4, 3), nn.BatchNorm2d(4), nn.Dropout(0.2), nn.ReLU()
+
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, num_classes)
+    return nn.Sequential(*block(3), *block(4), *head).to(memory_format=torch.channels_last)
+
+
+class Noise(IterableDataset):
+    def __iter__(self):
+        return ((x := torch.randn(3), x.sum(0, keepdim=True)) for _ in range(40))
+
+
+class AtStep(L.Callback):
+    """Has something happen to the last rank in the course of a step."""
+
+    def __init__(self, step: int, what: str = "stop"):
+        self.step, self.what = step, what
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step + 1 != self.step or trainer.global_rank + 1 != trainer.world_size:
+            return
+        if self.what == "stop":
+            os.kill(os.getpid(), signal.SIGTERM)
+        if self.what == "fill_disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        if self.what == "die_once" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)

@@ -1,12 +1,16 @@
 """However a run ends, it says why once, and leaves no process."""
 
+import itertools
+import os
 import signal
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
-from commands import ROOT, TINY, started, summary_of, train
+from commands import ROOT, TINY, Outcome, at_step, shell, started, steps_in, summary_of, train
+
+from shoal.trainer.checkpoints import load_weights
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -20,6 +24,7 @@ FAULTY = (
     [
         ("raise", ["Rank 1 failed", "KeyError: 'broken on rank 1'", "users.py"]),
         ("die", ["Rank 1 failed", "killed by SIGKILL"]),
+        ("greed", ["Rank 1 failed", "Memory has run out. Try chunks=4, checkpoint=always"]),
         ("nan", ["The loss is nan at step 5", "optimizer.lr"]),
     ],
 )
@@ -35,18 +40,83 @@ def test_one_ranks_failure_ends_the_job_and_is_shown_once(fault, words):
     assert [worker for server in servers for worker in server.children()] == []
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_launcher_leaves_no_worker(sent):
-    line = f"{TINY} strategy=pipe data.num_workers=1 trainer.max_steps=99999 run_dir=run"
-    with started(sys.executable, ROOT / "train.py", *line.split()) as process:
-        next(text for text in process.stdout if text.startswith("step 10/"))
+@pytest.mark.parametrize(
+    ("fault", "words"), [("hang", "time.sleep(600)"), ("freeze", "does not answer at all")]
+)
+def test_a_stuck_rank_is_named(fault, words):
+    outcome = train(f"{FAULTY} +model.fault={fault} strategy.timeout_s=3 run_dir=run")
+    assert outcome.code == 1
+    assert outcome.err.startswith("Rank 1 is stuck.")
+    assert words in outcome.err
+
+
+def test_weights_that_are_not_finite_are_never_saved():
+    line = f"{FAULTY} +model.fault=nan_gradient save_every_n_steps=1 trainer.limit_val_batches=0"
+    outcome = train(f"{line} run_dir=run")
+    assert outcome.code == 1
+    assert "is not finite after step 5" in outcome.err
+    assert steps_in("run") == [2, 3, 4]
+    assert all(tensor.isfinite().all() for tensor in load_weights("run").values())
+
+
+def test_a_full_disk_leaves_the_checkpoint_before():
+    line = f"{TINY} strategy=pipe save_every_n_steps=2 {at_step(3, 'fill_disk')} run_dir=run"
+    outcome = train(line)
+    assert outcome.code == 1
+    assert outcome.err.startswith("Cannot save step 4 in")
+    assert "step_2 is whole, and resume=run continues" in outcome.err
+    assert [folder.name for folder in Path("run/checkpoints").iterdir()] == ["step_2"]
+    assert load_weights("run")
+
+
+LONG = f"{TINY} strategy=pipe data.num_workers=1 trainer.max_steps=99999"
+
+
+def stop_with(sent, **options):
+    """Sends it to the whole job, as a terminal and SLURM do; or SIGKILL to the launcher alone."""
+    with started(sys.executable, ROOT / "train.py", *LONG.split(), **options) as process:
+        seen = "".join(itertools.takewhile(lambda t: not t.startswith("step 10/"), process.stdout))
         family = process.children(recursive=True)
         assert len(family) >= 4
-        process.send_signal(sent)
+        process.kill() if sent == signal.SIGKILL else os.killpg(process.pid, sent)
         out, err = process.communicate(timeout=30)
         alive = psutil.wait_procs(family, timeout=3)[1]
         assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
-    if sent != signal.SIGKILL:
-        assert (process.returncode, err) == (130, "")
-        assert "Interrupted after" in out
-        assert summary_of("run")["status"] == "interrupted"
+    return Outcome(process.returncode, seen + out, err)
+
+
+def test_a_killed_launcher_leaves_no_worker():
+    assert stop_with(signal.SIGKILL).code == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(sent):
+    outcome = stop_with(sent)
+    [run] = Path("runs").iterdir()
+    assert (outcome.code, outcome.err) == (130, "")
+    assert f"to continue  resume={run}" in outcome.out
+    assert summary_of(run)["status"] == "interrupted"
+    assert steps_in(run) == [summary_of(run)["steps"]]
+
+
+def test_slurms_signal_saves_and_requeues_and_the_job_goes_on_in_its_folder(monkeypatch):
+    Path("scontrol").write_text('#!/bin/sh\necho "$@" > asked\n')
+    Path("scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    assert stop_with(signal.SIGUSR1).code == 130
+    assert Path("asked").read_text() == "requeue 77\n"
+    [run] = Path("runs").iterdir()
+    [step] = steps_in(run)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    with started(sys.executable, ROOT / "train.py", *LONG.split()) as process:
+        assert f"Resuming from {run}/checkpoints/step_{step}\n" in process.stdout
+        other = train(f"resume={run}")
+    assert (other.code, other.err.startswith("Another run is live")) == (1, True)
+    assert list(Path("runs").iterdir()) == [run]
+
+
+def test_random_kills_lose_nothing():
+    outcome = shell(sys.executable, ROOT / "scripts/kill_test.py", "--kills", 2, "--steps", 60)
+    assert outcome.code == 0, outcome.out + outcome.err
+    assert "2 kills" in outcome.out

@@ -8,9 +8,7 @@ import pytest
 import torch
 import yaml
 from cases import assert_same_weights
-from commands import TINY, finish, summary_of, train
-from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from commands import TINY, finish, make_photos, scalars, summary_of, train
 
 from shoal.models import TransformerLM
 from shoal.trainer.checkpoints import load_weights
@@ -24,11 +22,6 @@ EXACT = (
     "trainer.log_every_n_steps=1 trainer.val_check_interval=6 trainer.num_sanity_val_steps=1"
 )
 OWN = "model._target_=users.net task=regression data.batch_size=8 trainer.precision=64-true"
-
-
-def scalars(folder):
-    events = EventAccumulator(str(folder)).Reload()
-    return {t: {e.step: e.value for e in events.Scalars(t)} for t in events.Tags()["scalars"]}
 
 
 def test_one_override_changes_the_strategy_and_not_the_result():
@@ -58,7 +51,7 @@ def test_what_a_run_shows_and_leaves():
     assert "\x1b" not in outcome.out
     starts = [text.split()[0] for text in outcome.out.splitlines()]
     assert " ".join(starts) == (
-        "TransformerLM, strategy=pipe stage 0 1 step step step validation "
+        "TransformerLM, strategy=pipe stage 0 1 step step step saved validation "
         "Finished last validation speed peak run"
     )
     assert re.search(r"step 12/12  [\d,]+ tokens/s  loss [\d.]+  perplexity [\d.]+", outcome.out)
@@ -162,12 +155,7 @@ def test_torchs_warning_about_a_loss_reaches_the_user():
 
 
 def test_augmented_images_train_alike_under_every_strategy():
-    generator = torch.Generator().manual_seed(0)
-    for number in range(14):
-        path = Path("photos", "ab"[number % 2], f"{number}.png")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        pixels = torch.randint(256, (40, 30 + number, 3), generator=generator, dtype=torch.uint8)
-        Image.fromarray(pixels.numpy()).save(path)
+    make_photos("photos")
     line = (
         "model=mobilenet_v2 model.dropout=0 data=image_folder data.path=photos data.image_size=33 "
         "data.batch_size=7 chunks=2 optimizer=sgd optimizer.lr=1e-4 trainer.max_steps=2 "

@@ -16,13 +16,17 @@ from shoal.strategies.errors import ShoalError
 from shoal.trainer.cluster.line import LineDown, interface_towards, is_loopback, loopback_interface
 from shoal.trainer.cluster.meeting import POLL_S, Meeting, numbered, silence_limit
 from shoal.trainer.cluster.seat import Seat
+from shoal.trainer.inquest import TIMED_OUT
 
 _PULSE_S = 0.25
 _INQUEST_S = 2.0  # for the cause of a broken connection to be reported, or a pulse to be missed
+_SEARCH_S = 5.0  # for the launcher of a stuck rank to find that it is
 _FAREWELL_S = 3.0
 _MOST_NOTICES = 100
 _INTERRUPTED = "interrupted"
-_SYMPTOM = re.compile(r"gloo|NCCL|Dist\w+Error|ConnectionError|by peer|Timed out|Broken pipe")
+_SYMPTOM = re.compile(
+    r"gloo|NCCL|Dist\w+Error|ConnectionError|by peer|Timed out|Broken pipe|did not reach a sync"
+)
 
 
 class Crew:
@@ -39,6 +43,7 @@ class Crew:
         self.machines = len({member.machine for member in self.members})
         self.ranks: list[list[int]] = []  # that each launcher starts, once that is known
         self._topics = itertools.count()
+        self.has_timed_out = False  # a rank of any launcher
         self._verdict: str | None = None
         self._notices_read = 0
         self._notices_sent: set[str] = set()
@@ -128,7 +133,8 @@ class Crew:
                     silent = self._silent() or [watched]
                     sign = f"no sign of life for {self._limit:g} s"
                     self._line.put_first("verdict", self._lost(silent, sign))
-                self._verdict = self._line.get("verdict")
+                self.has_timed_out = bool(self._line.count("timed out"))
+                self._verdict = self._line.get("verdict") or self._verdict
                 self._done.wait(_PULSE_S)
         except LineDown as down:
             self._verdict = self._lost_store(down)
@@ -144,6 +150,18 @@ class Crew:
             time.sleep(_PULSE_S)
         return [index for index in others if self._line.count(f"pulse/{index}") == before[index]]
 
+    def _silent_after(self, symptom: str) -> list[int]:
+        """Gives the launcher that knows the cause the time to report it."""
+        start = time.monotonic()
+        if TIMED_OUT.search(symptom):
+            self._line.count("timed out", 1)
+        silent = self._silent()
+        while not silent and self._line.count("timed out") and not self._line.get("verdict"):
+            if time.monotonic() - start > _SEARCH_S:
+                break
+            time.sleep(_PULSE_S)
+        return silent
+
     def conclude(self, error: BaseException) -> BaseException:
         """The error to show: this one, unless it only follows from another."""
         text = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else str(error)
@@ -151,7 +169,7 @@ class Crew:
             text = f"The launcher of {self.name(self.seat.index)} failed: {error!r}"
         try:
             if self._verdict is None:
-                silent = self._silent() if _SYMPTOM.search(text) else []
+                silent = self._silent_after(text) if _SYMPTOM.search(text) else []
                 cause = self._lost(silent, "the connection broke") if silent else text
                 self._verdict = self._line.put_first("verdict", cause)
         except LineDown as down:

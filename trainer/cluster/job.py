@@ -1,13 +1,15 @@
 """A launcher's part in a job that has several. The first has the folder and the display."""
 
 import contextlib
+import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from omegaconf import DictConfig
+from pydantic import TypeAdapter
 
 from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer import machine
@@ -16,24 +18,25 @@ from shoal.trainer.cluster.crew import Crew
 from shoal.trainer.cluster.line import LineDown
 from shoal.trainer.cluster.seat import Seat
 from shoal.trainer.events import Event, Notice, Send
-from shoal.trainer.job import Job, parse
+from shoal.trainer.job import Interrupted, Job, launch_settings
 from shoal.trainer.launch import WorkerFailed
-from shoal.trainer.plan import Placement, Plan, Post
+from shoal.trainer.plan import Placement, Plan, Post, Start
 from shoal.trainer.schema import Config
 from shoal.trainer.summary import Summary
 
 _LOG_TAIL = 1 << 20  # characters
+_START: TypeAdapter[Start | None] = TypeAdapter(Start | None)
 
 
 class SharedJob(Job):
-    def __init__(self, config: DictConfig, keys: set[str], seat: Seat) -> None:
-        super().__init__(config, keys)
+    def __init__(self, config: DictConfig, keys: Collection[str], scores: bool, seat: Seat) -> None:
+        super().__init__(config, keys, scores)
         self._seat = seat
         self._leads = seat.index == 0
         self._crew: Crew
 
     def run(self, notices: list[str]) -> Summary:
-        timeout_s = parse(self.config).strategy.timeout_s
+        timeout_s = launch_settings(self.config).strategy.timeout_s
         with Crew(self._seat, timeout_s, lambda text: self.display.show(Notice(text))) as crew:
             self._crew = crew
             if self._leads:
@@ -49,8 +52,9 @@ class SharedJob(Job):
         elif isinstance(event, Notice):
             self._crew.tell_leader(event.text)
 
-    def watch(self) -> None:
+    def watch(self) -> bool:
         self._crew.check()
+        return self._crew.has_timed_out
 
     def conclude(self, error: BaseException) -> BaseException:
         return self._crew.conclude(error)
@@ -87,8 +91,10 @@ class SharedJob(Job):
 
     def check(self) -> Plan:
         crew = self._crew
-        self.config.run_dir = crew.share(self.config.run_dir)[0]
-        config = parse(self.config)
+        own = json.dumps(_START.dump_python(self.start), default=str)
+        self.config.run_dir, start = crew.share([self.config.run_dir, own])[0]
+        self.start = _START.validate_python(json.loads(start))
+        config = self.settings()
         agreement.check_configs(crew, config)
         placement = self._place(config)
         # The leader, then one launcher on each machine, then the rest: a cache is filled once.
@@ -134,8 +140,13 @@ class SharedJob(Job):
 
     def train(self, plan: Plan, on_event: Send) -> None:
         try:
-            super().train(plan, on_event)
-            self._crew.share()
+            has_stopped = False
+            try:
+                super().train(plan, on_event)
+            except Interrupted:
+                has_stopped = True
+            if any(self._crew.share(has_stopped)):  # by when every rank's log has been sent
+                raise Interrupted
         finally:
             with contextlib.suppress(LineDown, OSError):
                 for rank in range(plan.placement.ranks) if self._leads else ():

@@ -116,3 +116,15 @@ def find_images(
         return classes, _match(classes, _read_classes(val), val)
     except OSError as error:
         raise ShoalError(f"Cannot list {error.filename}: {error.strerror}.\nMend that.") from error
+
+
+def find_images_to_score(path: str, names: Sequence[str] | None) -> Classes:
+    """Under the labels that a model was trained with. Of a split tree, the held-out part."""
+    try:
+        root = _folder(path, "data.path")
+        parts = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
+        splits = (n for n in (*_VAL_NAMES, "test") if n in parts and n not in (names or ()))
+        found = _read_classes(root := parts.get(next(splits, ""), root))
+    except OSError as error:
+        raise ShoalError(f"Cannot list {error.filename}: {error.strerror}.\nMend that.") from error
+    return _match({name: [] for name in names}, found, root) if names else found

@@ -1,4 +1,4 @@
-"""A few words that are the same on two machines if, as far as can be told, their data is."""
+"""A few words that are the same for two copies of the data if, as far as can be told, they are."""
 
 import zlib
 from collections.abc import Sized
@@ -10,11 +10,10 @@ from torch.utils.data import IterableDataset, Subset
 from shoal.strategies import batches
 from shoal.strategies.seeds import isolated, reseed
 
-_SAMPLES = 256
 _CPU = torch.device("cpu")
 
 
-def _checksum(samples: Any, collate: Any) -> int:
+def _checksum(samples: Any, collate: Any, most: int) -> int:
     source = samples
     while type(source) is Subset:
         source = source.dataset
@@ -23,18 +22,19 @@ def _checksum(samples: Any, collate: Any) -> int:
     checksum = 0
     with isolated(_CPU):
         reseed(0, _CPU)
-        for index in range(0, len(samples), len(samples) // _SAMPLES + 1):
+        for index in range(0, len(samples), len(samples) // most + 1):
             checksum = zlib.crc32(
                 batches.fingerprint(collate([samples[index]])).to_bytes(4), checksum
             )
     return checksum
 
 
-def describe(loader: Any) -> str:
+def describe(loader: Any, most: int = 256) -> str:
     """A stream is not read, as that might use it up. The ranks compare its batches as they come."""
     samples = getattr(loader, "dataset", None)
     by_index = getattr(loader, "batch_sampler", None) is not None and isinstance(samples, Sized)
     if not by_index or isinstance(samples, IterableDataset):
         return "none" if loader is None else "a stream"
     assert isinstance(samples, Sized)
-    return f"{len(samples):,} samples with the checksum {_checksum(samples, loader.collate_fn):08x}"
+    checksum = _checksum(samples, loader.collate_fn, most)
+    return f"{len(samples):,} samples with the checksum {checksum:08x}"

@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 
 from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer.data import pixels
-from shoal.trainer.data.class_folders import Classes, find_images
+from shoal.trainer.data.class_folders import Classes, find_images, find_images_to_score
 from shoal.trainer.data.files import cache_folder
 from shoal.trainer.schema import Count
 
@@ -128,3 +128,21 @@ def load_image_folder(
         _check_all(every, max_pixels, cache_folder(cache_dir))
     settings = (image_size, max_pixels, min_crop if augment else None, flip)
     return Images(train, *settings, training=True), Images(val, *settings, training=False)
+
+
+def images_to_score(
+    path: str,
+    classes: list[str] | None = None,
+    image_size: Count = 224,
+    augment: bool = True,
+    max_pixels: Count = 120_000_000,
+    check: bool = True,
+    cache_dir: str | None = None,
+) -> tuple[Images, Images]:
+    """All of the images as validation data, twice. `augment` says how the model was trained."""
+    found = find_images_to_score(path, classes)
+    if check:
+        every = sorted(image for paths in found.values() for image in paths)
+        _check_all(every, max_pixels, cache_folder(cache_dir))
+    images = Images(found, image_size, max_pixels, 1.0 if augment else None, False, training=False)
+    return images, images

@@ -46,18 +46,19 @@ def _hold_out(whole: Any, config: Config) -> tuple[Any, Any]:
 
 def _loader(samples: Any, config: Config, training: bool, pinned: bool) -> Any:
     settings = config.data
-    shuffles = training and settings.shuffle and not isinstance(samples, IterableDataset)
+    by_index = training and not isinstance(samples, IterableDataset)
     return DataLoader(
         samples,
         settings.batch_size if training else settings.val_batch_size or settings.batch_size,
-        sampler=Shuffled(len(samples), config.seed) if shuffles else None,
+        sampler=Shuffled(len(samples), config.seed) if by_index and settings.shuffle else None,
         num_workers=settings.num_workers,
         collate_fn=getattr(
             samples.dataset if type(samples) is Subset else samples, "collate_fn", None
         ),
         pin_memory=pinned,
         drop_last=training and settings.drop_last,
-        persistent_workers=training and settings.num_workers > 0,
+        # A stream's workers would carry their random state from one epoch into the next.
+        persistent_workers=by_index and settings.num_workers > 0,
     )
 
 

@@ -75,6 +75,30 @@ def _check_encoding(encoding: str | None) -> str | None:
         ) from None
 
 
+def _check_scorable(path: Paths | None, tokens: Tokens) -> None:
+    if len(tokens) < 2:
+        raise ShoalError(
+            f"{as_text(path)} is too short: it has {plural(len(tokens), 'token')}.\n"
+            "Name a longer text as data.val_path."
+        )
+
+
+def text_to_score(
+    path: Paths,
+    tokenizer: str | None = "bytes",
+    seq_len: Count = 128,
+    field: str = "text",
+    encoding: str | None = None,
+    cache_dir: str | None = None,
+) -> tuple[Windows, Windows]:
+    """All of the text as validation windows, twice."""
+    files, coder = find_files(path, "data.path"), load_tokenizer(tokenizer)
+    cache = TokenCache(cache_folder(cache_dir), coder)
+    _check_scorable(path, tokens := cache.of_files(files, field, _check_encoding(encoding)))
+    windows = Windows(tokens, range(len(tokens)), seq_len, coder.vocab_size)
+    return windows, windows
+
+
 def load_text(
     path: Paths | None = None,
     val_path: Paths | None = None,
@@ -104,11 +128,7 @@ def load_text(
     if val_files:
         val_tokens = cache.of_files(val_files, field, encoding)
         span, val_span = whole, range(len(val_tokens))
-        if len(val_span) < 2:
-            raise ShoalError(
-                f"{as_text(val_path)} is too short: it has {plural(len(val_span), 'token')}.\n"
-                "Name a longer text as data.val_path."
-            )
+        _check_scorable(val_path, val_tokens)
     else:
         held = min(_MOST_HELD_OUT, max(2, round(len(whole) * val_fraction))) if val_fraction else 0
         cut = max(0, len(whole) - held)

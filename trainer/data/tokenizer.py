@@ -15,20 +15,29 @@ _END_MARKS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EO
 
 class Tokenizer(Protocol):
     identity: str  # changes whenever the tokens would
+    definition: str | None  # the text of its file
     vocab_size: int
     separator: list[int]  # goes between documents
+    end: int | None  # the token that ends a text
 
     def encode(self, texts: list[str]) -> list[ArrayLike]: ...
+
+    def decode(self, tokens: list[int]) -> str: ...
 
 
 class Bytes:
     def __init__(self) -> None:
         self.identity = "bytes"
+        self.definition: str | None = None
+        self.end: int | None = None
         self.vocab_size = 256
         self.separator = [ord("\n")]
 
     def encode(self, texts: list[str]) -> list[ArrayLike]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
 
 
 def _find(name: str) -> Path:
@@ -71,10 +80,15 @@ class HuggingFace:
         self.identity = hashlib.sha256(definition.encode()).hexdigest()
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
         marks = [n for mark in _END_MARKS if (n := tokenizer.token_to_id(mark)) is not None]
+        self.definition: str | None = definition
+        self.end: int | None = marks[0] if marks else None
         self.separator = marks[:1] or list(tokenizer.encode("\n", **self._options).ids)
 
     def encode(self, texts: list[str]) -> list[ArrayLike]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch(texts, **self._options)]
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens))
 
 
 def load_tokenizer(name: str | None) -> Tokenizer:

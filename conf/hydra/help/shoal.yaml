@@ -9,6 +9,7 @@ template: |-
     shoal train model=efficientnet strategy=ddp_syncbn      an image classifier, on replicas
     shoal train data.path=books/ trainer.max_steps=5000     on your own text
     shoal train -m strategy=pipe chunks=2,4,8               a sweep, one run after another
+    shoal train resume=runs/RUN strategy=ddp                continue a run, under any strategy
     shoal train experiment=bench_lm --cfg job               print a config without running it
 
   Splitting the work
@@ -32,5 +33,5 @@ template: |-
   $APP_CONFIG_GROUPS
   Keys (key=value, as in model.dim=256)
   $CONFIG
-  A run leaves config.yaml, summary.json, train.log, TensorBoard events and its weights in run_dir.
+  A run leaves config.yaml, summary.json, train.log, TensorBoard events and checkpoints in run_dir.
   --hydra-help lists Hydra's own flags.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from cases import assert_same_weights
-from commands import ROOT, TINY, finish, shell, summary_of
+from commands import ROOT, TINY, at_step, finish, shell, summary_of, train
 from hosts import TRAIN, free_port, has_testbed, run_all
 
 from shoal.trainer.checkpoints import load_weights
@@ -20,6 +20,11 @@ export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=localhost
 SLURM_PROCID=1 SLURM_LOCALID=1 "$@" &
 SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
 """
+
+
+def apart():
+    """Words before a command that hide the first host's folder from it, on test hosts."""
+    return ["sh", "-c", 'mount -t tmpfs none ../host0 && exec "$@"', "sh"] * has_testbed()
 
 
 def assert_same_run(folder, reference):
@@ -45,9 +50,8 @@ def test_the_docs_commands_run_a_pipeline_over_two_hosts():
 def test_every_strategy_runs_on_unequal_hosts_that_share_no_folder():
     names = ["single", "pipe", "ddp", "ddp_herring"]
     line = f"-m {EXACT} trainer.num_nodes=2 strategy={','.join(names)} run_dir=runs".split()
-    hidden = ["sh", "-c", 'mount -t tmpfs none ../host0 && exec "$@"', "sh"] * has_testbed()
     first, second = run_all(
-        [*TRAIN, *line, "trainer.devices=2"], [*hidden, *TRAIN, *line, "trainer.devices=1"]
+        [*TRAIN, *line, "trainer.devices=2"], [*apart(), *TRAIN, *line, "trainer.devices=1"]
     )
     assert (first.code, first.err, second.code, second.out, second.err) == (0, "", 0, "", "")
     finish(EXACT, "one")
@@ -56,6 +60,29 @@ def test_every_strategy_runs_on_unequal_hosts_that_share_no_folder():
         ranks = 1 if name == "single" else 3
         assert len(summary_of(folder)["peak_memory_bytes"]) == ranks
         assert len(list(folder.glob("logs/*"))) == ranks
+
+
+def test_a_job_resumes_on_a_host_that_cannot_see_the_checkpoint():
+    assert train(f"{EXACT} {at_step(2)} run_dir=host0/run").code == 130
+    line = ["resume=run", "strategy=pipe", "trainer.num_nodes=2", "callbacks=none"]
+    first, second = run_all([*TRAIN, *line], [*apart(), *TRAIN, *line])
+    assert (first.code, first.err, second.code, second.err) == (0, "", 0, "")
+    finish(EXACT, "one")
+    assert_same_run("host0/run", "one")
+
+
+def test_torchrun_restarts_heal_a_job():
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    job = f"{EXACT} strategy=ddp resume=auto save_every_n_steps=2 {at_step(4, 'die_once')}"
+    words = [*torchrun.split(), "--max-restarts", 1, ROOT / "train.py", *job.split()]
+    outcome = shell(
+        sys.executable, *words, env=os.environ | {"PYTHONPATH": f"{ROOT}/tests/support"}
+    )
+    assert outcome.code == 0, outcome.err
+    [run] = Path("runs").iterdir()
+    assert f"Resuming from {run}/checkpoints/step_2" in outcome.out
+    finish(EXACT, "one")
+    assert_same_run(run, "one")
 
 
 def test_the_slurm_example_runs_under_slurms_variables():

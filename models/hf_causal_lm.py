@@ -1,0 +1,205 @@
+"""Hugging Face's GPT-2 and Llama families, as a sequence of their own modules.
+
+The layers are `embed`, `block0`, ... and `head`, and pass on only the hidden states (B, T, D). With
+no mask, transformers' attention is causal, so padding at the end of a sample is harmless.
+"""
+
+import json
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.models import hf_files
+from shoal.models.sequence import NamedSequence
+
+_COMPANIONS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("generation_config.json", "chat_template.jinja"),
+)
+_DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout")
+# How our names start, and how transformers' do.
+_NAMES = {
+    "gpt2": {
+        "embed.tokens.": "transformer.wte.",
+        "embed.positions.": "transformer.wpe.",
+        "block": "transformer.h.",
+        "head.norm.": "transformer.ln_f.",
+        "head.out.": "lm_head.",
+    },
+    "llama": {
+        "embed.tokens.": "model.embed_tokens.",
+        "block": "model.layers.",
+        "head.norm.": "model.norm.",
+        "head.out.": "lm_head.",
+    },
+}
+
+
+def _positions(x: Tensor) -> Tensor:
+    return torch.arange(x.shape[1], device=x.device)[None]  # 1, T
+
+
+class Embedding(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        learned, dim = config.model_type == "gpt2", config.hidden_size
+        self.tokens = nn.Embedding(config.vocab_size, dim, None if learned else config.pad_token_id)
+        self.positions = nn.Embedding(config.n_positions, dim) if learned else None
+        self.dropout = nn.Dropout(config.embd_pdrop if learned else 0.0)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.tokens(tokens)
+        return self.dropout(x if self.positions is None else x + self.positions(_positions(x)))
+
+
+class _Rotary:
+    """Kept out of the module tree, where bf16-true would round its frequencies."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self._modules: dict[torch.device, nn.Module] = {}
+
+    def __call__(self, x: Tensor) -> Any:
+        from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+        if x.device not in self._modules:
+            self._modules[x.device] = LlamaRotaryEmbedding(self._config).to(x.device)
+        return self._modules[x.device](x, _positions(x))
+
+
+class Block(nn.Module):
+    def __init__(self, inner: nn.Module, rotary: _Rotary | None = None) -> None:
+        super().__init__()
+        self.inner = inner
+        self.rotary = rotary
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.inner(x, **({"position_embeddings": self.rotary(x)} if self.rotary else {}))
+        return output[0] if isinstance(output, tuple) else output
+
+
+def _blocks_and_norm(config: Any) -> tuple[list[Block], nn.Module]:
+    numbers, dim = range(config.num_hidden_layers), config.hidden_size
+    if config.model_type == "gpt2":
+        from transformers.models.gpt2.modeling_gpt2 import GPT2Block
+
+        blocks = [Block(GPT2Block(config, i)) for i in numbers]
+        return blocks, nn.LayerNorm(dim, config.layer_norm_epsilon)
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
+
+    rotary = _Rotary(config)
+    blocks = [Block(LlamaDecoderLayer(config, i), rotary) for i in numbers]
+    return blocks, LlamaRMSNorm(dim, config.rms_norm_eps)
+
+
+def _read_config(name: str | None) -> dict[str, Any]:
+    if name is None:
+        raise ValueError("model=hf_causal_lm needs a name. Try model.name=distilbert/distilgpt2.")
+    if (path := hf_files.find(name, "config.json")) is None:
+        raise ValueError(f"model.name={name} has no config.json. Try the model's own folder.")
+    values: dict[str, Any] = json.loads(path.read_bytes())
+    kind = values.get("model_type")
+    if kind not in _NAMES or values.get("quantization_config"):
+        named = ", ".join(values.get("architectures") or [f"a {kind} model"])
+        raise ValueError(
+            f"model.name={name} is {'quantised' if kind in _NAMES else named} ({kind}), which "
+            "Shoal does not support. Try an unquantised model of the GPT-2 or the Llama family."
+        )
+    return values
+
+
+def import_layers(name: str | None) -> Any:
+    """transformers' config of the model, with the family's modules imported."""
+    values = _read_config(name)
+    try:
+        import transformers
+    except ImportError:
+        raise ValueError(
+            "model=hf_causal_lm needs transformers. Try pip install 'transformers>=5'."
+        ) from None
+    is_gpt2 = values["model_type"] == "gpt2"
+    family = transformers.GPT2Model if is_gpt2 else transformers.LlamaModel
+    # Given in the file, this could name a kernel to fetch and run.
+    values = {key: value for key, value in values.items() if "_implementation" not in key}
+    return family.config_class.from_dict(values, attn_implementation="sdpa")
+
+
+class HFCausalLM(NamedSequence):
+    """Maps tokens (B, T) to logits (B, T, V), in float32.
+
+    `name` is a hub name or a folder. `dropout` replaces all of the model's own rates. `vocab_size`
+    and `max_len` are what the data needs, and are only checked.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        dropout: float | None = None,
+        pretrained: bool = True,
+        vocab_size: int | None = None,
+        max_len: int | None = None,
+    ) -> None:
+        config = import_layers(name)
+        if dropout is not None and not 0 <= dropout < 1:
+            raise ValueError(f"model.dropout={dropout} is not from 0 up to 1. Try model.dropout=0.")
+        for key in (key for key in _DROPOUTS if dropout is not None and hasattr(config, key)):
+            setattr(config, key, dropout)
+        if (vocab_size or 0) > config.vocab_size:
+            raise ValueError(
+                f"The data has {vocab_size:,} tokens, and {name} only {config.vocab_size:,}. "
+                "Try the model's own tokenizer."
+            )
+        if (max_len or 0) > (longest := config.max_position_embeddings):
+            raise ValueError(
+                f"{name} takes up to {longest:,} tokens at once. Try data.seq_len={longest}."
+            )
+        embed, (blocks, norm) = Embedding(config), _blocks_and_norm(config)
+        out = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        if config.tie_word_embeddings:
+            out.weight = embed.tokens.weight
+        layers: OrderedDict[str, nn.Module] = OrderedDict(embed=embed)
+        layers.update((f"block{i}", block) for i, block in enumerate(blocks))
+        layers["head"] = nn.Sequential(OrderedDict(norm=norm, out=out))
+        super().__init__(layers)
+        self.name, self.pretrained, self.config, self.max_len = (
+            str(name),
+            pretrained,
+            config,
+            longest,
+        )
+        with torch.no_grad():
+            for parameter in (p for p in self.parameters() if p.dim() > 1 and not pretrained):
+                parameter.normal_(std=config.initializer_range)
+            if out.weight.is_cpu or out.weight.is_cuda:  # on the meta device, they are read later
+                for key, read in self.pretrained_weights().items():
+                    self.get_parameter(key).copy_(read())
+
+    def their_name(self, key: str) -> str:
+        """What transformers calls a parameter."""
+        starts = _NAMES[self.config.model_type]
+        start = next(start for start in starts if key.startswith(start))
+        return starts[start] + key.removeprefix(start).replace(".inner.", ".", 1)
+
+    def pretrained_weights(self) -> dict[str, Callable[[], Tensor]]:
+        """A reader for each parameter, so that a rank can read only its own."""
+        places = hf_files.locate_weights(self.name) if self.pretrained else {}
+        readers: dict[str, Callable[[], Tensor]] = {}
+        aliases: dict[Tensor, list[str]] = {}
+        for key, parameter in self.named_parameters(remove_duplicate=False):
+            aliases.setdefault(parameter, []).append(self.their_name(key))
+        for key, parameter in self.named_parameters() if self.pretrained else ():
+            names = aliases[parameter]
+            names += [name.partition(".")[2] for name in names]  # as a bare GPT2Model saves them
+            if (found := next((name for name in names if name in places), None)) is None:
+                raise ValueError(f"{self.name} has no weight {names[0]}. Try fetching it again.")
+            readers[key] = partial(hf_files.read_tensor, places[found], found)
+        return readers
+
+    def assets(self) -> dict[str, str]:
+        """The files that make a folder of these weights a whole model."""
+        paths = {file: hf_files.find(self.name, file) for file in ("config.json", *_COMPANIONS)}
+        return {file: path.read_text("utf-8-sig") for file, path in paths.items() if path}

@@ -1,0 +1,58 @@
+"""The files of a Hugging Face model, from a folder or the hub. None of them is ever run."""
+
+import json
+from pathlib import Path
+
+import safetensors
+from torch import Tensor
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def find(name: str, file: str) -> Path | None:
+    """None if the model has no such file. A copy on disk wins, so that all ranks read the same."""
+    if (local := Path(name).expanduser()).exists():
+        return local / file if (local / file).is_file() else None
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(name, file)
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    except Exception as error:
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise ValueError(
+            f"model.name={name} is no folder, and the hub did not give its {file}: {reason}. "
+            "Try another spelling, or the path of a folder with the model."
+        ) from error
+
+
+def locate_weights(name: str) -> dict[str, Path]:
+    """The file of each tensor."""
+    files = [single] if (single := find(name, _SINGLE)) else []
+    if not files and (index := find(name, _INDEX)):
+        parts = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        files = [path for part in parts if (path := find(name, Path(part).name))]
+    if not files:
+        raise ValueError(
+            f"model.name={name} has no {_SINGLE}, and pickled weights are not read. "
+            "Try saving it again with save_pretrained."
+        )
+    places: dict[str, Path] = {}
+    for path in files:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                places |= dict.fromkeys(file.keys(), path)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is damaged: {error}. Try fetching it again.") from error
+    return places
+
+
+def read_tensor(path: Path, key: str) -> Tensor:
+    with safetensors.safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(key)
+        return tensor

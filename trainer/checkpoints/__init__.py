@@ -1,0 +1,16 @@
+"""A run's saved states. docs/checkpoints.md gives the format. Importing this imports no torch."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shoal.trainer.checkpoints import catalog
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def load_weights(run: str | Path) -> "dict[str, Tensor]":
+    """The unsplit model's state dict, from a checkpoint or from a run's newest one."""
+    from shoal.trainer.checkpoints.tensors import Reader
+
+    return dict(Reader(catalog.find(run).folder).weights())

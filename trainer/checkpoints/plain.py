@@ -1,0 +1,48 @@
+"""Small state as JSON, so that nothing has to be pickled.
+
+An object with one key stands for what JSON lacks: {"tuple": [...]}, {"dict": [[key, value], ...]},
+{"float": "inf"} and {"tensor": [dtype, shape, values]}.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def pack(value: Any) -> Any:
+    """Raises TypeError for anything else than these types."""
+    match value:
+        case np.generic():
+            return pack(value.item())
+        case float() if not math.isfinite(value):
+            return {"float": repr(value)}
+        case None | bool() | int() | float() | str():
+            return value
+        case list():
+            return [pack(item) for item in value]
+        case tuple():
+            return {"tuple": pack(list(value))}
+        case Mapping():
+            return {"dict": [pack([key, item]) for key, item in value.items()]}
+        case torch.Tensor():
+            dtype = str(value.dtype).removeprefix("torch.")
+            return {"tensor": pack([dtype, list(value.shape), value.flatten().tolist()])}
+    raise TypeError(type(value).__name__)
+
+
+def unpack(value: Any) -> Any:
+    match value:
+        case list():
+            return [unpack(item) for item in value]
+        case {"float": text}:
+            return float(text)
+        case {"tuple": items}:
+            return tuple(unpack(items))
+        case {"dict": pairs}:
+            return dict(unpack(pairs))
+        case {"tensor": [dtype, shape, values]}:
+            return torch.tensor(unpack(values), dtype=vars(torch)[dtype]).view(shape)
+    return value

@@ -1,0 +1,199 @@
+"""When a run saves, and how its ranks write one checkpoint together."""
+
+import contextlib
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from shoal.strategies.distributed import DistributedStrategy
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.checkpoints import catalog, state, tensors
+from shoal.trainer.checkpoints.catalog import ASSETS, TENSORS, Facts, Position
+from shoal.trainer.cluster.files import send_files
+from shoal.trainer.events import Saved, Send
+from shoal.trainer.meters import Meters
+from shoal.trainer.plan import Plan
+
+
+class Stopped(Exception):
+    """Raised on all the ranks at once, when one was asked to stop and the run is saved."""
+
+
+def _reason(error: BaseException) -> str:
+    """The system's words for a failed write, which torch buries under its own."""
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__context__
+    if cause is not None and cause.errno:
+        return os.strerror(cause.errno)
+    if "unexpected pos" in str(error) or "write failed" in str(error):
+        return "the disk is full, or does not take the file"
+    return repr(error)
+
+
+class Saver(Callback):
+    """`folder` is the run's, or this rank's stand-in for it.
+
+    A save that is due waits for the start of the next batch, so that it has the step's validation
+    and what callbacks made of it. A stop waits for neither.
+    """
+
+    def __init__(
+        self, plan: Plan, folder: Path, assets: dict[str, str], meters: Meters, send: Send
+    ) -> None:
+        self._plan, self._folder, self._assets = plan, folder, assets
+        self._meters, self._send = meters, send
+        self._is_remote = folder != Path(plan.config.run_dir)
+        self._position = plan.start.position if plan.start else Position()
+        self._saved_step = self._position.step
+        self._best = plan.start.best_loss if plan.start else math.inf
+        self._between_steps = True
+        self._due = False
+        self._val_loss: float | None = None
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        if self._due:
+            self._save(trainer)
+        self._between_steps = False
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step == self._position.step:
+            return
+        ends_epoch = trainer.is_last_batch
+        self._position = Position(
+            step=trainer.global_step,
+            epoch=trainer.current_epoch + ends_epoch,
+            batch=0 if ends_epoch else batch_idx + 1,
+            batches=trainer.fit_loop.epoch_loop.total_batch_idx + 1,
+        )
+        every = self._plan.config.save_every_n_steps
+        self._due = bool(every) and trainer.global_step % (every or 1) == 0
+        self._between_steps, self._val_loss = True, None
+        self._stop_if_agreed(trainer)
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._stop_if_agreed(trainer)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        loss = self._meters.val_loss
+        if trainer.sanity_checking or not self._between_steps or not math.isfinite(loss):
+            return
+        self._val_loss = loss
+        self._due |= loss < self._best
+        self._best = min(self._best, loss)
+        written = catalog.folder_for(self._folder, self._position.step)
+        if trainer.is_global_zero and self._saved_step == self._position.step and written.exists():
+            facts = catalog.read(written).facts
+            with contextlib.suppress(OSError):  # the checkpoint is whole without it
+                catalog.write_facts(written, facts.model_copy(update={"val_loss": loss}))
+                catalog.prune(self._folder, self._plan.config.keep_checkpoints or 1)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._between_steps:
+            self._save(trainer)
+
+    def _stop_if_agreed(self, trainer: Trainer) -> None:
+        if self._between_steps and state.strategy_of(trainer).stop_agreed:
+            self._save(trainer)
+            raise Stopped
+
+    def _together(self, trainer: Trainer, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. If one cannot write, all raise, and nothing is left of the save."""
+        result, reason = None, None
+        try:
+            result = work()
+        except (OSError, dcp.CheckpointException) as error:
+            reason = _reason(error)
+        results, reasons = zip(
+            *state.strategy_of(trainer).gather_objects((result, reason)), strict=True
+        )
+        if any(reasons):
+            if trainer.is_global_zero:
+                catalog.clear_leftovers(self._folder)
+            state.strategy_of(trainer).gather_objects(None)
+            raise ShoalError(
+                f"Cannot save step {self._position.step} in {self._plan.config.run_dir}: "
+                f"{next(filter(None, reasons))}.\nMake room there, or mend the folder's rights."
+            )
+        return list(results)
+
+    def _save(self, trainer: Trainer) -> None:
+        self._due = False
+        if self._position.step == self._saved_step or not self._plan.config.keep_checkpoints:
+            return
+        start, strategy = time.perf_counter(), state.strategy_of(trainer)
+        own, values = state.collect(trainer)
+        if spoilt := next(
+            filter(None, strategy.gather_objects(state.first_spoilt(trainer, own))), 0
+        ):
+            raise ShoalError(
+                f"{spoilt} is not finite after step {self._position.step}, so that step is not "
+                "saved.\nTry a lower optimizer.lr, and check the data and the model's gradients."
+            )
+        partial = self._folder / catalog.FOLDER / catalog.PARTIAL
+        group = strategy.host_group if isinstance(strategy, DistributedStrategy) else None
+        shards: list[Path] = []
+
+        def write() -> tuple[dict[str, tuple[int, int]], dict[str, Any]]:
+            tensors.write(own, partial, group)
+            shards.extend(partial.glob(f"{TENSORS}/__{trainer.global_rank}_*"))
+            return {f"{TENSORS}/{file.name}": catalog.measure(file) for file in shards}, values
+
+        parts = self._together(trainer, write)
+
+        def finish() -> None:
+            if isinstance(strategy, DistributedStrategy):
+                send_files(shards if self._is_remote else [], partial / TENSORS, strategy)
+            if self._is_remote:
+                shutil.rmtree(partial, ignore_errors=True)
+            elif trainer.is_global_zero:
+                self._seal(trainer, partial, parts)
+
+        self._together(trainer, finish)
+        self._saved_step = self._position.step
+        self._send(Saved(self._saved_step))
+        self._meters.exclude(time.perf_counter() - start)
+
+    def _seal(self, trainer: Trainer, partial: Path, parts: list[Any]) -> None:
+        for name, text in self._assets.items():
+            (partial / ASSETS).mkdir(exist_ok=True)
+            (partial / ASSETS / name).write_text(text, encoding="utf-8")
+            catalog.sync(partial / ASSETS / name)
+        files = {name: sums for own, _ in parts for name, sums in own.items()}
+        for file in partial.glob("*/*"):
+            if (name := file.relative_to(partial).as_posix()) not in files:
+                files[name] = catalog.measure(file)
+        plan, rows = self._plan, state.strategy_of(trainer).stage_table
+        facts = Facts(
+            position=self._position,
+            train_loss=self._meters.train_loss,
+            val_loss=self._val_loss,
+            config=plan.config.model_dump(),
+            classes=plan.classes,
+            data_fingerprint=plan.train_fingerprint,
+            stages=plan.layout.ranks if plan.layout else None,
+            balance=[len(row.layers) for row in rows] if plan.layout else None,
+            versions=plan.versions,
+            values={key: value for _, own in reversed(parts) for key, value in own.items()},
+            files=dict(sorted(files.items())),
+        )
+        catalog.write_facts(partial, facts)
+        for folder in (*partial.glob("*/"), partial):
+            catalog.sync(folder)
+        for logger in trainer.loggers:  # so that the curves reach this step, whatever comes next
+            logger.save()
+            getattr(getattr(logger, "experiment", None), "flush", lambda: None)()
+        partial.rename(catalog.folder_for(self._folder, self._position.step))
+        catalog.sync(partial.parent)
+        catalog.prune(self._folder, plan.config.keep_checkpoints)

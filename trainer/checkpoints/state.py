@@ -1,0 +1,134 @@
+"""What one rank holds of a run's state, under keys that do not depend on the split.
+
+    model/NAME, task/NAME          the state dicts
+    optimizer/model/NAME/FIELD     such as exp_avg
+    optimizer_groups               the rate and the other settings
+    callbacks/KEY
+
+No random state is needed: every draw is seeded from `seed` and the position.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from shoal.strategies.base import ChunkedStrategy
+from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.trainer.checkpoints import plain
+
+Fetch = Callable[[list[str]], Iterable[tuple[str, Tensor]]]
+
+_OPTIMIZER, _GROUPS, _CALLBACKS = "optimizer/", "optimizer_groups", "callbacks/"
+
+
+def strategy_of(trainer: Trainer) -> ChunkedStrategy:
+    assert isinstance(trainer.strategy, ChunkedStrategy)
+    return trainer.strategy
+
+
+def key_for(name: str) -> str:
+    """From a name in the LightningModule."""
+    owner, _, rest = name.partition(".")
+    return f"{'model' if owner == 'layers' else owner}/{rest}"
+
+
+def _entries(trainer: Trainer) -> Iterator[tuple[str, Any]]:
+    [optimizer] = trainer.optimizers
+    for name, value in strategy_of(trainer).local_state_dict().items():
+        yield key_for(name), value
+    for name, parameter in trainer.lightning_module.named_parameters():
+        for field, value in optimizer.state.get(parameter, {}).items():
+            yield f"{_OPTIMIZER}{key_for(name)}/{field}", value
+    yield _GROUPS, [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if state := callback.state_dict():
+            yield _CALLBACKS + callback.state_key, state
+
+
+def collect(trainer: Trainer) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """This rank's tensors, and its other values in their packed form."""
+    tensors, values = {}, {}
+    for key, value in _entries(trainer):
+        if isinstance(value, Tensor):
+            tensors[key] = value.detach()
+            continue
+        try:
+            values[key] = plain.pack(value)
+        except TypeError as kind:
+            text = f"Checkpoints leave out {key}: it holds a {kind}, which is not a plain value."
+            warnings.warn(text, ShoalWarning, stacklevel=1)
+    return tensors, values
+
+
+def first_spoilt(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
+    """A tensor that is not finite. One that is not trained may hold infinities, as masks do."""
+    named = trainer.lightning_module.named_parameters()
+    trained = {key_for(name) for name, parameter in named if parameter.requires_grad}
+    for key, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
+            ends = torch.stack(tensor.aminmax())  # which takes no memory, and passes on a NaN
+            strict = key in trained or key.startswith(_OPTIMIZER)
+            if not ends.isfinite().all() if strict else ends.isnan().any():
+                return key
+    return None
+
+
+def load_model(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> None:
+    own = strategy_of(trainer).local_state_dict()
+    names = {key_for(name): name for name in own}
+    state = {names[key]: plain.unpack(values[key]) for key in names if key in values}
+    wanted = [key for key, name in names.items() if isinstance(own[name], Tensor)]
+    state |= {names[key]: tensor for key, tensor in fetch([k for k in wanted if k not in values])}
+    trainer.lightning_module.load_state_dict(state, strict=False)  # the others' layers are absent
+
+
+def _laid_out_as(parameter: nn.Parameter, tensor: Tensor) -> Tensor:
+    """Fused optimizers take a moment to have its parameter's memory format, without checking."""
+    if tensor.shape != parameter.shape or not tensor.dim():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+
+
+def load_optimizer(
+    trainer: Trainer, fetch: Fetch, keys: Collection[str], values: dict[str, Any], groups: bool
+) -> None:
+    """`groups` says whether its saved settings still hold. The rate is the scheduler's to set."""
+    [optimizer] = trainer.optimizers
+    held = strategy_of(trainer).local_state_dict()
+    named = trainer.lightning_module.named_parameters
+    own = {parameter for name, parameter in named(remove_duplicate=False) if name in held}
+    owners = {_OPTIMIZER + key_for(name): p for name, p in named() if p in own}
+    numbers = {p: i for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])}
+
+    def mine(keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if owners.get(key.rpartition("/")[0]) in numbers]
+
+    state: dict[int, dict[str, Any]] = defaultdict(dict)
+    for key, tensor in fetch(mine(keys)):
+        owner, _, field = key.rpartition("/")
+        state[numbers[owners[owner]]][field] = _laid_out_as(owners[owner], tensor)
+    for key in mine(values):
+        owner, _, field = key.rpartition("/")
+        state[numbers[owners[owner]]][field] = plain.unpack(values[key])
+    settings = optimizer.state_dict()["param_groups"]
+    if groups and _GROUPS in values:
+        for group, saved in zip(settings, plain.unpack(values[_GROUPS]), strict=False):
+            group.update({key: value for key, value in saved.items() if key != "lr"})
+    optimizer.load_state_dict({"state": dict(state), "param_groups": settings})
+
+
+def load_callbacks(trainer: Trainer, values: dict[str, Any]) -> None:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if (key := _CALLBACKS + callback.state_key) in values:
+            try:
+                callback.load_state_dict(plain.unpack(values[key]))
+            except Exception as error:
+                raise ShoalError(
+                    f"{type(callback).__name__} cannot load its saved state: {error!r}.\n"
+                    "Mend its load_state_dict, or resume without it."
+                ) from error

@@ -1,0 +1,91 @@
+"""Usage: shoal generate RUN prompt="Once upon" [key=value ...]
+
+Continues a text with a run's language model, on one device.
+
+  max_tokens=200    to add at most; it also stops at the tokenizer's end of text
+  temperature=0.8   0 always takes the likeliest token
+  top_k=50          draws from only so many of the likeliest; 0 for all
+  seed=0
+
+RUN is a run's folder, for its newest checkpoint; or RUN/checkpoints/best; or any one checkpoint.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.checkpoints import catalog
+from shoal.trainer.commands import saved_model
+
+
+class Options(saved_model.Options):
+    prompt: str = ""
+    max_tokens: Annotated[int, Field(ge=1)] = 200
+    temperature: Annotated[float, Field(ge=0)] = 0.8
+    top_k: Annotated[int, Field(ge=0)] = 50
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+
+def sample(
+    model: Any, tokens: list[int], window: int, vocab_size: int, options: Options
+) -> Iterator[int]:
+    """Each token takes a pass over the last `window` ones: a plain sequence has no cache."""
+    import torch
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model, tokens = model.to(device).eval(), list(tokens)
+    generator = torch.Generator().manual_seed(options.seed)
+    for _ in range(options.max_tokens):
+        with torch.inference_mode():
+            logits = model(torch.tensor([tokens[-window:]], device=device))[0, -1, :vocab_size]
+        count = min(options.top_k or len(logits), len(logits)) if options.temperature else 1
+        best = logits.cpu().double().topk(count)
+        chances = ((best.values - best.values[0]) / (options.temperature or 1)).softmax(0)
+        tokens.append(int(best.indices[torch.multinomial(chances, 1, generator=generator)]))
+        yield tokens[-1]
+
+
+def main(words: Sequence[str]) -> None:
+    options = saved_model.parse_options(Options, words[1:])
+    checkpoint = catalog.find(words[0])
+    data = saved_model.self_contained(checkpoint)["data"]
+    if data.get("_target_") != saved_model.TEXT_DATA and not saved_model.asset(
+        checkpoint, saved_model.TOKENIZER
+    ):
+        raise ShoalError(
+            f"{words[0]} was not trained on data=text, so it has no tokenizer.\n"
+            f"Try shoal eval {words[0]}, or shoal export."
+        )
+    from shoal.strategies.deferred import materialize
+    from shoal.trainer.data.tokenizer import load_tokenizer
+
+    own = saved_model.asset(checkpoint, saved_model.TOKENIZER)
+    tokenizer = load_tokenizer(data.get("tokenizer") or (str(own) if own else None))
+    model = materialize(saved_model.build(checkpoint, options))
+    prompt = options.prompt.encode(errors="replace").decode()
+    given: Any = tokenizer.encode([prompt])[0]
+    tokens = [int(token) for token in given]
+    window = getattr(model, "max_len", None) or data.get("seq_len", 128)
+    getattr(sys.stdout, "reconfigure", lambda errors: None)(errors="replace")
+    print(prompt, end="", flush=True)
+    shown = len(tokenizer.decode(tokens))
+    for token in sample(
+        model, tokens or tokenizer.separator, window, tokenizer.vocab_size, options
+    ):
+        if token == tokenizer.end:
+            break
+        tokens.append(token)
+        text = tokenizer.decode(tokens).rstrip("\ufffd")  # a character may be under way
+        print(_printable(text[shown:]), end="", flush=True)
+        shown = max(shown, len(text))
+    print(_printable(tokenizer.decode(tokens)[shown:]))
+
+
+def _printable(text: str) -> str:
+    """A model's control characters are not for the terminal to obey."""
+    return "".join(
+        "\ufffd" if (c < " " or "\x7f" <= c < "\xa0") and c not in "\n\t" else c for c in text
+    )

@@ -1,0 +1,101 @@
+"""Weights for a model to start from: a safetensors file, or a run's checkpoint."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import safetensors
+from torch import Tensor, nn
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.checkpoints import catalog
+from shoal.trainer.checkpoints.tensors import MODEL, Reader
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass
+class Weights:
+    shapes: Shapes
+    read: Callable[[str], Tensor]
+    classes: list[str] | None
+
+
+def _read_one(path: Path, name: str) -> Tensor:
+    with safetensors.safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+def of_checkpoint(checkpoint: catalog.Checkpoint) -> Weights:
+    reader = Reader(checkpoint.folder)
+    own = {k.removeprefix(MODEL): v for k, v in reader.outlines.items() if k.startswith(MODEL)}
+    shapes = {name: tuple(outline.shape) for name, outline in own.items()}
+    return Weights(shapes, lambda name: reader[MODEL + name], checkpoint.facts.classes)
+
+
+def open_weights(named: str) -> Weights:
+    path = Path(named).expanduser()
+    if (path / "config.json").is_file():
+        raise ShoalError(
+            f"init_from={named} is a Hugging Face model.\n"
+            f"Try model=hf_causal_lm model.name={named}."
+        )
+    if not path.is_file():
+        return of_checkpoint(catalog.find(named))
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
+            classes = json.loads((file.metadata() or {}).get("classes", "null"))
+    except (safetensors.SafetensorError, OSError, ValueError) as error:
+        raise ShoalError(
+            f"init_from={named} cannot be read as safetensors: {error}.\n"
+            "Name a run, or a file from shoal export or safetensors.torch.save_file."
+        ) from None
+    return Weights(shapes, partial(_read_one, path), classes)
+
+
+def misfits(model: nn.Module, shapes: Shapes) -> Iterator[tuple[str, str]]:
+    """Each name at which the saved weights do not fit the model, and how. A tie needs one name."""
+    own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+    covered = {tensor for name, tensor in own.items() if name in shapes}
+    for name, tensor in own.items():
+        if tensor not in covered:
+            yield name, f"{name} is missing"
+        elif (saved := shapes.get(name, tensor.shape)) != tensor.shape:
+            yield name, f"{name} has the shape {list(saved)} instead of {list(tensor.shape)}"
+    yield from ((name, f"the model has no {name}") for name in shapes if name not in own)
+
+
+def does_not_fit(source: object, faults: list[str]) -> ShoalError:
+    more = f", and {len(faults) - 1:,} more" if faults[1:] else ""
+    return ShoalError(
+        f"The weights in {source} do not fit the model: {faults[0]}{more}.\n"
+        "Give model.* the values that they were trained with."
+    )
+
+
+def _head(model: nn.Module) -> tuple[str, list[str]]:
+    """The last module with parameters, and their names. A tied one cannot be new by itself."""
+    name, last = [(n, m) for n, m in model.named_modules() if list(m.parameters(False))][-1]
+    uses = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
+    own = dict(last.named_parameters(name, recurse=False))
+    is_tied = any(sum(p is other for other in uses) > 1 for p in own.values())
+    return name, [] if is_tied else list(own)
+
+
+def starting_weights(
+    model: nn.Module, named: str, classes: list[str] | None
+) -> tuple[dict[str, Callable[[], Tensor]], list[str]]:
+    """A reader for each tensor that the model is to take from `init_from`, and notices."""
+    weights, (head, in_head) = open_weights(named), _head(model)
+    faults = dict(misfits(model, weights.shapes))
+    if elsewhere := [how for name, how in faults.items() if name not in in_head]:
+        raise does_not_fit(named, elsewhere)
+    renamed = None not in (classes, weights.classes) and classes != weights.classes
+    fresh = in_head if faults or renamed else []
+    readers = {name: partial(weights.read, name) for name in weights.shapes if name not in fresh}
+    notice = f"The classes differ from those of {named}, so {head} starts anew."
+    return dict(readers), [notice] if fresh else []

@@ -12,7 +12,7 @@ def plan_of(*overrides):
     with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
         config = hydra.compose("config", [*overrides, "run_dir=run"])
     parsed = schema.parse(OmegaConf.to_container(config, resolve=True))
-    return launch("shoal.trainer.preflight:preflight", [(parsed, set())], print)[0]
+    return launch("shoal.trainer.preflight:preflight", [(parsed, set(), None, None)], print)[0]
 
 
 def test_pipe_293m_has_the_published_size():

@@ -201,5 +201,7 @@ class HFCausalLM(NamedSequence):
 
     def assets(self) -> dict[str, str]:
         """The files that make a folder of these weights a whole model."""
-        paths = {file: hf_files.find(self.name, file) for file in ("config.json", *_COMPANIONS)}
+        paths = {
+            file: hf_files.find_optional(self.name, file) for file in ("config.json", *_COMPANIONS)
+        }
         return {file: path.read_text("utf-8-sig") for file, path in paths.items() if path}

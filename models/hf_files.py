@@ -31,10 +31,22 @@ def find(name: str, file: str) -> Path | None:
         ) from error
 
 
+def find_optional(name: str, file: str) -> Path | None:
+    """Offline, or through a mirror, a file that is absent looks like one that is out of reach."""
+    try:
+        return find(name, file)
+    except ValueError:
+        return None
+
+
 def locate_weights(name: str) -> dict[str, Path]:
     """The file of each tensor."""
-    files = [single] if (single := find(name, _SINGLE)) else []
-    if not files and (index := find(name, _INDEX)):
+    single = find_optional(name, _SINGLE)
+    index = None if single else find_optional(name, _INDEX)
+    if not single and not index:
+        single = find(name, _SINGLE)  # for its reason, if it was out of reach
+    files = [single] if single else []
+    if index:
         parts = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         files = [path for part in parts if (path := find(name, Path(part).name))]
     if not files:

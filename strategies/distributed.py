@@ -144,6 +144,8 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
 
     def _check_norms(self, replicas: int) -> None:
         if self._layer_sync is not None:  # Trainer(sync_batchnorm=True)
+            size = getattr(self._layer_sync, "group_size", None)
+            self.sync_bn_group_size = self.sync_bn_group_size or size
             self.sync_bn, self._layer_sync = True, None
         check_group_size(self.sync_bn_group_size, replicas)
         if not self.sync_bn:

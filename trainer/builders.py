@@ -1,6 +1,5 @@
 """Builds the parts that a checked config names: once to try them, and once to train."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,20 +10,26 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.models.hf_causal_lm import HFCausalLM, import_layers
 from shoal.strategies.deferred import build_deferred, start_from
-from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.strategies.errors import ShoalError
 from shoal.trainer.commands.saved_model import HF_MODEL, TEXT_DATA, TOKENIZER
 from shoal.trainer.components import blaming, factory, locate, parameters_of
 from shoal.trainer.data.tokenizer import load_tokenizer
 from shoal.trainer.schema import Config, Node
-from shoal.trainer.weights import starting_weights
+from shoal.trainer.weights import initialise
+
+
+def import_for(node: Node) -> None:
+    """Or transformers would be imported on the meta device. This also checks the model's name."""
+    if node["_target_"] == HF_MODEL:
+        with blaming("model", node):
+            import_layers(None if (name := node.get("name")) is None else str(name))
 
 
 def build_bare(node: Node, seed: int) -> nn.Module:
     """The model, with weights that take no memory until a strategy asks for them."""
     build = factory(node, "model")
+    import_for(node)
     with blaming("model", node):
-        if node["_target_"] == HF_MODEL:  # or its imports would happen on the meta device
-            import_layers(node.get("name"))
         model = build_deferred(build, seed)
     if not isinstance(model, nn.Module):
         raise ShoalError(
@@ -44,10 +49,7 @@ def build_model(config: Config, classes: list[str] | None = None, is_new: bool =
     """One that `is_new` starts from `init_from`, or else from its pretrained weights."""
     model = build_bare(config.model, config.seed)
     if is_new and config.init_from is not None:
-        readers, notices = starting_weights(model, config.init_from, classes)
-        start_from(model, readers)
-        for text in notices:
-            warnings.warn(text, ShoalWarning, stacklevel=1)
+        initialise(model, config.init_from, classes)
     elif is_new and isinstance(model, HFCausalLM):
         with blaming("model", config.model):
             start_from(model, model.pretrained_weights())
@@ -58,10 +60,11 @@ def assets_for(config: Config, model: nn.Module) -> dict[str, str]:
     """The files, by name, that a checkpoint needs besides its tensors to be of use."""
     files = model.assets() if isinstance(model, HFCausalLM) else {}
     node = config.data.node
-    if node["_target_"] == TEXT_DATA and (text := load_tokenizer(node.get("tokenizer")).definition):
-        if files.get(TOKENIZER, text) != text:  # the other files describe the model's own
+    if node["_target_"] == TEXT_DATA:
+        text = load_tokenizer(node.get("tokenizer")).definition
+        if files and files.get(TOKENIZER) != text:  # the other files describe the model's own
             files = {"config.json": files["config.json"]}
-        files[TOKENIZER] = text
+        files |= {TOKENIZER: text} if text else {}
     return files
 
 

@@ -21,7 +21,7 @@ from shoal.trainer import arguments, resuming, signals
 from shoal.trainer.cluster import restarts
 from shoal.trainer.cluster.seat import find_seat
 from shoal.trainer.commands import evaluate, export, generate
-from shoal.trainer.job import run
+from shoal.trainer.job import Command, run
 
 _COMMANDS = {
     "train": "train a model, or continue a run",
@@ -33,11 +33,18 @@ _ON_A_RUN = {"eval": evaluate, "generate": generate, "export": export}
 _INTERRUPTED = 130
 
 
-def _keys_set(job: Any, overrides: list[str]) -> set[str]:
-    keys = {override.partition("=")[0].lstrip("+~") for override in overrides}
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def _command(job: Any, overrides: list[str], scores: bool) -> Command:
+    keys, in_sweep = set(map(_key, overrides)), job.mode == RunMode.MULTIRUN
     if job.job.config_name != "config" or job.runtime.config_sources[1].schema != "pkg":
         keys.add(resuming.WHOLE)
-    return keys | {"run_dir"} if job.mode == RunMode.MULTIRUN and "resume" in keys else keys
+    if in_sweep and "resume" in keys:
+        keys.add("run_dir")
+    swept = {_key(word) for word in overrides if in_sweep and word not in sys.argv}
+    return Command(keys, swept, scores)
 
 
 def _run_job(config: DictConfig, scores: bool) -> float | None:
@@ -52,7 +59,7 @@ def _run_job(config: DictConfig, scores: bool) -> float | None:
         print(f"\nJob {job.job.num}: {' '.join(overrides)}", flush=True)
     config.run_dir = job.runtime.output_dir
     try:
-        summary = run(config, _keys_set(job, overrides), arguments.shadowed_files(job), scores)
+        summary = run(config, _command(job, overrides, scores), arguments.shadowed_files(job))
     except ShoalError as error:
         _complain(str(error))
         return None

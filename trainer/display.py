@@ -118,7 +118,8 @@ class Display:
             plain.print(item, soft_wrap=isinstance(item, str))
 
     def say(self, item: Any, style: str | None = None) -> None:
-        self._screen.print(item, style=style, soft_wrap=isinstance(item, str))
+        with contextlib.suppress(OSError):  # a run whose terminal has gone must still save
+            self._screen.print(item, style=style, soft_wrap=isinstance(item, str))
         self.log(item)
 
     def begin(self, plan: Plan) -> None:
@@ -128,6 +129,9 @@ class Display:
         for item in self._backlog:
             self.log(item)
         self.say(_heading(plan), "bold")
+        if plan.classes:
+            more = ", ..." if plan.classes[10:] else ""
+            self.say(f"classes ({len(plan.classes):,}): {', '.join(plan.classes[:10])}{more}")
         if plan.start is not None:
             verb = "Resuming from" if plan.trains else "Scoring"
             self.say(f"{verb} {_near(plan.start.checkpoint.folder)}")

@@ -79,7 +79,7 @@ class StopWhenDry(Callback):
         self._steps_before = trainer.global_step
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.global_step > self._steps_before:
+        if trainer.global_step > self._steps_before or trainer.should_stop:
             return
         if not trainer.global_step:
             raise ShoalError("The training data gave no batch.\nCheck its data.* settings.")

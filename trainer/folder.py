@@ -6,6 +6,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 import yaml
@@ -42,15 +43,16 @@ class RunFolder:
         wanted = self.path
         for number in itertools.count(2):
             self.path.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                (self.path / _CONFIG).touch(exist_ok=False)
-                self._is_new = True
+            if self._may_continue or not catalog.listed(self.path):
+                with contextlib.suppress(FileExistsError):
+                    (self.path / _CONFIG).touch(exist_ok=False)
+                    self._is_new = True
             if self._is_new or self._may_continue:
                 return
             if not self._may_rename:
                 raise ShoalError(
-                    f"{wanted} already has a {_CONFIG}, and a run never overwrites another.\n"
-                    "Try another run_dir, or add resume=auto to continue that run."
+                    f"{wanted} already has a {_CONFIG} or checkpoints, and a run never overwrites "
+                    "another.\nTry another run_dir. To continue that run, train with resume=auto."
                 )
             self.path = wanted.with_name(f"{wanted.name}-{number}")
 
@@ -91,11 +93,20 @@ class RunFolder:
             self._check_unfinished()
         return None
 
+    def earlier_summary(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / "summary.json").read_text()))
+        return {}
+
+    def earlier_origin(self) -> str | None:
+        """The run that this folder's was branched from."""
+        with contextlib.suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError):
+            origin: str | None = yaml.safe_load((self.path / _CONFIG).read_bytes())["resume"]
+            return None if origin == "auto" else origin
+        return None
+
     def _check_unfinished(self) -> None:
-        try:
-            status = json.loads((self.path / "summary.json").read_text())["status"]
-        except (OSError, ValueError, LookupError, TypeError):
-            status = None
+        status = self.earlier_summary().get("status")
         is_ours = (self.path / "train.log").exists() or not (self.path / _CONFIG).stat().st_size
         if status == "finished" or not is_ours:
             raise ShoalError(

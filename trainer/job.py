@@ -7,11 +7,12 @@ import contextlib
 import importlib
 import math
 import os
+import signal
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -39,18 +40,22 @@ def _resolve(config: DictConfig) -> Any:
         ) from None
 
 
+class Command(NamedTuple):
+    keys: set[str]  # that it sets
+    swept: set[str]  # those of them that differ between a sweep's jobs
+    scores: bool  # and does not train
+
+
 class Interrupted(KeyboardInterrupt):
     """The ranks have saved and stopped, on request."""
 
 
 class Job:
-    """`keys` are those that were set on the command line. One that `scores` does not train."""
-
-    def __init__(self, config: DictConfig, keys: Collection[str], scores: bool) -> None:
+    def __init__(self, config: DictConfig, command: Command) -> None:
         self.config = config
-        self.keys = set(keys)
-        self.scores = scores
+        self.keys, self.swept, self.scores = command
         self.start: Start | None = None
+        self._is_own = False  # whether it was found in the job's folder, and not named
         self.display = Display()
 
     def settings(self) -> schema.Config:
@@ -69,6 +74,7 @@ class Job:
             evaluate.narrow_to_scored(values, self.keys, checkpoint.facts.classes)
         config = schema.parse(values)
         if not self.scores:
+            resuming.refuse_other_job(checkpoint, config, self.swept if self._is_own else ())
             resuming.refuse_changes(checkpoint, config)
         return config
 
@@ -140,7 +146,9 @@ class Job:
                 ends = launch("shoal.trainer.worker:train_rank", jobs, hear, on_cuda, self.watch)
             except WorkerFailed as failure:
                 raise self._explain(failure, plan, post.folder) from None
-        if not all(ends):
+        if signal.SIGUSR1 in ends:
+            signals.request.signal = signal.SIGUSR1
+        if any(ends):
             raise Interrupted
 
     def _open_folder(self) -> RunFolder:
@@ -161,7 +169,14 @@ class Job:
         resume, checkpoint = self.config.get("resume"), None
         if not self.scores and (resume == "auto" or is_requeued()):
             checkpoint = folder.newest_whole()
-        if checkpoint is None and resume not in (None, "auto"):
+        if checkpoint is None and resume == "auto" and (origin := folder.earlier_origin()):
+            raise ShoalError(
+                f"{folder.path} began from {origin}, and has saved nothing of its own.\n"
+                f"Try resume={origin} with another run_dir."
+            )
+        if checkpoint is not None:
+            self._is_own = True
+        elif resume not in (None, "auto"):
             checkpoint = catalog.find(Path(str(resume)).expanduser().absolute())
         if checkpoint is None:
             return None
@@ -177,11 +192,13 @@ class Job:
             self.start = self._find_start(folder)
             for text in (*notices, *folder.notices):
                 self.send(Notice(text))
+            if self.start is not None and "init_from" in self.keys and not self._is_own:
+                self.send(Notice("init_from has no effect on a run that has its own weights."))
             plan = self.check()
             folder.begin(plan.config, self.start.checkpoint if self.start and plan.trains else None)
-            return self._run_plan(plan, began)
+            return self._run_plan(plan, began, folder.earlier_summary())
 
-    def _run_plan(self, plan: Plan, began: float) -> summary.Summary:
+    def _run_plan(self, plan: Plan, began: float, earlier: summary.Summary) -> summary.Summary:
         def on_event(event: Event) -> None:
             summary.update(figures, event)
             self.send(event)
@@ -200,6 +217,8 @@ class Job:
             raise
         finally:
             figures["wall_s"] = time.monotonic() - began
+            if plan.start is not None and figures["steps"] == earlier.get("steps"):
+                summary.keep_measured(figures, earlier)
             try:
                 summary.write(figures, Path(plan.config.run_dir))
             except OSError as fault:
@@ -208,16 +227,14 @@ class Job:
         return figures
 
 
-def run(
-    config: DictConfig, keys: Collection[str], notices: Sequence[str], scores: bool = False
-) -> summary.Summary:
+def run(config: DictConfig, command: Command, notices: Sequence[str]) -> summary.Summary:
     if (seat := find_seat(launch_settings(config).trainer.num_nodes)) is None:
-        return Job(config, keys, scores).run([*notices, *unused_allocation()])
+        return Job(config, command).run([*notices, *unused_allocation()])
     process_context()  # its imports go on beside the next
     _import_torch_quietly()
     from shoal.trainer.cluster.job import SharedJob
 
-    return SharedJob(config, keys, scores, seat).run(list(notices))
+    return SharedJob(config, command, seat).run(list(notices))
 
 
 def launch_settings(config: DictConfig) -> schema.Config:

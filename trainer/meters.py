@@ -155,7 +155,10 @@ class Meters(Callback):
         self.val_loss = scores.get("loss", math.nan)
         if scores:
             self.validated_at = trainer.global_step
-            self._log(trainer, {f"val/{name}": value for name, value in scores.items()})
+            start = self._plan.start
+            is_new = start is None or start.position.step != trainer.global_step
+            if is_new or (start and start.checkpoint.facts.val_loss is None):
+                self._log(trainer, {f"val/{name}": value for name, value in scores.items()})
             self._send(Validated(trainer.global_step, scores, self._val_samples))
         self._mark = time.perf_counter()
 

@@ -67,7 +67,9 @@ def idle_herring(config: Config, placement: Placement, layout: Layout | None) ->
             machines = len(set(assign(settings.ranks_per_machine, placement.ranks)))
         if machines == 1:
             idle = ", and strategy.wire_dtype has no effect" if settings.wire_dtype else ""
-            yield f"All the ranks are on one machine, so Herring has no link to spare{idle}."
+            yield f"All the ranks count as one machine, so Herring has no link to spare{idle}."
+        elif machines == placement.ranks and not settings.wire_dtype:
+            yield "With one rank on each machine, Herring sends as much as a ring does."
 
 
 def _check_replicas(settings: StrategyConfig, ranks: int, replicas: int, model: nn.Module) -> None:

@@ -57,6 +57,7 @@ class Plan:
     hardware: dict[str, Any]
     data_fingerprint: str | None  # where there are other launchers to compare it with
     train_fingerprint: str | None = None
+    val_fingerprint: str | None = None
     start: Start | None = None
     balance: list[int] | None = None  # the saved one, where `auto` is not to measure again
 

@@ -7,11 +7,19 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from shoal.models.hf_causal_lm import import_layers
 from shoal.strategies.errors import ShoalError
-from shoal.trainer import builders, components, duration, machine, noise, parallelism, tasks
+from shoal.trainer import (
+    builders,
+    components,
+    duration,
+    machine,
+    noise,
+    parallelism,
+    tasks,
+    weights,
+)
 from shoal.trainer.checkpoints.fitting import fit_to_checkpoint
-from shoal.trainer.commands.saved_model import HF_MODEL, TEXT_DATA
+from shoal.trainer.commands.saved_model import HF_MODEL, TEXT_DATA, own_files
 from shoal.trainer.data.fingerprint import describe
 from shoal.trainer.data.sources import Data, open_data
 from shoal.trainer.events import Notice, Send
@@ -62,8 +70,6 @@ def _check_pretrained(config: Config, overridden: Collection[str], notices: list
     if config.model["_target_"] != HF_MODEL:
         return
     name, data = config.model.get("name"), config.data.node
-    with components.blaming("model", config.model):
-        import_layers(None if name is None else str(name))
     is_default = data.get("tokenizer") == "bytes" and "data.tokenizer" not in overridden
     if data.get("_target_") == TEXT_DATA and is_default:
         data["tokenizer"] = name
@@ -85,12 +91,14 @@ def _check_kind(config: Config, facts: Mapping[str, int]) -> None:
         raise ShoalError(f"The data is {kind}, which {name} does not take.\nTry model={model}.")
 
 
-def _check_facts(model: Mapping[str, Any], facts: Mapping[str, int]) -> None:
+def _check_facts(model: Mapping[str, Any], facts: Mapping[str, int], is_saved: bool) -> None:
     for name, needed in facts.items():
         if isinstance(given := model.get(name), int) and given < needed:
+            fix = f"Try model.{name}=null, which takes it from the data."
+            if is_saved:
+                fix = "The saved model cannot grow. Keep to the run's own data.* settings."
             raise ShoalError(
-                f"model.{name}={given} is less than the {needed:,} that the data needs.\n"
-                f"Try model.{name}=null, which takes it from the data."
+                f"model.{name}={given} is less than the {needed:,} that the data needs.\n{fix}"
             )
 
 
@@ -155,12 +163,16 @@ def preflight(
     config.scheduler = check("scheduler", config.scheduler, supplied=["optimizer", "total_steps"])
     callbacks = _check_add_ons(config, overridden, notices)
     _check_pretrained(config, overridden, notices)
+    if start is None and config.init_from is not None:
+        config.init_from = weights.pin(config.init_from)
 
-    data = _check_data(config, overridden, notices)
-    _check_kind(config, data.facts)
-    config.model = check("model", config.model, offered=data.facts)
-    _check_facts(config.model, data.facts)
-    model = builders.build_model(config, data.classes, is_new=start is None)
+    with own_files(config, start.checkpoint if start else None):
+        builders.import_for(config.model)
+        data = _check_data(config, overridden, notices)
+        _check_kind(config, data.facts)
+        config.model = check("model", config.model, offered=data.facts)
+        _check_facts(config.model, data.facts, is_saved=start is not None)
+        model = builders.build_model(config, data.classes, is_new=start is None)
     batch_size = getattr(data.train, "batch_size", None)
     layout = parallelism.plan_split(config, placement, model, batch_size)
     notices += parallelism.idle_herring(config, placement, layout)
@@ -174,6 +186,7 @@ def preflight(
         with components.blaming("data", config.data.node):
             own_words = describe(data.train, most=16)
     with components.blaming("data", config.data.node):
+        val_words = describe(data.val, most=16) if config.trainer.limit_val_batches != 0 else None
         words = f"{describe(data.train)}, and {describe(data.val)} held out" if given else None
 
     plan = Plan(
@@ -188,6 +201,7 @@ def preflight(
         machine.hardware(placement),
         words,
         own_words,
+        val_words,
         start,
     )
     if start is not None:

@@ -13,14 +13,8 @@ Values = dict[str, Any]
 
 WHOLE = "experiment"  # among the keys, it says that the command gives every setting
 SPLIT = ("strategy", "chunks", "checkpoint", "schedule", "trainer.devices")
-_OF_THE_LAUNCH = (
-    "run_dir",
-    "resume",
-    "trust_checkpoint",
-    "trainer.num_nodes",
-    "trainer.accelerator",
-)
-_LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_time")
+_OF_THE_LAUNCH = ("run_dir", "resume", "trust_checkpoint", "trainer.num_nodes")
+_LIMITS = ("trainer.max_steps", "trainer.max_epochs")
 LOADER_KEYS = tuple(f"data.{key}" for key in DataConfig.model_fields if key != "val")
 # What the saved position, weights and optimizer state only make sense under.
 _FIXED = (
@@ -83,3 +77,23 @@ def notices(checkpoint: Checkpoint, config: Config) -> Iterator[str]:
 def kept_keys(checkpoint: Checkpoint, config: Config) -> set[str]:
     saved = dict(dotted(checkpoint.facts.config))
     return saved.keys() - _changed(checkpoint, config).keys() - set(LOADER_KEYS)
+
+
+def stays_stopped(checkpoint: Checkpoint, config: Config) -> bool:
+    """Whether a callback or the clock has ended the run, and would again."""
+    then = checkpoint.facts.config
+    is_alike = (then.get("callbacks"), then["trainer"].get("max_time")) == (
+        config.callbacks,
+        config.trainer.max_time,
+    )
+    return checkpoint.facts.stopped_early and is_alike
+
+
+def refuse_other_job(checkpoint: Checkpoint, config: Config, swept: Collection[str]) -> None:
+    """A sweep's folders go by number, so with other values they would continue each other."""
+    for key, (then, now) in _changed(checkpoint, config).items():
+        if key.removesuffix(".name").removesuffix("._target_") in swept or key in swept:
+            raise ShoalError(
+                f"{checkpoint.folder.parents[1]} is the job with {key}={then}, and not {now}.\n"
+                "Keep the sweep's values in their order, and add new ones at the end."
+            )

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SLURM's SIGUSR1: each asks a run to save at its next step, and stop.
+"""Ctrl-C, SIGTERM, SIGHUP and SLURM's SIGUSR1: each asks a run to save, and stop.
 
 A terminal and SLURM send them to every process of a job, so the ranks and their loader workers
 must outlive them too. Imports no torch.
@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _ECHO_S = 1.0  # wrappers such as `timeout` pass on a Ctrl-C that has arrived already
 _PR_SET_PDEATHSIG = 1
 
@@ -46,7 +46,9 @@ request = _Request()
 @contextlib.contextmanager
 def in_launcher() -> Iterator[None]:
     request.signal, request.can_wait = None, False
-    before = {number: signal.signal(number, request.note_or_raise) for number in STOPS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    heard = (number for number in STOPS if not (under_nohup and number == signal.SIGHUP))
+    before = {number: signal.signal(number, request.note_or_raise) for number in heard}
     try:
         yield
     finally:
@@ -57,6 +59,7 @@ def in_launcher() -> Iterator[None]:
 def in_worker() -> None:
     for number in STOPS:
         signal.signal(number, request.note)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # only the launcher knows about nohup
     # The user's own subprocesses must still end when they are told to.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 

@@ -53,6 +53,12 @@ def update(summary: Summary, event: Event) -> None:
             summary |= figures
 
 
+def keep_measured(summary: Summary, earlier: Summary) -> None:
+    """For a job that has added no step to its run."""
+    for key in ("samples_per_s", "tokens_per_s", "step_s", "data_wait_s", "saved_step"):
+        summary[key] = summary[key] or earlier.get(key)
+
+
 def write(summary: Summary, run_dir: Path) -> None:
     valid = {  # JSON has no NaN
         key: None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,16 +1,20 @@
 """Weights for a model to start from: a safetensors file, or a run's checkpoint."""
 
+import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import safetensors
 from torch import Tensor, nn
 
-from shoal.strategies.errors import ShoalError
-from shoal.trainer.checkpoints import catalog
+from shoal.strategies.deferred import start_from
+from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.trainer.checkpoints import catalog, plain
 from shoal.trainer.checkpoints.tensors import MODEL, Reader
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -21,6 +25,13 @@ class Weights:
     shapes: Shapes
     read: Callable[[str], Tensor]
     classes: list[str] | None
+    extras: dict[str, Any] = field(default_factory=dict)  # from `get_extra_state`
+
+    def give_to(self, model: nn.Module, but: Collection[str] = ()) -> None:
+        start_from(model, {n: partial(self.read, n) for n in self.shapes if n not in but})
+        for name, value in self.extras.items():
+            with contextlib.suppress(AttributeError):  # the model has no such module
+                model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
 
 
 def _read_one(path: Path, name: str) -> Tensor:
@@ -33,18 +44,25 @@ def of_checkpoint(checkpoint: catalog.Checkpoint) -> Weights:
     reader = Reader(checkpoint.folder)
     own = {k.removeprefix(MODEL): v for k, v in reader.outlines.items() if k.startswith(MODEL)}
     shapes = {name: tuple(outline.shape) for name, outline in own.items()}
-    return Weights(shapes, lambda name: reader[MODEL + name], checkpoint.facts.classes)
+    values = checkpoint.facts.values.items()
+    extras = {k.removeprefix(MODEL): plain.unpack(v) for k, v in values if k.startswith(MODEL)}
+    return Weights(shapes, lambda name: reader[MODEL + name], checkpoint.facts.classes, extras)
 
 
-def open_weights(named: str) -> Weights:
+def pin(named: str) -> str:
+    """Names one verified checkpoint, since a live run could give each rank another."""
     path = Path(named).expanduser()
     if (path / "config.json").is_file():
         raise ShoalError(
             f"init_from={named} is a Hugging Face model.\n"
             f"Try model=hf_causal_lm model.name={named}."
         )
-    if not path.is_file():
-        return of_checkpoint(catalog.find(named))
+    return named if path.is_file() else str(catalog.find(named).folder)
+
+
+def _open(named: str) -> Weights:
+    if not (path := Path(named).expanduser()).is_file():
+        return of_checkpoint(catalog.read(path))
     try:
         with safetensors.safe_open(path, "pt") as file:
             shapes = {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
@@ -86,16 +104,15 @@ def _head(model: nn.Module) -> tuple[str, list[str]]:
     return name, [] if is_tied else list(own)
 
 
-def starting_weights(
-    model: nn.Module, named: str, classes: list[str] | None
-) -> tuple[dict[str, Callable[[], Tensor]], list[str]]:
-    """A reader for each tensor that the model is to take from `init_from`, and notices."""
-    weights, (head, in_head) = open_weights(named), _head(model)
+def initialise(model: nn.Module, named: str, classes: list[str] | None) -> None:
+    """From `init_from`, once that is pinned."""
+    weights, (head, in_head) = _open(named), _head(model)
     faults = dict(misfits(model, weights.shapes))
     if elsewhere := [how for name, how in faults.items() if name not in in_head]:
         raise does_not_fit(named, elsewhere)
     renamed = None not in (classes, weights.classes) and classes != weights.classes
     fresh = in_head if faults or renamed else []
-    readers = {name: partial(weights.read, name) for name in weights.shapes if name not in fresh}
-    notice = f"The classes differ from those of {named}, so {head} starts anew."
-    return dict(readers), [notice] if fresh else []
+    weights.give_to(model, but=fresh)
+    if fresh:
+        text = f"The classes differ from those of {named}, so {head} starts anew."
+        warnings.warn(text, ShoalWarning, stacklevel=1)

@@ -1,7 +1,7 @@
 """One rank of a run: builds the job from its plan, and trains."""
 
-import contextlib
 import os
+import signal
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from shoal.trainer.checkpoints.catalog import Position
 from shoal.trainer.checkpoints.restoring import Restorer
 from shoal.trainer.checkpoints.saving import Saver, Stopped
 from shoal.trainer.cluster.line import loopback_interface
+from shoal.trainer.commands.saved_model import own_files
 from shoal.trainer.data.epochs import take_over_loaders
 from shoal.trainer.data.sources import Data, open_data
 from shoal.trainer.duration import StopWhenDry
@@ -93,8 +94,8 @@ def _run(
         trainer.validate(module, data.module or data.val, verbose=False)
 
 
-def train_rank(plan: Plan, index: int, post: Post, send: Send) -> bool:
-    """`index` counts among this launcher's ranks. False if the run has stopped on request."""
+def train_rank(plan: Plan, index: int, post: Post, send: Send) -> int | None:
+    """`index` counts among this launcher's ranks. Returns the signal, if one stopped the run."""
     config, placement = plan.config, plan.placement
     rank = placement.first_rank + index
     noise.redirect_output(Path(post.folder, "logs", f"rank{rank}.log"))
@@ -108,12 +109,13 @@ def train_rank(plan: Plan, index: int, post: Post, send: Send) -> bool:
     if config.strategy.name != "single":
         _join(plan, index, post)
 
-    data = open_data(config, pinned=on_cuda)
-    module, folder = ConfiguredModule(plan), Path(post.folder)
+    with own_files(config, plan.start.checkpoint if plan.start else None):
+        data = open_data(config, pinned=on_cuda)
+        module, folder = ConfiguredModule(plan), Path(post.folder)
+        assets = builders.assets_for(config, module.layers) if rank == 0 and plan.trains else {}
     tell: Send = send if rank == 0 else lambda event: None
     own: list[Callback] = [meters := Meters(plan, tell), *([Restorer(plan)] if plan.start else [])]
     if plan.trains:
-        assets = builders.assets_for(config, module.layers) if rank == 0 else {}
         own.append(Saver(plan, folder, assets, meters, tell))
         own.append(LambdaCallback(on_train_start=lambda *_: send(Training())))
     trainer = _build_trainer(plan, index, folder, own)
@@ -122,9 +124,10 @@ def train_rank(plan: Plan, index: int, post: Post, send: Send) -> bool:
 
     torch.manual_seed(config.seed)
     reseed(config.seed, torch.device("cpu"))
-    has_finished = False
-    with contextlib.suppress(Stopped):
+    stopped_by = None
+    try:
         _run(plan, trainer, module, data, meters)
-        has_finished = True
+    except Stopped:
+        stopped_by = signals.request.signal or signal.SIGTERM
     meters.report(trainer)
-    return has_finished
+    return stopped_by

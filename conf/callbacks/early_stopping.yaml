@@ -3,3 +3,4 @@ early_stopping:
   monitor: val_loss
   patience: 3
   min_delta: 0.0
+  check_on_train_epoch_end: false # but after each validation

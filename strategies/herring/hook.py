@@ -73,8 +73,12 @@ class Herring:
         lanes: int = _LANES,
     ) -> None:
         check_servers(servers)
+        if isinstance(process_group, int | str):
+            raise ShoalError(
+                f"{process_group!r} is no process group.\nName the argument, as in servers=."
+            )
         if wire_dtype not in (None, torch.bfloat16, torch.float32):
-            raise ShoalError(f"wire_dtype={wire_dtype} is not supported.\nTry torch.bfloat16.")
+            raise ShoalError(f"wire_dtype={wire_dtype!r} is not supported.\nTry torch.bfloat16.")
         self.process_group = process_group
         self.servers = servers
         self.ranks_per_machine = ranks_per_machine
@@ -129,6 +133,8 @@ class Herring:
         All ranks make the same calls in the same order. Unless a call is the `last` for now, its
         future may not complete before the next one.
         """
+        if not tensor.is_floating_point() or not (tensor.is_sparse or tensor.is_contiguous()):
+            raise ShoalError("Herring sums contiguous floating-point tensors.\nConvert this one.")
         self.connect()
         assert self._driver is not None
         if self._on_gloo and not tensor.is_cpu:

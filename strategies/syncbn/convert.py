@@ -3,10 +3,12 @@
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import LayerSync
 from torch import Tensor, nn
 
+from shoal.strategies.errors import ShoalError
 from shoal.strategies.moments import Moments
 from shoal.strategies.norms import Rerouted, local_kernel, norms_in
 from shoal.strategies.syncbn.exchange import Exchange, own_group
@@ -22,6 +24,7 @@ class _Connection:
         self._group, self._timeout = group, timeout
         self._kernel: SyncKernel | None = None
 
+    @torch._disable_dynamo
     def __call__(
         self, x: Tensor, weight: Tensor, bias: Tensor, eps: float
     ) -> tuple[Tensor, Moments]:
@@ -45,6 +48,8 @@ def convert_sync_batchnorm(
 
     The layers keep their classes, parameters and state-dict keys. In eval mode they send nothing.
     """
+    if isinstance(process_group, int | str):
+        raise ShoalError(f"{process_group!r} is no process group.\nPass one from dist.new_group.")
     connection = _Connection(process_group, timeout)
     for layer in norms_in(model):
         vars(layer)["forward"] = Rerouted(layer, connection)
@@ -68,10 +73,10 @@ class SyncBatchNormPlugin(LayerSync):
     """For a module with a `training_step` of its own: `Trainer(strategy="ddp", plugins=...)`."""
 
     def __init__(self, group_size: int | None = None, timeout: timedelta | None = None) -> None:
-        self._group_size, self._timeout = group_size, timeout
+        self.group_size, self._timeout = group_size, timeout
 
     def apply(self, model: nn.Module) -> nn.Module:
-        group = own_group(self._group_size, self._timeout)
+        group = own_group(self.group_size, self._timeout)
         return convert_sync_batchnorm(model, group, self._timeout)
 
     def revert(self, model: nn.Module) -> nn.Module:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from shoal.strategies.errors import ShoalError
 from shoal.strategies.moments import Moments
 from shoal.strategies.syncbn.exchange import Exchange
 
@@ -60,8 +60,11 @@ class _Function(torch.autograd.Function):
         return torch.zeros_like(x) if absent else _normalize(x, weight, bias, mean, var, eps)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise ShoalError(
+                "Synchronised BatchNorm has no second derivative.\nLeave out create_graph=True."
+            )
         x, weight, mean, var, values = ctx.saved_tensors
         if ctx.absent:
             zeros = torch.zeros_like(weight)

@@ -4,6 +4,7 @@ A checkpoint is written under a hidden name and renamed when it is complete. It 
 before it is deleted. So whatever is called step_N was once whole, and its checksums say if it is.
 """
 
+import contextlib
 import json
 import math
 import os
@@ -48,11 +49,18 @@ class Facts(BaseModel):
     config: dict[str, Any]
     classes: list[str] | None
     data_fingerprint: str | None
+    val_fingerprint: str | None = None
+    awaits_validation: bool = False  # one was due at this step, and has not ended
+    stopped_early: bool = False  # by a callback, or trainer.max_time
     stages: int | None
     balance: list[int] | None
     versions: dict[str, str]
     values: dict[str, Any]  # the state that is not among the tensors, as `plain` packs it
     files: dict[_FileName, tuple[int, int]]  # size and CRC-32
+
+    def is_validated_as(self, fingerprint: str | None, limit: Any) -> bool:
+        own_limit = self.config.get("trainer", {}).get("limit_val_batches")
+        return (self.val_fingerprint, own_limit) == (fingerprint, limit)
 
 
 class Damaged(ShoalError):
@@ -163,15 +171,18 @@ def listed(run: Path) -> list[Path]:
 
 
 def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
-    """The one with the lowest validation loss."""
+    """The one with the lowest validation loss, of those validated as the newest such one was."""
     scored = []
     for folder in listed(run):
-        try:
+        with contextlib.suppress(ShoalError):
             if (checkpoint := read(folder)).facts.val_loss is not None and checkpoint.step <= up_to:
                 scored.append(checkpoint)
-        except ShoalError:
-            continue
-    return min(scored, key=lambda each: each.facts.val_loss or 0.0, default=None)
+    if not scored:
+        return None
+    newest = scored[0].facts
+    way = (newest.val_fingerprint, newest.config.get("trainer", {}).get("limit_val_batches"))
+    alike = (each for each in scored if each.facts.is_validated_as(*way))
+    return min(alike, key=lambda each: each.facts.val_loss or 0.0)
 
 
 def find(named: str | Path) -> Checkpoint:
@@ -185,7 +196,7 @@ def find(named: str | Path) -> Checkpoint:
         return verified(lowest.folder)
     if (path / FACTS).exists() or (path / TENSORS).is_dir():
         return verified(path)
-    if folders := listed(path):
+    if folders := listed(path) or (listed(path.parent) if path.name == FOLDER else []):
         try:
             return verified(folders[0])
         except Damaged as damage:
@@ -205,7 +216,8 @@ def prune(run: Path, keep: int) -> None:
     for folder in listed(run)[keep:]:
         if lowest is None or folder != lowest.folder:
             shutil.rmtree(doomed := run / FOLDER / _DOOMED, ignore_errors=True)
-            shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+            with contextlib.suppress(OSError):  # no reason to end a run
+                folder.unlink() if folder.is_symlink() else shutil.rmtree(folder.rename(doomed))
 
 
 def clear_leftovers(run: Path) -> None:

@@ -1,5 +1,7 @@
 """The checks of a planned job against the checkpoint that it starts from."""
 
+import math
+import re
 from dataclasses import replace
 
 from torch import nn
@@ -9,6 +11,8 @@ from shoal.trainer import duration, resuming, weights
 from shoal.trainer.checkpoints.restoring import is_here
 from shoal.trainer.data.sources import Data
 from shoal.trainer.plan import Plan
+
+_RESHAPES = re.compile(r"model\.(?!name |pretrained )")
 
 
 def _saved_balance(plan: Plan) -> list[int] | None:
@@ -37,6 +41,9 @@ def fit_to_checkpoint(plan: Plan, model: nn.Module, data: Data, notices: list[st
     if not plan.trains:
         if data.val is None:
             raise ShoalError("There is no validation data to score.\nTry data.val_path=PATH.")
+        notices += (text for text in resuming.notices(checkpoint, config) if _RESHAPES.match(text))
+        if facts.val_fingerprint not in (None, plan.val_fingerprint):
+            notices.append("This is not the data that the run was validated on.")
         return replace(plan, balance=_saved_balance(plan))
 
     notices += resuming.notices(checkpoint, config)
@@ -52,5 +59,11 @@ def fit_to_checkpoint(plan: Plan, model: nn.Module, data: Data, notices: list[st
             f"The run has had its {plural(position.step, 'step')}. To train on, raise "
             f"trainer.{'max_steps' if config.trainer.max_steps else 'max_epochs'}."
         )
+    elif resuming.stays_stopped(checkpoint, config):
+        notices.append(
+            "The run was stopped early. To train on, change the callbacks or trainer.max_time."
+        )
     start = replace(plan.start, position=position)
+    if not facts.is_validated_as(plan.val_fingerprint, config.trainer.limit_val_batches):
+        start = replace(start, best_loss=math.inf)
     return replace(plan, start=start, balance=_saved_balance(plan))

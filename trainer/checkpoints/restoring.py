@@ -15,6 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
+from shoal.trainer import resuming
 from shoal.trainer.checkpoints import catalog, state
 from shoal.trainer.checkpoints.catalog import Checkpoint, Position
 from shoal.trainer.checkpoints.tensors import Reader
@@ -57,7 +58,7 @@ def _set_counts(tracker: Any, count: int) -> None:
         setattr(tracker, name, count)
 
 
-def _move_loops(trainer: Trainer, position: Position) -> None:
+def _move_loops(trainer: Trainer, position: Position, validates_first: bool) -> None:
     fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
     _set_counts(fit.epoch_progress.total, position.epoch)
     _set_counts(fit.epoch_progress.current, position.epoch)
@@ -69,6 +70,10 @@ def _move_loops(trainer: Trainer, position: Position) -> None:
         reset()
         _set_counts(epoch.batch_progress.current, position.batch)
         del vars(epoch)["reset"]
+        if validates_first and trainer.enable_validation:
+            trainer.validating = True
+            epoch.val_loop.run()
+            trainer.training = True
 
     vars(epoch)["reset"] = partial(reset_once, epoch.reset)
 
@@ -83,6 +88,11 @@ class Restorer(Callback):
     def _load_model(self, trainer: Trainer) -> _Source:
         checkpoint, strategy = self._start.checkpoint, state.strategy_of(trainer)
         reader = Reader(checkpoint.folder) if is_here(checkpoint) else None
+        if reader is None and trainer.is_global_zero:
+            raise ShoalError(
+                f"{checkpoint.folder} has gone, as a live run's older checkpoints do.\n"
+                "Try again, or name a copy of it."
+            )
         own = reader.outlines if reader is not None and trainer.is_global_zero else None
         source = _Source(strategy, reader, strategy.gather_objects(own)[0])
         state.load_model(trainer, source.fetch, self._facts.values)
@@ -100,7 +110,8 @@ class Restorer(Callback):
                     schedule.scheduler.step()  # type: ignore[call-arg]
         state.load_optimizer(trainer, source.fetch, source.outlines, values, unchanged)
         state.load_callbacks(trainer, values)
-        _move_loops(trainer, self._start.position)
+        _move_loops(trainer, self._start.position, self._facts.awaits_validation)
+        trainer.should_stop = resuming.stays_stopped(self._start.checkpoint, self._plan.config)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not self._done:

@@ -40,11 +40,18 @@ def _reason(error: BaseException) -> str:
     return repr(error)
 
 
+def _flush_loggers(trainer: Trainer) -> None:
+    """So that the curves reach this step, whatever comes next."""
+    for logger in trainer.loggers:
+        logger.save()
+        getattr(getattr(logger, "experiment", None), "flush", lambda: None)()
+
+
 class Saver(Callback):
     """`folder` is the run's, or this rank's stand-in for it.
 
-    A save that is due waits for the start of the next batch, so that it has the step's validation
-    and what callbacks made of it. A stop waits for neither.
+    A step is saved before its validation, which could fail. The loss, and what callbacks have made
+    of it, are added at the start of the next batch. A new best is saved only then.
     """
 
     def __init__(
@@ -57,12 +64,15 @@ class Saver(Callback):
         self._saved_step = self._position.step
         self._best = plan.start.best_loss if plan.start else math.inf
         self._between_steps = True
-        self._due = False
+        self._is_best = False
+        self._awaits_validation = False
         self._val_loss: float | None = None
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        if self._due:
-            self._save(trainer)
+        if self._between_steps and self._val_loss is not None:
+            if self._is_best:
+                self._save(trainer)
+            self._amend(trainer)
         self._between_steps = False
 
     def on_train_batch_end(
@@ -77,9 +87,13 @@ class Saver(Callback):
             batch=0 if ends_epoch else batch_idx + 1,
             batches=trainer.fit_loop.epoch_loop.total_batch_idx + 1,
         )
-        every = self._plan.config.save_every_n_steps
-        self._due = bool(every) and trainer.global_step % (every or 1) == 0
-        self._between_steps, self._val_loss = True, None
+        loop, config = trainer.fit_loop, self._plan.config
+        assert loop._data_fetcher is not None
+        self._awaits_validation = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        self._between_steps, self._val_loss, self._is_best = True, None, False
+        is_due = config.save_every_n_steps and trainer.global_step % config.save_every_n_steps == 0
+        if is_due or trainer.global_step == self._plan.total_steps:
+            self._save(trainer)
         self._stop_if_agreed(trainer)
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -89,19 +103,35 @@ class Saver(Callback):
         loss = self._meters.val_loss
         if trainer.sanity_checking or not self._between_steps or not math.isfinite(loss):
             return
-        self._val_loss = loss
-        self._due |= loss < self._best
-        self._best = min(self._best, loss)
-        written = catalog.folder_for(self._folder, self._position.step)
-        if trainer.is_global_zero and self._saved_step == self._position.step and written.exists():
-            facts = catalog.read(written).facts
-            with contextlib.suppress(OSError):  # the checkpoint is whole without it
-                catalog.write_facts(written, facts.model_copy(update={"val_loss": loss}))
-                catalog.prune(self._folder, self._plan.config.keep_checkpoints or 1)
+        self._val_loss, self._awaits_validation = loss, False
+        self._is_best, self._best = loss < self._best, min(self._best, loss)
+        if trainer.state.fn != "fit":
+            self._amend(trainer)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._between_steps:
             self._save(trainer)
+            self._amend(trainer)
+
+    def _amend(self, trainer: Trainer) -> None:
+        """Adds to this step's checkpoint, if it has one, which is whole without that too."""
+        keep, folder = (
+            self._plan.config.keep_checkpoints,
+            catalog.folder_for(self._folder, self._position.step),
+        )
+        if not (trainer.is_global_zero and keep and folder.exists()):
+            return
+        with contextlib.suppress(OSError, ShoalError):
+            facts = catalog.read(folder).facts
+            if self._val_loss is not None:
+                facts.val_loss, facts.awaits_validation = self._val_loss, False
+                facts.val_fingerprint = self._plan.val_fingerprint
+            if trainer.state.fn == "fit":
+                facts.values |= state.collect(trainer, only_callbacks=True)[1]
+                facts.stopped_early = trainer.should_stop
+            _flush_loggers(trainer)
+            catalog.write_facts(folder, facts)
+            catalog.prune(self._folder, keep)
 
     def _stop_if_agreed(self, trainer: Trainer) -> None:
         if self._between_steps and state.strategy_of(trainer).stop_agreed:
@@ -129,7 +159,6 @@ class Saver(Callback):
         return list(results)
 
     def _save(self, trainer: Trainer) -> None:
-        self._due = False
         if self._position.step == self._saved_step or not self._plan.config.keep_checkpoints:
             return
         start, strategy = time.perf_counter(), state.strategy_of(trainer)
@@ -182,6 +211,8 @@ class Saver(Callback):
             config=plan.config.model_dump(),
             classes=plan.classes,
             data_fingerprint=plan.train_fingerprint,
+            val_fingerprint=plan.val_fingerprint,
+            awaits_validation=self._awaits_validation,
             stages=plan.layout.ranks if plan.layout else None,
             balance=[len(row.layers) for row in rows] if plan.layout else None,
             versions=plan.versions,
@@ -191,9 +222,7 @@ class Saver(Callback):
         catalog.write_facts(partial, facts)
         for folder in (*partial.glob("*/"), partial):
             catalog.sync(folder)
-        for logger in trainer.loggers:  # so that the curves reach this step, whatever comes next
-            logger.save()
-            getattr(getattr(logger, "experiment", None), "flush", lambda: None)()
+        _flush_loggers(trainer)
         partial.rename(catalog.folder_for(self._folder, self._position.step))
         catalog.sync(partial.parent)
         catalog.prune(self._folder, plan.config.keep_checkpoints)

@@ -45,15 +45,20 @@ def _entries(trainer: Trainer) -> Iterator[tuple[str, Any]]:
         for field, value in optimizer.state.get(parameter, {}).items():
             yield f"{_OPTIMIZER}{key_for(name)}/{field}", value
     yield _GROUPS, [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+
+
+def _callback_entries(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if state := callback.state_dict():
             yield _CALLBACKS + callback.state_key, state
 
 
-def collect(trainer: Trainer) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def collect(
+    trainer: Trainer, only_callbacks: bool = False
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """This rank's tensors, and its other values in their packed form."""
     tensors, values = {}, {}
-    for key, value in _entries(trainer):
+    for key, value in (*(() if only_callbacks else _entries(trainer)), *_callback_entries(trainer)):
         if isinstance(value, Tensor):
             tensors[key] = value.detach()
             continue

@@ -108,6 +108,3 @@ class Reader(Mapping[str, Tensor]):
         except dcp.CheckpointException:
             raise Damaged(self._folder, f"{key} cannot be read as a tensor") from None
         return wanted[key]
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((key.removeprefix(MODEL), self[key]) for key in self if key.startswith(MODEL))

@@ -70,6 +70,7 @@ def check(config: Mapping[str, Any], checkpoint: Checkpoint, given: Any = None) 
         if target not in known and not _HARMLESS.fullmatch(target) and not _is_own(target, run):
             raise ShoalError(
                 f"{checkpoint.folder} wants to call {target} ({key}), which is neither Shoal's nor "
-                "defined in your working folder.\nRun from the folder that has that code. Or, if "
-                "you trust whoever made the run, add trust_checkpoint=true."
+                "defined in your working folder.\nRun from the folder that has that code, with an "
+                "__init__.py in each package. Or, if you trust whoever made the run, add "
+                "trust_checkpoint=true."
             )

@@ -37,6 +37,7 @@ def check_plans(crew: Crew, plan: Plan) -> list[str]:
         "Shoal's version": (plan.versions["shoal"], "Install the same version"),
         "The accelerator": (plan.placement.accelerator, "Set trainer.accelerator alike"),
         "The data": (plan.data_fingerprint, "Put the same files"),
+        "The start": (plan.config.init_from, "Name the same checkpoint as init_from"),
         "The number of parameters": (plan.parameters, "Put the same code of the model"),
     }
     if found := _difference(crew, {key: str(value) for key, (value, _) in same.items()}):

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shoal.strategies.errors import ShoalError
+from shoal.trainer import signals
 from shoal.trainer.cluster.line import LineDown, interface_towards, is_loopback, loopback_interface
 from shoal.trainer.cluster.meeting import POLL_S, Meeting, numbered, silence_limit
 from shoal.trainer.cluster.seat import Seat
@@ -133,6 +134,10 @@ class Crew:
                     silent = self._silent() or [watched]
                     sign = f"no sign of life for {self._limit:g} s"
                     self._line.put_first("verdict", self._lost(silent, sign))
+                if signals.request.is_made() and signals.request.can_wait:
+                    self._line.put_first("signal", signals.request.signal)
+                if number := self._line.get("signal"):  # the one that got it may have no ranks
+                    signals.request.note(number)
                 self.has_timed_out = bool(self._line.count("timed out"))
                 self._verdict = self._line.get("verdict") or self._verdict
                 self._done.wait(_PULSE_S)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from shoal.trainer.cluster.crew import Crew
 from shoal.trainer.cluster.line import LineDown
 from shoal.trainer.cluster.seat import Seat
 from shoal.trainer.events import Event, Notice, Send
-from shoal.trainer.job import Interrupted, Job, launch_settings
+from shoal.trainer.job import Command, Interrupted, Job, launch_settings
 from shoal.trainer.launch import WorkerFailed
 from shoal.trainer.plan import Placement, Plan, Post, Start
 from shoal.trainer.schema import Config
@@ -29,8 +29,8 @@ _START: TypeAdapter[Start | None] = TypeAdapter(Start | None)
 
 
 class SharedJob(Job):
-    def __init__(self, config: DictConfig, keys: Collection[str], scores: bool, seat: Seat) -> None:
-        super().__init__(config, keys, scores)
+    def __init__(self, config: DictConfig, command: Command, seat: Seat) -> None:
+        super().__init__(config, command)
         self._seat = seat
         self._leads = seat.index == 0
         self._crew: Crew
@@ -42,7 +42,10 @@ class SharedJob(Job):
             if self._leads:
                 figures = super().run(notices)
             else:
-                self.train(self.check(), self.send)
+                plan = self.check()
+                if self._seat.starter == "hand":
+                    self.display.say(f"Training. The display is on {crew.members[0].host}.")
+                self.train(plan, self.send)
             shared: Summary = crew.share(figures if self._leads else None)[0]
         return shared
 

@@ -12,13 +12,16 @@ def is_requeued() -> bool:
     return "SLURM_JOB_ID" in os.environ and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
+def _mark(words: Sequence[str]) -> str:
+    return f"{zlib.crc32(os.fsencode(' '.join(sorted(words)))):08x}"
+
+
 def lasting_name(words: Sequence[str]) -> str | None:
     """For the default run folder, where the time would not lead back to it."""
-    settings = sorted(word for word in words if word != "resume=auto")
-    mark = f"{zlib.crc32(os.fsencode(' '.join(settings))):08x}"  # a script may train several times
     if (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal():
-        return f"job_{job}_{mark}"
-    return f"auto_{mark}" if "resume=auto" in words else None
+        return f"job_{job}_{_mark(words)}"  # its script may train several times
+    kept = [word for word in words if not word.startswith("trainer.max_")]  # a run can be extended
+    return f"auto_{_mark(kept)}" if "resume=auto" in words else None
 
 
 def requeue() -> None:

@@ -56,9 +56,10 @@ def _is_slurm_task() -> bool:
 
 def _seat(starter: Literal["torchrun", "srun", "hand"], name: str, count: int) -> Seat:
     if (index := _number(name, 0)) >= count:
-        raise ShoalError(
-            f"{name}={index} is too high for a job of {count}.\nNumber them from 0 to {count - 1}."
-        )
+        fix = f"Number them from 0 to {count - 1}."
+        if starter == "hand":
+            fix = f"Set trainer.num_nodes to the number of machines, {index + 1} or more, on each."
+        raise ShoalError(f"{name}={index} is too high for a job of {count}.\n{fix}")
     return Seat(starter, index, count)
 
 
@@ -83,7 +84,9 @@ def find_seat(num_nodes: int | None = None) -> Seat | None:
 
 
 def unused_allocation() -> list[str]:
-    """A notice if SLURM has given the job machines that a lone launcher cannot use."""
+    """A notice if the job seems to have machines that a lone launcher cannot use."""
+    if "NODE_RANK" in os.environ:
+        return ["NODE_RANK is set, but trainer.num_nodes is 1, so this machine trains alone."]
     nodes = os.environ.get("SLURM_JOB_NUM_NODES", "1")
     text = f"SLURM gave this job {nodes} machines. To use them all, put srun before the command."
     return [] if nodes == "1" else [text]

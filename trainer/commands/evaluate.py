@@ -35,7 +35,7 @@ def settings(
             "shoal eval takes the model from the run.\nLeave out model= and experiment=."
         )
     saved = saved_model.self_contained(checkpoint)
-    values = resuming.overlay(saved, given, {*keys, "strategy"})
+    values = resuming.overlay(saved, given, {*keys, "strategy", "trainer.accelerator"})
     values.update(callbacks={}, logger={})
     data, trainer = values["data"], values["trainer"]
     for key in ("tokenizer", "seq_len", "image_size"):  # these belong to the model

@@ -25,13 +25,16 @@ _SUFFIX = ".safetensors"
 def _write_file(checkpoint: Checkpoint, path: Path) -> None:
     from safetensors.torch import save_file
 
-    from shoal.trainer.checkpoints.tensors import Reader
+    from shoal.trainer.weights import of_checkpoint
 
     facts = checkpoint.facts
     about = {"shoal_format_version": FORMAT_VERSION, "step": checkpoint.step}
     described = about | {"model": facts.config["model"], "classes": facts.classes}
     metadata = {key: json.dumps(value) for key, value in described.items()} | {"format": "pt"}
-    save_file(dict(Reader(checkpoint.folder).weights()), path, metadata)
+    saved = of_checkpoint(checkpoint)
+    save_file({name: saved.read(name) for name in saved.shapes}, path, metadata)
+    for name in saved.extras:
+        print(f"Note: {name} is no tensor, so the file lacks it. load_weights(RUN) has it.")
 
 
 def _write_folder(checkpoint: Checkpoint, path: Path) -> None:
@@ -66,6 +69,8 @@ def main(words: Sequence[str]) -> None:
             f"{target} does not end in {_SUFFIX}, and only model=hf_causal_lm is exported as a "
             f"folder.\nTry {target.stem or 'model'}{_SUFFIX}."
         )
+    if target.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+        raise ShoalError(f"Shoal writes no {target.suffix} files.\nTry {target.with_suffix('')}.")
     if target.exists() and (is_file or not target.is_dir() or any(target.iterdir())):
         raise ShoalError(f"{target} exists, and is not overwritten.\nRemove it, or try a new name.")
     import safetensors

@@ -1,6 +1,7 @@
 """A run's model, rebuilt from one checkpoint alone, and the settings of the commands that do so."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from shoal.strategies.errors import ShoalError, closest
 from shoal.trainer.checkpoints.catalog import ASSETS, Checkpoint
-from shoal.trainer.schema import wrong_value
+from shoal.trainer.schema import Config, Node, wrong_value
 
 HF_MODEL = "shoal.models.HFCausalLM"
 TEXT_DATA = "shoal.trainer.data.text.load_text"
@@ -59,11 +60,32 @@ def self_contained(checkpoint: Checkpoint) -> dict[str, Any]:
     return config
 
 
+@contextlib.contextmanager
+def own_files(config: Config, checkpoint: Checkpoint | None) -> Iterator[None]:
+    """Has a resumed run build from the checkpoint's copies, and still record the originals."""
+    swaps = {}
+    if checkpoint is not None:
+        if config.model["_target_"] == HF_MODEL and (file := asset(checkpoint, "config.json")):
+            swaps["name"] = file.parent
+        is_same = config.data.node.get("tokenizer") == checkpoint.facts.config["data"].get(
+            "tokenizer"
+        )
+        if is_same and "tokenizer" in config.data.node and (file := asset(checkpoint, TOKENIZER)):
+            swaps["tokenizer"] = file
+
+    def node(key: str) -> Node:  # the checks replace them
+        return config.model if key == "name" else config.data.node
+
+    before = {key: node(key)[key] for key, path in swaps.items() if path.exists()}
+    for key in before:
+        node(key)[key] = str(swaps[key])
+    yield
+    for key, value in before.items():
+        node(key)[key] = value
+
+
 def build(checkpoint: Checkpoint, options: Options) -> Any:
     """With the saved weights, each of which is read when it is first materialised."""
-    from functools import partial
-
-    from shoal.strategies.deferred import start_from
     from shoal.trainer import builders, weights
     from shoal.trainer.checkpoints import trust
 
@@ -73,5 +95,5 @@ def build(checkpoint: Checkpoint, options: Options) -> Any:
     model, saved = builders.build_bare(config["model"], 0), weights.of_checkpoint(checkpoint)
     if faults := [how for _, how in weights.misfits(model, saved.shapes)]:
         raise weights.does_not_fit(checkpoint.folder, faults)
-    start_from(model, {name: partial(saved.read, name) for name in saved.shapes})
+    saved.give_to(model)
     return model

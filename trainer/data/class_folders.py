@@ -11,8 +11,8 @@ from shoal.strategies.seeds import derive_seed
 from shoal.trainer.data.files import is_hidden, missing, walk
 from shoal.trainer.data.pixels import SUFFIXES
 
-_TRAIN_NAMES = ("train", "training")
-_VAL_NAMES = ("val", "valid", "validation")
+_TRAIN_NAMES = ("train", "training", "train_set", "training_set")
+_VAL_NAMES = ("val", "valid", "validation", "val_set", "validation_set")
 _LAYOUT = "Put each class's images in a folder of its own, as in train/cat/1.jpg."
 
 Classes = dict[str, list[Path]]  # by name, in the order of their labels
@@ -90,6 +90,30 @@ def _match(train: Classes, val: Classes, where: Path) -> Classes:
     return {name: val.get(name, []) for name in train}
 
 
+def _folders_in(folder: Path) -> set[str]:
+    return (
+        {entry.name for entry in _entries(folder) if entry.is_dir()} if folder.is_dir() else set()
+    )
+
+
+def _refuse_splits_as_classes(root: Path, val: Path | None) -> None:
+    names = {n for n in _folders_in(root) if val is None or (root / n).resolve() != val.resolve()}
+    inner = {name: _folders_in(root / name) for name in sorted(names)}
+    for name in (name for name in inner if len(inner[name] & names) > 1):
+        raise ShoalError(
+            f"{root / name} has folders named after the classes, so it is no class itself.\n"
+            f"Try data.val_path={root / name}, or move it away."
+        )
+    first, *others = [*inner.values()] or [set()]
+    if len(first) > 1 and others and all(folders == first for folders in others):
+        if splits := [name for name in inner if "train" in name.lower()]:
+            raise ShoalError(
+                f"The folders in {root} look like splits of the classes {_some(sorted(first))}.\n"
+                f"Try data.path={root / splits[0]}, with another as data.val_path."
+            )
+        _note(f"The classes are {_some(list(inner))}, not their folders: {_some(sorted(first))}.")
+
+
 def find_images(
     path: str, val_path: str | None, share: float, seed: int
 ) -> tuple[Classes, Classes]:
@@ -104,13 +128,18 @@ def find_images(
             if train is not None and parts.keys() <= {*_TRAIN_NAMES, *_VAL_NAMES, "test"}:
                 raise ShoalError(f"{train} has no folder with images in it.\n{_LAYOUT}")
             train = root
+            _refuse_splits_as_classes(root, val)
         else:
             val = val or next((parts[name] for name in _VAL_NAMES if name in parts), None)
-            if val is None and "test" in parts:
-                _note(f"{parts['test']} is not used. To validate on it, name it as data.val_path.")
+            used = {folder.resolve() for folder in (train, val) if folder is not None}
+            for folder in (folder for folder in parts.values() if folder.resolve() not in used):
+                fix = " To validate on it, name it as data.val_path." if val is None else ""
+                _note(f"{folder} is not used, as {train.name}/ holds the classes.{fix}")
         classes = _read_classes(train, apart_from=val)
         if len(classes) < 2:
-            raise ShoalError(f"{train} has only one class, {_some(list(classes))}.\n{_LAYOUT}")
+            [name] = classes
+            fix = f"Try data.path={train / name}." if _folders_in(train / name) else _LAYOUT
+            raise ShoalError(f"{train} has only one class, {name}.\n{fix}")
         if val is None:
             return _split(classes, share, seed)
         return classes, _match(classes, _read_classes(val), val)

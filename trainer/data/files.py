@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shoal.strategies.errors import ShoalError, closest
 
-_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__")
+_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 
 
 def is_hidden(name: str) -> bool:

@@ -118,3 +118,29 @@ def test_what_may_change_is_noted_and_takes_effect_and_the_rest_is_refused():
     again = train("resume=run")
     assert (again.code, "has had its 2 steps" in again.out) == (0, True)
     assert summary_of("run")["status"] == "finished"
+
+
+def test_early_stopping_ends_a_resumed_run_where_it_would_have_and_for_good():
+    line = f"{TINY} callbacks=early_stopping trainer.val_check_interval=2 trainer.max_steps=40"
+    line += " ++callbacks.early_stopping.min_delta=5 callbacks.early_stopping.patience=1"
+    stop(f"{line} run_dir=run", 4)
+    for _ in range(2):
+        assert train("resume=run").code == 0
+        assert (summary_of("run")["steps"], list(scalars("run")["train/loss"])) == (4, [1])
+    assert catalog.find("run").facts.val_loss == summary_of("run")["val_loss"]
+
+
+def test_a_step_is_saved_before_a_validation_that_fails():
+    line = "model._target_=users.net +model.fault=greed data._target_=users.points task=regression"
+    outcome = train(f"{line} data.batch_size=6 trainer.max_steps=8 run_dir=run")
+    assert (outcome.code, steps_in("run")) == (1, [8])
+
+
+def test_no_run_takes_over_anothers_checkpoints():
+    sweep = f"-m {TINY} trainer.max_steps=1 resume=auto run_dir=sweep"
+    assert train(f"{sweep} optimizer.lr=0.1,0.2").code == 0
+    outcome = train(f"{sweep} optimizer.lr=0.1,0.3")
+    assert "is the job with optimizer.lr=0.2, and not 0.3" in outcome.err
+    assert summary_of("sweep/0")["step_s"] > 0
+    Path("sweep/0/config.yaml").unlink()
+    assert "never overwrites" in train(f"{TINY} run_dir=sweep/0").err

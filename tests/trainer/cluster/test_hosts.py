@@ -53,7 +53,8 @@ def test_every_strategy_runs_on_unequal_hosts_that_share_no_folder():
     first, second = run_all(
         [*TRAIN, *line, "trainer.devices=2"], [*apart(), *TRAIN, *line, "trainer.devices=1"]
     )
-    assert (first.code, first.err, second.code, second.out, second.err) == (0, "", 0, "", "")
+    assert (first.code, first.err, second.code, second.err) == (0, "", 0, "")
+    assert second.out.count("\n") == second.out.count("The display is on") == len(names)
     finish(EXACT, "one")
     for job, name in enumerate(names):
         assert_same_run(folder := Path(f"host0/runs/{job}"), "one")

@@ -67,6 +67,9 @@ def test_fine_tunes_and_exports_a_folder_that_transformers_opens(kind, strategy)
     summary = finish(f"{line} strategy={strategy} trainer.max_steps=40 optimizer.lr=0.02")
     assert summary["val_loss"] < 0.2
     shutil.rmtree("base")
+    if strategy == "ddp":
+        assert train("resume=run strategy=single trainer.max_steps=41").code == 0
+        assert "name: base" in Path("run/config.yaml").read_text()
     generated = shoal("generate run temperature=0 max_tokens=3", "prompt=one two")
     assert generated.out == "one two three four one\n"
     assert shoal("export run tuned").code == 0

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from commands import make_photos
 from PIL import Image
 
 from shoal.strategies.errors import ShoalError, ShoalWarning
@@ -196,3 +197,25 @@ def test_a_damaged_fashion_mnist_file_is_named_and_not_kept(mirror):
     assert not list(Path(".cache").rglob(f"{name}*"))
     with pytest.raises(ShoalError, match=f"{name}.gz is not a whole IDX file"):
         fashion_mnist.load_fashion_mnist("mirror")
+
+
+@pytest.mark.parametrize(
+    ("folders", "fix"),
+    [
+        (["seg_train", "seg_test"], "Try data.path=tree/seg_train"),
+        ([".", "val"], "Try data.val_path=tree/val"),
+        (["Pets"], "Try data.path=tree/Pets"),
+    ],
+)
+def test_splits_and_wrappers_are_not_taken_for_classes(folders, fix, scratch):
+    for folder in folders:
+        make_photos(f"tree/{folder}", count=4)
+    with pytest.raises(ShoalError, match=fix):
+        load_image_folder("tree")
+
+
+def test_every_folder_that_is_not_used_is_named(scratch):
+    make_photos("tree/train", count=4)
+    make_photos("tree/eval", count=4)
+    with pytest.warns(ShoalWarning, match="tree/eval is not used"):
+        load_image_folder("tree")

@@ -1,3 +1,8 @@
+import os
+
+# Before torch loads. Threads that spin for each other crawl when other tests share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 
 

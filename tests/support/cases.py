@@ -5,6 +5,7 @@ The data is skewed (uneven padding, uneven batches), so that a wrong average can
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import lightning as L
 import torch
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 from shoal.models import TransformerLM
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
 from shoal.strategies.deferred import materialize
+from shoal.strategies.pipeline import costs
 
 VOCAB = 11
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv")
@@ -214,7 +216,8 @@ def train(case):
 
 
 def train_all(cases):
-    return [train(case) for case in cases]
+    with mock.patch.object(costs, "_MOST_ROUNDS", 2):  # any balance will do
+        return [train(case) for case in cases]
 
 
 def train_plainly(case):

@@ -15,9 +15,13 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-chunks: null # 1 on one device; in a pipeline, 4 for each of its ranks
+chunks: null # 1 on one device; in a pipeline, 4 for each of its ranks; or auto
 checkpoint: never
 schedule: auto
+memory_limit: null # of each rank's tensors, such as 2GiB, for the planner to keep to
+timeline: false
+timeline_steps: 3
+objective: null # the key of summary.json that a job returns to a sweeper; by default the loss
 seed: 0
 # Under SLURM or resume=auto, the command sets a name that a restart finds again.
 run_dir: runs/${oc.env:SHOAL_RUN_NAME,${now:%Y-%m-%d_%H-%M-%S}}
@@ -49,8 +53,19 @@ data:
   drop_last: false
   val_fraction: 0.1 # held out when there is no separate validation data
 
+# For shoal plan.
+plan:
+  link: null # such as 10Gbit/s; by default it is measured
+  latency_s: null
+  seconds: null # to spend on timing the layers
+  top: 10
+  file: null # for every prediction, as JSON
+
 hydra:
   output_subdir: null
+  callbacks:
+    shoal:
+      _target_: shoal.trainer.sweeps.jobs.NoteFolder
   job:
     name: train
     chdir: false

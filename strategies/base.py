@@ -27,6 +27,7 @@ from shoal.strategies.deferred import named_tensors
 from shoal.strategies.errors import ShoalWarning, plural
 from shoal.strategies.norms import Kernel, local_kernel, norms_in, rerouted
 from shoal.strategies.options import CheckpointMode, check_checkpoint, check_chunks, check_precision
+from shoal.strategies.recorder import Recorder
 from shoal.strategies.scores import Objective, Tally
 from shoal.strategies.seeds import derive_seed, isolated
 from shoal.strategies.shares import Share, SharedLoader, can_share
@@ -74,6 +75,8 @@ class ChunkedStrategy(Strategy):
         self.chunks = chunks
         self.checkpoint = checkpoint
         self.stage_table: list[StageInfo] = []
+        self.recorder = Recorder()
+        self.loading_since: Any = None  # a mark of the recorder's
         self.batch_arrived = 0.0  # on `time.perf_counter`, before any wait for other ranks
         # What one rank wishes, and whether any did at the last exchange, which all know alike.
         self.wants_to_stop: Callable[[], bool] = lambda: False
@@ -143,6 +146,7 @@ class ChunkedStrategy(Strategy):
     def setup(self, trainer: Trainer) -> None:
         self._seed = self.broadcast(torch.initial_seed())
         self._pending = None
+        self.recorder.device = self.root_device
         self._norms = norms_in(self.module)
         super().setup(trainer)
 
@@ -170,6 +174,7 @@ class ChunkedStrategy(Strategy):
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
         self.batch_arrived = time.perf_counter()
+        self.recorder.add("data", self.loading_since)
         self._check_batch(batch)
         return super().batch_to_device(batch, device, dataloader_idx)
 
@@ -254,9 +259,13 @@ class ChunkedStrategy(Strategy):
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
+        start = None
+
         def finish_gradients() -> Any:
+            nonlocal start
             loss = closure()
             divided_by = self._combine_gradients()
+            start = self.recorder.mark()
             pending, self._pending = self._pending or Tally(), None
             count = pending.loss.targets
             if pending.loss_is_mean:
@@ -266,7 +275,9 @@ class ChunkedStrategy(Strategy):
                 torch._foreach_div_(grads, count / divided_by)
             return loss
 
-        return super().optimizer_step(optimizer, finish_gradients, model, **kwargs)
+        result = super().optimizer_step(optimizer, finish_gradients, model, **kwargs)
+        self.recorder.add("optimizer", start)
+        return result
 
     def grad_norm(self) -> Tensor:
         """The norm of the whole model's gradient. Every rank must call it."""

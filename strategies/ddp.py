@@ -88,9 +88,8 @@ class DataParallelStrategy(DistributedStrategy):
             self._synchronise_norms(own_group(self.sync_bn_group_size, self._timeout))
         named = named_layers(model)
         precision = self.precision_plugin.forward_context
-        self._chain = Chain(
-            list(named.values()), 0, self.root_device, precision, entering=self._enter_chunk
-        )
+        layers, replaying = list(named.values()), self.recorder.recomputing
+        self._chain = Chain(layers, 0, self.root_device, precision, replaying, self._enter_chunk)
         self.stage_table = [
             StageInfo(None, tuple(named), sum(p.numel() for p in model.parameters()))
         ]
@@ -139,18 +138,34 @@ class DataParallelStrategy(DistributedStrategy):
         overlaps = not self._accumulating and objective.samples // len(chunks) >= self.world_size
         for i, chunk in enumerate(chunks):
             if chunk.samples:
-                with nullcontext() if overlaps and i == len(chunks) - 1 else self._ddp.no_sync():
-                    self._train_on(chunk, objective, i in recomputed)
+                reduces = overlaps and i == len(chunks) - 1
+                with nullcontext() if reduces else self._ddp.no_sync():
+                    with self.recorder.span("forward", i):
+                        loss = self._forward(chunk, objective, i in recomputed)
+                    with self.recorder.span("backward", i), self._timing_exchange(loss, i, reduces):
+                        loss.backward()
             elif self.sync_kernel is not None:
                 self._keep_in_step(chunk, objective, i in recomputed)
         if not self._accumulating and not overlaps:
-            self._ddp(lambda: 0.0).backward()
+            with self.recorder.span("gradient exchange"):
+                self._ddp(lambda: 0.0).backward()
 
-    def _train_on(self, chunk: Chunk, objective: Objective, recompute: bool) -> None:
+    def _forward(self, chunk: Chunk, objective: Objective, recompute: bool) -> Tensor:
         def loss() -> Tensor:
             return objective.record(self._chain(chunk.input, chunk, objective, recompute))
 
-        self._ddp(loss).backward()
+        return self._ddp(loss)
+
+    @contextmanager
+    def _timing_exchange(self, loss: Tensor, chunk: int, reduces: bool) -> Iterator[None]:
+        """Torch's DDP waits for its buckets in a callback of the backward pass, after this one."""
+        marks: list[Any] = []
+        if reduces and self.recorder.step is not None:
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            loss.register_hook(lambda _: queue(lambda: marks.append(self.recorder.mark())))
+        yield
+        for mark in marks:
+            self.recorder.add("gradient exchange", mark, chunk=chunk)
 
     def _keep_in_step(self, chunk: Chunk, objective: Objective, recompute: bool) -> None:
         """Meets the others at each BatchNorm layer, and leaves the gradients as they are."""

@@ -46,12 +46,15 @@ class SingleStrategy(ChunkedStrategy, SingleDeviceStrategy):
         super().setup(trainer)
         named = named_layers(model)
         precision = self.precision_plugin.forward_context
-        self._chain = Chain(list(named.values()), 0, self.root_device, precision)
+        layers, replaying = list(named.values()), self.recorder.recomputing
+        self._chain = Chain(layers, 0, self.root_device, precision, replaying)
         self.stage_table = [StageInfo(0, tuple(named), sum(p.numel() for p in model.parameters()))]
 
     def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
         recomputed = recomputed_chunks(self.checkpoint, len(chunks), exempt=len(chunks) - 1)
         for i, chunk in enumerate(chunks):
-            loss = objective.record(self._chain(chunk.input, chunk, objective, i in recomputed))
+            with self.recorder.span("forward", i):
+                loss = objective.record(self._chain(chunk.input, chunk, objective, i in recomputed))
             if loss.requires_grad:
-                loss.backward()
+                with self.recorder.span("backward", i):
+                    loss.backward()

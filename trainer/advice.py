@@ -4,6 +4,7 @@ import re
 
 from shoal.trainer.plan import Plan
 
+RAN_OUT = "Memory has run out."
 _SIGNS = re.compile(r"MemoryError|out of memory|can't allocate memory|not enough memory|by SIGKILL")
 
 
@@ -13,9 +14,10 @@ def on_memory(failure: str, plan: Plan) -> str:
         return ""
     config, layout = plan.config, plan.layout
     samples = config.data.batch_size // (layout.replicas if layout else plan.placement.ranks)
-    more_chunks = min(samples, 2 * (config.chunks or 1))
+    chunks = config.chunks if isinstance(config.chunks, int) else 1
+    more_chunks = min(samples, 2 * chunks)
     tips = {
-        f"chunks={more_chunks}": more_chunks > (config.chunks or 1),
+        f"chunks={more_chunks}": more_chunks > chunks,
         "checkpoint=always": config.checkpoint != "always",
         "schedule=1f1b": layout is not None and layout.schedule != "1f1b",
         "strategy=pipe": layout is None,
@@ -24,6 +26,6 @@ def on_memory(failure: str, plan: Plan) -> str:
     }
     start = "The system does that when memory runs out. If so, try"
     if "SIGKILL" not in failure:
-        start = "Memory has run out. Try"
+        start = f"{RAN_OUT} Try"
     overrides = "".join(f"{tip}, " for tip, is_new in tips.items() if is_new)
     return f"\n{start} {overrides}more devices, or a smaller data.batch_size."

@@ -17,8 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import shoal.conf
 from shoal.strategies.errors import ShoalError, closest, not_a_choice
-from shoal.trainer.cluster.restarts import is_requeued
-from shoal.trainer.schema import unsupported
+from shoal.trainer.schema import as_text, unsupported
 
 BUILT_IN = Path(shoal.conf.__file__).resolve().parent
 _FOLDER_FLAGS = ("--config-dir", "-cd")
@@ -40,6 +39,7 @@ _PLAIN_FLAGS = (
 _OWN_HYDRA_SETTINGS = (
     *("hydra.run.dir=${run_dir}", "hydra.sweep.dir=${run_dir}", "hydra.output_subdir=null"),
     *("hydra/job_logging=none", "hydra/hydra_logging=none"),
+    "++hydra.callbacks.shoal._target_=shoal.trainer.sweeps.jobs.NoteFolder",
 )
 _OVERRIDE = re.compile(r"([+~]*[\w.@/]+)=(.*)", re.DOTALL)
 
@@ -70,6 +70,13 @@ def _readable(override: str, sweeping: bool) -> str:
     if match and is_number and match[1].endswith(("path", "_dir", "resume", "init_from")):
         return f"{match[1]}={quote(match[2])}"  # a folder called 1.10
     return override
+
+
+def value_of(override: str) -> str:
+    """As text, without the quotes that Hydra needs."""
+    [parsed] = OverridesParser.create().parse_overrides([override])
+    value = parsed.value()
+    return "removed" if parsed.is_delete() else as_text(getattr(value, "text", value))
 
 
 def _user_folder(words: Sequence[str], flags: Sequence[str] = _FOLDER_FLAGS) -> Path | None:
@@ -116,15 +123,6 @@ def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
     if scratch is not None:
         elsewhere = [f"hydra.{mode}.dir={quote(scratch)}" for mode in ("run", "sweep")]
         return [*overrides, *elsewhere, *flags]
-    for folder in (word.removeprefix("run_dir=") for word in words if word.startswith("run_dir=")):
-        if (
-            sweeping
-            and not ("resume=auto" in words or is_requeued())
-            and list(Path(folder).glob("*/config.yaml"))
-        ):
-            raise ShoalError(
-                f"{folder} already holds runs.\nTry another run_dir, or add resume=auto."
-            )
     return [*overrides, *flags]
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import shlex
 from pathlib import Path
 from typing import Any, TextIO
@@ -15,6 +14,7 @@ from rich.text import Text
 from shoal.strategies.errors import plural
 from shoal.trainer.checkpoints import catalog
 from shoal.trainer.events import (
+    Chosen,
     Event,
     Notice,
     Printed,
@@ -26,44 +26,35 @@ from shoal.trainer.events import (
 )
 from shoal.trainer.plan import Plan
 from shoal.trainer.summary import Summary
+from shoal.trainer.units import duration, near, size, speed
 
 _PLAIN_WIDTH = 200
 
 
-def size(count: float) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.{0 if seconds >= 0.1 else 1}f} ms"
-    if seconds < 120:
-        return f"{seconds:.{1 if seconds >= 10 else 2}f} s"
-    minutes = round(seconds / 60)
-    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
+def plain_screen() -> Console:
+    screen = Console(markup=False, emoji=False, highlight=False)
+    if not screen.is_terminal:
+        screen.width = _PLAIN_WIDTH
+    return screen
 
 
 def _rate(samples_per_s: float, tokens_per_s: float | None) -> str:
     rate, unit = (samples_per_s, "samples") if tokens_per_s is None else (tokens_per_s, "tokens")
-    return f"{rate:,.{0 if rate >= 100 else 1}f} {unit}/s"
-
-
-def _near(path: Path) -> str:
-    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+    return f"{speed(rate)} {unit}/s"
 
 
 def how_to_continue(plan: Plan) -> str | None:
     """The override that continues the run, if it has a checkpoint."""
     folder = Path(plan.config.run_dir)
-    return f"resume={shlex.quote(_near(folder))}" if catalog.listed(folder) else None
+    return f"resume={shlex.quote(near(folder))}" if catalog.listed(folder) else None
 
 
 def _heading(plan: Plan) -> str:
     config, placement, layout = plan.config, plan.placement, plan.layout
-    settings = f"strategy={config.strategy.name} chunks={config.chunks}"
-    settings += f" checkpoint={config.checkpoint}" + (
-        f" schedule={layout.schedule}" if layout else ""
-    )
+    values: dict[str, Any] = {"strategy": config.strategy.name, "chunks": config.chunks}
+    values |= {"checkpoint": config.checkpoint} | ({"schedule": layout.schedule} if layout else {})
+    values |= dict.fromkeys(plan.open_keys if plan.question else (), "auto")
+    settings = " ".join(f"{key}={value}" for key, value in values.items())
     where = plural(placement.ranks, "GPU")
     if placement.accelerator == "cpu":
         where = f"{plural(placement.ranks, 'CPU rank')} of {plural(placement.threads, 'thread')}"
@@ -71,8 +62,7 @@ def _heading(plan: Plan) -> str:
         where += f" in {placement.machines} machines"
     if layout and layout.replicas > 1:
         where += f", as {layout.replicas} pipelines"
-    name = config.model["_target_"].rpartition(".")[2]
-    return f"{name}, {plural(plan.parameters, 'parameter')}, on {where}\n{settings}"
+    return f"{plan.model_name}, {plural(plan.parameters, 'parameter')}, on {where}\n{settings}"
 
 
 def _stage_table(stages: list[StageRow]) -> Table:
@@ -89,7 +79,7 @@ def _stage_table(stages: list[StageRow]) -> Table:
             f"{stage.parameters:,}",
         ]
         if stage.seconds is not None:
-            row.append(f"{_duration(stage.seconds)} ({stage.seconds / sum(timed):.0%})")
+            row.append(f"{duration(stage.seconds)} ({stage.seconds / sum(timed):.0%})")
         table.add_row(*map(Text, row))
     return table
 
@@ -98,9 +88,7 @@ class Display:
     """Until `begin` there is no log file, and lines for it are kept back."""
 
     def __init__(self) -> None:
-        self._screen = Console(markup=False, emoji=False, highlight=False)
-        if not self._screen.is_terminal:
-            self._screen.width = _PLAIN_WIDTH
+        self._screen = plain_screen()
         self._file: TextIO | None = None
         self._backlog: list[Any] = []
         self._noticed: set[str] = set()
@@ -134,7 +122,7 @@ class Display:
             self.say(f"classes ({len(plan.classes):,}): {', '.join(plan.classes[:10])}{more}")
         if plan.start is not None:
             verb = "Resuming from" if plan.trains else "Scoring"
-            self.say(f"{verb} {_near(plan.start.checkpoint.folder)}")
+            self.say(f"{verb} {near(plan.start.checkpoint.folder)}")
 
     def _loss(self, loss: float) -> str:
         text = f"loss {loss:.4f}" if loss == 0 or 1e-3 <= abs(loss) < 1e6 else f"loss {loss:.3e}"
@@ -168,6 +156,10 @@ class Display:
                 self.say(f"Note: {text}", "yellow")
             case Printed(text):
                 self.say(text)
+            case Chosen(best):
+                made = " ".join(f"{k}={getattr(best.choice, k)}" for k in self._plan.open_keys)
+                need = f"a predicted {size(max(best.memory))} of tensors on a rank"
+                self.say(f"Chose {made}, with {need}." if made else f"It fits, with {need}.")
             case Started(stages):
                 self.say(_stage_table(stages))
                 wanted = self._plan.config.trainer.enable_progress_bar and self._plan.trains
@@ -199,12 +191,22 @@ class Display:
         if summary["samples_per_s"] is not None:
             rows["speed"] = _rate(summary["samples_per_s"], summary["tokens_per_s"])
         if summary["step_s"] is not None:
-            step, wait = _duration(summary["step_s"]), _duration(summary["data_wait_s"])
+            step, wait = duration(summary["step_s"]), duration(summary["data_wait_s"])
             rows["speed"] += f"  {step} a step, {wait} of it waiting for data"
         if summary["peak_memory_bytes"] is not None:
             peaks = summary["peak_memory_bytes"]
             rows["peak memory"] = ", ".join(map(size, peaks)) + (" by rank" if peaks[1:] else "")
-        rows["run folder"] = _near(Path(self._plan.config.run_dir))
+        if (shares := summary["idle_share"]) is not None:
+            rows["idle"] = ", ".join(f"{share:.0%}" for share in shares) + " by rank" * bool(
+                shares[1:]
+            )
+            rows["idle"] += f"; {summary['idle_share_in_theory']:.0%} in theory" * bool(
+                summary["schedule"]
+            )
+            rows["timeline"] = near(Path(self._plan.config.run_dir, "timeline.png")) + " and .json"
+        if self._plan.config.trainer.profiler:
+            rows["profile"] = near(Path(self._plan.config.run_dir, "profile"))
+        rows["run folder"] = near(Path(self._plan.config.run_dir))
         if summary["status"] == "interrupted" and (override := how_to_continue(self._plan)):
             rows["to continue"] = override
         return rows
@@ -213,7 +215,7 @@ class Display:
         if self._bar is not None:
             self._bar.stop()
         if summary["status"] != "failed":
-            steps, seconds = plural(summary["steps"], "step"), _duration(summary["wall_s"])
+            steps, seconds = plural(summary["steps"], "step"), duration(summary["wall_s"])
             done = f"after {steps}" if self._plan.trains else "scoring"
             self.say(f"{summary['status'].capitalize()} {done} in {seconds}", "bold")
             for name, text in self._closing_rows(summary).items():

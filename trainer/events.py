@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from shoal.trainer.planning.choices import Answer, Prediction
+
 
 @dataclass(frozen=True)
 class StageRow:
@@ -10,6 +12,16 @@ class StageRow:
     layers: tuple[str, ...]
     parameters: int
     seconds: float | None
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    answer: Answer
+
+
+@dataclass(frozen=True)
+class Chosen:
+    prediction: Prediction
 
 
 @dataclass(frozen=True)
@@ -62,5 +74,6 @@ class Printed:
     text: str
 
 
-Event = Started | Training | Stepped | Validated | Saved | Measured | Notice | Printed
+Progress = Surveyed | Chosen | Started | Training | Stepped | Validated | Saved
+Event = Progress | Measured | Notice | Printed
 Send = Callable[[Event], None]

@@ -115,12 +115,15 @@ class RunFolder:
             )
         self.notices.append(f"{self.path} has no checkpoint yet, so the run starts over.")
 
+    def write_config(self, config: Config) -> None:
+        text = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+        catalog.write_atomically(self.path / _CONFIG, text)
+
     def begin(self, config: Config, origin: Checkpoint | None) -> None:
         """`origin` is the checkpoint that the run continues, in this folder or another."""
         self._has_begun = True
         (self.path / "train.log").touch()
-        text = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
-        catalog.write_atomically(self.path / _CONFIG, text)
+        self.write_config(config)
         catalog.clear_leftovers(self.path)
         for folder in self._damaged:
             folder.rename(_unused(folder.with_name(f"damaged_{folder.name}")))

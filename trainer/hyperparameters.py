@@ -14,9 +14,11 @@ _COMPARED = ("val/loss", "train/loss", "perf/samples_per_s", "perf/tokens_per_s"
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
-    values = dict(dotted(plan.config.model_dump(exclude={"logger", "callbacks", "run_dir"})))
+    values = dict(
+        dotted(plan.config.model_dump(exclude={"logger", "callbacks", "run_dir", "plan"}))
+    )
     values["trainer.devices"] = plan.placement.ranks
-    if plan.layout is not None:
+    if plan.layout is not None and plan.config.schedule == "auto":
         values["schedule"] = plan.layout.schedule
     first = {"strategy": values.pop("strategy.name"), "chunks": None, "checkpoint": None}
     return {

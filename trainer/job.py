@@ -20,14 +20,15 @@ from omegaconf.errors import OmegaConfBaseException
 from shoal.strategies.errors import ShoalError
 from shoal.trainer import advice, resuming, schema, signals, summary
 from shoal.trainer.checkpoints import catalog, trust
-from shoal.trainer.cluster.restarts import is_requeued
 from shoal.trainer.cluster.seat import find_seat, unused_allocation
-from shoal.trainer.commands import evaluate
+from shoal.trainer.commands import evaluate, survey
 from shoal.trainer.display import Display, how_to_continue
-from shoal.trainer.events import Event, Notice, Send, Training
+from shoal.trainer.events import Chosen, Event, Notice, Send, Surveyed, Training
 from shoal.trainer.folder import RunFolder
 from shoal.trainer.launch import RankStuck, WorkerFailed, launch, process_context
 from shoal.trainer.plan import Placement, Plan, Post, Start
+from shoal.trainer.planning import wording
+from shoal.trainer.planning.choices import Answer
 
 
 def _resolve(config: DictConfig) -> Any:
@@ -43,7 +44,10 @@ def _resolve(config: DictConfig) -> Any:
 class Command(NamedTuple):
     keys: set[str]  # that it sets
     swept: set[str]  # those of them that differ between a sweep's jobs
-    scores: bool  # and does not train
+    action: str = "train"  # or eval, or plan
+    words: Sequence[str] = ()  # as they were typed
+    is_again: bool = False  # it has been started in its folder before
+    finished: summary.Summary | None = None  # and need not run again
 
 
 class Interrupted(KeyboardInterrupt):
@@ -53,7 +57,9 @@ class Interrupted(KeyboardInterrupt):
 class Job:
     def __init__(self, config: DictConfig, command: Command) -> None:
         self.config = config
-        self.keys, self.swept, self.scores = command
+        self.command = command
+        self.keys, self.scores = command.keys, command.action == "eval"
+        self.only_plans = command.action == "plan"
         self.start: Start | None = None
         self._is_own = False  # whether it was found in the job's folder, and not named
         self.display = Display()
@@ -62,7 +68,8 @@ class Job:
         """The command's config, over that of the checkpoint that the job starts from."""
         given = _resolve(self.config)
         if self.start is None:
-            return schema.parse(given)
+            self._asked = schema.parse(given)
+            return survey.for_measuring(self._asked) if self.only_plans else self._asked
         checkpoint = self.start.checkpoint
         if self.scores:
             values = evaluate.settings(checkpoint, given, self.keys)
@@ -74,7 +81,9 @@ class Job:
             evaluate.narrow_to_scored(values, self.keys, checkpoint.facts.classes)
         config = schema.parse(values)
         if not self.scores:
-            resuming.refuse_other_job(checkpoint, config, self.swept if self._is_own else ())
+            resuming.refuse_other_job(
+                checkpoint, config, self.command.swept if self._is_own else ()
+            )
             resuming.refuse_changes(checkpoint, config)
         return config
 
@@ -101,9 +110,12 @@ class Job:
         chosen = set(self.keys)
         if self.start is not None:  # a value that the run has had is no default to be replaced
             chosen |= resuming.kept_keys(self.start.checkpoint, config)
-        job = (config, chosen, placement, self.start)
+        function = "shoal.trainer.preflight:preflight"
+        job: tuple[Any, ...] = (config, chosen, placement, self.start)
+        if self.only_plans:
+            function, job = f"{function}_survey", (self._asked, *job)
         try:
-            [plan] = launch("shoal.trainer.preflight:preflight", [job], self.send, watch=self.watch)
+            [plan] = launch(function, [job], self.send, watch=self.watch)
         except WorkerFailed as failure:
             if failure.mistake:
                 raise
@@ -125,7 +137,7 @@ class Job:
         if not failure.mistake:
             verb = "is stuck" if isinstance(failure, RankStuck) else "failed"
             text = f"{self.culprit(failure)} {verb}.\n{text}{advice.on_memory(text, plan)}"
-            text += f"\nMore is in {plan.config.run_dir / log}"
+            text += "" if self.only_plans else f"\nMore is in {plan.config.run_dir / log}"
         if override := how_to_continue(plan):
             last = catalog.listed(Path(plan.config.run_dir))[0].name
             text += f"\nThe checkpoint {last} is whole, and {override} continues from it."
@@ -154,7 +166,7 @@ class Job:
     def _open_folder(self) -> RunFolder:
         """A run that is named, with no `run_dir` beside it, continues in its own folder."""
         resume, is_chosen = self.config.get("resume"), "run_dir" in self.keys
-        if resume not in (None, "auto") and not (is_chosen and is_requeued()):
+        if resume not in (None, "auto") and not (is_chosen and self.command.is_again):
             named = Path(str(resume)).expanduser()
             if not catalog.listed(named):
                 catalog.find(str(resume))  # so that a wrong name is refused first
@@ -162,12 +174,12 @@ class Job:
                 not is_chosen or named.resolve() == Path(self.config.run_dir)
             ):
                 return RunFolder(named.resolve(), may_rename=False, may_continue=True)
-        may_continue = not self.scores and (resume == "auto" or is_requeued())
+        may_continue = not self.scores and (resume == "auto" or self.command.is_again)
         return RunFolder(Path(self.config.run_dir), not is_chosen, may_continue)
 
     def _find_start(self, folder: RunFolder) -> Start | None:
         resume, checkpoint = self.config.get("resume"), None
-        if not self.scores and (resume == "auto" or is_requeued()):
+        if not self.scores and (resume == "auto" or self.command.is_again):
             checkpoint = folder.newest_whole()
         if checkpoint is None and resume == "auto" and (origin := folder.earlier_origin()):
             raise ShoalError(
@@ -187,6 +199,10 @@ class Job:
     def run(self, notices: list[str]) -> summary.Summary:
         """Raises ShoalError if the job is refused or fails. A refused one leaves nothing behind."""
         began = time.monotonic()
+        if self.command.finished is not None:
+            return self.command.finished
+        if self.only_plans:
+            return self._survey(notices)
         with self._open_folder() as folder:
             self.config.run_dir = str(folder.path)
             self.start = self._find_start(folder)
@@ -196,14 +212,34 @@ class Job:
                 self.send(Notice("init_from has no effect on a run that has its own weights."))
             plan = self.check()
             folder.begin(plan.config, self.start.checkpoint if self.start and plan.trains else None)
-            return self._run_plan(plan, began, folder.earlier_summary())
+            return self._run_plan(plan, began, folder)
 
-    def _run_plan(self, plan: Plan, began: float, earlier: summary.Summary) -> summary.Summary:
+    def _survey(self, notices: list[str]) -> summary.Summary:
+        def on_event(event: Event) -> None:
+            answers.append(event.answer) if isinstance(event, Surveyed) else self.send(event)
+
+        if self.config.get("resume") is not None:
+            raise ShoalError("shoal plan does not take resume.\nTry --config-path RUN.")
+        answers: list[Answer] = []
+        for text in notices:
+            self.send(Notice(text))
+        self.train(plan := self.check(), on_event)
+        if plan.config.plan.file is not None:
+            wording.save(answers[0], Path(plan.config.plan.file).expanduser())
+        for item in wording.describe(answers[0], plan, self.command.words):
+            self.display.say(item)
+        return {}
+
+    def _run_plan(self, plan: Plan, began: float, folder: RunFolder) -> summary.Summary:
         def on_event(event: Event) -> None:
             summary.update(figures, event)
+            if isinstance(event, Chosen):
+                made = {key: figures[key] for key in plan.open_keys}
+                with contextlib.suppress(OSError):
+                    folder.write_config(plan.config.model_copy(update=made))
             self.send(event)
 
-        figures = summary.begin(plan)
+        figures, earlier = summary.begin(plan), folder.earlier_summary()
         self.display.begin(plan)
         try:
             self.train(plan, on_event)
@@ -228,7 +264,9 @@ class Job:
 
 
 def run(config: DictConfig, command: Command, notices: Sequence[str]) -> summary.Summary:
-    if (seat := find_seat(launch_settings(config).trainer.num_nodes)) is None:
+    nodes = launch_settings(config).trainer.num_nodes
+    is_imagined = command.action == "plan" and find_seat() is None
+    if is_imagined or (seat := find_seat(nodes)) is None:
         return Job(config, command).run([*notices, *unused_allocation()])
     process_context()  # its imports go on beside the next
     _import_torch_quietly()

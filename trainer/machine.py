@@ -1,5 +1,6 @@
 """Which devices a job gets, what they are, and how much memory a rank has used."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -81,6 +82,21 @@ def place(config: Config, cpu_ranks: int | None = None, launchers: int = 1) -> P
     return Placement("cuda" if on_cuda else "cpu", devices, threads, len(devices), len(devices))
 
 
+def place_survey(config: Config) -> tuple[Placement, int, int]:
+    """Two ranks like those of the config, how many it wants on a machine, and how many there are.
+
+    It may want more than there are.
+    """
+    wanted = _wanted(config, on_cuda := _on_cuda(config))
+    present = len(_gpus(None)) if on_cuda else usable_cores()
+    usual = present if on_cuda else config.strategy.stages or _DEFAULT_CPU_RANKS
+    count = len(wanted) if isinstance(wanted, list) else wanted or usual
+    devices = _gpus(wanted) if isinstance(wanted, list) else list(range(min(count, present)))
+    devices = devices[: min(2, config.data.batch_size)]
+    kind, ranks = "cuda" if on_cuda else "cpu", len(devices)
+    return Placement(kind, devices, _threads(count), ranks, ranks), count, present
+
+
 def place_one(config: Config, index: int, started: int, launchers: int, starter: str) -> Placement:
     """For a launcher with one rank: number `index` of the `started` on its machine."""
     wanted = _wanted(config, on_cuda := _on_cuda(config))
@@ -137,6 +153,16 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def forget_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory(device: torch.device) -> int:

@@ -34,7 +34,7 @@ class _Step:
     grad_norm: float | None = None
 
 
-def _strategy(trainer: Trainer) -> ChunkedStrategy:
+def strategy_of(trainer: Trainer) -> ChunkedStrategy:
     assert isinstance(trainer.strategy, ChunkedStrategy)
     return trainer.strategy
 
@@ -60,7 +60,7 @@ class Meters(Callback):
             hyperparameters.log(trainer.loggers, self._plan)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._send(Started([StageRow(**asdict(row)) for row in _strategy(trainer).stage_table]))
+        self._send(Started([StageRow(**asdict(row)) for row in strategy_of(trainer).stage_table]))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._mark = time.perf_counter()
@@ -78,7 +78,7 @@ class Meters(Callback):
     ) -> None:
         self._step.lr = float(optimizer.param_groups[0]["lr"])
         if self._is_logged(trainer.global_step + 1):
-            self._step.grad_norm = _strategy(trainer).grad_norm().item()
+            self._step.grad_norm = strategy_of(trainer).grad_norm().item()
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -87,7 +87,7 @@ class Meters(Callback):
         step.tally.add(outputs["tally"].scores)
         step.samples += outputs["samples"]
         step.seconds += now - self._mark
-        step.data_wait += max(0.0, _strategy(trainer).batch_arrived - self._mark)
+        step.data_wait += max(0.0, strategy_of(trainer).batch_arrived - self._mark)
         self._mark = now
         if not math.isfinite(loss := step.tally.loss.mean):
             raise ShoalError(
@@ -120,7 +120,7 @@ class Meters(Callback):
             self._unlogged = []
             wait = statistics.fmean(step.data_wait for step in steps)
             mine = (peak_memory(trainer.strategy.root_device), wait)
-            peaks, waits = map(list, zip(*_strategy(trainer).gather_objects(mine), strict=True))
+            peaks, waits = map(list, zip(*strategy_of(trainer).gather_objects(mine), strict=True))
             self._log(
                 trainer,
                 {"train/loss": last.tally.loss.mean, "train/lr": last.lr}
@@ -165,7 +165,7 @@ class Meters(Callback):
     def report(self, trainer: Trainer) -> None:
         device = trainer.strategy.root_device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-        gathered = _strategy(trainer).gather_objects((peak_memory(device), name))
+        gathered = strategy_of(trainer).gather_objects((peak_memory(device), name))
         peaks, names = zip(*gathered, strict=True)
         figures: dict[str, Any] = {"peak_memory_bytes": list(peaks)}
         if name is not None:
@@ -174,6 +174,8 @@ class Meters(Callback):
         if steps := steps[WARMUP_STEPS:] or steps[-1:]:
             figures |= self._rates(steps)
             figures["step_s"] = statistics.median(step.seconds for step in steps)
-            waits = _strategy(trainer).gather_objects(statistics.fmean(s.data_wait for s in steps))
+            waits = strategy_of(trainer).gather_objects(
+                statistics.fmean(s.data_wait for s in steps)
+            )
             figures["data_wait_s"] = max(waits)
         self._send(Measured(figures))

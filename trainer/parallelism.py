@@ -82,11 +82,17 @@ def _check_replicas(settings: StrategyConfig, ranks: int, replicas: int, model: 
 
 
 def plan_split(
-    config: Config, placement: Placement, model: nn.Module, batch_size: int | None
+    config: Config,
+    placement: Placement,
+    model: nn.Module,
+    batch_size: int | None,
+    balance: list[int] | None = None,
 ) -> Layout | None:
-    """Checks that the work can be split as asked, and fills in `chunks`."""
+    """Checks that the work can be split as asked, and puts defaults for what is not yet chosen."""
+    chunks = None if config.chunks == "auto" else config.chunks
+    config.checkpoint = "never" if config.checkpoint == "auto" else config.checkpoint
     if config.strategy.name != "pipe":
-        config.chunks = config.chunks or 1
+        config.chunks = chunks or 1
         check_chunks(config.chunks, batch_size, placement.ranks, "data.batch_size")
         if config.strategy.name != "single":
             _check_replicas(config.strategy, placement.ranks, placement.ranks, model)
@@ -95,9 +101,9 @@ def plan_split(
         world_size=placement.ranks,
         layers=len(sequence_of(model)),
         batch_size=batch_size,
-        chunks=config.chunks,
+        chunks=chunks,
         schedule=config.schedule,
-        balance=config.strategy.balance,
+        balance=balance or config.strategy.balance,
         stages=config.strategy.stages,
         in_config=True,
     )
@@ -140,6 +146,8 @@ def _reduce(settings: StrategyConfig) -> Reduce | Herring:
 def build_strategy(plan: Plan, index: int) -> ChunkedStrategy:
     """For the launcher's rank number `index`."""
     config, settings, placement = plan.config, plan.config.strategy, plan.placement
+    assert config.chunks != "auto"
+    assert config.checkpoint != "auto"
     if settings.name == "single":
         return SingleStrategy(config.chunks, config.checkpoint, logger=False)
     on_cuda = placement.accelerator == "cuda"

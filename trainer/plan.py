@@ -6,6 +6,7 @@ from typing import Any
 
 from shoal.strategies.pipeline.layout import Layout
 from shoal.trainer.checkpoints.catalog import Checkpoint, Position
+from shoal.trainer.planning.choices import Question
 from shoal.trainer.schema import Config
 
 DEFAULT_STEPS = 150
@@ -60,6 +61,13 @@ class Plan:
     val_fingerprint: str | None = None
     start: Start | None = None
     balance: list[int] | None = None  # the saved one, where `auto` is not to measure again
+    open_keys: tuple[str, ...] = ()  # that were `auto`; the config has a default or a choice
+    question: Question | None = None  # for the planner to answer before the model is built
+    only_plans: bool = False
+
+    @property
+    def model_name(self) -> str:
+        return str(self.config.model["_target_"]).rpartition(".")[2]
 
     @property
     def trains(self) -> bool:

@@ -1,6 +1,7 @@
 """The checks that need the data, the model or the devices. They run once, before the ranks."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from shoal.trainer.data.fingerprint import describe
 from shoal.trainer.data.sources import Data, open_data
 from shoal.trainer.events import Notice, Send
 from shoal.trainer.plan import Placement, Plan, Start
+from shoal.trainer.planning import questions
 from shoal.trainer.schema import Config, DataConfig, as_text
 
 _LOADER_KEYS = [key for key in DataConfig.model_fields if key != "val"]
@@ -174,7 +176,14 @@ def preflight(
         _check_facts(config.model, data.facts, is_saved=start is not None)
         model = builders.build_model(config, data.classes, is_new=start is None)
     batch_size = getattr(data.train, "batch_size", None)
-    layout = parallelism.plan_split(config, placement, model, batch_size)
+    open_keys, balance = questions.open_keys(config), None
+    if start and not start.only_scores:
+        facts = start.checkpoint.facts
+        is_settled = questions.recall(config, facts, placement.ranks)
+        balance = facts.balance if is_settled else None
+    else:
+        is_settled = start is not None
+    layout = parallelism.plan_split(config, placement, model, batch_size, balance)
     notices += parallelism.idle_herring(config, placement, layout)
     steps, own_words = None, None
     if start is None or not start.only_scores:
@@ -203,9 +212,32 @@ def preflight(
         own_words,
         val_words,
         start,
+        open_keys=open_keys,
+        question=None if is_settled else questions.of_a_run(config, open_keys, placement, layout),
     )
     if start is not None:
         plan = fit_to_checkpoint(plan, model, data, notices)
     for text in notices:
         send(Notice(text))
     return plan
+
+
+def preflight_survey(
+    asked: Config,
+    config: Config,
+    overridden: Collection[str],
+    given: Placement | None,
+    start: None,
+    send: Send,
+) -> Plan:
+    """For `shoal plan`: `config` is the job that measures, and `asked` the one to plan for."""
+    if given is None:
+        given, per_machine, present = machine.place_survey(asked)
+        ranks, config.trainer.num_nodes = per_machine * asked.trainer.num_nodes, 1
+        config.trainer.devices = given.devices if given.accelerator == "cuda" else given.ranks
+    else:
+        ranks, per_machine, present = given.ranks, given.local_ranks, given.ranks
+    plan = preflight(config, overridden, given, start, send)
+    question = questions.of_a_survey(asked, overridden, ranks, per_machine)
+    hardware = plan.hardware | {"devices": present}
+    return replace(plan, question=question, only_plans=True, hardware=hardware)

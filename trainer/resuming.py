@@ -21,7 +21,10 @@ _FIXED = (
     *("seed", "model._target_", "optimizer._target_", "trainer.accumulate_grad_batches"),
     *("data.batch_size", "data.shuffle", "data.drop_last"),
 )
-_UNREMARKABLE = (*SPLIT, *_OF_THE_LAUNCH, "init_from", "data.num_workers", "data.cache_dir")
+_UNREMARKABLE = (
+    *(*SPLIT, *_OF_THE_LAUNCH, "init_from", "data.num_workers", "data.cache_dir"),
+    *("timeline", "timeline_steps", "trainer.profiler", "memory_limit", "objective"),
+)
 
 
 def copy_key(key: str, source: Values, target: Values) -> None:
@@ -70,7 +73,7 @@ def refuse_changes(checkpoint: Checkpoint, config: Config) -> None:
 
 def notices(checkpoint: Checkpoint, config: Config) -> Iterator[str]:
     for key, (then, now) in _changed(checkpoint, config).items():
-        if key not in _UNREMARKABLE and not key.startswith("strategy."):
+        if key not in _UNREMARKABLE and not key.startswith(("strategy.", "plan.")):
             yield f"{key} was {then}, and is {now} from here on."
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from shoal.strategies.errors import ShoalError, closest, not_a_choice
 from shoal.strategies.options import CheckpointMode, Reduce, Servers, check_chunks, check_precision
 from shoal.strategies.pipeline.layout import Schedule, check_settings
+from shoal.trainer import units
 
 Node = dict[str, Any]  # a `_target_` and its arguments, which `components` checks
 Precision = Literal["32-true", "64-true", "bf16-mixed", "bf16-true"]
@@ -25,7 +26,7 @@ _NOT_PASSED_ON = {
     "default_root_dir": "run_dir=FOLDER",
     "logger": "logger=none",
     "overfit_batches": "trainer.limit_train_batches=1 data.shuffle=false",
-    **dict.fromkeys(("profiler", "plugins", "barebones", "use_distributed_sampler"), ""),
+    **dict.fromkeys(("plugins", "barebones", "use_distributed_sampler"), ""),
     **dict.fromkeys(("enable_checkpointing", "enable_model_summary"), ""),
     "reload_dataloaders_every_n_epochs": "",
 }
@@ -105,6 +106,15 @@ class TrainerConfig(_Section):
     benchmark: bool | None = None
     detect_anomaly: bool = False
     inference_mode: bool = True
+    profiler: Literal["pytorch", "simple", "advanced"] | None = None
+
+
+class PlanConfig(_Section):
+    link: str | None = None
+    latency_s: Annotated[float, Field(ge=0)] | None = None
+    seconds: Annotated[float, Field(gt=0)] | None = None
+    top: Count = 10
+    file: str | None = None
 
 
 class Config(_Section):
@@ -117,9 +127,14 @@ class Config(_Section):
     trainer: TrainerConfig
     callbacks: dict[str, Node] = {}
     logger: dict[str, Node] = {}
-    chunks: Count | None = None
-    checkpoint: CheckpointMode = "never"
+    chunks: Count | Literal["auto"] | None = None
+    checkpoint: Literal[CheckpointMode, "auto"] = "never"
     schedule: Schedule = "auto"
+    memory_limit: str | int | float | None = None
+    plan: PlanConfig = PlanConfig()
+    timeline: bool = False
+    timeline_steps: Count = 3
+    objective: str | list[str] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     run_dir: str
     save_every_n_steps: Whole | None = 1000
@@ -197,7 +212,12 @@ def parse(values: dict[str, Any]) -> Config:
     """Checks everything that can be checked without importing torch."""
     trainer, strategy = values.get("trainer"), values.get("strategy")
     # The strategies have their own words for these.
-    check_chunks(values.get("chunks"))
+    chunks = None if values.get("chunks") == "auto" else values.get("chunks")
+    check_chunks(chunks)
+    if values.get("memory_limit") is not None:
+        units.bytes_in(values["memory_limit"])
+    if isinstance(plan := values.get("plan"), dict) and plan.get("link") is not None:
+        units.bytes_per_s(plan["link"])
     if isinstance(trainer, dict) and "precision" in trainer:
         check_precision(trainer["precision"], "trainer.precision")
         precision = str(trainer["precision"])
@@ -211,5 +231,5 @@ def parse(values: dict[str, Any]) -> Config:
         config = Config.model_validate(values)
     except ValidationError as failure:
         raise _explain(failure, values) from None
-    check_chunks(config.chunks, config.data.batch_size, key="data.batch_size")
+    check_chunks(chunks, config.data.batch_size, key="data.batch_size")
     return config

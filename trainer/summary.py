@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from shoal.trainer.checkpoints.catalog import write_atomically
-from shoal.trainer.events import Event, Measured, Saved, Started, Stepped, Validated
+from shoal.trainer.events import Chosen, Event, Measured, Saved, Started, Stepped, Validated
 from shoal.trainer.plan import Plan
+from shoal.trainer.planning.choices import Prediction
+from shoal.trainer.planning.questions import CHOSEN
 
 FORMAT_VERSION = 1
 
@@ -30,6 +32,7 @@ def begin(plan: Plan) -> Summary:
         "chunks": plan.config.chunks,
         "checkpoint": plan.config.checkpoint,
         "schedule": plan.layout.schedule if plan.layout else None,
+        **dict.fromkeys(("idle_share", "idle_share_in_theory", "predicted")),
         "classes": plan.classes,
         "versions": plan.versions,
         "hardware": plan.hardware,
@@ -38,6 +41,9 @@ def begin(plan: Plan) -> Summary:
 
 def update(summary: Summary, event: Event) -> None:
     match event:
+        case Chosen(Prediction(choice, step_s, memory)):
+            summary |= {key: getattr(choice, key) for key in CHOSEN}
+            summary["predicted"] = {"step_s": step_s, "peak_tensor_bytes": memory}
         case Started(stages) if summary["schedule"] is not None:
             summary["balance"] = [len(stage.layers) for stage in stages]
         case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
@@ -55,7 +61,8 @@ def update(summary: Summary, event: Event) -> None:
 
 def keep_measured(summary: Summary, earlier: Summary) -> None:
     """For a job that has added no step to its run."""
-    for key in ("samples_per_s", "tokens_per_s", "step_s", "data_wait_s", "saved_step"):
+    speeds = ("samples_per_s", "tokens_per_s", "step_s", "data_wait_s")
+    for key in (*speeds, "saved_step", "idle_share", "idle_share_in_theory"):
         summary[key] = summary[key] or earlier.get(key)
 
 

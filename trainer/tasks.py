@@ -62,6 +62,32 @@ class LanguageModel:
         return Classification().loss(output, target)
 
 
+class Segmentation:
+    """Cross-entropy of each pixel, on logits (B, classes, H, W) and labels (B, H, W)."""
+
+    def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        if output.dim() < 3 or output[:, 0].shape != target.shape or target.is_floating_point():
+            raise ShoalError(
+                f"Segmentation cannot score an output of shape {list(output.shape)} against "
+                f"{target.dtype} targets of shape {list(target.shape)}.\n"
+                "It needs an integer for each pixel. Try model=unet data=segmentation."
+            )
+        total = F.cross_entropy(_at_least_float32(output), target.long(), reduction="sum")
+        return total, (target != IGNORED).sum()
+
+    def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        """`iou` is the mean over each image's classes, true or predicted, and over the images."""
+        labels = target.flatten(1)[:, None]  # B, 1, pixels
+        classes = torch.arange(output.shape[1], device=output.device)[:, None]
+        true = labels == classes  # B, classes, pixels
+        found = (output.argmax(1).flatten(1)[:, None] == classes) & (labels != IGNORED)
+        both, either = (true & found).sum(2), (true | found).sum(2)
+        return {
+            "accuracy": (both.sum(), true.sum()),
+            "iou": ((both.double() / either.clamp(min=1)).sum(), (either > 0).sum()),
+        }
+
+
 class Regression:
     """Mean squared error over all the targets' values."""
 

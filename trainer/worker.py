@@ -27,6 +27,9 @@ from shoal.trainer.meters import Meters
 from shoal.trainer.module import ConfiguredModule
 from shoal.trainer.parallelism import build_strategy
 from shoal.trainer.plan import Plan, Post
+from shoal.trainer.planning.callback import Planned, Planner
+from shoal.trainer.profiling import build_profiler
+from shoal.trainer.timeline.callback import Timeline
 
 
 def _join(plan: Plan, index: int, post: Post) -> None:
@@ -59,6 +62,7 @@ def _build_trainer(plan: Plan, index: int, folder: Path, own: list[Callback]) ->
         "max_steps": config.trainer.max_steps or -1,
         "max_epochs": config.trainer.max_epochs or -1,
         "enable_progress_bar": False,  # the launcher draws it
+        "profiler": build_profiler(config.trainer.profiler, folder, placement.first_rank + index),
     }
     if not config.trainer.gradient_clip_val:
         settings["gradient_clip_algorithm"] = None
@@ -115,8 +119,11 @@ def train_rank(plan: Plan, index: int, post: Post, send: Send) -> int | None:
         assets = builders.assets_for(config, module.layers) if rank == 0 and plan.trains else {}
     tell: Send = send if rank == 0 else lambda event: None
     own: list[Callback] = [meters := Meters(plan, tell), *([Restorer(plan)] if plan.start else [])]
+    if plan.question is not None:  # first, so that the others see its choice
+        own.insert(0, Planner(plan, tell))
     if plan.trains:
         own.append(Saver(plan, folder, assets, meters, tell))
+        own += [Timeline(plan, meters, tell)] if config.timeline else []
         own.append(LambdaCallback(on_train_start=lambda *_: send(Training())))
     trainer = _build_trainer(plan, index, folder, own)
     if rank == 0:  # only now, as the checks have shown what building the job prints
@@ -127,6 +134,8 @@ def train_rank(plan: Plan, index: int, post: Post, send: Send) -> int | None:
     stopped_by = None
     try:
         _run(plan, trainer, module, data, meters)
+    except Planned:
+        return None
     except Stopped:
         stopped_by = signals.request.signal or signal.SIGTERM
     meters.report(trainer)

@@ -23,3 +23,4 @@ deterministic: null
 benchmark: null
 detect_anomaly: false
 inference_mode: true
+profiler: null # pytorch, simple or advanced; writes to profile/ in run_dir

@@ -1,16 +1,18 @@
 """Chooses where to cut, by simulating the schedule on the layers' measured costs.
 
 Equal layer counts are a poor balance: a language model's head and loss can weigh as much as several
-blocks. Equal costs are not quite right either, once a rank has several stages or the pipeline's
-filling and draining matter, so the simulated length of a step has the last word.
+blocks. Equal costs are not quite right either, once a rank has several stages, the filling and
+draining matter, or a cut carries many bytes. So the simulated length of a step has the last word.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from shoal.strategies.pipeline.link import Link
 from shoal.strategies.pipeline.orders import Order
 
+_FREE = Link()
 _SIMULATED_WORK = 2_000_000  # bounds the search to a few seconds for any pipeline
 
 
@@ -20,6 +22,11 @@ class Cost(NamedTuple):
     forward: float
     backward: float  # all but `weights`, any recomputation included
     weights: float = 0.0  # the part of the backward pass that a zero-bubble schedule can put off
+    sent: float = 0.0  # bytes that are passed on, skip connections included
+
+    @property
+    def seconds(self) -> float:
+        return self.forward + self.backward + self.weights
 
 
 def layer_ranges(balance: Sequence[int]) -> list[range]:
@@ -27,30 +34,36 @@ def layer_ranges(balance: Sequence[int]) -> list[range]:
 
 
 def stage_costs(costs: Sequence[Cost], balance: Sequence[int]) -> list[Cost]:
-    return [
-        Cost(*map(sum, zip(*costs[layers.start : layers.stop], strict=True)))
-        for layers in layer_ranges(balance)
-    ]
+    parts = (costs[layers.start : layers.stop] for layers in layer_ranges(balance))
+    return [Cost(*map(sum, zip(*part, strict=True)))._replace(sent=part[-1].sent) for part in parts]
 
 
-def simulate(order: Order, stages: Sequence[Cost]) -> float:
-    """The length of a step, if messages took no time."""
-    lengths = [{"F": f, "I": b, "W": w, "B": b + w} for f, b, w in stages]
+def simulate(order: Order, stages: Sequence[Cost], links: Link | Sequence[Link] = _FREE) -> float:
+    """The length of a step. `links` leads from each stage to the next, unless they share a rank."""
+    lengths = [{"F": f, "I": b, "W": w, "B": b + w} for f, b, w, _ in stages]
+    homes = {work.stage: rank for rank, works in enumerate(order) for work in works}
+    links = [links] * len(stages) if isinstance(links, Link) else links
     done: dict[tuple[int, bool, int], float] = {}  # by stage, whether forward, and chunk
+    wires: dict[tuple[int, int], float] = {}  # until when each is taken, by its two ends
     clocks, places = [0.0] * len(order), [0] * len(order)
     while any(place < len(works) for place, works in zip(places, order, strict=True)):
         before = sum(places)
         for rank, works in enumerate(order):
             while places[rank] < len(works):
                 stage, kind, chunk = works[places[rank]]
-                source = stage - 1 if kind == "F" else stage + 1
-                waits = kind != "W" and 0 <= source < len(stages)
-                ready = done.get((source, kind == "F", chunk)) if waits else 0.0
+                way = 1 if kind == "F" else -1
+                waits = kind != "W" and stage - way in homes
+                ready = done.get((stage - way, kind == "F", chunk)) if waits else 0.0
                 if ready is None:
                     break
-                clocks[rank] = max(clocks[rank], ready) + lengths[stage][kind]
+                end = clocks[rank] = max(clocks[rank], ready) + lengths[stage][kind]
                 if kind != "W":
-                    done[stage, kind == "F", chunk] = clocks[rank]
+                    if (peer := homes.get(stage + way, rank)) != rank:
+                        cut = min(stage, stage + way)
+                        start = max(end, wires.get((rank, peer), 0.0))
+                        wires[rank, peer] = start + stages[cut].sent * links[cut].send
+                        end = wires[rank, peer] + links[cut].latency
+                    done[stage, kind == "F", chunk] = end
                 places[rank] += 1
         if sum(places) == before:
             raise RuntimeError("The ranks of this order wait for each other.")
@@ -79,17 +92,21 @@ def _neighbours(balance: list[int]) -> Iterator[list[int]]:
             yield [n - (stage == giver) + (stage == taker) for stage, n in enumerate(balance)]
 
 
-def best_balance(costs: Sequence[Cost], order: Order, stages: int) -> list[int]:
-    """Starts from level costs, and moves single layers for as long as the step gets shorter."""
-    best = level_balance([sum(cost) for cost in costs], stages)
-    shortest = simulate(order, stage_costs(costs, best))
-    tries = _SIMULATED_WORK // sum(map(len, order))
-    improved = True
+def improve(balance: list[int], score: Callable[[list[int]], float], tries: int) -> list[int]:
+    """Moves single layers for as long as the score falls, or for so many tries."""
+    lowest, improved = score(balance), True
     while improved:
         improved = False
-        for balance in itertools.islice(_neighbours(best), max(tries, 0)):
+        for other in itertools.islice(_neighbours(balance), max(tries, 0)):
             tries -= 1
-            length = simulate(order, stage_costs(costs, balance))
-            if length < shortest * (1 - 1e-6):
-                best, shortest, improved = balance, length, True
-    return best
+            if (value := score(other)) < lowest * (1 - 1e-6):
+                balance, lowest, improved = other, value, True
+    return balance
+
+
+def best_balance(costs: Sequence[Cost], order: Order, stages: int, link: Link = _FREE) -> list[int]:
+    return improve(
+        level_balance([cost.seconds for cost in costs], stages),
+        lambda balance: simulate(order, stage_costs(costs, balance), link),
+        _SIMULATED_WORK // sum(map(len, order)),
+    )

@@ -2,34 +2,36 @@
 
 import copy
 import time
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import Strategy
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from shoal.strategies.batches import Chunk, shapes_of, tensors_in
-from shoal.strategies.chain import Chain
-from shoal.strategies.deferred import named_tensors, real_copy
+from shoal.strategies.base import ChunkedStrategy
+from shoal.strategies.batches import Chunk, count_samples, shapes_of, tensors_in
+from shoal.strategies.chain import Chain, copy_buffers, scratch_buffers
+from shoal.strategies.deferred import materialize, named_tensors, real_copy
 from shoal.strategies.norms import norms_in, rerouted
 from shoal.strategies.pipeline.balance import Cost
+from shoal.strategies.pipeline.link import clock
+from shoal.strategies.pipeline.ownership import outside_layers
 from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_products
 from shoal.strategies.scores import Objective
 
-_MOST_ROUNDS = 7
-_ENOUGH_SECONDS = 3.0
+T = TypeVar("T")
+
+MOST_ROUNDS = 7
+ENOUGH_SECONDS = 3.0
 
 
-def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
-
-
-def _as_leaves(value: Any) -> Any:
+def as_leaves(value: Any) -> Any:
     return apply_to_collection(value, Tensor, lambda t: t.detach().requires_grad_(t.requires_grad))
 
 
@@ -52,79 +54,110 @@ def _scratch_copy(layer: nn.Module) -> nn.Module:
     return copy.deepcopy(layer, memo)
 
 
-def _time_once(
+def time_passes(
     chain: Chain, value: Any, chunk: Chunk, objective: Objective | None
 ) -> tuple[Cost, Any]:
     weight_grads = WeightGrads()
     products: list[Product] = []
-    with weight_grads.intercepting(chain.layers), rerouted(norms_in(*chain.layers)):
-        start = _clock(chain.device)
-        output = chain(_as_leaves(value), chunk, objective)
-        forward_end = _clock(chain.device)
+    with weight_grads.intercepting(chain.layers), rerouted(norms_in(*chain.layers), pooled=True):
+        start = clock(chain.device)
+        output = chain(as_leaves(value), chunk, objective)
+        forward_end = clock(chain.device)
     roots = [objective.record(output)] if objective else tensors_in(output)
-    roots = [root for root in roots if root.requires_grad]
+    roots = [root for root in roots if root.grad_fn is not None]  # and not merely passed on
     grads = [torch.ones_like(root) for root in roots]
-    backward_start = _clock(chain.device)
-    with weight_grads.queuing(products):
+    backward_start = clock(chain.device)
+    with weight_grads.queuing(products.append):
         if roots:
             torch.autograd.backward(roots, grads)
-    backward_end = _clock(chain.device)
+    backward_end = clock(chain.device)
     add_products(products)
-    end = _clock(chain.device)
-    cost = Cost(forward_end - start, backward_end - backward_start, end - backward_end)
-    return cost, None if objective else _as_leaves(output)
+    end = clock(chain.device)
+    output = None if objective else as_leaves(output)
+    sent = sum(tensor.nbytes for tensor in tensors_in(output))
+    return Cost(
+        forward_end - start, backward_end - backward_start, end - backward_end, sent
+    ), output
 
 
-def _time_layers(
-    layers: Sequence[nn.Module],
-    chunk: Chunk,
-    objective: Objective,
-    device: torch.device,
-    precision: Precision,
-) -> list[Cost]:
-    costs: list[Cost] = []
-    known: dict[Hashable, Cost] = {}
-    keeps_shape: set[Hashable] = set()
-    value = chunk.input
-    for index, layer in enumerate(layers):
-        loss = objective if index == len(layers) - 1 else None
-        signature = (_signature(layer, value), loss is None)
-        if signature not in keeps_shape:
-            scratch = precision.convert_module(_scratch_copy(layer)).to(device)
-            chain = Chain([scratch], index, device, precision.forward_context)
-            _, output = _time_once(chain, value, chunk, loss)  # warms up, and makes the gradients
-            if signature not in known:
-                known[signature], _ = _time_once(chain, value, chunk, loss)
-            # A repeat that hands on what it got, as far as the next layer's time can tell, need
-            # not be built at all.
-            if (_signature(layer, output), loss is None) == signature:
-                keeps_shape.add(signature)
-            value = output
-            del scratch, chain
-        costs.append(known[signature])
-    return costs
+@dataclass
+class Bench:
+    """Layers, to be tried one at a time and on copies. The last one is tried with the loss."""
+
+    layers: Sequence[nn.Module]
+    chunk: Chunk
+    objective: Objective
+    device: torch.device
+    precision: Precision
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def each(self, probe: Callable[[Chain, Any, Chunk, Objective | None], T]) -> list[T]:
+        """What `probe` finds of each layer, which has run once and so has its gradients."""
+        found: list[T] = []
+        known: dict[Hashable, T] = {}
+        keeps_shape: set[Hashable] = set()
+        value = self.chunk.input
+        for index, layer in enumerate(self.layers):
+            loss = self.objective if index == len(self.layers) - 1 else None
+            signature = (_signature(layer, value), loss is None)
+            if signature not in keeps_shape:
+                scratch = self.precision.convert_module(_scratch_copy(layer)).to(self.device)
+                chain = Chain([scratch], index, self.device, self.precision.forward_context)
+                _, output = time_passes(chain, value, self.chunk, loss)
+                if signature not in known:
+                    known[signature] = probe(chain, value, self.chunk, loss)
+                # A repeat that hands on what it got, as far as the next layer's time can tell,
+                # need not be built at all.
+                if (_signature(layer, output), loss is None) == signature:
+                    keeps_shape.add(signature)
+                value = output
+                del scratch, chain
+            found.append(known[signature])
+        return found
+
+    def time_round(self) -> list[Cost]:
+        return self.each(lambda *arguments: time_passes(*arguments)[0])
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
-def measure(
-    layers: Sequence[nn.Module],
-    chunk: Chunk,
-    objective: Objective,
-    device: torch.device,
-    precision: Precision,
-    recomputes: bool,
-) -> list[Cost]:
-    """The cost of each layer in training, the last one's with the loss. Works on copies.
+@contextmanager
+def trial(
+    strategy: ChunkedStrategy, layers: Sequence[nn.Module], batch: Any
+) -> Iterator[Callable[[int], Bench]]:
+    """Gives a bench for so many of a batch's samples, and leaves the module as it was."""
+    module, precision, device = strategy.module, strategy.precision_plugin, strategy.root_device
+    outside = materialize(outside_layers(module, layers))
+    precision.convert_module(outside).to(device)
+    batch = module._on_before_batch_transfer(precision.convert_input(batch))
+    input, target = strategy.split_batch(Strategy.batch_to_device(strategy, batch))
+    count = count_samples(input, target)
 
-    A shared machine's speed drifts from second to second, but a balance needs only the layers'
-    shares. So the layers are timed in several quick rounds, and each gets its median share.
+    def bench_for(samples: int) -> Bench:
+        rows = [row % count for row in range(samples)]  # the first batch may be a short one
+        x, y = apply_to_collection((input, target), Tensor, lambda t: t[rows] if t.dim() else t)
+        objective = Objective(module, training=True, samples=samples)
+        return Bench(layers, Chunk(x, y, samples, seed=0), objective, device, precision)
+
+    with scratch_buffers(copy_buffers(outside.children())):
+        yield bench_for
+    module.zero_grad()
+
+
+def typical(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:
+    """Each layer's median share of a round, of the median round.
+
+    A shared machine's speed drifts from second to second, and less within one quick round.
     """
-    rounds: list[list[Cost]] = []
-    deadline = time.perf_counter() + _ENOUGH_SECONDS
-    while len(rounds) < _MOST_ROUNDS and (not rounds or time.perf_counter() < deadline):
-        rounds.append(_time_layers(layers, chunk, objective, device, precision))
-    seconds = np.array(rounds)  # round, layer, part
+    seconds = np.array(rounds)[..., :3]  # round, layer, part
     totals = seconds.sum((1, 2), keepdims=True)
-    costs = map(Cost._make, (np.median(seconds / totals, 0) * np.median(totals)).tolist())
-    return [cost._replace(backward=cost.backward + recomputes * cost.forward) for cost in costs]
+    parts = (np.median(seconds / totals, 0) * np.median(totals)).tolist()
+    return [Cost._make([*times, cost.sent]) for times, cost in zip(parts, rounds[0], strict=True)]
+
+
+def measure(bench: Bench, recomputes: bool) -> list[Cost]:
+    """The cost of each layer in training."""
+    rounds: list[list[Cost]] = []
+    deadline = time.perf_counter() + ENOUGH_SECONDS
+    while len(rounds) < MOST_ROUNDS and (not rounds or time.perf_counter() < deadline):
+        rounds.append(bench.time_round())
+    return [c._replace(backward=c.backward + recomputes * c.forward) for c in typical(rounds)]

@@ -4,8 +4,8 @@ The runtime turns an order of work into sends and receives that cannot deadlock,
 It has no public name yet. This file is the only one that uses it.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -17,9 +17,10 @@ from shoal.strategies.options import CheckpointMode, recomputed_chunks
 from shoal.strategies.pipeline.balance import layer_ranges
 from shoal.strategies.pipeline.grid import Grid
 from shoal.strategies.pipeline.layout import Layout
-from shoal.strategies.pipeline.orders import Order, first_backward, order_for
+from shoal.strategies.pipeline.orders import Order, first_backward, order_for, receipts
 from shoal.strategies.pipeline.stage import Flight, Stage
 from shoal.strategies.pipeline.weight_grads import WeightGrads
+from shoal.strategies.recorder import Recorder
 from shoal.strategies.scores import Objective
 
 _FORWARD_ACTIONS = ("F", "SEND_F", "RECV_F")
@@ -52,24 +53,27 @@ class Engine:
         precision: Context,
         fixed_shapes: bool,
         entering: Callable[[Chunk], None],
+        recorder: Recorder,
     ) -> None:
         self._model = model
         self._layout = layout
         self._checkpoint = checkpoint
         self._weight_grads = WeightGrads()
+        self._recorder = recorder
         self._runtimes: dict[tuple[int, bool], _Runtime] = {}
         self._stages = []
         layers, names = list(model), list(model._modules)
+        helpers = (layout, grid, self._weight_grads, recorder, fixed_shapes)
         for index, own in enumerate(layer_ranges(balance)):
             if layout.rank_of(index) == grid.position:
                 part = layers[own.start : own.stop]
-                replaying = self._weight_grads.queuing
-                chain = Chain(part, own.start, grid.device, precision, replaying, entering)
-                self._stages.append(
-                    Stage(
-                        index, chain, names[own[-1]], layout, grid, self._weight_grads, fixed_shapes
-                    )
-                )
+                chain = Chain(part, own.start, grid.device, precision, self._replaying, entering)
+                self._stages.append(Stage(index, chain, names[own[-1]], *helpers))
+
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
+        with self._recorder.recomputing(), self._weight_grads.queuing():
+            yield
 
     def run(self, chunks: list[Chunk], objective: Objective) -> None:
         count, training = len(chunks), objective.training
@@ -83,13 +87,15 @@ class Engine:
             exempt = first_backward(order, stage.stage_index)
             recomputed = recomputed_chunks(self._checkpoint, count, exempt)
             stage.objective = objective
+            stage.receipts = receipts(order, stage.stage_index) if training else {}
             stage.flights = [Flight(chunks[i], keys[i], i in recomputed) for i in range(count)]
 
-        splits_backward = training and any(work.kind == "W" for work in order[0])
         intercepting = self._weight_grads.intercepting(stage.submod for stage in self._stages)
         try:
-            with intercepting if splits_backward else nullcontext():
+            with intercepting if training else nullcontext():
                 self._runtimes[count, training].step(return_outputs=False)
+            for stage in self._stages:
+                stage.finish_sends()
         finally:
             for stage in self._stages:
                 stage.flights = []

@@ -92,3 +92,15 @@ def order_for(layout: Layout, chunks: int) -> Order:
 
 def first_backward(order: Order, stage: int) -> int:
     return next(w.chunk for works in order for w in works if w.stage == stage and w.kind in "BI")
+
+
+def receipts(order: Order, stage: int) -> dict[int, list[int]]:
+    """By chunk, the gradients that the previous stage has taken from `stage` before it sends it."""
+    taken: dict[int, list[int]] = {}
+    since: list[int] = []
+    for work in (work for works in order for work in works if work.stage == stage - 1):
+        if work.kind == "F":
+            taken[work.chunk], since = since, []
+        elif work.kind != "W":
+            since.append(work.chunk)
+    return taken

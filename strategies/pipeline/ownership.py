@@ -41,7 +41,7 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
-def outside_layers(module: nn.Module, layers: nn.Sequential) -> nn.ModuleList:
+def outside_layers(module: nn.Module, layers: Sequence[nn.Module]) -> nn.ModuleList:
     """Childless stand-ins for what is not in a layer, such as a loss with weights of its own.
 
     They share the originals' tensors, so that moving or building them moves or builds those.

@@ -1,11 +1,17 @@
 """Looks at a Trainer's first batch before its loops start, without using the batch up."""
 
+import contextlib
 import copy
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
+
+from shoal.strategies.base import ChunkedStrategy
+from shoal.strategies.batches import count_samples, tensors_in
+from shoal.strategies.errors import ShoalError
 
 
 def first_loader(trainer: Trainer) -> Any:
@@ -34,3 +40,17 @@ def first_batch(loader: Any) -> Any:
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
+
+
+def samples_in(strategy: ChunkedStrategy, loader: Any, batch: Any) -> int:
+    with contextlib.suppress(ShoalError):  # a hook may yet put the batch in shape
+        return count_samples(*strategy.split_batch(batch))
+    return getattr(loader, "batch_size", None) or len(tensors_in(batch)[0])
+
+
+def loading_seconds(loader: Any) -> float:
+    """For one batch, without the start of an epoch. Workers are taken to keep ahead."""
+    if getattr(loader, "num_workers", 0):
+        return 0.0
+    marks = [time.perf_counter() for _ in zip(range(4), loader, strict=False)]
+    return (marks[-1] - marks[0]) / max(1, len(marks) - 1)

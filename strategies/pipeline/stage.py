@@ -2,7 +2,8 @@
 
 torch's own stage allocates a receive buffer for every chunk and keeps them all, takes chunks of one
 shape only, and does not know which chunk it is running. This one holds a chunk's tensors from its
-receive to its backward pass, and no longer.
+receive to its backward pass, and no longer. It posts its own sends, because the runtime would keep
+all that was sent until the step ends.
 """
 
 from collections.abc import Hashable
@@ -18,8 +19,9 @@ from shoal.strategies.batches import Chunk
 from shoal.strategies.chain import Chain
 from shoal.strategies.pipeline.grid import Grid
 from shoal.strategies.pipeline.layout import Layout
-from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_products
+from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product, add_products
 from shoal.strategies.pipeline.wire import Spec, Wire, describe, items_of
+from shoal.strategies.recorder import Recorder
 from shoal.strategies.scores import Objective
 
 Tensors = list[Tensor | None]
@@ -40,6 +42,14 @@ class Flight:
     grad_exists: Tensor | None = None
     input_grads: Tensors = field(default_factory=list)
     products: list[Product] = field(default_factory=list)
+    sends: list[Any] = field(default_factory=list)
+
+    def send(self, ops: list[dist.P2POp]) -> None:
+        self.sends += [op.op(op.tensor, group=op.group, group_dst=op.group_peer) for op in ops]
+
+    def finish_sends(self) -> None:
+        while self.sends:
+            self.sends.pop().wait()
 
 
 class Stage(PipelineStage):
@@ -51,6 +61,7 @@ class Stage(PipelineStage):
         layout: Layout,
         grid: Grid,
         weight_grads: WeightGrads,
+        recorder: Recorder,
         fixed_shapes: bool,
     ) -> None:
         super().__init__(
@@ -59,10 +70,16 @@ class Stage(PipelineStage):
         self._chain = chain
         self._last_layer = last_layer
         self._weight_grads = weight_grads
+        self._recorder = recorder
         self._before = Wire(grid, layout.rank_of(index - 1), fixed_shapes)
         self._after = Wire(grid, layout.rank_of(index + 1), fixed_shapes)
         self.flights: list[Flight] = []
+        self.receipts: dict[int, list[int]] = {}
         self.objective: Objective
+
+    def finish_sends(self) -> None:
+        for flight in self.flights:
+            flight.finish_sends()
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         flight = self.flights[fwd_chunk_id]
@@ -75,7 +92,13 @@ class Stage(PipelineStage):
         flight.inputs = [t if t is None else t.detach() for t in items_of(prev_stage_outputs)]
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        flight = self.flights[fwd_chunk_id]
+        for chunk in self.receipts.get(fwd_chunk_id, ()):
+            self.flights[chunk].finish_sends()
+        with self._recorder.span("forward", fwd_chunk_id, self.stage_index):
+            self._forward(self.flights[fwd_chunk_id])
+        return self.flights[fwd_chunk_id].output
+
+    def _forward(self, flight: Flight) -> None:
         value = flight.chunk.input
         if not self.is_first:
             for spec, tensor in zip(flight.input_spec.items, flight.inputs, strict=True):
@@ -91,14 +114,14 @@ class Stage(PipelineStage):
         flight.output = output
         if not self.objective.training:
             flight.inputs = []
-        return flight.output
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         flight = self.flights[fwd_chunk_id]
         flight.output_spec, ops = self._after.send_output(
             flight.key, flight.output, self._last_layer
         )
-        return ops
+        flight.send(ops)
+        return []
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         flight = self.flights[bwd_chunk_id]
@@ -116,6 +139,12 @@ class Stage(PipelineStage):
         last_backward: bool = False,
     ) -> None:
         flight = self.flights[bwd_chunk_id]
+        if any(grad is not None for grad in flight.output_grads):  # so the output has arrived
+            flight.finish_sends()
+        with self._recorder.span("backward", bwd_chunk_id, self.stage_index):
+            self._backward(flight, full_backward)
+
+    def _backward(self, flight: Flight, is_full: bool) -> None:
         outputs = items_of(flight.output)
         grads: Tensors = [None] if self.is_last else flight.output_grads
         exists = [self.is_last or grad is not None for grad in grads]
@@ -123,13 +152,15 @@ class Stage(PipelineStage):
             exists = flight.grad_exists.tolist()
         live = [i for i, output in enumerate(outputs) if exists[i] and output.requires_grad]
         if live:
-            with self._weight_grads.queuing(None if full_backward else flight.products):
+            with self._weight_grads.queuing(add_product if is_full else flight.products.append):
                 torch.autograd.backward([outputs[i] for i in live], [grads[i] for i in live])
         flight.input_grads = [None if tensor is None else tensor.grad for tensor in flight.inputs]
         flight.inputs, flight.output, flight.output_grads = [], None, []
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
-        add_products(self.flights[bwd_chunk_id].products)
+        if products := self.flights[bwd_chunk_id].products:
+            with self._recorder.span("weight gradients", bwd_chunk_id, self.stage_index):
+                add_products(products)
 
     def get_local_bwd_output(self, mb_index: int) -> Tensors:
         flight = self.flights[mb_index]
@@ -137,5 +168,7 @@ class Stage(PipelineStage):
         return grads
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        spec = self.flights[bwd_chunk_id].input_spec
-        return self._before.send_grads(spec, self.get_local_bwd_output(bwd_chunk_id))
+        flight = self.flights[bwd_chunk_id]
+        grads = self.get_local_bwd_output(bwd_chunk_id)
+        flight.send(self._before.send_grads(flight.input_spec, grads))
+        return []

@@ -1,6 +1,6 @@
 """The Lightning side of the pipeline: set-up, data, and checkpoints of the whole model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
@@ -16,9 +15,8 @@ from torch.optim import LBFGS, Optimizer
 from shoal.strategies import batches, seeds
 from shoal.strategies.base import StageInfo, squared_norm
 from shoal.strategies.batches import Chunk
-from shoal.strategies.chain import copy_buffers, is_sequential, scratch_buffers
+from shoal.strategies.chain import is_sequential
 from shoal.strategies.contract import layers_of
-from shoal.strategies.deferred import materialize
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all, check_same_batches
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.herring.hook import Herring, as_herring
@@ -27,12 +25,13 @@ from shoal.strategies.options import CheckpointMode, Reduce
 from shoal.strategies.pipeline import peek
 from shoal.strategies.pipeline.balance import Cost, best_balance, layer_ranges, stage_costs
 from shoal.strategies.pipeline.copies import Copies
-from shoal.strategies.pipeline.costs import measure
+from shoal.strategies.pipeline.costs import measure, trial
 from shoal.strategies.pipeline.engine import Engine
 from shoal.strategies.pipeline.grid import Grid
 from shoal.strategies.pipeline.layout import Balance, Layout, Schedule, check_settings, plan_layout
+from shoal.strategies.pipeline.link import Link, measure_link
 from shoal.strategies.pipeline.orders import order_for
-from shoal.strategies.pipeline.ownership import Ownership, is_split, outside_layers
+from shoal.strategies.pipeline.ownership import Ownership, is_split
 from shoal.strategies.scores import Objective
 
 _CPU = torch.device("cpu")
@@ -103,10 +102,18 @@ class PipelineStrategy(DistributedStrategy):
             plan_layout, chunks=chunks, schedule=schedule, balance=balance, stages=stages
         )
         self._measures = isinstance(balance, str)
+        self._seconds: Sequence[float] = ()
         self._fixed_shapes = fixed_shapes
         self._split_module: nn.Module | None = None
 
     # Set-up
+
+    def settle(self, schedule: Schedule, balance: Sequence[int], seconds: Sequence[float]) -> None:
+        """Takes a planner's choice, before set-up. `seconds` is each stage's cost for a chunk."""
+        self.balance, self._measures, self._seconds = balance, False, seconds
+        self._request = partial(
+            self._request, chunks=self.chunks, schedule=schedule, balance=balance
+        )
 
     def setup(self, trainer: Trainer) -> None:
         self._align_loaders(trainer)
@@ -147,7 +154,11 @@ class PipelineStrategy(DistributedStrategy):
         if self._measures:
             sizes = [Cost(1 + sum(p.numel() for p in layer.parameters()), 0) for layer in model]
             order = order_for(layout, layout.chunks)
-            self.balance = best_balance(costs or sizes, order, layout.stages)
+            link = Link()
+            if costs and layout.ranks > 1:
+                link = measure_link(0, layout.ranks - 1, self.root_device, self.host_group)
+            self.balance = best_balance(costs or sizes, order, layout.stages, link)
+            self._seconds = [c.seconds for c in stage_costs(costs, self.balance)] if costs else ()
         assert not isinstance(self.balance, str)
 
         ranges, names, layers = layer_ranges(self.balance), list(model._modules), list(model)
@@ -156,7 +167,7 @@ class PipelineStrategy(DistributedStrategy):
                 layout.rank_of(stage),
                 tuple(names[i] for i in own),
                 sum(p.numel() for p in nn.ModuleList(layers[i] for i in own).parameters()),
-                sum(stage_costs(costs, self.balance)[stage]) if costs else None,
+                self._seconds[stage] if self._seconds else None,
             )
             for stage, own in enumerate(ranges)
         ]
@@ -174,6 +185,7 @@ class PipelineStrategy(DistributedStrategy):
             self.precision_plugin.forward_context,
             self._fixed_shapes,
             self._enter_chunk,
+            self.recorder,
         )
         self._split_module = self.module
 
@@ -190,25 +202,10 @@ class PipelineStrategy(DistributedStrategy):
                 category=ShoalWarning,
             )
         elif self.global_rank == timer:
-            outside = materialize(outside_layers(self.module, model))
-            self.precision_plugin.convert_module(outside).to(self.root_device)
-            batch = self.module.on_before_batch_transfer(
-                self.precision_plugin.convert_input(batch), 0
-            )
-            input, target = self.split_batch(DDPStrategy.batch_to_device(self, batch))
-            share = batches.count_samples(input, target) / self.layout.replicas
-            rows = range(max(1, round(share / self.layout.chunks)))
-            chunk = Chunk(batches.take(input, rows), batches.take(target, rows), len(rows), seed=0)
-            with scratch_buffers(copy_buffers(outside.children())):
-                costs = measure(
-                    list(model),
-                    chunk,
-                    Objective(self.module, training=True, samples=len(rows)),
-                    self.root_device,
-                    self.precision_plugin,
-                    recomputes=self.checkpoint != "never",
-                )
-            self.module.zero_grad()
+            with trial(self, list(model), batch) as bench_for:
+                parts = self.layout.replicas * self.layout.chunks
+                bench = bench_for(max(1, round(peek.samples_in(self, loader, batch) / parts)))
+                costs = measure(bench, recomputes=self.checkpoint != "never")
         return self.broadcast(costs, src=timer)
 
     # The step
@@ -236,7 +233,9 @@ class PipelineStrategy(DistributedStrategy):
 
     def _combine_gradients(self) -> int:
         self._ownership.refuse_strays()
-        self._copies.sum_gradients()
+        if self._ownership.shared:
+            with self.recorder.span("gradient exchange"):
+                self._copies.sum_gradients()
         return 1
 
     def _squared_grad_norm(self) -> Tensor:

@@ -3,10 +3,11 @@
 torch splits a backward pass by walking the autograd graph, keeping it, and running parts of it
 again for each group of parameters. Every such run triggers a recomputation of its own. Here the
 graph runs once and is freed, and each `nn.Linear` leaves its one large product for later. That
-product is added straight into `weight.grad`, with no temporary of the weight's size.
+product is added straight into `weight.grad`, with no temporary of the weight's size. Schedules that
+put nothing off add it in the same way, so that the choice among them does not change the rounding.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -34,13 +35,13 @@ class _Linear(torch.autograd.Function):
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         if ctx.owner.queue is None:  # the model is taking a gradient of its own
             return grad_x, grad.t() @ x, grad_bias, None
-        ctx.owner.queue.append((ctx.weight, grad, x.detach()))
+        ctx.owner.queue((ctx.weight, grad, x.detach()))
         return grad_x, None, grad_bias, None
 
 
 class WeightGrads:
     def __init__(self) -> None:
-        self.queue: list[Product] | None = None
+        self.queue: Callable[[Product], None] | None = None
 
     @contextmanager
     def intercepting(self, layers: Iterable[nn.Module]) -> Iterator[None]:
@@ -79,8 +80,8 @@ class WeightGrads:
         return output.view(*input.shape[:-1], len(weight))
 
     @contextmanager
-    def queuing(self, queue: list[Product] | None = None) -> Iterator[None]:
-        """Backward passes within the block add their products to `queue`, or to none."""
+    def queuing(self, queue: Callable[[Product], None] | None = None) -> Iterator[None]:
+        """Backward passes within the block hand their products to `queue`, or to none."""
         outer, self.queue = self.queue, queue
         try:
             yield
@@ -89,12 +90,16 @@ class WeightGrads:
 
 
 @torch.no_grad()
+def add_product(product: Product) -> None:
+    weight, grad, x = product
+    if weight.grad is None:
+        weight.grad = (grad.t() @ x).to(weight.dtype)
+    elif weight.grad.dtype == grad.dtype and not weight.grad.is_sparse:
+        weight.grad.addmm_(grad.t(), x)
+    else:
+        weight.grad = (grad.t() @ x).to(weight.dtype).add_(weight.grad)
+
+
 def add_products(queue: list[Product]) -> None:
     while queue:
-        weight, grad, x = queue.pop()
-        if weight.grad is None:
-            weight.grad = (grad.t() @ x).to(weight.dtype)
-        elif weight.grad.dtype == grad.dtype and not weight.grad.is_sparse:
-            weight.grad.addmm_(grad.t(), x)
-        else:
-            weight.grad = (grad.t() @ x).to(weight.dtype).add_(weight.grad)
+        add_product(queue.pop(0))

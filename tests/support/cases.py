@@ -216,7 +216,7 @@ def train(case):
 
 
 def train_all(cases):
-    with mock.patch.object(costs, "_MOST_ROUNDS", 2):  # any balance will do
+    with mock.patch.object(costs, "MOST_ROUNDS", 2):  # any balance will do
         return [train(case) for case in cases]
 
 

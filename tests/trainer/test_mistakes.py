@@ -42,7 +42,7 @@ MISTAKES = {
     "model._target_=users.Net": "Try model._target_=users.net.",
     "model._target_=users.TwoInputs strategy=pipe": "nn.Sequential",
     "trainer.sync_batchnorm=true": "Try strategy=ddp_syncbn.",
-    "+trainer.profiler=simple": "Shoal does not take",
+    "+trainer.barebones=true": "Shoal does not take",
     "trainer.max_steps=3 trainer.min_epochs=2": "Try trainer.max_steps=206",
     "trainer.limit_val_batches=0.001": "Try trainer.limit_val_batches=1",
     "trainer.val_check_interval=999 trainer.check_val_every_n_epoch=2": "n_epoch=null",

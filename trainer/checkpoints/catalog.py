@@ -54,6 +54,7 @@ class Facts(BaseModel):
     stopped_early: bool = False  # by a callback, or trainer.max_time
     stages: int | None
     balance: list[int] | None
+    choice: dict[str, Any] | None = None  # the ranks, and what `auto` came to on them
     versions: dict[str, str]
     values: dict[str, Any]  # the state that is not among the tensors, as `plain` packs it
     files: dict[_FileName, tuple[int, int]]  # size and CRC-32

@@ -66,4 +66,7 @@ def fit_to_checkpoint(plan: Plan, model: nn.Module, data: Data, notices: list[st
     start = replace(plan.start, position=position)
     if not facts.is_validated_as(plan.val_fingerprint, config.trainer.limit_val_batches):
         start = replace(start, best_loss=math.inf)
-    return replace(plan, start=start, balance=_saved_balance(plan))
+    balance = _saved_balance(plan)
+    if balance and plan.open_keys == ("schedule",) and not config.memory_limit:
+        plan = replace(plan, question=None)
+    return replace(plan, start=start, balance=balance)

@@ -19,6 +19,7 @@ from shoal.trainer import resuming
 from shoal.trainer.checkpoints import catalog, state
 from shoal.trainer.checkpoints.catalog import Checkpoint, Position
 from shoal.trainer.checkpoints.tensors import Reader
+from shoal.trainer.meters import strategy_of
 from shoal.trainer.plan import Plan
 
 
@@ -86,7 +87,7 @@ class Restorer(Callback):
         self._done = False
 
     def _load_model(self, trainer: Trainer) -> _Source:
-        checkpoint, strategy = self._start.checkpoint, state.strategy_of(trainer)
+        checkpoint, strategy = self._start.checkpoint, strategy_of(trainer)
         reader = Reader(checkpoint.folder) if is_here(checkpoint) else None
         if reader is None and trainer.is_global_zero:
             raise ShoalError(

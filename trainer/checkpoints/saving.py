@@ -18,8 +18,9 @@ from shoal.trainer.checkpoints import catalog, state, tensors
 from shoal.trainer.checkpoints.catalog import ASSETS, TENSORS, Facts, Position
 from shoal.trainer.cluster.files import send_files
 from shoal.trainer.events import Saved, Send
-from shoal.trainer.meters import Meters
+from shoal.trainer.meters import Meters, strategy_of
 from shoal.trainer.plan import Plan
+from shoal.trainer.planning.questions import CHOSEN
 
 
 class Stopped(Exception):
@@ -134,7 +135,7 @@ class Saver(Callback):
             catalog.prune(self._folder, keep)
 
     def _stop_if_agreed(self, trainer: Trainer) -> None:
-        if self._between_steps and state.strategy_of(trainer).stop_agreed:
+        if self._between_steps and strategy_of(trainer).stop_agreed:
             self._save(trainer)
             raise Stopped
 
@@ -145,13 +146,11 @@ class Saver(Callback):
             result = work()
         except (OSError, dcp.CheckpointException) as error:
             reason = _reason(error)
-        results, reasons = zip(
-            *state.strategy_of(trainer).gather_objects((result, reason)), strict=True
-        )
+        results, reasons = zip(*strategy_of(trainer).gather_objects((result, reason)), strict=True)
         if any(reasons):
             if trainer.is_global_zero:
                 catalog.clear_leftovers(self._folder)
-            state.strategy_of(trainer).gather_objects(None)
+            strategy_of(trainer).gather_objects(None)
             raise ShoalError(
                 f"Cannot save step {self._position.step} in {self._plan.config.run_dir}: "
                 f"{next(filter(None, reasons))}.\nMake room there, or mend the folder's rights."
@@ -161,7 +160,7 @@ class Saver(Callback):
     def _save(self, trainer: Trainer) -> None:
         if self._position.step == self._saved_step or not self._plan.config.keep_checkpoints:
             return
-        start, strategy = time.perf_counter(), state.strategy_of(trainer)
+        start, strategy = time.perf_counter(), strategy_of(trainer)
         own, values = state.collect(trainer)
         if spoilt := next(
             filter(None, strategy.gather_objects(state.first_spoilt(trainer, own))), 0
@@ -203,12 +202,14 @@ class Saver(Callback):
         for file in partial.glob("*/*"):
             if (name := file.relative_to(partial).as_posix()) not in files:
                 files[name] = catalog.measure(file)
-        plan, rows = self._plan, state.strategy_of(trainer).stage_table
+        plan, rows = self._plan, strategy_of(trainer).stage_table
+        config = plan.config.model_dump()
         facts = Facts(
             position=self._position,
             train_loss=self._meters.train_loss,
             val_loss=self._val_loss,
-            config=plan.config.model_dump(),
+            config=config | dict.fromkeys(plan.open_keys, "auto"),
+            choice={"ranks": plan.placement.ranks} | {key: config[key] for key in CHOSEN},
             classes=plan.classes,
             data_fingerprint=plan.train_fingerprint,
             val_fingerprint=plan.val_fingerprint,

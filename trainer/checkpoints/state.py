@@ -17,18 +17,13 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from shoal.strategies.base import ChunkedStrategy
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.trainer.checkpoints import plain
+from shoal.trainer.meters import strategy_of
 
 Fetch = Callable[[list[str]], Iterable[tuple[str, Tensor]]]
 
 _OPTIMIZER, _GROUPS, _CALLBACKS = "optimizer/", "optimizer_groups", "callbacks/"
-
-
-def strategy_of(trainer: Trainer) -> ChunkedStrategy:
-    assert isinstance(trainer.strategy, ChunkedStrategy)
-    return trainer.strategy
 
 
 def key_for(name: str) -> str:

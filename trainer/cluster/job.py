@@ -39,12 +39,13 @@ class SharedJob(Job):
         timeout_s = launch_settings(self.config).strategy.timeout_s
         with Crew(self._seat, timeout_s, lambda text: self.display.show(Notice(text))) as crew:
             self._crew = crew
+            is_done = crew.share(self.command.finished is not None)[0]
             if self._leads:
                 figures = super().run(notices)
-            else:
+            elif not is_done:
                 plan = self.check()
                 if self._seat.starter == "hand":
-                    self.display.say(f"Training. The display is on {crew.members[0].host}.")
+                    self.display.say(f"Working. The display is on {crew.members[0].host}.")
                 self.train(plan, self.send)
             shared: Summary = crew.share(figures if self._leads else None)[0]
         return shared

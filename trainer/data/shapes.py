@@ -1,9 +1,14 @@
-"""`data=shapes`: eight shapes in random places, sizes and colours, which are quick to learn."""
+"""Eight shapes in random places, sizes and colours, which are quick to learn.
+
+`data=shapes` has one in each image, to be named. `data=segmentation` has several, to be outlined.
+"""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -22,9 +27,20 @@ _SHAPES = {
 }
 
 
-class Shapes(Dataset[tuple[Tensor, int]]):
+def _inside(name: str, size: int, scale: float, draw: np.random.Generator) -> NDArray[np.bool_]:
+    turn, line = draw.uniform(-0.25, 0.25), np.linspace(-1, 1, size)
+    x, y = np.meshgrid(*((line - at) / scale for at in draw.uniform(scale - 1, 1 - scale, 2)))
+    cos, sin = math.cos(turn), math.sin(turn)
+    return _SHAPES[name](cos * x + sin * y, cos * y - sin * x)
+
+
+def _with_noise(image: NDArray[np.float64], draw: np.random.Generator) -> Tensor:
+    return torch.from_numpy(image + draw.normal(0, 0.1, image.shape)).float()
+
+
+class Shapes(Dataset[tuple[Tensor, Any]]):
     classes = tuple(_SHAPES)
-    num_classes = len(_SHAPES)
+    num_classes = len(classes)
 
     def __init__(self, size: int, indices: range, seed: int) -> None:
         self.size, self.indices, self.seed = size, indices, seed
@@ -32,18 +48,31 @@ class Shapes(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         label = self.indices[index] % self.num_classes
         draw = np.random.default_rng([self.seed, self.indices[index]])
-        scale, turn = draw.uniform(0.55, 0.8), draw.uniform(-0.25, 0.25)
-        line = np.linspace(-1, 1, self.size)
-        x, y = np.meshgrid(*((line - at) / scale for at in draw.uniform(scale - 1, 1 - scale, 2)))
-        cos, sin = math.cos(turn), math.sin(turn)
-        inside = _SHAPES[self.classes[label]](cos * x + sin * y, cos * y - sin * x)
+        inside = _inside(self.classes[label], self.size, draw.uniform(0.55, 0.8), draw)
         image = np.where(
             inside, draw.uniform(0.2, 1.5, (3, 1, 1)), draw.uniform(-1.5, -0.2, (3, 1, 1))
         )
-        return torch.from_numpy(image + draw.normal(0, 0.1, image.shape)).float(), label
+        return _with_noise(image, draw), label
+
+
+class Scenes(Shapes):
+    """Colour says nothing of a pixel's class, so a model has to see the shape round it."""
+
+    classes = ("background", "disc", "frame", "cross")
+    num_classes = len(classes)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
+        draw = np.random.default_rng([self.seed, self.indices[index]])
+        labels = np.zeros((self.size, self.size), np.int64)
+        image = draw.uniform(-1.5, -0.2, (3, 1, 1))
+        for label in draw.integers(1, self.num_classes, 3):
+            inside = _inside(self.classes[label], self.size, draw.uniform(0.25, 0.45), draw)
+            image = np.where(inside, draw.uniform(0.2, 1.5, (3, 1, 1)), image)
+            labels[inside] = label
+        return _with_noise(image, draw), torch.from_numpy(labels)
 
 
 def shapes(
@@ -51,3 +80,10 @@ def shapes(
 ) -> tuple[Shapes, Shapes]:
     held_out = range(samples, samples + val_samples)
     return Shapes(image_size, range(samples), seed), Shapes(image_size, held_out, seed)
+
+
+def scenes(
+    image_size: Count = 48, samples: Count = 4800, val_samples: Whole = 200, seed: int = 0
+) -> tuple[Scenes, Scenes]:
+    held_out = range(samples, samples + val_samples)
+    return Scenes(image_size, range(samples), seed), Scenes(image_size, held_out, seed)

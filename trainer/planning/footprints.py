@@ -1,0 +1,103 @@
+"""The memory that one layer needs for one chunk, in each of the ways that it may be run."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.strategies.batches import Chunk, tensors_in
+from shoal.strategies.chain import Chain
+from shoal.strategies.norms import norms_in, rerouted
+from shoal.strategies.pipeline.costs import as_leaves
+from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product
+from shoal.strategies.scores import Objective
+from shoal.trainer.planning.ledger import Ledger, storages
+
+
+class Footprint(NamedTuple):
+    """Bytes. The peaks are over what was there before the forward pass: weights, and the input."""
+
+    made: float  # of the output, without what is only passed on
+    inner: float  # saved for the backward pass, apart from input and output
+    holds_output: float  # saved of what it made
+    holds_input: float  # saved or passed on
+    queued: float  # waiting for the weight gradients, if they are put off
+    forward_peak: float
+    plain_peak: float  # of the backward pass, outside a pipeline
+    full_peak: float  # in a pipeline
+    split_peak: float  # with the weight gradients put off
+
+
+class _Sink(torch.autograd.Function):
+    """Stands in for the later layers: it makes gradients, and holds neither them nor its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, *outputs: Tensor) -> Tensor:
+        ctx.outlines = [
+            (torch.empty_like(output, device="meta"), output.device) for output in outputs
+        ]
+        return outputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.ones_like(outline, device=device) for outline, device in ctx.outlines)
+
+
+def _sizes(value: Any) -> dict[int, int]:
+    return {key: storage.nbytes() for key, storage in storages(tensors_in(value)).items()}
+
+
+def _total(sizes: dict[int, int], keys: Iterable[int]) -> int:
+    return sum(sizes.get(key, 0) for key in set(keys))
+
+
+def _episode(
+    chain: Chain,
+    value: Any,
+    chunk: Chunk,
+    objective: Objective | None,
+    queue: Callable[[Product], None] | None,
+) -> tuple[list[float], int, int]:
+    """The first four figures of a footprint, and the peaks of the two passes."""
+    value, weight_grads = as_leaves(value), WeightGrads()
+    saved: list[torch.UntypedStorage] = []
+
+    def pack(tensor: Tensor) -> Tensor:
+        saved.extend(storages(tensor).values())
+        return tensor.detach()
+
+    with Ledger() as ledger, rerouted(norms_in(*chain.layers), pooled=True):
+        with (
+            weight_grads.intercepting(chain.layers) if queue else nullcontext(),
+            torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
+        ):
+            output = chain(value, chunk, objective)
+        output = [output["loss"].total] if objective else tensors_in(output)
+        given, passed, held = _sizes(value), _sizes(output), set(map(id, saved))
+        saved.clear()
+        made = _total(passed, passed.keys() - given.keys())
+        kept = [made, max(0, ledger.level - made), _total(passed, held - given.keys())]
+        kept.append(_total(given, held | passed.keys()))
+        forward_peak = ledger.peak
+        roots = [root for root in tensors_in(output) if root.grad_fn is not None]
+        sink = _Sink.apply(*roots) if roots else None
+        del output, roots
+        ledger.take_peak()
+        with weight_grads.queuing(queue):
+            if sink is not None:
+                sink.backward()
+        return list(map(float, kept)), forward_peak, ledger.peak
+
+
+def footprint(chain: Chain, value: Any, chunk: Chunk, objective: Objective | None) -> Footprint:
+    products: list[Product] = []
+    kept, forward_peak, split_peak = _episode(chain, value, chunk, objective, products.append)
+    queued = sum(_sizes([product[1:] for product in products]).values())
+    plain_peak = full_peak = split_peak
+    if products:  # or else the three are the same
+        products.clear()
+        full_peak = _episode(chain, value, chunk, objective, add_product)[2]
+        plain_peak = _episode(chain, value, chunk, objective, None)[2]
+    return Footprint._make([*kept, queued, forward_peak, plain_peak, full_peak, split_peak])

@@ -1,0 +1,81 @@
+"""Predicts each rank's peak of live tensor bytes, by following its order of work."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from shoal.strategies.options import CheckpointMode, recomputed_chunks
+from shoal.strategies.pipeline.orders import Work
+from shoal.trainer.planning.footprints import Footprint
+
+
+class Layer(NamedTuple):
+    footprint: Footprint
+    sent: float
+    gradients: float  # of its parameters
+
+
+class _Needs(NamedTuple):
+    """Of one chunk in one stage."""
+
+    held: float  # from its forward pass to its backward pass
+    forward_peak: float
+    backward_peak: float
+    first_backward_peak: float  # which also makes the parameters' gradients
+    queued: float  # from there to its weight gradients
+
+
+def _needs(layers: Sequence[Layer], taken: float, peak_name: str, recompute: bool) -> _Needs:
+    prints = [layer.footprint for layer in layers]
+    wanted = [*(each.holds_input for each in prints[1:]), prints[-1].made]
+    kept = [
+        own.made if recompute else own.inner + min(own.made, own.holds_output + later)
+        for own, later in zip(prints, wanted, strict=True)
+    ]
+    levels = list(itertools.accumulate(kept, initial=taken))
+    forward_peak = max(level + own.forward_peak for level, own in zip(levels, prints, strict=False))
+    peak = first_peak = queued = gradients = 0.0
+    ends = prints[-1].made + layers[-1].sent  # the output and its gradient outlast the pass
+    for level, (own, sent, own_gradients) in zip(levels[-2::-1], layers[::-1], strict=True):
+        need = max(getattr(own, peak_name), own.forward_peak + own.made if recompute else 0)
+        skips = max(0.0, sent - own.made - layers[-1].sent)
+        need += level + skips + queued + ends - (own is prints[-1]) * min(own.made, sent)
+        peak, first_peak = max(peak, need), max(first_peak, need + gradients)
+        gradients += own_gradients
+        queued += own.queued if peak_name == "split_peak" else 0
+    return _Needs(levels[-1], forward_peak, peak, first_peak, queued)
+
+
+def peak_of_passes(
+    works: Sequence[Work],
+    stages: Mapping[int, tuple[Sequence[Layer], float]],
+    checkpoint: CheckpointMode,
+    in_pipeline: bool,
+    has_gradients: bool,
+) -> float:
+    """Activations and gradients. `stages` are this rank's, each with the bytes that it takes."""
+    name = "split_peak" if any(work.kind == "W" for work in works) else "full_peak"
+    name = name if in_pipeline else "plain_peak"
+    chunks = 1 + max(work.chunk for work in works)
+    needs, recomputed, missing = {}, {}, {}
+    level = 0.0
+    for stage, (layers, taken) in stages.items():
+        needs[stage] = [_needs(layers, taken, name, recompute) for recompute in (False, True)]
+        exempt = next(work.chunk for work in works if work.stage == stage and work.kind in "BI")
+        recomputed[stage] = recomputed_chunks(checkpoint, chunks, exempt)
+        missing[stage] = sum(layer.gradients for layer in layers)
+        level += taken * (chunks > 1)  # a message on its way, in or out
+        level += missing.pop(stage) if has_gradients else 0
+    peak = level
+    for stage, kind, chunk in works:
+        own = needs[stage][chunk in recomputed[stage]]
+        if kind == "F":
+            peak, level = max(peak, level + own.forward_peak), level + own.held
+        elif kind == "W":
+            level -= own.queued
+        else:
+            level -= own.held
+            need = own.first_backward_peak if stage in missing else own.backward_peak
+            peak, level = max(peak, level + need), level + missing.pop(stage, 0) + own.queued
+        peak = max(peak, level)
+    return peak

@@ -1,0 +1,153 @@
+"""Predicts the step time and the memory of one choice, from a profile and the links."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shoal.strategies.pipeline.balance import Cost, layer_ranges, simulate, stage_costs
+from shoal.strategies.pipeline.layout import Layout
+from shoal.strategies.pipeline.link import Link
+from shoal.strategies.pipeline.orders import Order, order_for
+from shoal.trainer.planning.choices import Choice, Prediction, Question
+from shoal.trainer.planning.memory import Layer, peak_of_passes
+from shoal.trainer.planning.profile import Profile, Weights
+
+_BUCKET_BYTES = 25 << 20  # torch's DDP's
+_FLAT_BYTES = 64 << 20  # that a pipeline's replicas copy gradients into, at most
+_SMALL_EXCHANGES = 2  # in a batch: its checksum and its loss
+
+
+@dataclass
+class Predictor:
+    profile: Profile
+    question: Question
+    inside: Link  # a machine
+    between: Link  # machines
+    batch: int
+    accumulated: int
+    on_cpu: bool  # where the cores that compute also move the bytes within a machine
+    sync_bn: bool = False
+    _layers: Any = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._layers = functools.cache(self._layers_at)
+
+    def layout(self, choice: Choice) -> Layout:
+        per_rank = len(choice.balance) // choice.stages if choice.balance else 1
+        replicas = self.question.ranks // choice.stages
+        return Layout(choice.schedule or "1f1b", choice.stages, per_rank, replicas, choice.chunks)
+
+    def _layers_at(self, parts: int) -> tuple[list[Cost], list[Layer]]:
+        """For a batch in so many parts. Time goes by their mean size, and memory by the largest."""
+        largest = math.ceil(self.batch / parts)
+        gradients: dict[int, int] = defaultdict(int)
+        for layers, weights in self.profile.weights.items():
+            gradients[layers[-1]] += weights.trained
+        costs = self.profile.costs(self.batch / parts)
+        scale = largest * parts / self.batch
+        return costs, [
+            Layer(footprint, costs[i].sent * scale, gradients[i])
+            for i, footprint in enumerate(self.profile.footprints(largest))
+        ]
+
+    def costs(self, choice: Choice) -> list[Cost]:
+        """Of each layer, with its recomputation."""
+        replicas, chunks = self.question.ranks // choice.stages, choice.chunks
+        share = {"always": 1, "except_last": 1 - 1 / chunks, "never": 0}[choice.checkpoint]
+        syncs = self.sync_bn and replicas > 1
+        exchange = self._link(0, self.question.ranks - 1).latency if syncs else 0.0
+        return [
+            Cost(f + n * exchange, b + share * f + (1 + share) * n * exchange, w, sent)
+            for (f, b, w, sent), n in zip(
+                self._layers(replicas * chunks)[0], self.profile.norms, strict=True
+            )
+        ]
+
+    def _link(self, first: int, second: int) -> Link:
+        size = self.question.per_machine
+        return self.inside if first // size == second // size else self.between
+
+    def _held(self, layout: Layout, ranges: Sequence[range]) -> dict[tuple[int, ...], Weights]:
+        """By the positions in the pipeline that hold them."""
+        homes = [layout.rank_of(stage) for stage, layers in enumerate(ranges) for _ in layers]
+        held: dict[tuple[int, ...], Weights] = {}
+        for layers, weights in self.profile.weights.items():
+            places = tuple(sorted({homes[layer] for layer in layers}))
+            held[places] = Weights._make(
+                map(sum, zip(weights, held.get(places, (0, 0, 0)), strict=True))
+            )
+        return held
+
+    def _exchange(self, choice: Choice, places: tuple[int, ...], size: int) -> float:
+        ranks, per_machine = self.question.ranks, self.question.per_machine
+        replicas, machines = ranks // choice.stages, math.ceil(ranks / per_machine)
+        link = self._link(places[0], places[-1] + ranks - choice.stages)
+        if link is self.between and replicas > 1:  # a machine's stages share its link
+            link = link._replace(sum=link.sum * min(choice.stages, per_machine))
+        if choice.strategy == "ddp_herring" and machines > 1:
+            return max(self.inside.all_reduce(size, per_machine), link.all_reduce(size, machines))
+        return link.all_reduce(size, len(places) * replicas) if size else 0.0
+
+    def _passes(self, choice: Choice, layout: Layout, order: Order, stages: list[Cost]) -> float:
+        ranks = [layout.rank_of(stage) for stage in range(layout.stages)]
+        links = [self._link(*pair) for pair in itertools.pairwise(ranks)]
+        for cut, link in enumerate(links):
+            if self.on_cpu and link is self.inside and ranks[cut] != ranks[cut + 1]:
+                busy = link.transfer(stages[cut].sent)  # each end pays for each message
+                for i in (cut, cut + 1):
+                    forward, backward, *rest = stages[i]
+                    stages[i] = Cost(forward + busy, backward + busy, *rest)
+                links[cut] = Link()
+        return simulate(order, stages, links)
+
+    def step_s(self, choice: Choice) -> float:
+        layout, costs, optimizer = self.layout(choice), self.costs(choice), self.profile.optimizer
+        balance = choice.balance or (len(costs),)
+        order, stages = order_for(layout, choice.chunks), stage_costs(costs, balance)
+        widest = self._link(0, self.question.ranks - 1)
+        batch = self._passes(choice, layout, order, stages)
+        batch += self.profile.loading_s / layout.replicas
+        batch += _SMALL_EXCHANGES * widest.latency * (self.question.ranks > 1)
+        closing = [0.0] * layout.ranks
+        for places, (_, size, tensors) in self._held(layout, layer_ranges(balance)).items():
+            exchange = self._exchange(choice, places, size)
+            if choice.balance is None and size and not (self.on_cpu and widest is self.inside):
+                hidden = stages[0].backward + stages[0].weights  # all but the last bucket can be
+                exchange = max(exchange - hidden, exchange * min(1, _BUCKET_BYTES / size))
+            for place in places:
+                closing[place] += exchange + size * optimizer.byte_s + tensors * optimizer.tensor_s
+        return self.accumulated * batch + max(closing)
+
+    def memory(self, choice: Choice) -> tuple[int, ...]:
+        layout, optimizer = self.layout(choice), self.profile.optimizer
+        layers: list[Layer] = self._layers(layout.replicas * choice.chunks)[1]
+        ranges = layer_ranges(choice.balance or (len(layers),))
+        held, in_pipeline = self._held(layout, ranges), choice.balance is not None
+        is_ddp = not in_pipeline and choice.strategy != "single"
+        if is_ddp and choice.chunks * self.accumulated == 1:  # each goes straight to its bucket
+            layers = [layer._replace(gradients=0) for layer in layers]
+        peaks = []
+        for place, works in enumerate(order_for(layout, choice.chunks)):
+            own = [weights for places, weights in held.items() if place in places]
+            size, trained = sum(w.size for w in own), sum(w.trained for w in own)
+            stages = {
+                stage: (layers[part.start : part.stop], layers[part.start - 1].sent if stage else 0)
+                for stage, part in enumerate(ranges)
+                if layout.rank_of(stage) == place
+            }
+            mode: Any = choice.checkpoint
+            passes = peak_of_passes(works, stages, mode, in_pipeline, self.accumulated > 1)
+            flat = min(trained, _FLAT_BYTES) if in_pipeline and layout.replicas > 1 else 0
+            closing = trained * (not is_ddp) + max(flat, trained * optimizer.scratch)
+            fixed = size + trained * (optimizer.state + is_ddp)
+            fixed += self.profile.sample_bytes * math.ceil(self.batch / layout.replicas)
+            peaks.append(round(fixed + max(passes, closing)))
+        return tuple(peaks)
+
+    def predict(self, choice: Choice) -> Prediction:
+        memory, limit = self.memory(choice), self.question.limit
+        return Prediction(choice, self.step_s(choice), memory, not limit or max(memory) <= limit)

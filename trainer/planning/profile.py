@@ -1,0 +1,171 @@
+"""What a model's layers cost at any size of chunk, from trials of one layer at a time."""
+
+import contextlib
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shoal.strategies.batches import tensors_in
+from shoal.strategies.deferred import named_tensors
+from shoal.strategies.norms import norms_in
+from shoal.strategies.pipeline.balance import Cost
+from shoal.strategies.pipeline.costs import Bench, typical
+from shoal.strategies.pipeline.link import clock
+from shoal.trainer.planning.footprints import Footprint, footprint
+from shoal.trainer.planning.ledger import Ledger
+
+_MOST_ROUNDS = 25
+_STEADY_ROUNDS = 3
+_OPTIMIZER_VALUES, _OPTIMIZER_TENSORS = 1 << 21, 32
+
+
+class Weights(NamedTuple):
+    """The parameters and buffers that the same layers hold."""
+
+    size: int  # bytes
+    trained: int  # of those
+    tensors: int  # that are trained
+
+
+class Optimizer(NamedTuple):
+    state: float = 2.0  # for each byte of the parameters
+    scratch: float = 0.0  # the same, during a step
+    byte_s: float = 0.0
+    tensor_s: float = 0.0
+
+
+def _between(table: dict[int, Any], samples: float, by_slope: bool) -> Any:
+    """Past its ends, a time grows in proportion; memory, which has no noise, along the line."""
+    sizes = sorted(table)
+    nearest = min(max(samples, sizes[0]), sizes[-1])
+    if len(sizes) == 1 or (nearest != samples and not by_slope):
+        return np.array(table[int(nearest)]) * samples / nearest
+    high = next(size for size in sizes[1:] if size >= nearest)
+    low = sizes[sizes.index(high) - 1]
+    share = (samples - low) / (high - low)
+    return np.array(table[low]) * (1 - share) + np.array(table[high]) * share
+
+
+@dataclass
+class Profile:
+    weights: dict[tuple[int, ...], Weights]  # by the layers that hold them
+    norms: list[int]  # BatchNorm layers within each layer
+    sample_bytes: float
+    optimizer: Optimizer
+    times: dict[int, list[Cost]] = field(default_factory=dict)  # by the samples in a chunk
+    sizes: dict[int, list[Footprint]] = field(default_factory=dict)
+    targets: float = 0.0  # in a sample
+    loading_s: float = 0.0  # for a whole batch
+
+    def pace(self) -> float:
+        """Seconds for the smallest chunk. Of several devices, the slowest sets it."""
+        return sum(cost.seconds for cost in self.times[min(self.times)])
+
+    def costs(self, samples: float) -> list[Cost]:
+        return list(map(Cost._make, _between(self.times, samples, by_slope=False).tolist()))
+
+    def footprints(self, samples: int) -> list[Footprint]:
+        return list(map(Footprint._make, _between(self.sizes, samples, by_slope=True).tolist()))
+
+
+def _weights(bench: Bench, dtype: torch.dtype | None) -> dict[tuple[int, ...], Weights]:
+    holders: dict[Tensor, list[int]] = defaultdict(list)
+    for index, layer in enumerate(bench.layers):
+        for _, tensor in named_tensors(layer):
+            holders[tensor].append(index)
+    groups: dict[tuple[int, ...], Weights] = {}
+    for tensor, layers in holders.items():
+        kind = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+        size, trains = tensor.numel() * kind.itemsize, tensor.requires_grad
+        old = groups.get(tuple(layers), Weights(0, 0, 0))
+        groups[tuple(layers)] = Weights(
+            old.size + size, old.trained + size * trains, old.tensors + trains
+        )
+    return groups
+
+
+def _try_optimizer(
+    build: Callable[[list[nn.Parameter]], Any], trained: int, dtype: Any, device: torch.device
+) -> Optimizer:
+    """On stand-ins: a few large tensors for the cost of a byte, and small ones for the rest."""
+
+    def attempt(count: int, rows: int) -> tuple[float, float, float]:
+        tensors = [torch.ones(rows, 64, dtype=dtype, device=device) for _ in range(count)]
+        parameters, size = list(map(nn.Parameter, tensors)), count * tensors[0].nbytes
+        for parameter in parameters:
+            parameter.grad = torch.ones_like(parameter)
+        optimizer, times = build(parameters), []
+        with Ledger() as ledger:
+            optimizer.step()
+            state, scratch = ledger.level / size, (ledger.peak - ledger.level) / size
+        for _ in range(_STEADY_ROUNDS):
+            start = clock(device)
+            torch._foreach_div_([p.grad for p in parameters], 1.0)  # type: ignore[misc]
+            optimizer.step()
+            times.append(clock(device) - start)
+        return state, scratch, statistics.median(times) / size
+
+    with contextlib.suppress(RuntimeError, ValueError):  # it needs sparse gradients, say
+        state, scratch, byte_s = attempt(8, max(8, min(trained // 4, _OPTIMIZER_VALUES) // 512))
+        small = attempt(_OPTIMIZER_TENSORS, 1)[2] * 64 * (dtype or torch.float32).itemsize
+        return Optimizer(state, scratch, byte_s, small)
+    return Optimizer()
+
+
+def _ladder(wanted: Sequence[int]) -> list[int]:
+    """Some of the sizes, from the least to the greatest, each about twice the one before."""
+    sizes = [min(wanted)]
+    for size in sorted(wanted):
+        if size >= 2 * sizes[-1] or size == max(wanted) != sizes[-1]:
+            sizes.append(size)
+    return sizes
+
+
+def measure_model(
+    bench_for: Callable[[int], Bench],
+    wanted: Sequence[int],
+    build_optimizer: Callable[[list[nn.Parameter]], Any],
+    limit: int,
+    seconds: float,
+) -> Profile:
+    """Tries the `wanted` sizes of chunk, as far as `limit` bytes and about `seconds` allow."""
+    ladder = _ladder(wanted)
+    bench = bench_for(ladder[0])
+    dtype = {"64-true": torch.float64, "bf16-true": torch.bfloat16}.get(bench.precision.precision)
+    weights, chunk = _weights(bench, dtype), bench.chunk
+    trained = sum(group.trained for group in weights.values())
+    profile = Profile(
+        weights,
+        [len([norm for norm in norms_in(layer) if norm.training]) for layer in bench.layers],
+        sum(tensor.nbytes for tensor in tensors_in((chunk.input, chunk.target))) / chunk.samples,
+        _try_optimizer(build_optimizer, trained, dtype, bench.device),
+    )
+    deadline, took = time.perf_counter() + seconds, 0.0
+    profile.sizes[ladder[0]] = bench.each(footprint)
+    profile.targets = float(bench.objective.tally.loss.targets) / chunk.samples
+    rounds: list[list[Cost]] = [[]]
+    sizes: list[int] = []
+    for size in ladder:
+        need = max(max(each) for each in profile.footprints(size))
+        if sizes and (need > limit or (sizes[1:] and took * size / sizes[-1] > seconds / 4)):
+            break
+        start = time.perf_counter()
+        rounds[0] += bench_for(size).time_round()
+        took = time.perf_counter() - start
+        sizes.append(size)
+    if sizes[1:]:
+        profile.sizes[sizes[-1]] = bench_for(sizes[-1]).each(footprint)
+    # The sizes take turns, so that a machine that drifts favours none of them.
+    most = _MOST_ROUNDS if sizes[1:] else max(1, round(2 * seconds))
+    while len(rounds) < most and time.perf_counter() < deadline:
+        rounds.append([cost for size in sizes for cost in bench_for(size).time_round()])
+    costs, count = typical(rounds), len(bench.layers)
+    profile.times = {size: costs[i * count : (i + 1) * count] for i, size in enumerate(sizes)}
+    return profile

@@ -1,0 +1,110 @@
+"""Finds a sweep's job its folder: the one that it had before, or else a free one.
+
+Hydra numbers the jobs, and the numbers shift when a sweep gains a value. So each folder has a
+`job.json` that says which job it is, and why that job did not finish.
+"""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+from pydantic import BaseModel
+
+from shoal.trainer.checkpoints.catalog import write_atomically
+
+FORMAT_VERSION = 1
+RECORD = "job.json"
+
+
+class Record(BaseModel):
+    format_version: int = FORMAT_VERSION
+    overrides: dict[str, str]
+    settings: dict[str, str]  # the config that they composed, by dotted key
+    launch: str  # of the command that last came to this job
+    error: str | None = None
+
+    def is_same_job(self, other: "Record", only: Collection[str] | None) -> bool:
+        if only is not None:
+            return all(self.overrides.get(key) == other.overrides.get(key) for key in only)
+        shared = self.settings.keys() & other.settings.keys()  # a release may add keys
+        return self.overrides == other.overrides and all(
+            self.settings[key] == other.settings[key] for key in shared
+        )
+
+
+def read_record(folder: Path) -> Record | None:
+    with contextlib.suppress(OSError, ValueError):
+        return Record.model_validate(json.loads((folder / RECORD).read_bytes()))
+    return None
+
+
+@dataclass
+class Slot:
+    folder: Path
+    record: Record
+    is_again: bool = False
+    finished: dict[str, Any] | None = None  # the summary of a job that need not run
+
+    def write(self, error: str | None = None) -> None:
+        self.record.error = error
+        write_atomically(
+            self.folder / RECORD, json.dumps(self.record.model_dump(), indent=2) + "\n"
+        )
+
+
+def _finished(folder: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        summary = dict(json.loads((folder / "summary.json").read_bytes()))
+        return summary if summary.get("status") == "finished" else None
+    return None
+
+
+def _names(wanted: Path) -> Iterator[Path]:
+    yield wanted
+    for number in itertools.count(2 * (not wanted.name.isdecimal())):
+        yield wanted.with_name(
+            f"{number}" if wanted.name.isdecimal() else f"{wanted.name}-{number}"
+        )
+
+
+def _find(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
+    folders = [wanted, *sorted(path.parent for path in wanted.parent.glob(f"*/{RECORD}"))]
+    earlier = {f: old for f in folders if (old := read_record(f)) and old.launch != record.launch}
+    for only in (None, swept):
+        for folder, old in earlier.items():
+            if old.is_same_job(record, only):
+                is_done = only is None and old.error is None
+                return Slot(folder, record, True, _finished(folder) if is_done else None)
+    if swept is not None and not (wanted / RECORD).exists():  # whatever is there goes by number
+        return Slot(wanted, record)
+    taken = (RECORD, "config.yaml", "checkpoints")
+    return Slot(next(f for f in _names(wanted) if not any((f / n).exists() for n in taken)), record)
+
+
+def claim(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
+    """Under `resume=auto` the `swept` keys alone identify a job, so that it can be extended."""
+    with contextlib.ExitStack() as held:  # a launcher may run several jobs at once
+        with contextlib.suppress(NotImplementedError):
+            held.enter_context(filelock.FileLock(wanted.parent / ".sweep.lock"))
+        slot = _find(wanted, record, swept)
+        slot.folder.mkdir(exist_ok=True)
+        slot.write()
+        with contextlib.suppress(OSError):
+            wanted.rmdir()  # Hydra has made it, and it may have stayed empty
+    return slot
+
+
+class NoteFolder(Callback):
+    """Tells the command where its sweep is. The jobs themselves may run on other machines."""
+
+    folder: Path | None = None
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        NoteFolder.folder = Path(str(config.hydra.sweep.dir)).absolute()

@@ -1,0 +1,135 @@
+"""Reads the runs under a folder, finished or not, for a report."""
+
+import contextlib
+import csv
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+from pydantic import BaseModel
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer import advice, summary
+from shoal.trainer.arguments import dotted
+from shoal.trainer.schema import as_text
+from shoal.trainer.sweeps.jobs import RECORD, Record, read_record
+
+Curve = dict[int, float]  # by step
+
+_TAGS = ("train/loss", "val/loss")
+_INCIDENTAL = re.compile(r"run_dir|resume|(logger|plan)\..*")
+
+
+class Figures(BaseModel):
+    """What a report takes from `summary.json`."""
+
+    format_version: int
+    status: str
+    error: str | None = None
+    steps: int | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    step_s: float | None = None
+    peak_memory_bytes: list[int] | None = None
+    train_loss: float | None = None
+    val_loss: float | None = None
+    val_accuracy: float | None = None
+    idle_share: list[float] | None = None
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    figures: Figures
+    record: Record | None
+    keys: dict[str, str] = field(default_factory=dict)  # those that differ between the runs
+
+    @property
+    def peak(self) -> int | None:
+        return max(self.figures.peak_memory_bytes or (), default=None)
+
+    @property
+    def reason(self) -> str:
+        return " ".join((self.figures.error or "").partition("\nMore is in ")[0].split())
+
+    def curves(self) -> dict[str, Curve]:
+        """From TensorBoard's events, or else from the CSV logger's table."""
+        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+        curves: dict[str, Curve] = {tag: {} for tag in _TAGS}
+        for file in sorted(self.folder.glob("events.out.tfevents.*")):
+            with contextlib.suppress(Exception):  # a damaged file costs only its own points
+                for event in LegacyEventFileLoader(str(file)).Load():
+                    for value in (value for value in event.summary.value if value.tag in curves):
+                        curves[value.tag][event.step] = value.simple_value
+        with contextlib.suppress(OSError, ValueError, KeyError, csv.Error):
+            lines = (self.folder / "metrics.csv").read_text("utf-8-sig").splitlines()
+            for row in csv.DictReader(lines):
+                for tag in (tag for tag in _TAGS if row.get(tag)):
+                    curves[tag][int(row["step"])] = float(row[tag])
+        return curves
+
+
+def _figures(folder: Path, record: Record | None) -> Figures:
+    def lacking(status: str, error: str | None) -> Figures:
+        return Figures(format_version=summary.FORMAT_VERSION, status=status, error=error)
+
+    error = record and record.error
+    try:
+        figures = Figures.model_validate(json.loads((folder / "summary.json").read_bytes()))
+    except FileNotFoundError:
+        return lacking(
+            "refused" if error else "unfinished", error or "It is running, or was killed."
+        )
+    except (OSError, ValueError):
+        return lacking("unreadable", "Its summary.json is damaged, or is not one of Shoal's.")
+    if figures.format_version > summary.FORMAT_VERSION:
+        return lacking("unreadable", "A newer Shoal wrote it. Upgrade to read it.")
+    if error and figures.status != "failed":
+        return lacking("refused", error)
+    if figures.status == "failed" and advice.RAN_OUT in (figures.error or ""):
+        figures.status = "out of memory"
+    return figures
+
+
+def _settings(run: Run) -> dict[str, str]:
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError, AttributeError):
+        config = yaml.safe_load((run.folder / "config.yaml").read_bytes())
+        return {key: as_text(value) for key, value in dotted(config)}
+    return run.record.settings if run.record else {}
+
+
+def _vary(runs: list[Run]) -> None:
+    """By the sweep's own overrides if all have them, and else by the configs."""
+    is_sweep = all(run.record for run in runs)
+    every = [run.record.overrides if run.record and is_sweep else _settings(run) for run in runs]
+    known = [own for own in every if own or is_sweep]
+    for key in dict.fromkeys(key for own in known for key in own):
+        values = {own.get(key) for own in known}
+        # Among configs, the keys that only some models have would bury the rest.
+        if len(values) > 1 and (is_sweep or not (None in values or _INCIDENTAL.fullmatch(key))):
+            short = key if is_sweep else re.sub(r"\._target_$|(?<=^strategy)\.name", "", key)
+            for run, own in zip(runs, every, strict=True):
+                value = own.get(key, "")
+                run.keys[short] = value.rpartition(".")[2] if "_target_" in key else value
+
+
+def find_runs(root: Path) -> list[Run]:
+    if not root.is_dir():
+        raise ShoalError(f"{root} is not a folder.\nName a sweep's run_dir, or one that has runs.")
+    runs = []
+    for path, children, files in os.walk(root):
+        if RECORD in files or "summary.json" in files or {"config.yaml", "train.log"} <= {*files}:
+            folder, record = Path(path), read_record(Path(path))
+            name = folder.relative_to(root).as_posix() if folder != root else root.resolve().name
+            runs.append(Run(name, folder, _figures(folder, record), record))
+        children[:] = (name for name in children if name != "checkpoints" and name[0] != ".")
+    if not runs:
+        raise ShoalError(f"There is no run in {root}.\nName a sweep's run_dir, such as runs/DATE.")
+    runs.sort(key=lambda run: re.sub(r"\d+", lambda digits: digits[0].zfill(12), run.name))
+    _vary(runs)
+    return runs

@@ -14,13 +14,21 @@ from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer import components
+from shoal.trainer.cross_entropy import IGNORED, summed_cross_entropy
 from shoal.trainer.schema import Node
-
-IGNORED = -100  # a target that does not count, as in torch
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _check_labels(output: Tensor, target: Tensor) -> None:
+    if output.shape[:-1] != target.shape or target.is_floating_point():
+        raise ShoalError(
+            f"Cross-entropy cannot score an output of shape {list(output.shape)} against "
+            f"{target.dtype} targets of shape {list(target.shape)}.\n"
+            "It needs an integer per row of logits. Try task=regression, or your own task."
+        )
 
 
 class Classification:
@@ -30,12 +38,7 @@ class Classification:
         self.label_smoothing = label_smoothing
 
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        if output.shape[:-1] != target.shape or target.is_floating_point():
-            raise ShoalError(
-                f"Cross-entropy cannot score an output of shape {list(output.shape)} against "
-                f"{target.dtype} targets of shape {list(target.shape)}.\n"
-                "It needs an integer per row of logits. Try task=regression, or your own task."
-            )
+        _check_labels(output, target)
         total = F.cross_entropy(
             _at_least_float32(output.flatten(0, -2)),
             target.flatten().long(),
@@ -59,7 +62,11 @@ class LanguageModel:
     counts_tokens = True  # so the meters show tokens/s and perplexity
 
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        return Classification().loss(output, target)
+        if type(self) is not LanguageModel:  # a subclass may differentiate it more than once
+            return Classification().loss(output, target)
+        _check_labels(output, target)
+        total = summed_cross_entropy(output.flatten(0, -2), target.flatten().long())
+        return total, (target != IGNORED).sum()
 
 
 class Segmentation:

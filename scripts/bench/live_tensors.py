@@ -1,39 +1,49 @@
-"""Counts the bytes of the tensors that are alive during a step, which resident size only bounds."""
+"""Callbacks that count the bytes of live tensors in a real run. On CUDA, the allocator does."""
 
 import itertools
-import weakref
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from shoal.trainer.meters import WARMUP_STEPS
+from shoal.trainer.planning.ledger import Ledger, storages
 
 
-class Ledger(TorchDispatchMode):
-    """Notes when the storage of each operation's result is made, and when it is freed."""
+class PeakTensors(Callback):
+    """Writes each rank's peak in the second step: weights, optimizer and activations together."""
 
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self.ledger = Ledger().__enter__() if stage == "fit" else None
+        self.before = sum(s.nbytes() for s in storages(list(module.parameters())).values())
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.ledger is None:
+            return
+        peak, device = self.before + self.ledger.take_peak(), trainer.strategy.root_device
+        if device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(device)
+            torch.cuda.reset_peak_memory_stats(device)
+        if trainer.global_step == WARMUP_STEPS:
+            self.ledger = self.ledger.__exit__(None, None, None)
+            Path(trainer.default_root_dir, f"tensors_{trainer.global_rank}").write_text(str(peak))
+
+
+class _History(Ledger):
     def __init__(self) -> None:
         super().__init__()
         self._entries: list[tuple[int, int]] = []  # serial number, change in bytes
         self._serials: dict[int, int] = {}  # of the live storages, by id
 
-    def _freed(self, key: int, size: int) -> None:
-        self._entries.append((self._serials.pop(key), -size))
+    def note(self, change: int, key: int) -> None:
+        super().note(change, key)
+        if change > 0:
+            self._serials[key] = len(self._entries)
+        self._entries.append((self._serials[key], change))
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        given = [t.untyped_storage() for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        for storage in (t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor)):
-            if id(storage) not in self._serials and not any(storage is old for old in given):
-                self._serials[id(storage)] = len(self._entries)
-                self._entries.append((len(self._entries), storage.nbytes()))
-                weakref.finalize(storage, self._freed, id(storage), storage.nbytes())
-        return result
-
-    def peak(self, apart_from: list[Tensor]) -> int:
-        left_out = {self._serials.get(id(tensor.untyped_storage())) for tensor in apart_from}
+    def peak_without(self, tensors: list[torch.Tensor]) -> int:
+        left_out = {self._serials.get(key) for key in storages(tensors)}
         changes = (change for serial, change in self._entries if serial not in left_out)
         return max(itertools.accumulate(changes, initial=0))
 
@@ -45,9 +55,9 @@ class PeakActivations(Callback):
         self.folder = Path(folder)
 
     def on_train_batch_start(self, *args: Any) -> None:
-        self.ledger = Ledger().__enter__()
+        self.ledger = _History().__enter__()
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, _: Any) -> None:
         self.ledger.__exit__(None, None, None)
-        peak = self.ledger.peak([p.grad for p in module.parameters() if p.grad is not None])
+        peak = self.ledger.peak_without([p.grad for p in module.parameters() if p.grad is not None])
         (self.folder / str(trainer.global_rank)).write_text(str(peak))

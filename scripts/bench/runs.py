@@ -1,29 +1,74 @@
-"""Runs Shoal as a user would, and prints tables of what it reports."""
+"""Runs Shoal's commands, lets contenders take turns, and prints tables."""
 
+import contextlib
+import io
 import json
-import os
-import subprocess
+import statistics
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-SCRIPTS = Path(__file__).resolve().parents[1]
+from shoal.trainer import cli
+
+T = TypeVar("T")
 
 
-def run_shoal(overrides: Iterable[str]) -> dict[str, Any]:
-    """The summary of `python train.py OVERRIDES`."""
-    path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
+def shoal(*words: str) -> None:
+    """The command, with this process as its launcher. The ranks are fresh processes as ever."""
+    own, sys.argv = sys.argv, ["shoal", *words]
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            cli.main()
+    finally:
+        sys.argv = own
+
+
+def run_shoal(
+    overrides: Iterable[str], also: Callable[[Path], dict[str, Any]] = lambda folder: {}
+) -> dict[str, Any]:
+    """The summary of `python train.py OVERRIDES`, with what `also` reads from its folder."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, SCRIPTS.parent / "train.py", *overrides, f"run_dir={folder}"]
-        command.append("keep_checkpoints=0")
-        done = subprocess.run(
-            command, stdout=subprocess.DEVNULL, env=os.environ | {"PYTHONPATH": path}
-        )
-        if done.returncode:
-            sys.exit(done.returncode)
-        return json.loads(Path(folder, "summary.json").read_text())
+        shoal("train", "keep_checkpoints=0", *overrides, f"run_dir={folder}")
+        return json.loads(Path(folder, "summary.json").read_text()) | also(Path(folder))
+
+
+def run_counting(overrides: Iterable[str]) -> dict[str, Any]:
+    """With each rank's `peak_tensor_bytes`. They are counted in the steps that warm up."""
+
+    def read(folder: Path) -> dict[str, Any]:
+        files = sorted(folder.glob("tensors_*"), key=lambda file: int(file.name[8:]))
+        return {"peak_tensor_bytes": [int(file.read_text()) for file in files]}
+
+    callback = "+callbacks.live._target_=bench.live_tensors.PeakTensors"
+    return run_shoal([*overrides, callback], read)
+
+
+def plan(overrides: Iterable[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        shoal("plan", *overrides, f"plan.file={folder}/plan.json")
+        return json.loads(Path(folder, "plan.json").read_text())
+
+
+def take_turns(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    """Each round runs every contender once, and every other round in reverse."""
+    results: dict[str, list[T]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            results[name].append(result := contenders[name]())
+            shown = f"{result:,.1f}" if isinstance(result, float) else "done"
+            print(f"round {number + 1}: {name}: {shown}", file=sys.stderr, flush=True)
+    return results
+
+
+def ratio(first: Sequence[float], second: Sequence[float]) -> float:
+    """The median of the rounds' own ratios."""
+    return statistics.median(a / b for a, b in zip(first, second, strict=True))
+
+
+def mib(counts: Iterable[float]) -> str:
+    return ", ".join(f"{count / 2**20:,.0f}" for count in counts)
 
 
 def describe_machine(summary: dict[str, Any]) -> str:
@@ -36,8 +81,6 @@ def describe_machine(summary: dict[str, Any]) -> str:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """In Markdown, ready for the docs."""
-    lines = [list(map(str, line)) for line in [header, *rows]]
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    for line in [lines[0], ["-" * width for width in widths], *lines[1:]]:
-        print("| " + " | ".join(map(str.ljust, line, widths)) + " |")
+    for line in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, line)) + " |")
     print(flush=True)

@@ -55,29 +55,29 @@ def _scratch_copy(layer: nn.Module) -> nn.Module:
 
 
 def time_passes(
-    chain: Chain, value: Any, chunk: Chunk, objective: Objective | None
+    chain: Chain, value: Any, chunk: Chunk, objective: Objective | None, recompute: bool = False
 ) -> tuple[Cost, Any]:
-    weight_grads = WeightGrads()
+    weight_grads, marks = WeightGrads(), [0.0] * 5
     products: list[Product] = []
+    chain.replaying = weight_grads.queuing
     with weight_grads.intercepting(chain.layers), rerouted(norms_in(*chain.layers), pooled=True):
-        start = clock(chain.device)
-        output = chain(as_leaves(value), chunk, objective)
-        forward_end = clock(chain.device)
-    roots = [objective.record(output)] if objective else tensors_in(output)
-    roots = [root for root in roots if root.grad_fn is not None]  # and not merely passed on
-    grads = [torch.ones_like(root) for root in roots]
-    backward_start = clock(chain.device)
-    with weight_grads.queuing(products.append):
-        if roots:
-            torch.autograd.backward(roots, grads)
-    backward_end = clock(chain.device)
-    add_products(products)
-    end = clock(chain.device)
+        marks[0] = clock(chain.device)
+        output = chain(as_leaves(value), chunk, objective, recompute)
+        marks[1] = clock(chain.device)
+        roots = [objective.record(output)] if objective else tensors_in(output)
+        roots = [root for root in roots if root.grad_fn is not None]  # and not merely passed on
+        grads = [torch.ones_like(root) for root in roots]
+        marks[2] = clock(chain.device)
+        with weight_grads.queuing(products.append):
+            if roots:
+                torch.autograd.backward(roots, grads)
+        marks[3] = clock(chain.device)
+        add_products(products)
+        marks[4] = clock(chain.device)
+    forward, _, backward, weights = np.diff(marks).tolist()
     output = None if objective else as_leaves(output)
     sent = sum(tensor.nbytes for tensor in tensors_in(output))
-    return Cost(
-        forward_end - start, backward_end - backward_start, end - backward_end, sent
-    ), output
+    return Cost(forward, backward, weights, sent), output
 
 
 @dataclass
@@ -116,8 +116,13 @@ class Bench:
             found.append(known[signature])
         return found
 
-    def time_round(self) -> list[Cost]:
-        return self.each(lambda *arguments: time_passes(*arguments)[0])
+    def time_round(self, modes: Sequence[bool]) -> list[Cost]:
+        """All the layers' costs, for one mode after another: with recomputation, or without."""
+
+        def probe(chain: Chain, value: Any, chunk: Chunk, loss: Objective | None) -> list[Cost]:
+            return [time_passes(chain, value, chunk, loss, mode)[0] for mode in modes]
+
+        return [cost for costs in zip(*self.each(probe), strict=True) for cost in costs]
 
 
 @contextmanager
@@ -150,7 +155,8 @@ def typical(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:
     """
     seconds = np.array(rounds)[..., :3]  # round, layer, part
     totals = seconds.sum((1, 2), keepdims=True)
-    parts = (np.median(seconds / totals, 0) * np.median(totals)).tolist()
+    shares = np.median(seconds / totals, 0)
+    parts = (shares / shares.sum() * np.median(totals)).tolist()
     return [Cost._make([*times, cost.sent]) for times, cost in zip(parts, rounds[0], strict=True)]
 
 
@@ -159,5 +165,5 @@ def measure(bench: Bench, recomputes: bool) -> list[Cost]:
     rounds: list[list[Cost]] = []
     deadline = time.perf_counter() + ENOUGH_SECONDS
     while len(rounds) < MOST_ROUNDS and (not rounds or time.perf_counter() < deadline):
-        rounds.append(bench.time_round())
-    return [c._replace(backward=c.backward + recomputes * c.forward) for c in typical(rounds)]
+        rounds.append(bench.time_round([recomputes]))
+    return typical(rounds)

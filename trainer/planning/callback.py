@@ -109,9 +109,11 @@ class Planner(Callback):
         config, strategy = self._plan.config, strategy_of(trainer)
         layers = list(named_layers(strategy.module.get_submodule("layers")).values())
         usual = _THOROUGH_SECONDS if sizes[1:] or self._plan.only_plans else ENOUGH_SECONDS
+        modes = {"never": [False], "always": [True]}.get(self._question.checkpoint or "")
+        seconds = config.plan.seconds or usual
         with trial(strategy, layers, batch) as bench_for:
             build = partial(builders.build_optimizer, config)
-            return measure_model(bench_for, sizes, build, limit, config.plan.seconds or usual)
+            return measure_model(bench_for, sizes, build, limit, seconds, modes or [False, True])
 
     def _answer(
         self, trainer: Trainer, loader: Any, batch: Any, began: float

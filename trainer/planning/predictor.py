@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from shoal.strategies.pipeline.balance import Cost, layer_ranges, simulate, stage_costs
@@ -18,6 +18,7 @@ from shoal.trainer.planning.profile import Profile, Weights
 
 _BUCKET_BYTES = 25 << 20  # torch's DDP's
 _FLAT_BYTES = 64 << 20  # that a pipeline's replicas copy gradients into, at most
+_LOOP_S = 0.003  # Lightning's loop and the meters, for a batch
 _SMALL_EXCHANGES = 2  # in a batch: its checksum and its loss
 
 
@@ -31,40 +32,36 @@ class Predictor:
     accumulated: int
     on_cpu: bool  # where the cores that compute also move the bytes within a machine
     sync_bn: bool = False
-    _layers: Any = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         self._layers = functools.cache(self._layers_at)
+        self._costs = functools.cache(self.profile.costs)
 
     def layout(self, choice: Choice) -> Layout:
         per_rank = len(choice.balance) // choice.stages if choice.balance else 1
         replicas = self.question.ranks // choice.stages
         return Layout(choice.schedule or "1f1b", choice.stages, per_rank, replicas, choice.chunks)
 
-    def _layers_at(self, parts: int) -> tuple[list[Cost], list[Layer]]:
-        """For a batch in so many parts. Time goes by their mean size, and memory by the largest."""
+    def _layers_at(self, parts: int) -> list[Layer]:
+        """For a batch in so many parts. Memory goes by the largest, and time by their mean."""
         largest = math.ceil(self.batch / parts)
         gradients: dict[int, int] = defaultdict(int)
         for layers, weights in self.profile.weights.items():
             gradients[layers[-1]] += weights.trained
-        costs = self.profile.costs(self.batch / parts)
-        scale = largest * parts / self.batch
-        return costs, [
-            Layer(footprint, costs[i].sent * scale, gradients[i])
-            for i, footprint in enumerate(self.profile.footprints(largest))
-        ]
+        costs, footprints = self._costs(largest, 0), self.profile.footprints(largest)
+        return [Layer(own, costs[i].sent, gradients[i]) for i, own in enumerate(footprints)]
 
     def costs(self, choice: Choice) -> list[Cost]:
         """Of each layer, with its recomputation."""
         replicas, chunks = self.question.ranks // choice.stages, choice.chunks
         share = {"always": 1, "except_last": 1 - 1 / chunks, "never": 0}[choice.checkpoint]
-        syncs = self.sync_bn and replicas > 1
-        exchange = self._link(0, self.question.ranks - 1).latency if syncs else 0.0
+        costs = self._costs(self.batch / (replicas * chunks), share)
+        if not self.sync_bn or replicas == 1:
+            return costs
+        exchange = self._link(0, self.question.ranks - 1).latency
         return [
-            Cost(f + n * exchange, b + share * f + (1 + share) * n * exchange, w, sent)
-            for (f, b, w, sent), n in zip(
-                self._layers(replicas * chunks)[0], self.profile.norms, strict=True
-            )
+            Cost(f + n * exchange, b + (1 + share) * n * exchange, w, sent)
+            for (f, b, w, sent), n in zip(costs, self.profile.norms, strict=True)
         ]
 
     def _link(self, first: int, second: int) -> Link:
@@ -110,7 +107,7 @@ class Predictor:
         order, stages = order_for(layout, choice.chunks), stage_costs(costs, balance)
         widest = self._link(0, self.question.ranks - 1)
         batch = self._passes(choice, layout, order, stages)
-        batch += self.profile.loading_s / layout.replicas
+        batch += _LOOP_S + self.profile.loading_s / layout.replicas
         batch += _SMALL_EXCHANGES * widest.latency * (self.question.ranks > 1)
         closing = [0.0] * layout.ranks
         for places, (_, size, tensors) in self._held(layout, layer_ranges(balance)).items():
@@ -124,7 +121,7 @@ class Predictor:
 
     def memory(self, choice: Choice) -> tuple[int, ...]:
         layout, optimizer = self.layout(choice), self.profile.optimizer
-        layers: list[Layer] = self._layers(layout.replicas * choice.chunks)[1]
+        layers = self._layers(layout.replicas * choice.chunks)
         ranges = layer_ranges(choice.balance or (len(layers),))
         held, in_pipeline = self._held(layout, ranges), choice.balance is not None
         is_ddp = not in_pipeline and choice.strategy != "single"

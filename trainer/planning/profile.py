@@ -59,7 +59,8 @@ class Profile:
     norms: list[int]  # BatchNorm layers within each layer
     sample_bytes: float
     optimizer: Optimizer
-    times: dict[int, list[Cost]] = field(default_factory=dict)  # by the samples in a chunk
+    # By the samples in a chunk. The times list the layers twice: without recomputation, and with.
+    times: dict[int, list[Cost]] = field(default_factory=dict)
     sizes: dict[int, list[Footprint]] = field(default_factory=dict)
     targets: float = 0.0  # in a sample
     loading_s: float = 0.0  # for a whole batch
@@ -68,8 +69,11 @@ class Profile:
         """Seconds for the smallest chunk. Of several devices, the slowest sets it."""
         return sum(cost.seconds for cost in self.times[min(self.times)])
 
-    def costs(self, samples: float) -> list[Cost]:
-        return list(map(Cost._make, _between(self.times, samples, by_slope=False).tolist()))
+    def costs(self, samples: float, recomputed: float) -> list[Cost]:
+        """`recomputed` is the share of the chunks that are."""
+        kept, again = np.split(_between(self.times, samples, by_slope=False), 2)
+        again = np.maximum(again, kept)
+        return list(map(Cost._make, (kept + recomputed * (again - kept)).tolist()))
 
     def footprints(self, samples: int) -> list[Footprint]:
         return list(map(Footprint._make, _between(self.sizes, samples, by_slope=True).tolist()))
@@ -134,8 +138,12 @@ def measure_model(
     build_optimizer: Callable[[list[nn.Parameter]], Any],
     limit: int,
     seconds: float,
+    modes: Sequence[bool],
 ) -> Profile:
-    """Tries the `wanted` sizes of chunk, as far as `limit` bytes and about `seconds` allow."""
+    """Tries the `wanted` sizes of chunk, as far as `limit` bytes and about `seconds` allow.
+
+    `modes` are those that the choices need: without recomputation, with it, or both.
+    """
     ladder = _ladder(wanted)
     bench = bench_for(ladder[0])
     dtype = {"64-true": torch.float64, "bf16-true": torch.bfloat16}.get(bench.precision.precision)
@@ -157,7 +165,7 @@ def measure_model(
         if sizes and (need > limit or (sizes[1:] and took * size / sizes[-1] > seconds / 4)):
             break
         start = time.perf_counter()
-        rounds[0] += bench_for(size).time_round()
+        rounds[0] += bench_for(size).time_round(modes)
         took = time.perf_counter() - start
         sizes.append(size)
     if sizes[1:]:
@@ -165,7 +173,8 @@ def measure_model(
     # The sizes take turns, so that a machine that drifts favours none of them.
     most = _MOST_ROUNDS if sizes[1:] else max(1, round(2 * seconds))
     while len(rounds) < most and time.perf_counter() < deadline:
-        rounds.append([cost for size in sizes for cost in bench_for(size).time_round()])
-    costs, count = typical(rounds), len(bench.layers)
-    profile.times = {size: costs[i * count : (i + 1) * count] for i, size in enumerate(sizes)}
+        rounds.append([cost for size in sizes for cost in bench_for(size).time_round(modes)])
+    costs, count = typical(rounds), len(bench.layers) * len(modes)
+    for i, size in enumerate(sizes):
+        profile.times[size] = costs[i * count : (i + 1) * count] * (2 // len(modes))
     return profile

@@ -20,7 +20,7 @@ STAGES_PER_RANK = {
 }
 _CHUNKS_PER_RANK = 64  # at most: by then the pipeline idles for less than 2% of a step
 _EFFORT = 2_500_000  # pieces of simulated work for all the balances together: some seconds
-_ALIKE = 1.01  # times that differ by less are told apart by memory
+_ALIKE = 1.02  # times that differ by less are told apart by memory
 
 
 def _chunk_counts(samples: int, ranks: int) -> list[int]:

@@ -20,7 +20,7 @@ MODELS = {
     "efficientnet": ["model=efficientnet", "data.image_size=64"],
     "unet": ["model=unet", "data.image_size=64"],
 }
-COMMON = ["data.batch_size=8", "trainer.devices=2", "trainer.limit_val_batches=0"]
+COMMON = ["data.batch_size=8", "trainer.devices=2", "trainer.limit_val_batches=0", "plan.seconds=6"]
 LIMIT = 0.8  # of the memory that the first choice needs without a limit
 
 REPEATS: list[float] = []  # how far two runs of one choice were apart
@@ -92,8 +92,8 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="for every model, such as data.batch_size=32")
     parser.add_argument("--models", nargs="*", default=list(MODELS), choices=list(MODELS))
     parser.add_argument("--sample", type=int, help="run only so many choices of each model")
-    parser.add_argument("--every", type=int, default=15, help="choices between two plans")
-    parser.add_argument("--steps", type=int, default=6, help="in a run; the first two warm up")
+    parser.add_argument("--every", type=int, default=10, help="choices between two plans")
+    parser.add_argument("--steps", type=int, default=9, help="in a run; the first two warm up")
     parser.add_argument("--rounds", type=int, default=3, help="of the finals; 0 skips them")
     arguments = parser.parse_args()
     accuracy, choices, every = [], [], []

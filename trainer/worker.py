@@ -110,7 +110,7 @@ def train_rank(plan: Plan, index: int, post: Post, send: Send) -> int | None:
         torch.cuda.set_device(placement.devices[index])
     else:
         machine.keep_freed_memory()
-        if plan.layout is not None:
+        if plan.layout is not None or plan.only_plans:
             machine.yield_on_waking()
     if config.strategy.name != "single":
         _join(plan, index, post)

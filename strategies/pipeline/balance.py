@@ -23,6 +23,7 @@ class Cost(NamedTuple):
     backward: float  # all but `weights`, any recomputation included
     weights: float = 0.0  # the part of the backward pass that a zero-bubble schedule can put off
     sent: float = 0.0  # bytes that are passed on, skip connections included
+    tensors: float = 0.0  # that those are in
 
     @property
     def seconds(self) -> float:
@@ -34,15 +35,20 @@ def layer_ranges(balance: Sequence[int]) -> list[range]:
 
 
 def stage_costs(costs: Sequence[Cost], balance: Sequence[int]) -> list[Cost]:
-    parts = (costs[layers.start : layers.stop] for layers in layer_ranges(balance))
-    return [Cost(*map(sum, zip(*part, strict=True)))._replace(sent=part[-1].sent) for part in parts]
+    parts = [costs[layers.start : layers.stop] for layers in layer_ranges(balance)]
+    sums = (list(map(sum, zip(*part, strict=True))) for part in parts)
+    return [Cost._make([*own[:3], *part[-1][3:]]) for own, part in zip(sums, parts, strict=True)]
 
 
 def simulate(order: Order, stages: Sequence[Cost], links: Link | Sequence[Link] = _FREE) -> float:
     """The length of a step. `links` leads from each stage to the next, unless they share a rank."""
-    lengths = [{"F": f, "I": b, "W": w, "B": b + w} for f, b, w, _ in stages]
+    lengths = [{"F": f, "I": b, "W": w, "B": b + w} for f, b, w, *_ in stages]
     homes = {work.stage: rank for rank, works in enumerate(order) for work in works}
     links = [links] * len(stages) if isinstance(links, Link) else links
+    for cut in (cut for cut in range(len(stages) - 1) if homes[cut] != homes[cut + 1]):
+        for end, kind in itertools.product((cut, cut + 1), "FIB"):
+            messages = stages[cut].tensors + (kind != "F")  # one says which gradients exist
+            lengths[end][kind] += links[cut].handling(stages[cut].sent, messages)
     done: dict[tuple[int, bool, int], float] = {}  # by stage, whether forward, and chunk
     wires: dict[tuple[int, int], float] = {}  # until when each is taken, by its two ends
     clocks, places = [0.0] * len(order), [0] * len(order)
@@ -56,14 +62,14 @@ def simulate(order: Order, stages: Sequence[Cost], links: Link | Sequence[Link] 
                 ready = done.get((stage - way, kind == "F", chunk)) if waits else 0.0
                 if ready is None:
                     break
-                end = clocks[rank] = max(clocks[rank], ready) + lengths[stage][kind]
+                time = clocks[rank] = max(clocks[rank], ready) + lengths[stage][kind]
                 if kind != "W":
                     if (peer := homes.get(stage + way, rank)) != rank:
                         cut = min(stage, stage + way)
-                        start = max(end, wires.get((rank, peer), 0.0))
+                        start = max(time, wires.get((rank, peer), 0.0))
                         wires[rank, peer] = start + stages[cut].sent * links[cut].send
-                        end = wires[rank, peer] + links[cut].latency
-                    done[stage, kind == "F", chunk] = end
+                        time = wires[rank, peer] + links[cut].latency
+                    done[stage, kind == "F", chunk] = time
                 places[rank] += 1
         if sum(places) == before:
             raise RuntimeError("The ranks of this order wait for each other.")

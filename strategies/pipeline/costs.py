@@ -77,7 +77,7 @@ def time_passes(
     forward, _, backward, weights = np.diff(marks).tolist()
     output = None if objective else as_leaves(output)
     sent = sum(tensor.nbytes for tensor in tensors_in(output))
-    return Cost(forward, backward, weights, sent), output
+    return Cost(forward, backward, weights, sent, len(tensors_in(output))), output
 
 
 @dataclass
@@ -157,7 +157,7 @@ def typical(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:
     totals = seconds.sum((1, 2), keepdims=True)
     shares = np.median(seconds / totals, 0)
     parts = (shares / shares.sum() * np.median(totals)).tolist()
-    return [Cost._make([*times, cost.sent]) for times, cost in zip(parts, rounds[0], strict=True)]
+    return [Cost._make([*times, *cost[3:]]) for times, cost in zip(parts, rounds[0], strict=True)]
 
 
 def measure(bench: Bench, recomputes: bool) -> list[Cost]:

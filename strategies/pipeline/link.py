@@ -12,15 +12,19 @@ import torch.distributed as dist
 _SMALL, _LARGE = 1, 1 << 19  # float32 values, on a CPU
 _GPU_FACTOR = 32
 _TRIES = 5
+_PAUSE_S, _INTERRUPTION_S = 0.004, 20e-6
 
 
 class Link(NamedTuple):
     latency: float = 0.0  # seconds
     send: float = 0.0  # seconds for each byte
     sum: float = 0.0  # the same, in a ring's all-reduce
+    # Seconds that each end cannot compute for. On a CPU, its cores also move the bytes.
+    per_message: float = 0.0
+    per_byte: float = 0.0
 
-    def transfer(self, size: float) -> float:
-        return self.latency + size * self.send
+    def handling(self, size: float, messages: float) -> float:
+        return messages * self.per_message + size * self.per_byte
 
     def all_reduce(self, size: float, ranks: int) -> float:
         return 2 * (ranks - 1) * (self.latency + size * self.sum / ranks)
@@ -38,6 +42,23 @@ def _seconds(work: Callable[[], Any], device: torch.device) -> float:
         work()
         marks.append(clock(device))
     return statistics.median(end - start for start, end in itertools.pairwise(marks))
+
+
+def _handling(tensor: torch.Tensor, peer: int, pair: Any, pause: float) -> float:
+    """The time that a message takes from a rank, while the ranks at both ends are at work."""
+    spare, lost = torch.empty_like(tensor), []
+    for _ in range(2 * _TRIES):
+        start = time.perf_counter()
+        works = [dist.irecv(spare, peer, pair), dist.isend(tensor, peer, pair)]
+        marks = [time.perf_counter()]
+        while marks[-1] < marks[0] + pause:
+            marks.append(time.perf_counter())
+        gaps = (end - begin for begin, end in itertools.pairwise(marks))
+        lost.append(marks[0] - start + sum(gap for gap in gaps if gap > _INTERRUPTION_S))
+        for work in works:
+            assert work is not None
+            work.wait()
+    return statistics.fmean(sorted(lost)[:-1]) / 2
 
 
 def measure_link(first: int, second: int, device: torch.device, host: Any) -> Link:
@@ -58,5 +79,9 @@ def measure_link(first: int, second: int, device: torch.device, host: Any) -> Li
         sending = _seconds(lambda: there_and_back(large), device) / 2
         spans = (max(0.0, sending - latency), max(0.0, summing - 2 * latency))
         result = [Link(latency, *(span / large.nbytes for span in spans))]
+        if device.type == "cpu":
+            least, most = (_handling(tensor, peer, pair, _PAUSE_S) for tensor in (small, large))
+            each = max(0.0, most - least) / large.nbytes
+            result = [result[0]._replace(per_message=least, per_byte=each)]
     dist.broadcast_object_list(result, first, host)
     return result[0]

@@ -96,7 +96,7 @@ class Planner(Callback):
             how = "as given" if rate else "measured" if link else "assumed; set plan.link"
             if rate or link is None:
                 each = 1 / units.bytes_per_s(rate or _ASSUMED[placement.accelerator])
-                link = Link(link.latency if link else _ASSUMED_LATENCY, each, each)
+                link = (link or Link(_ASSUMED_LATENCY))._replace(send=each, sum=each)
             links.append(link if latency is None else link._replace(latency=latency))
             if spans if is_outer else question.per_machine > 1:
                 where = (

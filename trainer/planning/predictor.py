@@ -11,7 +11,7 @@ from typing import Any
 from shoal.strategies.pipeline.balance import Cost, layer_ranges, simulate, stage_costs
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.link import Link
-from shoal.strategies.pipeline.orders import Order, order_for
+from shoal.strategies.pipeline.orders import order_for
 from shoal.trainer.planning.choices import Choice, Prediction, Question
 from shoal.trainer.planning.memory import Layer, peak_of_passes
 from shoal.trainer.planning.profile import Profile, Weights
@@ -60,8 +60,8 @@ class Predictor:
             return costs
         exchange = self._link(0, self.question.ranks - 1).latency
         return [
-            Cost(f + n * exchange, b + (1 + share) * n * exchange, w, sent)
-            for (f, b, w, sent), n in zip(costs, self.profile.norms, strict=True)
+            Cost(f + n * exchange, b + (1 + share) * n * exchange, *rest)
+            for (f, b, *rest), n in zip(costs, self.profile.norms, strict=True)
         ]
 
     def _link(self, first: int, second: int) -> Link:
@@ -89,24 +89,13 @@ class Predictor:
             return max(self.inside.all_reduce(size, per_machine), link.all_reduce(size, machines))
         return link.all_reduce(size, len(places) * replicas) if size else 0.0
 
-    def _passes(self, choice: Choice, layout: Layout, order: Order, stages: list[Cost]) -> float:
-        ranks = [layout.rank_of(stage) for stage in range(layout.stages)]
-        links = [self._link(*pair) for pair in itertools.pairwise(ranks)]
-        for cut, link in enumerate(links):
-            if self.on_cpu and link is self.inside and ranks[cut] != ranks[cut + 1]:
-                busy = link.transfer(stages[cut].sent)  # each end pays for each message
-                for i in (cut, cut + 1):
-                    forward, backward, *rest = stages[i]
-                    stages[i] = Cost(forward + busy, backward + busy, *rest)
-                links[cut] = Link()
-        return simulate(order, stages, links)
-
     def step_s(self, choice: Choice) -> float:
         layout, costs, optimizer = self.layout(choice), self.costs(choice), self.profile.optimizer
         balance = choice.balance or (len(costs),)
         order, stages = order_for(layout, choice.chunks), stage_costs(costs, balance)
         widest = self._link(0, self.question.ranks - 1)
-        batch = self._passes(choice, layout, order, stages)
+        homes = map(layout.rank_of, range(layout.stages))
+        batch = simulate(order, stages, [self._link(*pair) for pair in itertools.pairwise(homes)])
         batch += _LOOP_S + self.profile.loading_s / layout.replicas
         batch += _SMALL_EXCHANGES * widest.latency * (self.question.ranks > 1)
         closing = [0.0] * layout.ranks

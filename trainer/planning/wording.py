@@ -60,7 +60,7 @@ def _table(answer: Answer, count: int) -> Table:
             str(choice.chunks),
             choice.checkpoint,
             units.speed((answer.tokens or answer.samples) / each.step_s),
-            units.duration(each.step_s),
+            units.duration(each.step_s) if each.step_s < 100 else f"{each.step_s:,.0f} s",
             " ".join(memory),
         )
         table.add_row(*map(Text, cells))

@@ -19,6 +19,7 @@ chunks: null # 1 on one device; in a pipeline, 4 for each of its ranks; or auto
 checkpoint: never
 schedule: auto
 memory_limit: null # of each rank's tensors, such as 2GiB, for the planner to keep to
+matmul_precision: highest # high lets a GPU multiply float32 in TF32
 timeline: false
 timeline_steps: 3
 objective: null # the key of summary.json that a job returns to a sweeper; by default the loss

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.runs import SCRIPTS, describe_machine, print_table
+from bench.runs import describe_machine, print_table, ratio
 from testbed import Testbed, TestbedError
 
 JOB = (
@@ -31,7 +31,13 @@ def main() -> None:
     rate = None if arguments.rate == "none" else arguments.rate
     with tempfile.TemporaryDirectory() as folder, Testbed(arguments.machines, rate) as bed:
         command = [
-            *(sys.executable, SCRIPTS.parent / "train.py", "-m", *JOB.split(), *overrides),
+            *(
+                sys.executable,
+                Path(__file__).resolve().parents[1] / "train.py",
+                "-m",
+                *JOB.split(),
+                *overrides,
+            ),
             f"trainer.num_nodes={bed.hosts}",
             f"trainer.devices={arguments.ranks_per_machine}",
             f"seed=range({arguments.rounds})",
@@ -48,7 +54,7 @@ def main() -> None:
     steps = {name: [r["step_s"] for r in runs if r["strategy"] == name] for name in STRATEGIES}
     rows = []
     for name, times in steps.items():
-        speed = statistics.median(base / own for base, own in zip(steps["ddp"], times, strict=True))
+        speed = ratio(steps["ddp"], times)
         rows.append([name, f"{1000 * statistics.median(times):,.0f}", f"{speed:.2f}"])
     print(describe_machine(runs[0]))
     print(

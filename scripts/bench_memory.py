@@ -4,7 +4,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench.runs import describe_machine, print_table, run_shoal
+from bench.runs import describe_machine, mib, print_table, run_shoal
+
+from shoal.strategies.errors import plural
 
 JOB = ["strategy=pipe", "chunks=8", "trainer.max_steps=2"]
 MODELS = {
@@ -12,10 +14,6 @@ MODELS = {
     # Short sequences, so that two cores can run it. The weights then dominate.
     "pipe_293m, length 16": ["experiment=pipe_293m", "data.seq_len=16"],
 }
-
-
-def mib(counts: list[int]) -> str:
-    return ", ".join(f"{count / 2**20:,.0f}" for count in counts)
 
 
 def activations(overrides: list[str]) -> list[int]:
@@ -29,27 +27,31 @@ def by_mode(schedule: str, overrides: list[str]) -> None:
     job = [*MODELS["bench_lm"], *JOB, "trainer.devices=2", f"schedule={schedule}", *overrides]
     modes = ("never", "except_last", "always")
     peaks = {mode: activations([*job, f"checkpoint={mode}"]) for mode in modes}
-    print(f"Peak live activations: {' '.join(job)}\n")
     rows = [
         (mode, mib(peak), f"{max(peak) / max(peaks['never']):.2f}") for mode, peak in peaks.items()
     ]
-    print_table(["checkpoint", "MiB by rank", "largest, over never's"], rows)
+    print_table(
+        [f"`checkpoint`, under `{schedule}`", "activations, MiB by rank", "largest, over never's"],
+        rows,
+    )
 
 
 def by_stages(counts: list[int], overrides: list[str]) -> None:
     rows = []
     for name, model in MODELS.items():
-        summaries = [run_shoal([*model, *JOB, f"trainer.devices={n}", *overrides]) for n in counts]
+        summaries = [
+            run_shoal([*model, *JOB, "schedule=1f1b", f"trainer.devices={n}", *overrides])
+            for n in counts
+        ]
         rows.append([name, *(mib(summary["peak_memory_bytes"]) for summary in summaries)])
-    print(f"Peak memory in MiB by rank, start-up included: {' '.join([*JOB, *overrides])}")
-    print(f"{describe_machine(summaries[-1])}\n")
-    print_table(["model", *(f"stages={n}" for n in counts)], rows)
+    print_table(["peak MiB by rank", *(plural(n, "stage") for n in counts)], rows)
+    print(f"{describe_machine(summaries[-1])}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for every run, such as model.dim=512")
-    parser.add_argument("--schedules", nargs="*", default=["gpipe", "auto"])
+    parser.add_argument("--schedules", nargs="*", default=["gpipe", "1f1b"])
     parser.add_argument("--stages", nargs="*", type=int, default=[1, 2, 4])
     arguments = parser.parse_args()
     for schedule in arguments.schedules:

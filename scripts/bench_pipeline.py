@@ -1,97 +1,97 @@
 """Shoal's pipeline beside bare torch.distributed.pipelining and torchgpipe, on one job.
 
-Each round runs every contender once, in fresh processes, and every other round in reverse.
-A ratio is the median over the rounds of Shoal's tokens/s over the contender's in that round.
+Heats pick torch's best schedules and torchgpipe's best count of chunks. Those then take turns with
+Shoal, each run in fresh processes. So do Shoal and torch's 1F1B on equal terms: the same schedule,
+balance, loss and malloc settings.
 """
 
 import argparse
-import os
 import statistics
-import sys
-import tempfile
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
-import hydra
-from bench.peers import STAGES_PER_RANK, Job
-from bench.runs import describe_machine, print_table, run_shoal
-from omegaconf import OmegaConf
+from bench.peers import STAGES_PER_RANK, Job, equal_balance
+from bench.runs import (
+    describe_machine,
+    mib,
+    print_table,
+    ratio,
+    run_counting,
+    run_shoal,
+    take_turns,
+)
 
-from shoal.trainer import schema
-from shoal.trainer.launch import launch
+from shoal.strategies.pipeline.layout import as_override
 
-
-def plan_job(overrides: list[str], tune_allocator: bool) -> Job:
-    with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
-        config = hydra.compose("config", [*overrides, "run_dir=unused"])
-    parsed = schema.parse(OmegaConf.to_container(config, resolve=True))
-    [plan] = launch("shoal.trainer.preflight:preflight", [(parsed, set(), None, None)], print)
-    return Job(plan, tune_allocator)
-
-
-def run_bare(job: Job, name: str) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = [(job, name, rank, f"{folder}/store") for rank in range(job.plan.placement.ranks)]
-        return launch("bench.peers:bare", jobs, print, job.spawns)[0]
-
-
-def run_torchgpipe(job: Job) -> float:
-    return launch("bench.peers:torchgpipe", [(job,)], print, job.spawns)[0]
+_FINALISTS = 2
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for all contenders, such as model.dim=512")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=7, help="in a run; the first two warm up")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=5, help="in a run; the first two warm up")
     parser.add_argument("--schedules", nargs="*", default=list(STAGES_PER_RANK), help="torch's")
     parser.add_argument(
-        "--tune-allocator", action="store_true", help="give the others Shoal's malloc settings"
+        "--tune-allocator", action="store_true", help="give all the others Shoal's malloc settings"
     )
     arguments = parser.parse_args()
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-
     overrides = ["experiment=bench_lm", "strategy=pipe", "chunks=8", "trainer.devices=2"]
     overrides += [f"trainer.max_steps={arguments.steps}", *arguments.overrides]
-    job = plan_job(overrides, arguments.tune_allocator)
-    summaries = []
+    job = replace(Job.of(overrides), tune_allocator=arguments.tune_allocator)
+    config, summaries = job.plan.config, []
+    tokens = config.data.node["seq_len"]
 
-    def run_own() -> float:
-        summaries.append(run_shoal(overrides))
-        return summaries[-1]["tokens_per_s"]
+    def own(*more: str) -> float:
+        summaries.append(run_shoal([*overrides, *more]))
+        return summaries[-1]["samples_per_s"]
 
-    others: list[tuple[str, Callable[[], float]]] = [
-        *((f"torch {name}", partial(run_bare, job, name)) for name in arguments.schedules),
-        ("torchgpipe", partial(run_torchgpipe, job)),
-    ]
-    middle = len(others) // 2
-    order = [*others[:middle], ("Shoal", run_own), *others[middle:]]
-    rates: dict[str, list[float]] = {name: [] for name in ["Shoal", *dict(others)]}
-    for number in range(arguments.rounds):
-        for name, run in order[:: -1 if number % 2 else 1]:
-            rates[name].append(run())
-            print(f"round {number + 1}: {name} {rates[name][-1]:,.0f} tokens/s", file=sys.stderr)
+    bare = {f"torch {name}": partial(job.speed, "bare", name) for name in arguments.schedules}
+    counts = sorted({config.chunks, max(1, config.chunks // 4)})
+    gpipe = {f"torchgpipe, {n} chunks": partial(job.speed, "torchgpipe", n) for n in counts}
+    heats = take_turns(bare | gpipe, 1)
+    field = {name: bare[name] for name in sorted(bare, key=heats.__getitem__)[-_FINALISTS:]}
+    best = max(gpipe, key=heats.__getitem__)
+    equal = equal_balance(2 * config.model["layers"] + 2, job.plan.placement.ranks)
+    alike = ("schedule=1f1b", f"strategy.balance={as_override(equal)}", "task=classification")
+    (first, run), *rest = field.items()
+    field = {first: run, "Shoal": own, **dict(rest), best: gpipe[best]}
+    field["Shoal, on equal terms"] = partial(own, *alike)
+    field["torch 1F1B, on equal terms"] = partial(
+        replace(job, tune_allocator=True).speed, "bare", "1F1B"
+    )
+    rates = take_turns(field, arguments.rounds)
 
-    ratios = {
-        name: statistics.median(own / it for own, it in zip(rates["Shoal"], values, strict=True))
-        for name, values in rates.items()
-    }
-    last = summaries[-1]
-    print(f"\n{' '.join(overrides)}\n{describe_machine(last)}")
-    print(f"Shoal chose schedule={last['schedule']} and the balance {last['balance']}.\n")
-    rows = [
-        (
+    def row(name: str) -> list[str]:
+        speeds = [tokens * rate for rate in rates[name]]
+        versus = rates["Shoal, on equal terms" if name.endswith("terms") else "Shoal"]
+        cells = [f"{statistics.median(speeds):,.0f}", f"{min(speeds):,.0f} to {max(speeds):,.0f}"]
+        return [
             name,
-            f"{statistics.median(v):,.0f}",
-            f"{min(v):,.0f} to {max(v):,.0f}",
-            f"{ratios[name]:.2f}",
-        )
-        for name, v in rates.items()
+            *cells,
+            "" if name.startswith("Shoal") else f"{ratio(versus, rates[name]):.2f}",
+        ]
+
+    chosen = [summary for summary in summaries if summary["predicted"]] or summaries
+    picks = sorted({f"`{s['schedule']}` {as_override(s['balance'])}" for s in chosen})
+    print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
+    order = sorted(rates, key=lambda name: (name.endswith("terms"), not name.startswith("Shoal")))
+    print_table(["trainer", "tokens/s", "range", "Shoal's speed over it"], map(row, order))
+    others = ", ".join(f"{name} {tokens * rate:,.0f}" for name, [rate] in heats.items())
+    print(f"Shoal chose {', '.join(picks)}. The heats, one run each: {others}.\n")
+
+    short = [*overrides, "trainer.max_steps=3"]
+    counted = replace(job, plan=replace(job.plan, total_steps=3), counts=True).run("bare", "1F1B")
+    plain = replace(job, plan=replace(job.plan, total_steps=3)).run("bare", "1F1B")
+    rows = [
+        [
+            "Shoal",
+            mib(run_counting(short)["peak_tensor_bytes"]),
+            mib(chosen[-1]["peak_memory_bytes"]),
+        ],
+        ["torch 1F1B", *(mib(result.peak_bytes for result in it) for it in (counted, plain))],
     ]
-    print_table(["trainer", "tokens/s", "range", "Shoal's ratio"], rows)
-    best = min(dict(others), key=ratios.__getitem__)
-    print(f"Shoal is {ratios[best]:.2f} times as fast as the best of the others, {best}.")
+    print_table(["peak MiB by rank", "live tensors", "as `summary.json` counts it"], rows)
 
 
 if __name__ == "__main__":

@@ -11,15 +11,11 @@ import sys
 import tempfile
 
 import torch
-from bench.runs import print_table
+from bench.runs import print_table, ratio
 from bench.syncbn import MODELS, Setting
 
 from shoal.trainer.launch import launch
 from shoal.trainer.machine import cpu_name, usable_cores
-
-
-def ratio(times: list[float], others: list[float]) -> float:
-    return statistics.median(one / other for one, other in zip(times, others, strict=True))
 
 
 def report(model: str, arguments: argparse.Namespace, gpus: int) -> None:

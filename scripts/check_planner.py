@@ -1,125 +1,134 @@
-"""Runs every choice that `shoal plan` lists on two ranks, and compares it with the prediction.
+"""Checks `shoal plan` on two ranks against real runs.
 
-A shared machine drifts, so the choices run in a shuffled order, and the model is planned again
-after every few. The sweep's fastest then take turns with the planner's first choice, since one
-timing of each would favour whichever was lucky.
+First every choice that it lists is run once. One timing on a shared machine says little, so some
+then take turns for several rounds: the sweep's fastest, the planner's first choices, and others
+drawn at random. The model is planned anew in each round, and medians are compared.
 """
 
 import argparse
 import itertools
+import math
 import random
 import statistics
 import sys
+from collections import defaultdict
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from bench.runs import describe_machine, mib, plan, print_table, ratio, run_counting, take_turns
+from bench.runs import describe_machine, mib, plan, print_table, ratio, run_counting
 
 MODELS = {
-    "transformer": ["data=synthetic_tokens", "data.vocab_size=4000", "model.dim=256"],
-    "efficientnet": ["model=efficientnet", "data.image_size=64"],
-    "unet": ["model=unet", "data.image_size=64"],
+    "transformer": "data=synthetic_tokens data.vocab_size=4000 data.seq_len=192 model.dim=256",
+    "efficientnet": "model=efficientnet data.image_size=96",
+    "unet": "model=unet data.image_size=96",
 }
-COMMON = ["data.batch_size=8", "trainer.devices=2", "trainer.limit_val_batches=0", "plan.seconds=6"]
+COMMON = "data.batch_size=4 trainer.devices=2 trainer.limit_val_batches=0 plan.seconds=6"
 LIMIT = 0.8  # of the memory that the first choice needs without a limit
+DRAWN, FASTEST = 6, 2
 
-REPEATS: list[float] = []  # how far two runs of one choice were apart
-
-Entry = dict[str, Any]
-
-
-def kind(entry: Entry) -> tuple[Any, ...]:
-    keys = ("strategy", "chunks", "checkpoint", "schedule")
-    return (*(entry[key] for key in keys), len(entry["balance"] or ()))
+Entry = dict[str, Any]  # a prediction, or a run's summary
+Pair = tuple[Entry, Entry]
 
 
-def name(entry: Entry) -> str:
-    return " ".join(word.partition("=")[2] for word in entry["overrides"] if "stages" not in word)
+def kind(entry: Entry) -> str:
+    """All but the cuts, which may move from one plan to the next."""
+    words = (entry[key] for key in ("strategy", "schedule", "chunks", "checkpoint"))
+    return " ".join(map(str, filter(None, words))) + " /2" * (len(entry["balance"] or ()) > 2)
 
 
-def sweep(job: list[str], first: Entry, arguments: argparse.Namespace) -> list[tuple[Entry, Entry]]:
-    """Each prediction, with the summary of its run."""
-    kinds = sorted(map(kind, first["predictions"]), key=str)
-    random.Random(0).shuffle(kinds)
-    pairs, latest = [], first
-    for number, wanted in enumerate(kinds[: arguments.sample]):
-        if number and number % arguments.every == 0:
-            latest = plan(job)
-        entry = next(entry for entry in latest["predictions"] if kind(entry) == wanted)
-        pairs.append((entry, run := run_counting([*job, *entry["overrides"]])))
-        print(
-            f"{name(entry):50} {entry['step_s']:.3f} s, measured {run['step_s']:.3f};",
-            f"{mib(entry['peak_tensor_bytes'])} MiB, measured {mib(run['peak_tensor_bytes'])}",
-            file=sys.stderr,
-            flush=True,
-        )
-    return pairs
+def peak(entry: Entry) -> int:
+    return max(entry["peak_tensor_bytes"])
 
 
-def errors(pairs: list[tuple[Entry, Entry]]) -> list[str]:
-    """The median and the ninth decile, of the step's time and of the largest rank's memory."""
-    cells = [str(len(pairs))]
-    for figure in (lambda it: it["step_s"], lambda it: max(it["peak_tensor_bytes"])):
-        shares = [abs(figure(guess) / figure(run) - 1) for guess, run in pairs]
-        cells.append(
-            f"{statistics.median(shares):.1%} ({statistics.quantiles(shares, n=10)[8]:.0%})"
-        )
-    return cells
+def run(job: list[str], entry: Entry, steps: int) -> Pair:
+    summary = run_counting([*job, *entry["overrides"], f"trainer.max_steps={steps}"])
+    print(
+        f"{kind(entry):36} {entry['step_s']:.3f} s, measured {summary['step_s']:.3f};",
+        f"{mib([peak(entry)])} MiB, measured {mib([peak(summary)])}",
+        file=sys.stderr,
+        flush=True,
+    )
+    return entry, summary
 
 
-def final(
-    job: list[str], chosen: Entry, pairs: list[tuple[Entry, Entry]], limit: float, rounds: int
-) -> list[str]:
-    fitting = [pair for pair in pairs if max(pair[1]["peak_tensor_bytes"]) <= limit]
-    fastest = [entry for entry, _ in sorted(fitting, key=lambda pair: pair[1]["step_s"])[:3]]
-    field = {name(e): partial(run_counting, [*job, *e["overrides"]]) for e in [chosen, *fastest]}
-    runs = take_turns(field, rounds)
-    times = {key: [run["step_s"] for run in own] for key, own in runs.items()}
-    ratios = {key: ratio(times[name(chosen)], own) for key, own in times.items()}
-    REPEATS.extend(abs(a / b - 1) for own in times.values() for a, b in itertools.pairwise(own))
-    best = max(ratios, key=ratios.__getitem__)
-    peak = max(runs[name(chosen)][0]["peak_tensor_bytes"])
-    return [
-        name(chosen),
-        mib([peak]),
-        "the same" if best == name(chosen) else best,
-        f"{ratios[best]:.2f}",
-    ]
+@dataclass
+class Findings:
+    swept: list[Pair] = field(default_factory=list)
+    repeated: list[list[Pair]] = field(default_factory=list)
+    choices: list[list[str]] = field(default_factory=list)
+
+    def errors(self) -> list[str]:
+        def median_s(pairs: list[Pair], side: int) -> float:
+            return statistics.median(pair[side]["step_s"] for pair in pairs)
+
+        def spread(ratios: list[float]) -> str:
+            errors = [abs(value - 1) for value in ratios]
+            worst = statistics.quantiles(errors, n=10, method="inclusive")[8]
+            return f"{statistics.median(errors):.1%} ({worst:.0%}) of {len(errors)}"
+
+        turns = (turn for pairs in self.repeated for turn in itertools.pairwise(pairs))
+        return [
+            spread([median_s(pairs, 0) / median_s(pairs, 1) for pairs in self.repeated]),
+            spread([peak(guess) / peak(real) for guess, real in self.swept]),
+            spread([one[1]["step_s"] / other[1]["step_s"] for one, other in turns]),
+        ]
+
+
+def check(model: str, job: list[str], arguments: argparse.Namespace) -> Findings:
+    entries = plan(job)["predictions"]
+    limit = int(LIMIT * peak(entries[0]))
+    firsts = {math.inf: entries[0], limit: plan([*job, f"memory_limit={limit}"])["predictions"][0]}
+    entries = sorted(entries, key=kind)
+    random.Random(0).shuffle(entries)
+    found = Findings([run(job, entry, 5) for entry in entries[: arguments.sample]])
+    by_speed = sorted(found.swept, key=lambda pair: pair[1]["step_s"])
+    rivals = {
+        most: [kind(entry) for entry, real in by_speed if peak(real) <= most][:FASTEST]
+        for most in firsts
+    }
+    kinds = dict.fromkeys([*itertools.chain(*rivals.values()), *map(kind, entries[:DRAWN])])
+    turns: dict[str, list[Pair]] = defaultdict(list)
+    for number in range(arguments.rounds):
+        latest = {kind(entry): entry for entry in plan(job)["predictions"]}
+        own = {kind(entry): entry for entry in firsts.values()}
+        contenders = list((own | {name: own.get(name, latest[name]) for name in kinds}).items())
+        for name, entry in contenders[:: -1 if number % 2 else 1]:
+            turns[name].append((latest[name], run(job, entry, arguments.steps)[1]))
+    found.repeated = list(turns.values())
+    times = {name: [real["step_s"] for _, real in pairs] for name, pairs in turns.items()}
+    for most, first in firsts.items():
+        fitting = [name for name, pairs in turns.items() if max(peak(p[1]) for p in pairs) <= most]
+        over = partial(ratio, times[kind(first)])
+        best = max([kind(first), *fitting], key=lambda name: over(times[name]))
+        row = [model, "none" if most == math.inf else mib([most]), kind(first)]
+        row += [mib([peak(turns[kind(first)][0][1])]), "the same" if best == kind(first) else best]
+        found.choices.append([*row, f"{over(times[best]):.2f}"])
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for every model, such as data.batch_size=32")
     parser.add_argument("--models", nargs="*", default=list(MODELS), choices=list(MODELS))
-    parser.add_argument("--sample", type=int, help="run only so many choices of each model")
-    parser.add_argument("--every", type=int, default=10, help="choices between two plans")
-    parser.add_argument("--steps", type=int, default=9, help="in a run; the first two warm up")
-    parser.add_argument("--rounds", type=int, default=3, help="of the finals; 0 skips them")
+    parser.add_argument("--sample", type=int, help="sweep only so many choices of each model")
+    parser.add_argument("--steps", type=int, default=8, help="in a round; the first two warm up")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    accuracy, choices, every = [], [], []
-    for model in arguments.models:
-        job = [
-            *MODELS[model],
-            *COMMON,
-            f"trainer.max_steps={arguments.steps}",
-            *arguments.overrides,
-        ]
-        first = plan(job)
-        every += (pairs := sweep(job, first, arguments))
-        accuracy.append([model, *errors(pairs)])
-        if arguments.rounds:
-            free = first["predictions"][0]
-            limit = int(LIMIT * max(free["peak_tensor_bytes"]))
-            held = plan([*job, f"memory_limit={limit}"])["predictions"][0]
-            for chosen, most, text in ((free, float("inf"), "none"), (held, limit, mib([limit]))):
-                choices.append([model, text, *final(job, chosen, pairs, most, arguments.rounds)])
-    print(f"{describe_machine(every[0][1])}. Errors are the median (and the ninth decile).\n")
-    header = ["model", "choices run", "error in step time", "error in peak memory"]
-    print_table(header, [*accuracy, ["all", *errors(every)]])
+    jobs = {
+        name: f"{MODELS[name]} {COMMON}".split() + arguments.overrides for name in arguments.models
+    }
+    found = {name: check(name, job, arguments) for name, job in jobs.items()}
+    found["all"] = whole = Findings(
+        [pair for each in found.values() for pair in each.swept],
+        [pairs for each in found.values() for pairs in each.repeated],
+    )
+    print(f"{describe_machine(whole.swept[0][1])}. {arguments.rounds} rounds.\n")
+    header = ["median (ninth decile)", "error in step time", "error in peak memory"]
+    rows = ([name, *each.errors()] for name, each in found.items())
+    print_table([*header, "one run against the next"], rows)
     header = ["model", "limit, MiB", "first choice", "its MiB", "fastest found", "time over that"]
-    print_table(header, choices)
-    if REPEATS:
-        print(f"Two runs of one choice differ by a median of {statistics.median(REPEATS):.1%}.")
+    print_table(header, (row for each in found.values() for row in each.choices))
 
 
 if __name__ == "__main__":

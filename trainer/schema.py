@@ -132,6 +132,7 @@ class Config(_Section):
     schedule: Schedule = "auto"
     memory_limit: str | int | float | None = None
     plan: PlanConfig = PlanConfig()
+    matmul_precision: Literal["highest", "high", "medium"] = "highest"
     timeline: bool = False
     timeline_steps: Count = 3
     objective: str | list[str] | None = None

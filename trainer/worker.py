@@ -105,6 +105,8 @@ def train_rank(plan: Plan, index: int, post: Post, send: Send) -> int | None:
     noise.redirect_output(Path(post.folder, "logs", f"rank{rank}.log"))
     noise.forward_warnings(send, keep_others=True)
     torch.set_num_threads(placement.threads)
+    if config.matmul_precision != "highest":
+        torch.set_float32_matmul_precision(config.matmul_precision)
     on_cuda = placement.accelerator == "cuda"
     if on_cuda:
         torch.cuda.set_device(placement.devices[index])

@@ -1,25 +1,42 @@
-"""The same training step without Shoal, written as each library's documentation shows it."""
+"""The same training step without Shoal, written as each library's documentation shows it.
 
+Each returns its samples per second, and its rank's peak memory. They use Shoal's model classes,
+data and fused optimizer, so that only the trainer differs.
+"""
+
+import contextlib
 import itertools
+import os
 import statistics
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import hydra
+import lightning as L
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from omegaconf import OmegaConf
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining.schedules import get_schedule_class
+from torch.utils.data import DataLoader, DistributedSampler
 
 from shoal.strategies.pipeline.layout import even_balance
+from shoal.trainer import schema
 from shoal.trainer.components import factory
 from shoal.trainer.data.sources import open_data
-from shoal.trainer.machine import keep_freed_memory
+from shoal.trainer.launch import launch
+from shoal.trainer.machine import keep_freed_memory, peak_memory
 from shoal.trainer.meters import WARMUP_STEPS
 from shoal.trainer.plan import Plan
+from shoal.trainer.planning.ledger import Ledger
 
 STAGES_PER_RANK = {
     "GPipe": 1,
@@ -33,27 +50,81 @@ STAGES_PER_RANK = {
 _V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 
 
+class Result(NamedTuple):
+    samples_per_s: float
+    peak_bytes: int  # as Shoal reports it; or of live tensors, if the job counts them
+
+
 @dataclass(frozen=True)
 class Job:
     plan: Plan  # Shoal's own, so that model, data, optimizer and chunks are the same
-    tune_allocator: bool
+    tune_allocator: bool = False
+    counts: bool = False
 
-    @property
-    def spawns(self) -> bool:
-        """Forked workers would inherit some of Shoal's malloc settings."""
-        return self.plan.placement.accelerator == "cuda" or not self.tune_allocator
+    @classmethod
+    def of(cls, overrides: list[str]) -> "Job":
+        with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
+            config = hydra.compose("config", [*overrides, "run_dir=unused"])
+        job = (schema.parse(OmegaConf.to_container(config, resolve=True)), set(), None, None)
+        return cls(launch("shoal.trainer.preflight:preflight", [job], print)[0])
 
     def device(self, rank: int) -> torch.device:
         placement = self.plan.placement
         on_cuda = placement.accelerator == "cuda"
         return torch.device("cuda", placement.devices[rank]) if on_cuda else torch.device("cpu")
 
+    def run(self, peer: str, *settings: Any) -> list[Result]:
+        """By rank. Forked workers would inherit some of Shoal's malloc settings."""
+        spawns = self.plan.placement.accelerator == "cuda" or not self.tune_allocator
+        ranks = 1 if peer == "torchgpipe" else self.plan.placement.ranks
+        with tempfile.TemporaryDirectory() as folder:
+            jobs = [(self, peer, settings, rank, ranks, folder) for rank in range(ranks)]
+            return launch("bench.peers:start", jobs, print, spawns)
+
+    def speed(self, peer: str, *settings: Any) -> float:
+        return self.run(peer, *settings)[0].samples_per_s
+
+
+def start(
+    job: Job, peer: str, settings: tuple[Any, ...], rank: int, ranks: int, folder: str, send: Any
+) -> Result:
+    device, placement = job.device(rank), job.plan.placement
+    torch.set_num_threads(placement.threads * placement.ranks // ranks)
+    os.chdir(folder)
+    os.environ["LOCAL_RANK"] = str(rank)
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if job.tune_allocator:
+        keep_freed_memory()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
+    marks: list[float] = []
+    counts = job.counts and device.type == "cpu"
+
+    def tick() -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        marks.append(time.perf_counter())
+        if counts and len(marks) == 1:
+            ledger.take_peak()
+
+    with Ledger() if counts else contextlib.nullcontext() as ledger:
+        globals()[peer](job, rank, tick, *settings)
+    steps = [end - begin for begin, end in itertools.pairwise(marks[WARMUP_STEPS - 1 :])]
+    speed = job.plan.config.data.batch_size / statistics.median(steps)
+    return Result(speed, ledger.peak if counts else peak_memory(device))
+
+
+Tick = Callable[[], None]  # called after each step
+
 
 def _loss(output: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(output.flatten(0, 1), target.flatten())
+    return F.cross_entropy(output.flatten(0, -2), target.flatten())
 
 
-def _equal_balance(layers: int, stages: int) -> list[int]:
+def equal_balance(layers: int, stages: int) -> list[int]:
     """As many of the blocks' layers in each stage; the embedding and the head go at the ends."""
     balance = even_balance(layers - 2, stages)
     balance[0] += 1
@@ -61,35 +132,20 @@ def _equal_balance(layers: int, stages: int) -> list[int]:
     return balance
 
 
-def _tokens_per_s(job: Job, model: nn.Module, passes: Callable[[Tensor, Tensor], Any]) -> float:
-    config = job.plan.config
-    if job.tune_allocator:
-        keep_freed_memory()
-    optimizer = factory(config.optimizer, "optimizer")(model.parameters())
-    rates, mark = [], time.perf_counter()
-    for input, target in itertools.islice(open_data(config).train, job.plan.total_steps):
+def _train(job: Job, model: nn.Module, loader: Any, passes: Callable[..., Any], tick: Tick) -> None:
+    optimizer = factory(job.plan.config.optimizer, "optimizer")(model.parameters())
+    for input, target in itertools.islice(loader, job.plan.total_steps):
         optimizer.zero_grad()
         passes(input, target)
         optimizer.step()
-        if job.plan.placement.accelerator == "cuda":
-            torch.cuda.synchronize()
-        now = time.perf_counter()
-        rates.append(target.numel() / (now - mark))
-        mark = now
-    return statistics.median(rates[WARMUP_STEPS:])
+        tick()
 
 
-def bare(job: Job, name: str, rank: int, store: str, send: Any) -> float:
-    ranks, device = job.plan.placement.ranks, job.device(rank)
-    torch.set_num_threads(job.plan.placement.threads)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=ranks)
-
-    layers = list(factory(job.plan.config.model, "model")())
+def bare(job: Job, rank: int, tick: Tick, name: str) -> None:
+    config, ranks, device = job.plan.config, job.plan.placement.ranks, job.device(rank)
+    layers = list(factory(config.model, "model")())
     count = ranks * STAGES_PER_RANK[name]
-    ends = [0, *itertools.accumulate(_equal_balance(len(layers), count))]
+    ends = [0, *itertools.accumulate(equal_balance(len(layers), count))]
     own = [rank, count - 1 - rank] if name in _V_SHAPED else list(range(rank, count, ranks))
     parts = nn.ModuleList(nn.Sequential(*layers[ends[i] : ends[i + 1]]) for i in own).to(device)
     del layers
@@ -98,7 +154,7 @@ def bare(job: Job, name: str, rank: int, store: str, send: Any) -> float:
         for part, index in zip(parts, own, strict=True)
     ]
     schedule = get_schedule_class(name)(
-        stages if len(stages) > 1 else stages[0], job.plan.config.chunks, loss_fn=_loss
+        stages if len(stages) > 1 else stages[0], config.chunks, loss_fn=_loss
     )
 
     def passes(input: Tensor, target: Tensor) -> None:
@@ -106,21 +162,75 @@ def bare(job: Job, name: str, rank: int, store: str, send: Any) -> float:
         wanted = target.to(device) if count - 1 in own else None
         schedule.step(*inputs, target=wanted, return_outputs=False)
 
-    return _tokens_per_s(job, parts, passes)
+    _train(job, parts, open_data(config).train, passes, tick)
 
 
-def torchgpipe(job: Job, send: Any) -> float:
-    """It is confined to one process, which gets the threads of all the ranks."""
+def torchgpipe(job: Job, rank: int, tick: Tick, chunks: int) -> None:
+    """It is confined to one process, which has the threads of all the ranks."""
     from torchgpipe import GPipe
+    from torchgpipe.balance import balance_by_time
 
-    config, placement = job.plan.config, job.plan.placement
-    torch.set_num_threads(placement.threads * placement.ranks)
-    layers = nn.Sequential(*factory(config.model, "model")())
-    devices = [job.device(rank) for rank in range(placement.ranks)]
-    balance = _equal_balance(len(layers), placement.ranks)
-    model = GPipe(layers, balance, devices=devices, chunks=config.chunks, checkpoint="never")
+    config, ranks = job.plan.config, job.plan.placement.ranks
+    layers, loader = nn.Sequential(*factory(config.model, "model")()), open_data(config).train
+    devices = [job.device(rank) for rank in range(ranks)]
+    sample = next(iter(loader))[0].chunk(chunks)[0]
+    balance = balance_by_time(ranks, layers, sample, timeout=0.5, device=devices[0])
+    model = GPipe(layers, balance, devices=devices, chunks=chunks, checkpoint=config.checkpoint)
 
     def passes(input: Tensor, target: Tensor) -> None:
         _loss(model(input.to(devices[0])), target.to(devices[-1])).backward()
 
-    return _tokens_per_s(job, model, passes)
+    _train(job, model, loader, passes, tick)
+
+
+def _own_share(job: Job, rank: int) -> DataLoader:
+    config, samples = job.plan.config, open_data(job.plan.config).train.dataset
+    size, on_cuda = (
+        config.data.batch_size // job.plan.placement.ranks,
+        job.device(rank).type == "cuda",
+    )
+    return DataLoader(samples, size, sampler=DistributedSampler(samples), pin_memory=on_cuda)
+
+
+def ddp(job: Job, rank: int, tick: Tick) -> None:
+    device = job.device(rank)
+    model = nn.parallel.DistributedDataParallel(
+        factory(job.plan.config.model, "model")().to(device)
+    )
+
+    def passes(*batch: Tensor) -> None:
+        input, target = (tensor.to(device, non_blocking=True) for tensor in batch)
+        _loss(model(input), target).backward()
+
+    _train(job, model, _own_share(job, rank), passes, tick)
+
+
+def lightning(job: Job, rank: int, tick: Tick) -> None:
+    config, placement = job.plan.config, job.plan.placement
+
+    class Module(L.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = factory(config.model, "model")()
+
+        def training_step(self, batch: Any) -> Tensor:
+            self.log("train_loss", loss := _loss(self.model(batch[0]), batch[1]))
+            return loss
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            tick()
+
+        def configure_optimizers(self) -> Any:
+            return factory(config.optimizer, "optimizer")(self.parameters())
+
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stderr.fileno())
+    L.Trainer(
+        strategy=DDPStrategy(cluster_environment=LightningEnvironment()),
+        accelerator=placement.accelerator,
+        devices=placement.ranks,
+        max_steps=job.plan.total_steps,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(Module(), _own_share(job, rank))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shoal.trainer import cli
+from shoal.trainer import cli, signals
 
 T = TypeVar("T")
 
@@ -23,6 +23,8 @@ def shoal(*words: str) -> None:
             cli.main()
     finally:
         sys.argv = own
+    if signals.request.is_made():  # too late to stop that job
+        raise KeyboardInterrupt
 
 
 def run_shoal(

@@ -116,11 +116,17 @@ class Bench:
             found.append(known[signature])
         return found
 
-    def time_round(self, modes: Sequence[bool]) -> list[Cost]:
+    def time_round(
+        self, modes: Sequence[bool], before: Callable[[], Any] = lambda: None
+    ) -> list[Cost]:
         """All the layers' costs, for one mode after another: with recomputation, or without."""
 
         def probe(chain: Chain, value: Any, chunk: Chunk, loss: Objective | None) -> list[Cost]:
-            return [time_passes(chain, value, chunk, loss, mode)[0] for mode in modes]
+            costs = []
+            for mode in modes:
+                before()
+                costs.append(time_passes(chain, value, chunk, loss, mode)[0])
+            return costs
 
         return [cost for costs in zip(*self.each(probe), strict=True) for cost in costs]
 

@@ -3,6 +3,8 @@
 The data is skewed (uneven padding, uneven batches), so that a wrong average cannot pass.
 """
 
+import copy
+import functools
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field, replace
 from unittest import mock
@@ -121,11 +123,21 @@ def loaders(case):
     return [DataLoader(b, batch_size=None) for b in (make_batches(case), validation_batches(case))]
 
 
+def _deferred(model):
+    return build_deferred(MODELS[model], seed=3)
+
+
+@functools.cache
+def _built(model):
+    return materialize(_deferred(model))
+
+
 class Module(L.LightningModule):
     def __init__(self, case):
         super().__init__()
         self.case = case
-        self.layers = build_deferred(MODELS[case.model], seed=3)
+        is_tied = case.model == "tied"  # the others are copied, which is far quicker
+        self.layers = _deferred(case.model) if is_tied else copy.deepcopy(_built(case.model))
         for index in case.frozen:
             list(self.layers)[index].requires_grad_(False)
 

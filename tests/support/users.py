@@ -1,5 +1,6 @@
 """Models, tasks and data as users write them, for the command line to name."""
 
+import gc
 import os
 import resource
 import signal
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from shoal.models import TransformerLM
 
 
 class Faulty(nn.Linear):
@@ -129,3 +132,17 @@ class AtStep(L.Callback):
             resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
         if self.what == "die_once" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+def watched_lm(vocab_size: int, max_len: int, layers: int, dim: int):
+    """Notes, whenever a layer runs, the bytes of all the parameters that its process has made."""
+
+    def note(*_):
+        real = (it for it in gc.get_objects() if type(it) is nn.Parameter and not it.is_meta)
+        with open("held.txt", "a") as file:
+            print(sum(parameter.nbytes for parameter in real), file=file)
+
+    model = TransformerLM(vocab_size, max_len, layers, dim)
+    for layer in model:
+        layer.register_forward_pre_hook(note)
+    return model

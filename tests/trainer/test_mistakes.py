@@ -61,6 +61,9 @@ MISTAKES = {
     "strategy=ddp_herring strategy.ranks_per_machine=3": "does not divide the 2 ranks",
     "strategy=ddp_herring strategy.wire_dtype=float16": "Try strategy.wire_dtype=bfloat16.",
     "strategy=ddp trainer.num_nodes=2": "Start it with torchrun or srun",
+    "memory_limit=lots": "Try memory_limit=2GiB",
+    "plan.link=fast": "Try plan.link=10Gbit/s",
+    "trainer.profiler=torch": "Try trainer.profiler=pytorch.",
     "seed=${nothing}": "Set seed.",
 }
 

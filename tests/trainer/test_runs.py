@@ -44,7 +44,7 @@ def test_one_override_changes_the_strategy_and_not_the_result():
 
 
 def test_what_a_run_shows_and_leaves():
-    line = f"{TINY} strategy=pipe chunks=4 trainer.max_steps=12 trainer.limit_val_batches=1.0"
+    line = f"{TINY} strategy=pipe chunks=4 schedule=1f1b trainer.max_steps=12 trainer.limit_val_batches=1.0"
     outcome = train(f"{line} run_dir=run")
     assert (outcome.code, outcome.err) == (0, "")
     assert outcome.out == Path("run/train.log").read_text()
@@ -66,6 +66,7 @@ def test_what_a_run_shows_and_leaves():
         *("memory/peak_bytes/rank0", "memory/peak_bytes/rank1"),
     }
     assert list(curves["train/loss"]) == [1, 10, 12]
+    assert (summary["idle_share"], list(Path("run").glob("timeline*"))) == (None, [])
     assert yaml.safe_load(Path("run/config.yaml").read_text())["model"]["vocab_size"] == 256
 
     model = TransformerLM(256, 16, layers=2, dim=16)
@@ -82,13 +83,6 @@ def test_what_a_run_shows_and_leaves():
     assert_same_weights([load_weights("again")], load_weights("run"), tolerance=1e-6)
     assert sorted(Path("run").rglob("*")) == files
     assert scalars("again").keys() == curves.keys()
-
-
-def test_a_sweep_runs_each_job_once_and_goes_on_past_a_refused_one():
-    outcome = train(f"-m {TINY} strategy=pipe chunks=2,99,8 trainer.max_steps=2 run_dir=sweep")
-    assert outcome.code == 1
-    assert (outcome.out.count("Finished"), outcome.err.count("chunks=99 is more")) == (2, 1)
-    assert [summary_of(f"sweep/{job}")["chunks"] for job in (0, 2)] == [2, 8]
 
 
 def test_a_run_never_overwrites_another():

@@ -111,9 +111,12 @@ class Planner(Callback):
         usual = _THOROUGH_SECONDS if sizes[1:] or self._plan.only_plans else ENOUGH_SECONDS
         modes = {"never": [False], "always": [True]}.get(self._question.checkpoint or "")
         seconds = config.plan.seconds or usual
+        gather = strategy.gather_objects if self._plan.only_plans else lambda value: [value]
         with trial(strategy, layers, batch) as bench_for:
             build = partial(builders.build_optimizer, config)
-            return measure_model(bench_for, sizes, build, limit, seconds, modes or [False, True])
+            return measure_model(
+                bench_for, sizes, build, limit, seconds, modes or [False, True], gather
+            )
 
     def _answer(
         self, trainer: Trainer, loader: Any, batch: Any, began: float
@@ -146,7 +149,6 @@ class Planner(Callback):
             profile = self._profile(trainer, batch, sizes, min(room, question.limit or room))
         if plan.only_plans:
             profile.loading_s = peek.loading_seconds(loader)
-            profile = max(strategy.gather_objects(profile), key=Profile.pace)
         if rank == last:
             measured = time.perf_counter()
             on_cpu = plan.placement.accelerator == "cpu"
@@ -154,6 +156,9 @@ class Planner(Callback):
             predictor = Predictor(
                 profile, question, inside, between, samples, accumulated, on_cpu, sync_bn
             )
+            if not plan.only_plans and any(layers[1:] for layers in profile.weights):
+                # With both ends of a tie on one rank, its gradient is summed in another order.
+                choices = [choice for choice in choices if choice.schedule != "zbv"] or choices
             predictions = search(predictor, choices)
             if max(profile.times) < sizes[-1]:
                 most = plural(max(profile.times), "sample")

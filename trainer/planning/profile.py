@@ -21,7 +21,8 @@ from shoal.strategies.pipeline.link import clock
 from shoal.trainer.planning.footprints import Footprint, footprint
 from shoal.trainer.planning.ledger import Ledger
 
-_MOST_ROUNDS = 25
+_MOST_ROUNDS = 15
+_CACHE_BYTES = 24 << 20
 _STEADY_ROUNDS = 3
 _OPTIMIZER_VALUES, _OPTIMIZER_TENSORS = 1 << 21, 32
 
@@ -64,10 +65,6 @@ class Profile:
     sizes: dict[int, list[Footprint]] = field(default_factory=dict)
     targets: float = 0.0  # in a sample
     loading_s: float = 0.0  # for a whole batch
-
-    def pace(self) -> float:
-        """Seconds for the smallest chunk. Of several devices, the slowest sets it."""
-        return sum(cost.seconds for cost in self.times[min(self.times)])
 
     def costs(self, samples: float, recomputed: float) -> list[Cost]:
         """`recomputed` is the share of the chunks that are."""
@@ -139,10 +136,12 @@ def measure_model(
     limit: int,
     seconds: float,
     modes: Sequence[bool],
+    gather: Callable[[Any], list[Any]],
 ) -> Profile:
     """Tries the `wanted` sizes of chunk, as far as `limit` bytes and about `seconds` allow.
 
-    `modes` are those that the choices need: without recomputation, with it, or both.
+    `modes` are those that the choices need: without recomputation, with it, or both. `gather`
+    gives a value as each rank that is measuring has it.
     """
     ladder = _ladder(wanted)
     bench = bench_for(ladder[0])
@@ -158,6 +157,14 @@ def measure_model(
     deadline, took = time.perf_counter() + seconds, 0.0
     profile.sizes[ladder[0]] = bench.each(footprint)
     profile.targets = float(bench.objective.tally.loss.targets) / chunk.samples
+    # In a run, the other layers push a layer's weights out of the caches between two of its calls.
+    stale = torch.zeros(min(_CACHE_BYTES, 16 * trained) // 4 * (bench.device.type == "cpu"))
+
+    def time_round(size: int) -> list[Cost]:
+        """As the slowest rank had it, since a step waits for that one."""
+        own = bench_for(size).time_round(modes, stale.neg_)
+        return list(max(gather(own), key=lambda costs: sum(cost.seconds for cost in costs)))
+
     rounds: list[list[Cost]] = [[]]
     sizes: list[int] = []
     for size in ladder:
@@ -165,15 +172,14 @@ def measure_model(
         if sizes and (need > limit or (sizes[1:] and took * size / sizes[-1] > seconds / 4)):
             break
         start = time.perf_counter()
-        rounds[0] += bench_for(size).time_round(modes)
-        took = time.perf_counter() - start
+        rounds[0] += time_round(size)
+        took = max(gather(time.perf_counter() - start))
         sizes.append(size)
     if sizes[1:]:
         profile.sizes[sizes[-1]] = bench_for(sizes[-1]).each(footprint)
     # The sizes take turns, so that a machine that drifts favours none of them.
-    most = _MOST_ROUNDS if sizes[1:] else max(1, round(2 * seconds))
-    while len(rounds) < most and time.perf_counter() < deadline:
-        rounds.append([cost for size in sizes for cost in bench_for(size).time_round(modes)])
+    while len(rounds) < _MOST_ROUNDS and all(gather(time.perf_counter() < deadline)):
+        rounds.append([cost for size in sizes for cost in time_round(size)])
     costs, count = typical(rounds), len(bench.layers) * len(modes)
     for i, size in enumerate(sizes):
         profile.times[size] = costs[i * count : (i + 1) * count] * (2 // len(modes))

@@ -8,16 +8,19 @@ template: |-
     shoal train strategy=pipe chunks=8                      a language model, in a pipeline
     shoal train model=efficientnet strategy=ddp_syncbn      an image classifier, on replicas
     shoal train data.path=books/ trainer.max_steps=5000     on your own text
-    shoal train -m strategy=pipe chunks=2,4,8               a sweep, one run after another
+    shoal train -m strategy=pipe chunks=2,4,8               a sweep, with a table and a report
+    shoal train strategy=pipe timeline=true                 see where each rank waits
+    shoal plan model=unet memory_limit=2GiB                 predict which split is best
     shoal train resume=runs/RUN strategy=ddp                continue a run, under any strategy
     shoal train experiment=bench_lm --cfg job               print a config without running it
 
   Splitting the work
     strategy           single; pipe, a part of the model on each device; ddp, a part of the batch;
                        ddp_syncbn, with BatchNorm over the whole batch; ddp_herring, for slow links
-    chunks             parts to cut each batch into, from 1 to the batch size
-    checkpoint         which chunks' activations to recompute: always, except_last, never
+    chunks             parts to cut each batch into, from 1 to the batch size; or auto
+    checkpoint         which chunks' activations to recompute: always, except_last, never, auto
     schedule           auto, gpipe, 1f1b, interleaved, zero_bubble, zbv
+    memory_limit       for auto to keep to on each rank, such as 2GiB
     strategy.balance   auto, or the layers in each stage, such as [6,4]
     strategy.stages    ranks in one pipeline; further ranks form replicas
     trainer.devices    ranks in all; by default every GPU, or two CPU processes

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 from collections import Counter
 from dataclasses import replace
 from typing import get_args
@@ -19,6 +20,12 @@ EVERY_WAY = list(itertools.product(SCHEDULES, MODES))
 BF16 = Case(trainer=(("precision", "bf16-mixed"),))
 
 
+def cuts(world, schedule, seed):
+    stages = world * (2 if schedule in ("interleaved", "zbv") else 1)
+    ends = sorted(random.Random(seed + schedule).sample(range(1, 10), stages - 1))
+    return [end - start for start, end in itertools.pairwise([0, *ends, 10])]
+
+
 def matrix(world):
     """Every feature under every schedule. The mode turns with the world, so all three meet it."""
     jobs = {}
@@ -30,6 +37,8 @@ def matrix(world):
                 settings = (
                     {"chunks": 4} | case.strategy | {"schedule": schedule, "checkpoint": mode}
                 )
+                if (feature, mode) != ("everything", "always"):  # timing the layers is slow
+                    settings["balance"] = cuts(world, schedule, seed=feature + mode)
                 jobs[feature, schedule, mode] = case.under(**settings)
     return jobs
 
@@ -39,6 +48,7 @@ def piped(world):
     jobs = matrix(world)
     for schedule, mode in EVERY_WAY:
         settings = {"chunks": 4, "schedule": schedule, "checkpoint": mode}
+        settings["balance"] = cuts(world, schedule, seed=mode)
         jobs["dropout", schedule, mode] = Case("dropout").under(**settings)
     for schedule, mode in EVERY_WAY[world % 3 :: 3]:
         jobs["bf16", schedule] = BF16.under(chunks=4, schedule=schedule, checkpoint=mode)
@@ -100,6 +110,16 @@ def test_a_rank_holds_and_optimises_only_its_own_layers(world, schedule):
         own = sum(stage.parameters for stage in rank["table"] if stage.rank == number)
         assert rank["elements"] == rank["moments"] == own
     assert sum(rank["elements"] for rank in ranks) == single(Case())["elements"]
+
+
+@pytest.mark.parametrize("world", WORLDS)
+def test_the_schedules_that_auto_chooses_from_give_the_same_bits(world):
+    def weights(schedule, mode):
+        ranks = piped(world)["dropout", schedule, mode]
+        return {name: tensor for rank in ranks for name, tensor in rank["weights"].items()}
+
+    for schedule, mode in EVERY_WAY[len(MODES) :]:
+        assert_same_weights([weights(schedule, mode)], weights("1f1b", "never"), tolerance=0)
 
 
 def test_layouts_beyond_the_defaults():

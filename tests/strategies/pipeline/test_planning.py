@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from shoal.strategies import ShoalError
 from shoal.strategies.pipeline.balance import Cost, best_balance, simulate, stage_costs
 from shoal.strategies.pipeline.layout import plan_layout
+from shoal.strategies.pipeline.link import Link
 from shoal.strategies.pipeline.orders import order_for
 
 DEFAULTS = {"world_size": 2, "layers": 10, "batch_size": 32, "chunks": None}
@@ -96,3 +97,10 @@ def test_an_impossible_layout_is_refused_with_its_fix(changes, fix):
     with pytest.raises(ShoalError) as caught:
         layout(**changes)
     assert fix in str(caught.value)
+
+
+def test_the_balance_gives_up_equal_costs_to_spare_a_slow_link():
+    costs = [Cost(1, 2, sent=size, tensors=1) for size in (1, 1, 1, 100, 100, 100, 100, 0)]
+    order = order_for(layout(schedule="1f1b"), 8)
+    assert best_balance(costs, order, 2) == [4, 4]
+    assert best_balance(costs, order, 2, Link(send=0.1)) == [3, 5]

@@ -139,6 +139,7 @@ def test_a_step_is_saved_before_a_validation_that_fails():
 def test_no_run_takes_over_anothers_checkpoints():
     sweep = f"-m {TINY} trainer.max_steps=1 resume=auto run_dir=sweep"
     assert train(f"{sweep} optimizer.lr=0.1,0.2").code == 0
+    Path("sweep/1/job.json").unlink()  # as in a sweep from before there were any
     outcome = train(f"{sweep} optimizer.lr=0.1,0.3")
     assert "is the job with optimizer.lr=0.2, and not 0.3" in outcome.err
     assert summary_of("sweep/0")["step_s"] > 0

@@ -1,0 +1,122 @@
+"""The planner's memory and its choices. Its times are checked by check_planner.py."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+from bench.runs import plan, run_counting
+from commands import TINY, at_step, finish, shoal, summary_of, train
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal.strategies.pipeline.layout import plan_layout
+from shoal.trainer import units
+from shoal.trainer.planning.choices import Question
+from shoal.trainer.planning.search import candidates
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+QUICK = "plan.seconds=0.1 trainer.limit_val_batches=0"
+LM = f"model.layers=2 model.dim=32 data.seq_len=64 data.batch_size=8 {QUICK}"
+UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_size=8 {QUICK}"
+
+
+@pytest.mark.parametrize(
+    ("job", "ways"),
+    [
+        (LM, [(None, 2, "never"), ("zbv", 4, "except_last"), ("gpipe", 4, "always")]),
+        (UNET, [("1f1b", 4, "never"), ("gpipe", 2, "always")]),
+    ],
+)
+def test_predicted_memory_is_what_a_run_has(job, ways):
+    found = {
+        (p["schedule"], p["chunks"], p["checkpoint"]): p for p in plan(job.split())["predictions"]
+    }
+    for way in ways:
+        run = run_counting([*job.split(), *found[way]["overrides"], "trainer.max_steps=2"])
+        predicted = max(found[way]["peak_tensor_bytes"])
+        assert predicted == pytest.approx(max(run["peak_tensor_bytes"]), rel=0.15), way
+
+
+def test_the_printed_command_runs_and_keeps_to_the_limit():
+    outcome = shoal(f"plan {LM} memory_limit=1.6MiB trainer.max_steps=2")
+    assert (outcome.code, outcome.err, list(Path().glob("runs"))) == (0, "", [])
+    assert "Predictions" in outcome.out
+    _, _, *words = shlex.split(outcome.out.splitlines()[-1])
+    assert max(run_counting(words)["peak_tensor_bytes"]) <= 1.6 * 2**20
+
+
+def test_it_plans_for_machines_that_are_not_there_and_a_slow_link_favours_a_pipeline():
+    line = "model.layers=3 data.seq_len=8 trainer.devices=2 trainer.num_nodes=8 data.batch_size=64"
+    outcome = shoal(f"plan {line} {QUICK} plan.link=10Mbit/s plan.file=plan.json")
+    assert "16 CPU ranks" in outcome.out
+    assert "10 Mbit/s" in outcome.out
+    predictions = json.loads(Path("plan.json").read_text())["predictions"]
+    assert {entry["stages"] for entry in predictions} == {1, 2, 4, 8}
+    assert predictions[0]["stages"] == 8
+
+
+def test_it_never_holds_the_whole_model():
+    line = f"model.layers=16 model.dim=256 data.seq_len=8 data.batch_size=2 {QUICK}"
+    outcome = shoal(f"plan {line} model._target_=users.watched_lm")
+    assert outcome.code == 0, outcome.err
+    whole = 4 * int(outcome.out.split(", ")[1].split()[0].replace(",", ""))
+    assert 0 < max(map(int, Path("held.txt").read_text().split())) < whole / 8
+
+
+def test_auto_keeps_to_the_limit_and_a_resumed_run_keeps_the_choice():
+    line = f"{LM} strategy=pipe chunks=auto checkpoint=auto memory_limit=1.2MiB trainer.max_steps=4"
+    line += f" {at_step(2)} resume=auto run_dir=run"
+    outcome = train(line)
+    assert (outcome.code, "Chose chunks=" in outcome.out) == (130, True)
+    keys = ("chunks", "checkpoint", "schedule")
+    first, config = summary_of("run"), yaml.safe_load(Path("run/config.yaml").read_text())
+    assert [config[key] for key in keys] == [first[key] for key in keys]
+    assert max(first["predicted"]["peak_tensor_bytes"]) <= 1.2 * 2**20
+    assert first["chunks"] > 2
+    outcome = train(line)
+    assert (outcome.code, "Chose" in outcome.out) == (0, False)
+    assert all(summary_of("run")[key] == first[key] for key in (*keys, "balance"))
+    outcome = train("resume=run trainer.max_steps=5 memory_limit=1GiB")
+    assert (outcome.code, "Chose chunks=" in outcome.out) == (0, True)
+
+
+def test_a_limit_that_nothing_meets_is_refused_with_the_least_that_would_do():
+    outcome = train(f"{LM} strategy=ddp memory_limit=100KiB")
+    assert outcome.code == 1
+    assert "Nothing fits in 100 KiB" in outcome.err
+    assert "Try chunks=auto checkpoint=auto, strategy=pipe" in outcome.err
+
+
+def test_auto_takes_any_model_and_says_when_the_data_cannot_be_tried():
+    line = "task=regression data.batch_size=8 trainer.max_steps=2 chunks=auto checkpoint=auto"
+    own = "model._target_=users.TwoInputs data._target_=users.records strategy=ddp"
+    assert finish(f"{line} {own} {QUICK}")["chunks"] in (1, 2, 4)
+    outcome = train(f"{line} model._target_=users.net data._target_=users.Once")
+    assert (outcome.code, "takes the defaults" in outcome.out) == (0, True)
+
+
+def test_a_plan_names_settings_that_are_at_odds():
+    outcome = shoal(f"plan {TINY} trainer.devices=64 strategy=ddp")
+    assert (outcome.code, "cannot split a batch of 8 over 64 ranks" in outcome.err) == (1, True)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(1, 12), st.integers(1, 20), st.integers(1, 50))
+def test_every_pipeline_that_it_offers_is_one_that_training_accepts(ranks, layers, batch):
+    for choice in candidates(Question(ranks, ranks, checkpoint="never"), layers, batch, True):
+        if choice.balance is not None:
+            asked = {
+                key: getattr(choice, key) for key in ("chunks", "schedule", "balance", "stages")
+            }
+            layout = plan_layout(world_size=ranks, layers=layers, batch_size=batch, **asked)
+            assert layout.stages == len(choice.balance)
+
+
+def test_sizes_and_rates_are_read_as_people_write_them():
+    sizes = ["2GiB", "2 gib", "1.5GB", "500M", 4096]
+    assert list(map(units.bytes_in, sizes)) == [2**31, 2**31, 15 * 10**8, 5 * 10**8, 4096]
+    rates = ["10Gbit/s", "10Gbps", "10gbit", "10Gb/s", "1.25GB/s"]
+    assert set(map(units.bytes_per_s, rates)) == {125 * 10**7}

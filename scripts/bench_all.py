@@ -1,8 +1,8 @@
 """Reruns the benchmarks, and writes their tables into the page that lists them.
 
 The page is the list: each `<!-- run NAME: COMMAND -->` in it is run, and what the command prints
-replaces the lines up to the next `<!-- end -->`. GPUs are used where there are any. A benchmark that
-cannot run here is named, and its table stays as it was.
+replaces the lines up to the next `<!-- end -->`. GPUs are used where there are any. A benchmark
+that cannot run here is named, and its table stays as it was.
 """
 
 import argparse

@@ -19,6 +19,7 @@ from shoal.trainer.cluster import restarts
 from shoal.trainer.commands import evaluate, export, generate, report, survey
 from shoal.trainer.entry import Entry, complain, find_users_code, follows
 from shoal.trainer.sweeps.jobs import NoteFolder
+from shoal.trainer.units import near
 
 _COMMANDS = {
     "train": "train a model, or continue a run",
@@ -41,6 +42,8 @@ def _close_sweep(folder: Path, entry: Entry) -> None:
     print(flush=True)
     records = (run.record for run in report.report(folder) if run.record)
     entry.has_failed |= any(r.error for r in records if r.launch == entry.launch)
+    if (results := folder / "optimization_results.yaml").exists():
+        print(f"The sweeper's best is in {near(results)}")
 
 
 def _run_hydra(action: str) -> bool:

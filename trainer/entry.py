@@ -68,6 +68,15 @@ def _figure(summary: Summary, name: str | None) -> float:
     return float(figures[name])
 
 
+def _for_sweeper(values: list[float], sweeper: Any) -> list[float]:
+    """A NaN would end Optuna's sweep. The worst value there is steers it away instead."""
+    if (ways := sweeper.get("direction")) is None:
+        return values
+    ways = list(ways) if OmegaConf.is_list(ways) else [ways] * len(values)
+    worst = (-math.inf if "maximize" in str(way) else math.inf for way in ways)
+    return [bad if math.isnan(value) else value for value, bad in zip(values, worst, strict=False)]
+
+
 @dataclass
 class Entry:
     action: str  # train, eval or plan
@@ -101,7 +110,7 @@ class Entry:
         return jobs.claim(Path(config.run_dir), record, swept)
 
     def __call__(self, config: DictConfig) -> float | list[float]:
-        """The objective. For a job that was refused or failed, and has said why, it is NaN."""
+        """The objective. A job that is refused or fails says why, and does not raise."""
         if signals.request.is_made():  # too late for the job before
             raise KeyboardInterrupt
         signals.request.can_wait = False
@@ -132,4 +141,5 @@ class Entry:
         finally:
             if job.mode != RunMode.MULTIRUN:
                 _remove_if_empty(Path(job.runtime.output_dir))
+        values = _for_sweeper(values, job.sweeper)
         return values if OmegaConf.is_list(wanted) else values[0]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.strategies.base import ChunkedStrategy
 from shoal.strategies.batches import count_samples, tensors_in
@@ -25,11 +25,15 @@ def first_loader(trainer: Trainer) -> Any:
     return loader[0] if several else loader
 
 
+def _is_one_shot(loader: Any) -> bool:
+    samples = getattr(loader, "dataset", None)
+    repeats_itself = isinstance(samples, IterableDataset) and iter(samples) is iter(samples)
+    return repeats_itself or isinstance(loader, Iterator) or isinstance(samples, Iterator)
+
+
 def first_batch(loader: Any) -> Any:
     """None if there is no batch, or if the loader can be read only once."""
-    if loader is None or any(
-        isinstance(source, Iterator) for source in (loader, getattr(loader, "dataset", None))
-    ):
+    if loader is None or _is_one_shot(loader):
         return None
     owners = (loader, getattr(loader, "sampler", None))
     generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]

@@ -32,5 +32,5 @@ def record_all(cases):
 
 def with_clocks_apart(case):
     true, lead = time.perf_counter, (7200, -3600, 0)[dist.get_rank()]
-    with mock.patch.object(time, "perf_counter", lambda: true() + lead):
+    with mock.patch.object(time, "perf_counter", side_effect=lambda: true() + lead):
         return record(case)

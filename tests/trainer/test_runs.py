@@ -44,8 +44,8 @@ def test_one_override_changes_the_strategy_and_not_the_result():
 
 
 def test_what_a_run_shows_and_leaves():
-    line = f"{TINY} strategy=pipe chunks=4 schedule=1f1b trainer.max_steps=12 trainer.limit_val_batches=1.0"
-    outcome = train(f"{line} run_dir=run")
+    line = f"{TINY} strategy=pipe chunks=4 trainer.max_steps=12 trainer.limit_val_batches=1.0"
+    outcome = train(f"{line} schedule=1f1b run_dir=run")
     assert (outcome.code, outcome.err) == (0, "")
     assert outcome.out == Path("run/train.log").read_text()
     assert "\x1b" not in outcome.out

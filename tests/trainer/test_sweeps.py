@@ -116,7 +116,8 @@ def test_optuna_gets_the_objective_from_jobs_that_submitit_runs():
     line = (
         f"-m {TINY} trainer.max_steps=2 run_dir=sweep objective=peak_memory_bytes "
         "hydra/launcher=submitit_local hydra.launcher.timeout_min=5 hydra/sweeper=optuna "
-        "hydra/sweeper/sampler=grid hydra.sweeper.n_trials=2 hydra.sweeper.n_jobs=2 chunks=choice(2,99)"
+        "hydra/sweeper/sampler=grid hydra.sweeper.n_trials=2 hydra.sweeper.n_jobs=2 "
+        "chunks=choice(2,99)"
     )
     outcome = shell(sys.executable, ROOT / "train.py", *line.split())
     assert outcome.code == 1, outcome.err

@@ -1,7 +1,7 @@
 """Finds the deepest transformer that trains within a cap on each rank's live tensor bytes.
 
 Every figure is from a real run, and one block more has been seen not to fit. A pipeline's balance
-is the planner's, for that cap.
+is the planner's for that cap, without the 5% that it would leave to spare.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def main() -> None:
             "strategy=pipe",
             "schedule=1f1b",
             f"trainer.devices={stages}",
-            f"memory_limit={cap}",
+            f"memory_limit={round(1.05 * cap)}",
         ]
         found[f"{stages} stages"] = largest([*job, *split], stages * blocks, cap)
     print(f"{describe_machine(single)}. The cap is {mib([cap])} MiB.\n")

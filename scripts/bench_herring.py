@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.runs import describe_machine, print_table, ratio
+from bench.runs import SCRIPTS, describe_machine, print_table, ratio
 from testbed import Testbed, TestbedError
 
 JOB = (
@@ -33,7 +33,7 @@ def main() -> None:
         command = [
             *(
                 sys.executable,
-                Path(__file__).resolve().parents[1] / "train.py",
+                SCRIPTS.parent / "train.py",
                 "-m",
                 *JOB.split(),
                 *overrides,

@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", default=list(MODELS), choices=list(MODELS))
     parser.add_argument("--sample", type=int, help="sweep only so many choices of each model")
     parser.add_argument("--steps", type=int, default=8, help="in a round; the first two warm up")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     jobs = {
         name: f"{MODELS[name]} {COMMON}".split() + arguments.overrides for name in arguments.models

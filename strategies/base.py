@@ -26,13 +26,17 @@ from shoal.strategies.chain import is_sequential, positional
 from shoal.strategies.deferred import named_tensors
 from shoal.strategies.errors import ShoalWarning, plural
 from shoal.strategies.norms import Kernel, local_kernel, norms_in, rerouted
-from shoal.strategies.options import CheckpointMode, check_checkpoint, check_chunks, check_precision
+from shoal.strategies.options import (
+    FEW_TO_NORMALISE,
+    CheckpointMode,
+    check_checkpoint,
+    check_chunks,
+    check_precision,
+)
 from shoal.strategies.recorder import Recorder
 from shoal.strategies.scores import Objective, Tally
 from shoal.strategies.seeds import derive_seed, isolated
 from shoal.strategies.shares import Share, SharedLoader, can_share
-
-_FEW_TO_NORMALISE = 8  # samples
 
 
 @dataclass(frozen=True)
@@ -186,10 +190,10 @@ class ChunkedStrategy(Strategy):
         """A chunk is normalised by its own statistics, but the running ones are the batch's."""
         norms = [norm for norm in self._norms if norm.training]
         seen = max(1, self._norm_samples(samples))
-        if norms and not self._norms_checked and seen < min(samples, _FEW_TO_NORMALISE):
+        if norms and not self._norms_checked and seen < min(samples, FEW_TO_NORMALISE):
             warnings.warn(
                 f"BatchNorm sees only {plural(seen, 'sample')} at a time, which can cost accuracy. "
-                f"A larger batch or fewer chunks would give it {_FEW_TO_NORMALISE} or more.",
+                f"A larger batch or fewer chunks would give it {FEW_TO_NORMALISE} or more.",
                 ShoalWarning,
                 stacklevel=1,
             )

@@ -8,6 +8,8 @@ CheckpointMode = Literal["always", "except_last", "never"]
 Servers = Literal["per_machine", "per_device"]
 Reduce = Literal["allreduce", "herring"]
 
+FEW_TO_NORMALISE = 8  # samples, under which BatchNorm costs accuracy
+
 
 def check_servers(servers: str) -> None:
     if servers not in get_args(Servers):

@@ -1,7 +1,12 @@
+import contextlib
 import os
 
 # Before torch loads. Threads that spin for each other crawl when other tests share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# For every process of the tests. Or gloo's threads take the cores only to spin for a lock.
+if hasattr(os, "SCHED_BATCH"):
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest
 

@@ -23,6 +23,11 @@ from shoal.trainer.schema import as_text
 from shoal.trainer.summary import Summary
 from shoal.trainer.sweeps import jobs
 
+_OBJECTIVES = (
+    *("train_loss", "val_loss", "samples_per_s", "tokens_per_s", "step_s", "data_wait_s"),
+    *("peak_memory_bytes", "idle_share", "wall_s", "steps", "parameters"),
+)
+
 
 def follows() -> bool:
     return (seat := find_seat()) is not None and seat.index > 0
@@ -96,8 +101,9 @@ class Entry:
     def _claim(self, config: DictConfig, overrides: list[str], command: Command) -> jobs.Slot:
         def telling(pairs: Any) -> dict[str, str]:
             texts = {key: as_text(value) for key, value in pairs}
-            idle = ("run_dir", "resume") if config.get("resume") in (None, "auto") else ("run_dir",)
-            return {key: text for key, text in texts.items() if key not in idle}
+            idle = ["run_dir", "objective", "plan"]
+            idle += ["resume"] if config.get("resume") in (None, "auto") else []
+            return {key: text for key, text in texts.items() if key.split(".")[0] not in idle}
 
         given = ((_key(word), arguments.value_of(word)) for word in overrides)
         settings: Any = OmegaConf.to_container(config)
@@ -130,6 +136,8 @@ class Entry:
             print(f"\nJob {slot.folder.name}: {' '.join(shown)}{done}", flush=True)
         summary = None
         try:
+            for name in (name for name in names if name and not str(name).startswith("val_")):
+                _figure(dict.fromkeys(_OBJECTIVES, 0), name)  # before the run, as far as can be
             summary = run(config, command, arguments.shadowed_files(job))
             values = [_figure(summary, name) for name in names]
         except ShoalError as error:

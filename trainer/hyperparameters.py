@@ -10,8 +10,6 @@ from shoal.trainer.arguments import dotted
 from shoal.trainer.plan import Plan
 from shoal.trainer.schema import as_text
 
-_COMPARED = ("val/loss", "train/loss", "perf/samples_per_s", "perf/tokens_per_s", "perf/step_s")
-
 
 def _settings(plan: Plan) -> dict[str, Any]:
     values = dict(
@@ -30,12 +28,12 @@ def _settings(plan: Plan) -> dict[str, Any]:
 
 def log(loggers: Iterable[Logger], plan: Plan) -> None:
     settings = _settings(plan)
-    tags = [*_COMPARED, *(f"memory/peak_bytes/rank{r}" for r in range(plan.placement.ranks))]
     for logger in loggers:
         if isinstance(logger, TensorBoardLogger):
-            # Its own method can name the metrics only by logging a value for each.
+            # Its own method also lists the columns, and TensorBoard would then take one run's list
+            # for all. With none, it shows every run's keys, and puts those that differ first.
             logger.hparams = settings
-            for summary in hparams(settings, dict.fromkeys(tags, 0.0)):
-                logger.experiment.file_writer.add_summary(summary)
+            _, start, _ = hparams(settings, {})
+            logger.experiment.file_writer.add_summary(start)
         else:
             logger.log_hyperparams(settings)

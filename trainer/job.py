@@ -224,10 +224,12 @@ class Job:
         for text in notices:
             self.send(Notice(text))
         self.train(plan := self.check(), on_event)
-        if plan.config.plan.file is not None:
-            wording.save(answers[0], Path(plan.config.plan.file).expanduser())
-        for item in wording.describe(answers[0], plan, self.command.words):
-            self.display.say(item)
+        try:
+            for item in wording.describe(answers[0], plan, self.command.words):
+                self.display.say(item)
+        finally:
+            if plan.config.plan.file is not None:
+                wording.save(answers[0], Path(plan.config.plan.file).expanduser())
         return {}
 
     def _run_plan(self, plan: Plan, began: float, folder: RunFolder) -> summary.Summary:

@@ -13,7 +13,10 @@ Values = dict[str, Any]
 
 WHOLE = "experiment"  # among the keys, it says that the command gives every setting
 SPLIT = ("strategy", "chunks", "checkpoint", "schedule", "trainer.devices")
-_OF_THE_LAUNCH = ("run_dir", "resume", "trust_checkpoint", "trainer.num_nodes")
+_OF_THE_LAUNCH = (
+    *("run_dir", "resume", "trust_checkpoint", "trainer.num_nodes"),
+    *("timeline", "trainer.profiler", "objective"),
+)
 _LIMITS = ("trainer.max_steps", "trainer.max_epochs")
 LOADER_KEYS = tuple(f"data.{key}" for key in DataConfig.model_fields if key != "val")
 # What the saved position, weights and optimizer state only make sense under.
@@ -23,7 +26,7 @@ _FIXED = (
 )
 _UNREMARKABLE = (
     *(*SPLIT, *_OF_THE_LAUNCH, "init_from", "data.num_workers", "data.cache_dir"),
-    *("timeline", "timeline_steps", "trainer.profiler", "memory_limit", "objective"),
+    *("timeline_steps", "memory_limit"),
 )
 
 

@@ -14,6 +14,8 @@ from shoal.trainer import cli, signals
 
 T = TypeVar("T")
 
+SCRIPTS = Path(__file__).resolve().parents[1]
+
 
 def shoal(*words: str) -> None:
     """The command, with this process as its launcher. The ranks are fresh processes as ever."""

@@ -29,17 +29,25 @@ T = TypeVar("T")
 
 MOST_ROUNDS = 7
 ENOUGH_SECONDS = 3.0
+_INTERNALS = vars(nn.Module()).keys() - {"training"}
 
 
 def as_leaves(value: Any) -> Any:
     return apply_to_collection(value, Tensor, lambda t: t.detach().requires_grad_(t.requires_grad))
 
 
+def _setting(value: Any) -> Hashable:
+    """A function, or any other object that cannot be compared, is only ever itself."""
+    if isinstance(value, Tensor):
+        return shapes_of(value)
+    is_plain = isinstance(value, bool | int | float | str | tuple | list | dict | None)
+    return repr(value) if is_plain else id(value)
+
+
 def _signature(layer: nn.Module, value: Any) -> tuple[Any, ...]:
     """Equal for repeats of a block, which are then timed once, and never told apart by noise."""
-    plain = bool | int | float | str | tuple
     settings = [
-        (type(module), repr([item for item in vars(module).items() if isinstance(item[1], plain)]))
+        (type(module), *((k, _setting(v)) for k, v in vars(module).items() if k not in _INTERNALS))
         for module in layer.modules()
     ]
     tensors = [tensor for _, tensor in named_tensors(layer)] + tensors_in(value)

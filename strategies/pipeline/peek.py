@@ -47,9 +47,11 @@ def first_batch(loader: Any) -> Any:
 
 
 def samples_in(strategy: ChunkedStrategy, loader: Any, batch: Any) -> int:
+    """In a full batch, which the first need not be."""
+    size = getattr(loader, "batch_size", None) or 0
     with contextlib.suppress(ShoalError):  # a hook may yet put the batch in shape
-        return count_samples(*strategy.split_batch(batch))
-    return getattr(loader, "batch_size", None) or len(tensors_in(batch)[0])
+        return max(size, count_samples(*strategy.split_batch(batch)))
+    return size or len(tensors_in(batch)[0])
 
 
 def loading_seconds(loader: Any) -> float:

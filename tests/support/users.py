@@ -146,3 +146,18 @@ def watched_lm(vocab_size: int, max_len: int, layers: int, dim: int):
     for layer in model:
         layer.register_forward_pre_hook(note)
     return model
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def with_functions():
+    """Two layers that differ only in a function, and a BatchNorm."""
+    doubling = Apply(torch.relu), Apply(lambda x: x.repeat(1, 2))
+    return nn.Sequential(nn.Linear(3, 4), *doubling, nn.BatchNorm1d(8), nn.Linear(8, 1))

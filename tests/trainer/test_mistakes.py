@@ -62,6 +62,7 @@ MISTAKES = {
     "strategy=ddp_herring strategy.wire_dtype=float16": "Try strategy.wire_dtype=bfloat16.",
     "strategy=ddp trainer.num_nodes=2": "Start it with torchrun or srun",
     "memory_limit=lots": "Try memory_limit=2GiB",
+    "objective=token_per_s": "Try objective=tokens_per_s.",
     "plan.link=fast": "Try plan.link=10Gbit/s",
     "trainer.profiler=torch": "Try trainer.profiler=pytorch.",
     "seed=${nothing}": "Set seed.",

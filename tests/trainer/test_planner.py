@@ -98,6 +98,12 @@ def test_auto_takes_any_model_and_says_when_the_data_cannot_be_tried():
     assert (outcome.code, "takes the defaults" in outcome.out) == (0, True)
 
 
+def test_auto_tells_like_layers_apart_and_leaves_batch_norm_its_samples():
+    line = "model._target_=users.with_functions data._target_=users.points task=regression"
+    line += f" {QUICK} data.batch_size=16 trainer.max_steps=2 strategy=pipe chunks=auto"
+    assert finish(line)["chunks"] <= 2
+
+
 def test_a_plan_names_settings_that_are_at_odds():
     outcome = shoal(f"plan {TINY} trainer.devices=64 strategy=ddp")
     assert (outcome.code, "cannot split a batch of 8 over 64 ranks" in outcome.err) == (1, True)

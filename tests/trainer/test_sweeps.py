@@ -71,6 +71,8 @@ def test_a_sweep_that_is_run_again_does_only_what_is_missing():
 
     assert train(f"{line} chunks=2,4 resume=auto trainer.max_steps=4").code == 0
     assert [row["steps"] for row in rows()] == ["4", "4", "3", "3"]
+    assert train(f"{line} chunks=1 resume=auto trainer.max_steps=5 objective=step_s").code == 0
+    assert [row["steps"] for row in rows()] == ["4", "4", "5", "3"]
 
 
 def test_an_interrupted_job_goes_on_from_its_checkpoint():

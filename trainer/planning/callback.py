@@ -129,6 +129,9 @@ class Planner(Callback):
         question = self._question = replace(self._question, per_machine=per_machine)
         question = replace(question, limit=question.limit or room)
         samples = peek.samples_in(strategy, loader, batch)
+        if not plan.only_plans:  # a run takes ready-made batches that are too short for its chunks
+            replicas = question.ranks // (question.stages or 1)
+            samples = max(samples, replicas * (question.chunks or 1))
         choices = list(
             candidates(question, len(named_layers(model)), samples, is_sequential(model))
         )

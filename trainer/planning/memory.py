@@ -65,6 +65,7 @@ def peak_of_passes(
         recomputed[stage] = recomputed_chunks(checkpoint, chunks, exempt)
         missing[stage] = sum(layer.gradients for layer in layers)
         level += taken * (chunks > 1)  # a message on its way, in or out
+        level += layers[-1].sent * (len(stages) > 1)  # whose receipt takes longer to come round
         level += missing.pop(stage) if has_gradients else 0
     peak = level
     for stage, kind, chunk in works:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shoal.strategies.options import FEW_TO_NORMALISE
 from shoal.strategies.pipeline.balance import Cost, layer_ranges, simulate, stage_costs
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.link import Link
@@ -18,6 +19,7 @@ from shoal.trainer.planning.profile import Profile, Weights
 
 _BUCKET_BYTES = 25 << 20  # torch's DDP's
 _FLAT_BYTES = 64 << 20  # that a pipeline's replicas copy gradients into, at most
+_HEADROOM = 1.05  # for the error in a prediction of memory
 _LOOP_S = 0.003  # Lightning's loop and the meters, for a batch
 _SMALL_EXCHANGES = 2  # in a batch: its checksum and its loss
 
@@ -134,6 +136,17 @@ class Predictor:
             peaks.append(round(fixed + max(passes, closing)))
         return tuple(peaks)
 
+    def starves_norms(self, choice: Choice) -> bool:
+        """Whether BatchNorm would see only a few samples, and fewer than it need."""
+        shares = 1 if self.sync_bn else self.question.ranks // choice.stages
+        most = self.batch // (1 if self.sync_bn else self.question.ranks)
+        seen = self.batch // (shares * choice.chunks)
+        return any(self.profile.norms) and seen < min(FEW_TO_NORMALISE, most)
+
+    def fullness(self, memory: Sequence[int]) -> float:
+        """Over 1 if that does not fit."""
+        return max(memory) * _HEADROOM / self.question.limit if self.question.limit else 0.0
+
     def predict(self, choice: Choice) -> Prediction:
-        memory, limit = self.memory(choice), self.question.limit
-        return Prediction(choice, self.step_s(choice), memory, not limit or max(memory) <= limit)
+        memory = self.memory(choice)
+        return Prediction(choice, self.step_s(choice), memory, self.fullness(memory) <= 1)

@@ -23,6 +23,7 @@ from shoal.trainer.planning.ledger import Ledger
 
 _MOST_ROUNDS = 15
 _CACHE_BYTES = 24 << 20
+_LEAST_SLOPE = 0.9  # of a time's growth in proportion to the samples
 _STEADY_ROUNDS = 3
 _OPTIMIZER_VALUES, _OPTIMIZER_TENSORS = 1 << 21, 32
 
@@ -42,13 +43,12 @@ class Optimizer(NamedTuple):
     tensor_s: float = 0.0
 
 
-def _between(table: dict[int, Any], samples: float, by_slope: bool) -> Any:
-    """Past its ends, a time grows in proportion; memory, which has no noise, along the line."""
+def _along_line(table: dict[int, Any], samples: float) -> Any:
+    """Through the two nearest sizes, or through zero if there is only one."""
     sizes = sorted(table)
-    nearest = min(max(samples, sizes[0]), sizes[-1])
-    if len(sizes) == 1 or (nearest != samples and not by_slope):
-        return np.array(table[int(nearest)]) * samples / nearest
-    high = next(size for size in sizes[1:] if size >= nearest)
+    if len(sizes) == 1:
+        return np.array(table[sizes[0]]) * samples / sizes[0]
+    high = next((size for size in sizes[1:] if size >= samples), sizes[-1])
     low = sizes[sizes.index(high) - 1]
     share = (samples - low) / (high - low)
     return np.array(table[low]) * (1 - share) + np.array(table[high]) * share
@@ -68,12 +68,19 @@ class Profile:
 
     def costs(self, samples: float, recomputed: float) -> list[Cost]:
         """`recomputed` is the share of the chunks that are."""
-        kept, again = np.split(_between(self.times, samples, by_slope=False), 2)
+        nearest = min(max(samples, min(self.times)), max(self.times))
+        table, growth = _along_line(self.times, nearest), samples / nearest
+        # Past the sizes that were tried, a line through two noisy times could lead anywhere.
+        line = _along_line(self.times, samples)[:, :3].sum() / table[:, :3].sum()
+        low, high = sorted((growth, 1 + _LEAST_SLOPE * (growth - 1)))
+        table[:, :3] *= min(max(line, low), high)
+        table[:, 3] *= growth
+        kept, again = np.split(table, 2)
         again = np.maximum(again, kept)
         return list(map(Cost._make, (kept + recomputed * (again - kept)).tolist()))
 
     def footprints(self, samples: int) -> list[Footprint]:
-        return list(map(Footprint._make, _between(self.sizes, samples, by_slope=True).tolist()))
+        return list(map(Footprint._make, _along_line(self.sizes, samples).tolist()))
 
 
 def _weights(bench: Bench, dtype: torch.dtype | None) -> dict[tuple[int, ...], Weights]:
@@ -169,6 +176,7 @@ def measure_model(
     sizes: list[int] = []
     for size in ladder:
         need = max(max(each) for each in profile.footprints(size))
+        need += 2 * max((group.size for group in weights.values()), default=0)
         if sizes and (need > limit or (sizes[1:] and took * size / sizes[-1] > seconds / 4)):
             break
         start = time.perf_counter()

@@ -70,10 +70,8 @@ def candidates(question: Question, layers: int, batch: int, can_cut: bool) -> It
 
 def _badness(predictor: Predictor, choice: Choice) -> float:
     """The time of one that fits, and for any other, a greater figure that grows with its memory."""
-    limit = predictor.question.limit
-    if limit and (need := max(predictor.memory(choice))) > limit:
-        return 1e12 * need / limit
-    return predictor.step_s(choice)
+    fullness = predictor.fullness(predictor.memory(choice))
+    return 1e12 * fullness if fullness > 1 else predictor.step_s(choice)
 
 
 def _levelled(predictor: Predictor, choice: Choice) -> Choice:
@@ -91,10 +89,17 @@ def _refined(predictor: Predictor, choice: Choice, tries: int) -> Choice:
     return replace(choice, balance=tuple(improve(list(choice.balance or ()), score, tries)))
 
 
-def _ranked(predictions: list[Prediction]) -> list[Prediction]:
-    """Those that fit, by speed; then the others, by memory."""
-    fitting = sorted((p for p in predictions if p.fits), key=lambda p: p.step_s)
-    alike = [p for p in fitting if p.step_s <= fitting[0].step_s * _ALIKE]
+def _ranked(predictor: Predictor, predictions: list[Prediction]) -> list[Prediction]:
+    """Those that fit, by speed, unless they would cost accuracy; then the others, by memory."""
+
+    def harm(p: Prediction) -> float:
+        is_open = predictor.question.chunks is None
+        return p.choice.chunks / p.choice.stages * (is_open and predictor.starves_norms(p.choice))
+
+    fitting = sorted((p for p in predictions if p.fits), key=lambda p: (harm(p), p.step_s))
+    alike = [
+        p for p in fitting if harm(p) == harm(fitting[0]) and p.step_s <= fitting[0].step_s * _ALIKE
+    ]
     first = sorted(alike, key=lambda p: max(p.memory))[:1]
     others = sorted((p for p in predictions if not p.fits), key=lambda p: max(p.memory))
     return [*first, *(p for p in fitting if p is not first[0]), *others]
@@ -103,10 +108,10 @@ def _ranked(predictions: list[Prediction]) -> list[Prediction]:
 def search(predictor: Predictor, choices: list[Choice]) -> list[Prediction]:
     """The balances of the most promising get the most care."""
     found = [predictor.predict(_levelled(predictor, choice)) for choice in choices]
-    limit, effort = predictor.question.limit, _EFFORT
+    effort = _EFFORT
 
     def promise(p: Prediction) -> float:
-        return p.step_s * (max(1, max(p.memory) / limit) ** 2 if limit else 1)
+        return p.step_s * max(1, predictor.fullness(p.memory)) ** 2
 
     found.sort(key=promise)
     for i, choice in enumerate(prediction.choice for prediction in list(found)):
@@ -116,4 +121,4 @@ def search(predictor: Predictor, choices: list[Choice]) -> list[Prediction]:
             tries = min(effort // 4 // work, 5 * stages**2)
             found[i] = predictor.predict(_refined(predictor, choice, tries)) if tries else found[i]
             effort -= tries * work
-    return _ranked(found)
+    return _ranked(predictor, found)

@@ -11,13 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from shoal.strategies.errors import ShoalError, plural
+from shoal.strategies.options import FEW_TO_NORMALISE
 from shoal.trainer import units
 from shoal.trainer.checkpoints.catalog import write_atomically
 from shoal.trainer.plan import Plan
 from shoal.trainer.planning.choices import Answer, Prediction
 
 FORMAT_VERSION = 1
-_FEW_TO_NORMALISE = 8
+NOTHING_FITS = "Nothing fits in"
 _REPLACED = ("strategy", "chunks", "checkpoint", "schedule", "strategy.stages", "strategy.balance")
 
 
@@ -28,7 +29,7 @@ def nothing_fits(answer: Answer) -> str:
     fixes += ["strategy=pipe"] if question.strategy not in (None, "pipe") else []
     fixes += ["more trainer.devices", "a smaller data.batch_size"]
     return (
-        f"Nothing fits in {units.size(question.limit or 0)} on each rank. The least is a predicted "
+        f"{NOTHING_FITS} {units.size(question.limit or 0)} on each rank, with 5% to spare. The least is a predicted "
         f"{units.size(max(least.memory))}, with {' '.join(least.choice.overrides())}.\n"
         f"Try {', '.join(filter(None, fixes))}, or a higher memory_limit."
     )
@@ -41,6 +42,10 @@ def _shown(answer: Answer, count: int) -> list[Prediction]:
     return [p for i, p in enumerate(fitting) if i < count or firsts[p.choice.stages] is p]
 
 
+def _mib(count: int) -> str:
+    return f"{count / 2**20:,.{(count < 1e7) + (count < 1e6)}f}"
+
+
 def _table(answer: Answer, count: int) -> Table:
     table, ranks = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0)), answer.question.ranks
     rate = "samples/s" if answer.tokens is None else "tokens/s"
@@ -48,7 +53,7 @@ def _table(answer: Answer, count: int) -> Table:
         is_figure = name in ("chunks", rate, "step")
         table.add_column(name, justify="right" if is_figure else "left", overflow="fold")
     for each in _shown(answer, count):
-        choice, memory = each.choice, [f"{n / 2**20:,.{int(n < 1e7)}f}" for n in each.memory]
+        choice, memory = each.choice, [_mib(count) for count in each.memory]
         shape = f" {choice.stages}x{ranks // choice.stages}" if choice.balance else ""
         per_rank = len(choice.balance or ()) // choice.stages
         if memory[2:]:
@@ -109,9 +114,14 @@ def describe(answer: Answer, plan: Plan, words: Sequence[str]) -> Iterator[Any]:
     )
     seen = answer.samples * best.choice.stages // (question.ranks * best.choice.chunks)
     seen //= plan.config.trainer.accumulate_grad_batches
-    if answer.has_batch_norm and seen < _FEW_TO_NORMALISE and not plan.config.strategy.sync_bn:
+    if answer.has_batch_norm and seen < FEW_TO_NORMALISE and not plan.config.strategy.sync_bn:
         yield f"BatchNorm would see only {plural(seen, 'sample')} at once, which can cost accuracy."
-    yield Text("\nTo run the first", "bold")
+    if answer.has_batch_norm and not question.chunks:
+        yield "Choices that leave BatchNorm only a few samples come last, however fast."
+    how = ", with torchrun or srun on each machine" * (question.ranks > question.per_machine)
+    yield Text(f"\nTo run the first{how}", "bold")
+    if plan.config.strategy.sync_bn and not any("sync" in word for word in words):
+        words = [*words, "strategy.sync_bn=true"]  # from an experiment, whose strategy is replaced
     yield f"  {command_for(best, words)}"
 
 

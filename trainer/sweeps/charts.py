@@ -72,7 +72,7 @@ def losses(runs: list[Run]) -> bytes | None:
         train, val = (sorted(curve.items()) for curve in run.curves().values())
         colour, dashes = f"C{i % 10}", ("-", "--", ":")[i // 10 % 3]
         if train:
-            name = f"{run.name}  {' '.join(run.keys.values())}"
+            name = f"{run.name}: {', '.join(run.keys.values())}".removesuffix(": ")
             marker = "." if len(train) < 30 else ""
             [keys[name]] = axes.plot(*zip(*train, strict=True), colour + marker + dashes, lw=1.2)
         if val:

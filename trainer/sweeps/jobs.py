@@ -77,6 +77,10 @@ def _names(wanted: Path) -> Iterator[Path]:
 def _find(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
     folders = [wanted, *sorted(path.parent for path in wanted.parent.glob(f"*/{RECORD}"))]
     earlier = {f: old for f in folders if (old := read_record(f)) and old.launch != record.launch}
+    if swept is not None:
+        every = [old.overrides for folder in folders if (old := read_record(folder))]
+        keys = {key for own in every for key in own if not key.startswith("trainer.max_")}
+        swept = {*swept, *(key for key in keys if len({own.get(key) for own in every}) > 1)}
     for only in (None, swept):
         for folder, old in earlier.items():
             if old.is_same_job(record, only):
@@ -89,7 +93,7 @@ def _find(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
 
 
 def claim(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
-    """Under `resume=auto` the `swept` keys alone identify a job, so that it can be extended."""
+    """Under `resume=auto` only the keys that are or were swept identify a job."""
     with contextlib.ExitStack() as held:  # a launcher may run several jobs at once
         with contextlib.suppress(NotImplementedError):
             held.enter_context(filelock.FileLock(wanted.parent / ".sweep.lock"))

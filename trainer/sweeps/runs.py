@@ -14,6 +14,8 @@ from pydantic import BaseModel
 from shoal.strategies.errors import ShoalError
 from shoal.trainer import advice, summary
 from shoal.trainer.arguments import dotted
+from shoal.trainer.planning.questions import CHOSEN
+from shoal.trainer.planning.wording import NOTHING_FITS
 from shoal.trainer.schema import as_text
 from shoal.trainer.sweeps.jobs import RECORD, Record, read_record
 
@@ -38,6 +40,9 @@ class Figures(BaseModel):
     val_loss: float | None = None
     val_accuracy: float | None = None
     idle_share: list[float] | None = None
+    chunks: int | None = None
+    checkpoint: str | None = None
+    schedule: str | None = None
 
 
 @dataclass
@@ -54,7 +59,9 @@ class Run:
 
     @property
     def reason(self) -> str:
-        return " ".join((self.figures.error or "").partition("\nMore is in ")[0].split())
+        """On one line, without the frames of a traceback."""
+        lines = (self.figures.error or "").partition("\nMore is in ")[0].splitlines()
+        return " ".join(line for line in lines if not line.startswith((" ", "Traceback")))
 
     def curves(self) -> dict[str, Curve]:
         """From TensorBoard's events, or else from the CSV logger's table."""
@@ -93,6 +100,8 @@ def _figures(folder: Path, record: Record | None) -> Figures:
         return lacking("refused", error)
     if figures.status == "failed" and advice.RAN_OUT in (figures.error or ""):
         figures.status = "out of memory"
+    if (figures.error or "").startswith(NOTHING_FITS):
+        figures.status = "refused"
     return figures
 
 
@@ -115,6 +124,8 @@ def _vary(runs: list[Run]) -> None:
             short = key if is_sweep else re.sub(r"\._target_$|(?<=^strategy)\.name", "", key)
             for run, own in zip(runs, every, strict=True):
                 value = own.get(key, "")
+                if value == "auto" and key in CHOSEN and (made := getattr(run.figures, key)):
+                    value = f"auto ({made})"
                 run.keys[short] = value.rpartition(".")[2] if "_target_" in key else value
 
 

@@ -86,7 +86,7 @@ def _inert(cell: object) -> object:
 def as_csv(runs: list[Run]) -> str:
     rows = []
     for run in runs:
-        figures = run.figures.model_dump(exclude={"format_version", "error"})
+        figures = run.figures.model_dump(exclude={"format_version", "error", *run.keys})
         figures["peak_memory_bytes"] = run.peak
         figures["idle_share"] = max(run.figures.idle_share or (), default=None)
         rows.append({"run": run.name} | run.keys | figures | {"reason": run.reason})

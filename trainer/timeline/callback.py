@@ -65,8 +65,8 @@ class Timeline(Callback):
         elif trainer.is_global_zero:
             try:
                 self._write(trainer, ranks)
-            except OSError as error:
-                self._send(Notice(f"Cannot write the timeline: {error.strerror}."))
+            except Exception as error:  # no picture is worth the run
+                self._send(Notice(f"Cannot write the timeline: {error}"))
         strategy.gather_objects(None)  # or the others would count this wait in their next step
         self._meters.exclude(time.perf_counter() - start)
 

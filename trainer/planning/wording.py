@@ -29,8 +29,9 @@ def nothing_fits(answer: Answer) -> str:
     fixes += ["strategy=pipe"] if question.strategy not in (None, "pipe") else []
     fixes += ["more trainer.devices", "a smaller data.batch_size"]
     return (
-        f"{NOTHING_FITS} {units.size(question.limit or 0)} on each rank, with 5% to spare. The least is a predicted "
-        f"{units.size(max(least.memory))}, with {' '.join(least.choice.overrides())}.\n"
+        f"{NOTHING_FITS} {units.size(question.limit or 0)} on each rank, with 5% to spare. "
+        f"The least is a predicted {units.size(max(least.memory))}, "
+        f"with {' '.join(least.choice.overrides())}.\n"
         f"Try {', '.join(filter(None, fixes))}, or a higher memory_limit."
     )
 

@@ -8,7 +8,7 @@ from shoal.strategies import batches
 from shoal.strategies.scores import Score, as_score
 from shoal.trainer import builders
 from shoal.trainer.plan import Plan
-from shoal.trainer.tasks import build_task
+from shoal.trainer.tasks import LanguageModel, build_task
 
 
 class ConfiguredModule(LightningModule):
@@ -24,7 +24,8 @@ class ConfiguredModule(LightningModule):
 
     def loss(self, output: Any, target: Any) -> Score:
         """Always a sum and a count, so that accumulated batches weigh by their size too."""
-        loss = self.task.loss(output, target)
+        is_built_in = type(self.task) is LanguageModel
+        loss = (self.task.lean_loss if is_built_in else self.task.loss)(output, target)
         if isinstance(loss, tuple | list):
             return as_score(loss, samples=0)
         return as_score(loss, len((batches.tensors_in(target) or batches.tensors_in(output))[0]))

@@ -62,8 +62,10 @@ class LanguageModel:
     counts_tokens = True  # so the meters show tokens/s and perplexity
 
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        if type(self) is not LanguageModel:  # a subclass may differentiate it more than once
-            return Classification().loss(output, target)
+        return Classification().loss(output, target)
+
+    def lean_loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The same in less time and memory, for a caller that differentiates it just once."""
         _check_labels(output, target)
         total = summed_cross_entropy(output.flatten(0, -2), target.flatten().long())
         return total, (target != IGNORED).sum()

@@ -12,6 +12,7 @@ from typing import Any
 import safetensors
 from torch import Tensor, nn
 
+from shoal.models.hf_files import read_tensor
 from shoal.strategies.deferred import start_from
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.trainer.checkpoints import catalog, plain
@@ -32,12 +33,6 @@ class Weights:
         for name, value in self.extras.items():
             with contextlib.suppress(AttributeError):  # the model has no such module
                 model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
-
-
-def _read_one(path: Path, name: str) -> Tensor:
-    with safetensors.safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-        return tensor
 
 
 def of_checkpoint(checkpoint: catalog.Checkpoint) -> Weights:
@@ -72,7 +67,7 @@ def _open(named: str) -> Weights:
             f"init_from={named} cannot be read as safetensors: {error}.\n"
             "Name a run, or a file from shoal export or safetensors.torch.save_file."
         ) from None
-    return Weights(shapes, partial(_read_one, path), classes)
+    return Weights(shapes, partial(read_tensor, path), classes)
 
 
 def misfits(model: nn.Module, shapes: Shapes) -> Iterator[tuple[str, str]]:

@@ -19,6 +19,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from shoal.strategies.errors import ShoalError
+from shoal.trainer.schema import Whole
 
 FORMAT_VERSION = 1
 FOLDER, FACTS, TENSORS, ASSETS = "checkpoints", "checkpoint.json", "tensors", "assets"
@@ -26,17 +27,16 @@ PARTIAL, _DOOMED = ".partial", ".doomed"
 _NAME = re.compile(r"step_(\d+)")
 _BLOCK = 8 << 20
 
-_Whole = Annotated[int, Field(ge=0)]
 _FileName = Annotated[str, Field(pattern=rf"^({TENSORS}|{ASSETS})/[\w.-]+$")]
 
 
 class Position(BaseModel):
     """Between two optimizer steps."""
 
-    step: _Whole = 0
-    epoch: _Whole = 0
-    batch: _Whole = 0  # done in that epoch
-    batches: _Whole = 0  # done in all
+    step: Whole = 0
+    epoch: Whole = 0
+    batch: Whole = 0  # done in that epoch
+    batches: Whole = 0  # done in all
 
 
 class Facts(BaseModel):

@@ -4,6 +4,7 @@ Prints a table of the runs under DIR, which is a sweep's folder or any other, an
 DIR/report.csv and DIR/report.html. A sweep does the same when it ends.
 """
 
+import logging
 from pathlib import Path
 
 from shoal.strategies.errors import ShoalError
@@ -15,6 +16,7 @@ from shoal.trainer.units import near
 
 
 def report(folder: Path) -> list[Run]:
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # of its caches
     from shoal.trainer.sweeps.page import as_html  # matplotlib is slow to import
 
     runs, screen = find_runs(folder), plain_screen()

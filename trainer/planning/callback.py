@@ -16,13 +16,13 @@ from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.pipeline import peek
 from shoal.strategies.pipeline.balance import stage_costs
 from shoal.strategies.pipeline.costs import ENOUGH_SECONDS, trial
-from shoal.strategies.pipeline.link import Link, measure_link
 from shoal.strategies.pipeline.strategy import PipelineStrategy
-from shoal.trainer import builders, machine, units
+from shoal.trainer import builders, machine
 from shoal.trainer.events import Chosen, Notice, Send, Surveyed
 from shoal.trainer.meters import strategy_of
 from shoal.trainer.plan import Plan
 from shoal.trainer.planning.choices import Answer, Choice
+from shoal.trainer.planning.links import find_links
 from shoal.trainer.planning.predictor import Predictor
 from shoal.trainer.planning.profile import Profile, measure_model
 from shoal.trainer.planning.search import candidates, search
@@ -30,16 +30,10 @@ from shoal.trainer.planning.wording import nothing_fits
 
 _THOROUGH_SECONDS = 10.0
 _USABLE = 0.9  # of a device's memory: the rest is for its libraries, and for fragments
-_ASSUMED = {"cuda": "100Gbit/s", "cpu": "10Gbit/s"}
-_ASSUMED_LATENCY = 50e-6
 
 
 class Planned(Exception):
     """Ends a job that only plans, on all its ranks."""
-
-
-def _describe(link: Link) -> str:
-    return f"{units.rate(1 / max(link.send, 1e-15))}, {units.duration(link.latency)} a message"
 
 
 class Planner(Callback):
@@ -74,36 +68,6 @@ class Planner(Callback):
         if device.type == "cuda":
             return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
         return int(_USABLE * psutil.virtual_memory().total / self._plan.placement.local_ranks)
-
-    def _links(self, trainer: Trainer) -> tuple[Link, Link]:
-        """Within a machine, and between machines."""
-        placement, settings, question = self._plan.placement, self._plan.config.plan, self._question
-        strategy: Any = trainer.strategy
-        measure = partial(measure_link, 0, device=strategy.root_device, host=None)
-        measured: list[Link | None] = [None, None]
-        if placement.ranks > 1:
-            measure = partial(measure, host=strategy.host_group)
-            if strategy.gather_objects(placement.local_ranks)[0] > 1:
-                measured[0] = measure(1)
-            if placement.machines > 1:
-                measured[1] = measure(placement.ranks - 1)
-        spans = question.ranks > question.per_machine
-        links = []
-        for is_outer, link in enumerate(measured):
-            rate, latency = (
-                (settings.link, settings.latency_s) if is_outer == spans else (None, None)
-            )
-            how = "as given" if rate else "measured" if link else "assumed; set plan.link"
-            if rate or link is None:
-                each = 1 / units.bytes_per_s(rate or _ASSUMED[placement.accelerator])
-                link = (link or Link(_ASSUMED_LATENCY))._replace(send=each, sum=each)
-            links.append(link if latency is None else link._replace(latency=latency))
-            if spans if is_outer else question.per_machine > 1:
-                where = (
-                    "Between machines" if is_outer else "Between ranks" + " of a machine" * spans
-                )
-                self._notes.append(f"{where}: {_describe(links[-1])} ({how}).")
-        return links[0], links[1]
 
     def _profile(self, trainer: Trainer, batch: Any, sizes: list[int], limit: int) -> Profile:
         config, strategy = self._plan.config, strategy_of(trainer)
@@ -143,7 +107,8 @@ class Planner(Callback):
             )
         if not is_sequential(model) and question.ranks > 1:
             self._notes.append("The model is not an nn.Sequential, so it cannot be pipelined.")
-        inside, between = self._links(trainer)
+        inside, between, on_links = find_links(strategy, plan, question)
+        self._notes += on_links
         sizes = sorted({math.ceil(samples * c.stages / question.ranks / c.chunks) for c in choices})
         # A survey keeps all its ranks busy, as a run would. A run spares all but the last one the
         # memory of the loss.

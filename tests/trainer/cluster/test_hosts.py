@@ -100,3 +100,13 @@ def test_the_slurm_example_runs_under_slurms_variables():
     assert len(summary_of("runs/job_77")["peak_memory_bytes"]) == 2
     finish(EXACT, "one")
     assert_same_run("runs/job_77", "one")
+
+
+def test_a_plan_measures_the_link_between_real_hosts():
+    line = [sys.executable, "-c", "import shoal.trainer.cli as cli; cli.main()", "plan"]
+    line += f"{TINY} trainer.num_nodes=2 plan.seconds=0.1".split()
+    first, second = run_all(line, line)
+    assert (first.code, first.err, second.code, second.err) == (0, "", 0, "")
+    assert ("Between machines" if has_testbed() else "Between ranks") in first.out
+    assert ("(measured)" in first.out, "strategy=" in first.out.splitlines()[-1]) == (True, True)
+    assert not any(Path("host0").iterdir())

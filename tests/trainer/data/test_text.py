@@ -76,7 +76,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
         ("blank.txt", codecs.BOM_UTF8 + b"\r\n", "is empty"),
         ("short.txt", b"abcde", "data.seq_len=2"),
         ("paper.pdf", b"%PDF-1.7 and so on", "not a text file"),
-        ("cut.txt.gz", gzip.compress(TEXT.encode())[:-9], "damaged gzip"),
+        ("cut.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip"),
         ("other.jsonl", b'{"body": "words"}', "data.field=body"),
         ("broken.jsonl", b'{"text": "words"}\n{"text": ', "Line 2 of"),
     ],

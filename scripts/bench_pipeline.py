@@ -29,7 +29,7 @@ _FINALISTS = 2
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for all contenders, such as model.dim=512")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--steps", type=int, default=5, help="in a run; the first two warm up")
     parser.add_argument("--schedules", nargs="*", default=list(STAGES_PER_RANK), help="torch's")
     parser.add_argument(
@@ -73,24 +73,22 @@ def main() -> None:
         ]
 
     chosen = [summary for summary in summaries if summary["predicted"]] or summaries
-    picks = sorted({f"`{s['schedule']}` {as_override(s['balance'])}" for s in chosen})
+    picks = {(s["schedule"], as_override(s["balance"])): s for s in chosen}
     print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
     order = sorted(rates, key=lambda name: (name.endswith("terms"), not name.startswith("Shoal")))
     print_table(["trainer", "tokens/s", "range", "Shoal's speed over it"], map(row, order))
     others = ", ".join(f"{name} {tokens * rate:,.0f}" for name, [rate] in heats.items())
-    print(f"Shoal chose {', '.join(picks)}. The heats, one run each: {others}.\n")
+    print(f"The heats, one run each: {others}.\n")
 
-    short = [*overrides, "trainer.max_steps=3"]
-    counted = replace(job, plan=replace(job.plan, total_steps=3), counts=True).run("bare", "1F1B")
-    plain = replace(job, plan=replace(job.plan, total_steps=3)).run("bare", "1F1B")
-    rows = [
-        [
-            "Shoal",
-            mib(run_counting(short)["peak_tensor_bytes"]),
-            mib(chosen[-1]["peak_memory_bytes"]),
-        ],
-        ["torch 1F1B", *(mib(result.peak_bytes for result in it) for it in (counted, plain))],
-    ]
+    rows = []
+    for (schedule, balance), summary in sorted(picks.items()):
+        fixed = [f"schedule={schedule}", f"strategy.balance={balance}", "trainer.max_steps=3"]
+        peaks = run_counting([*overrides, *fixed])["peak_tensor_bytes"]
+        name = f"Shoal, when it chose `{schedule}` {balance}"
+        rows.append([name, mib(peaks), mib(summary["peak_memory_bytes"])])
+    short = replace(job, plan=replace(job.plan, total_steps=3))
+    results = (replace(short, counts=counts).run("bare", "1F1B") for counts in (True, False))
+    rows.append(["torch 1F1B", *(mib(result.peak_bytes for result in it) for it in results)])
     print_table(["peak MiB by rank", "live tensors", "as `summary.json` counts it"], rows)
 
 

@@ -22,6 +22,7 @@ from shoal.strategies.norms import norms_in, rerouted
 from shoal.strategies.pipeline.balance import Cost
 from shoal.strategies.pipeline.link import clock
 from shoal.strategies.pipeline.ownership import outside_layers
+from shoal.strategies.pipeline.table_grads import Rows
 from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_products
 from shoal.strategies.scores import Objective
 
@@ -65,7 +66,7 @@ def _scratch_copy(layer: nn.Module) -> nn.Module:
 def time_passes(
     chain: Chain, value: Any, chunk: Chunk, objective: Objective | None, recompute: bool = False
 ) -> tuple[Cost, Any]:
-    weight_grads, marks = WeightGrads(), [0.0] * 5
+    weight_grads, rows, marks = WeightGrads(), Rows(), [0.0] * 5
     products: list[Product] = []
     chain.replaying = weight_grads.queuing
     with weight_grads.intercepting(chain.layers), rerouted(norms_in(*chain.layers), pooled=True):
@@ -76,12 +77,13 @@ def time_passes(
         roots = [root for root in roots if root.grad_fn is not None]  # and not merely passed on
         grads = [torch.ones_like(root) for root in roots]
         marks[2] = clock(chain.device)
-        with weight_grads.queuing(products.append):
+        with weight_grads.queuing(products.append, rows):
             if roots:
                 torch.autograd.backward(roots, grads)
         marks[3] = clock(chain.device)
         add_products(products)
         marks[4] = clock(chain.device)
+        rows.add_all()  # once for many chunks, so no chunk's cost
     forward, _, backward, weights = np.diff(marks).tolist()
     output = None if objective else as_leaves(output)
     sent = sum(tensor.nbytes for tensor in tensors_in(output))

@@ -19,6 +19,7 @@ from shoal.strategies.pipeline.grid import Grid
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.orders import Order, first_backward, order_for, receipts
 from shoal.strategies.pipeline.stage import Flight, Stage
+from shoal.strategies.pipeline.table_grads import Rows
 from shoal.strategies.pipeline.weight_grads import WeightGrads
 from shoal.strategies.recorder import Recorder
 from shoal.strategies.scores import Objective
@@ -98,4 +99,4 @@ class Engine:
                 stage.finish_sends()
         finally:
             for stage in self._stages:
-                stage.flights = []
+                stage.flights, stage.rows = [], Rows()

@@ -19,6 +19,7 @@ from shoal.strategies.batches import Chunk
 from shoal.strategies.chain import Chain
 from shoal.strategies.pipeline.grid import Grid
 from shoal.strategies.pipeline.layout import Layout
+from shoal.strategies.pipeline.table_grads import Rows
 from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product, add_products
 from shoal.strategies.pipeline.wire import Spec, Wire, describe, items_of
 from shoal.strategies.recorder import Recorder
@@ -43,6 +44,7 @@ class Flight:
     input_grads: Tensors = field(default_factory=list)
     products: list[Product] = field(default_factory=list)
     sends: list[Any] = field(default_factory=list)
+    is_back: bool = False
 
     def send(self, ops: list[dist.P2POp]) -> None:
         self.sends += [op.op(op.tensor, group=op.group, group_dst=op.group_peer) for op in ops]
@@ -74,6 +76,7 @@ class Stage(PipelineStage):
         self._before = Wire(grid, layout.rank_of(index - 1), fixed_shapes)
         self._after = Wire(grid, layout.rank_of(index + 1), fixed_shapes)
         self.flights: list[Flight] = []
+        self.rows = Rows()
         self.receipts: dict[int, list[int]] = {}
         self.objective: Objective
 
@@ -152,10 +155,14 @@ class Stage(PipelineStage):
             exists = flight.grad_exists.tolist()
         live = [i for i, output in enumerate(outputs) if exists[i] and output.requires_grad]
         if live:
-            with self._weight_grads.queuing(add_product if is_full else flight.products.append):
+            queue = add_product if is_full else flight.products.append
+            with self._weight_grads.queuing(queue, self.rows):
                 torch.autograd.backward([outputs[i] for i in live], [grads[i] for i in live])
         flight.input_grads = [None if tensor is None else tensor.grad for tensor in flight.inputs]
         flight.inputs, flight.output, flight.output_grads = [], None, []
+        flight.is_back = True
+        if all(each.is_back for each in self.flights):
+            self.rows.add_all()
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         if products := self.flights[bwd_chunk_id].products:

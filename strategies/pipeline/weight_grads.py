@@ -16,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.strategies.pipeline.table_grads import Lookup, Rows
+
 Product = tuple[nn.Parameter, Tensor, Tensor]  # weight, gradient of the output, input
 
 
@@ -39,39 +41,52 @@ class _Linear(torch.autograd.Function):
         return grad_x, None, grad_bias, None
 
 
+def _is_plain(weight: Tensor, input: Tensor) -> bool:
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or type(weight) is not nn.Parameter
+        or not (weight.requires_grad and weight.is_floating_point() and weight.is_contiguous())
+        or weight._backward_hooks  # a hook must see the gradient
+        or weight._post_accumulate_grad_hooks
+        or input.is_nested
+        or input.layout != torch.strided
+    )
+
+
 class WeightGrads:
     def __init__(self) -> None:
         self.queue: Callable[[Product], None] | None = None
+        self.rows: Rows | None = None
 
     @contextmanager
     def intercepting(self, layers: Iterable[nn.Module]) -> Iterator[None]:
-        """Within the block, the plain linear layers among `layers` can put their product off."""
-        linears = {
+        """Within the block, plain linear layers and embeddings can put their gradients off."""
+        modules = {
             module
             for layer in layers
             for module in layer.modules()
-            if type(module) is nn.Linear and "forward" not in vars(module)
+            if type(module) in (nn.Linear, nn.Embedding) and "forward" not in vars(module)
         }
-        for linear in linears:
-            vars(linear)["forward"] = partial(self._forward, linear)
+        for module in modules:
+            forward = self._linear if type(module) is nn.Linear else self._look_up
+            vars(module)["forward"] = partial(forward, module)
         try:
             yield
         finally:
-            for linear in linears:
-                del vars(linear)["forward"]
+            for module in modules:
+                del vars(module)["forward"]
 
-    def _forward(self, linear: nn.Linear, input: Tensor) -> Tensor:
+    def _look_up(self, table: Any, input: Tensor) -> Tensor:
+        is_special = table.sparse or table.scale_grad_by_freq or table.max_norm is not None
+        if is_special or not _is_plain(table.weight, input):
+            return nn.Embedding.forward(table, input)
+        output = Lookup.apply(input.reshape(-1), table.weight, table.padding_idx, self)
+        return output.view(*input.shape, output.shape[1])
+
+    def _linear(self, linear: Any, input: Tensor) -> Tensor:
         weight = linear.weight
-        if (
-            torch.compiler.is_compiling()
-            or torch._C._are_functorch_transforms_active()
-            or type(weight) is not nn.Parameter
-            or not (weight.requires_grad and weight.is_floating_point() and weight.is_contiguous())
-            or weight._backward_hooks  # a hook must see the gradient
-            or weight._post_accumulate_grad_hooks
-            or input.is_nested
-            or input.layout != torch.strided
-        ):
+        if not _is_plain(weight, input):
             return F.linear(input, weight, linear.bias)
         device = input.device.type
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
@@ -80,13 +95,15 @@ class WeightGrads:
         return output.view(*input.shape[:-1], len(weight))
 
     @contextmanager
-    def queuing(self, queue: Callable[[Product], None] | None = None) -> Iterator[None]:
-        """Backward passes within the block hand their products to `queue`, or to none."""
-        outer, self.queue = self.queue, queue
+    def queuing(
+        self, queue: Callable[[Product], None] | None = None, rows: Rows | None = None
+    ) -> Iterator[None]:
+        """Backward passes within the block hand on their products, and their tables' rows."""
+        outer, self.queue, self.rows = (self.queue, self.rows), queue, rows
         try:
             yield
         finally:
-            self.queue = outer
+            self.queue, self.rows = outer
 
 
 @torch.no_grad()

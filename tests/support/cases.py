@@ -57,7 +57,7 @@ class Gate(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear = nn.Linear(8, 8)
-        self.offset = nn.Embedding(VOCAB, 8)
+        self.offset = nn.Embedding(60, 8)  # so large that its rows wait for further chunks
         self.unused = nn.Linear(2, 2)
 
     def forward(self, state):

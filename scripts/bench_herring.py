@@ -56,7 +56,7 @@ def main() -> None:
     for name, times in steps.items():
         speed = ratio(steps["ddp"], times)
         rows.append([name, f"{1000 * statistics.median(times):,.0f}", f"{speed:.2f}"])
-    print(describe_machine(runs[0]))
+    print(f"{describe_machine(runs[0])}.")
     print(
         f"{bed.hosts} x {arguments.ranks_per_machine} ranks on links of {rate or 'no limit'}; "
         f"{runs[0]['parameters']:,} parameters\n"

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 from bench.runs import print_table
+
+from shoal.trainer.machine import cpu_name, usable_cores
 
 SHAPES = [
     (2, 2, "200mbit"),
@@ -30,4 +33,5 @@ def row(machines: int, ranks: int, rate: str) -> list[str]:
 if __name__ == "__main__":
     header = ["machines x ranks", "link", "gloo, ms", "hierarchical ring", "`per_machine`"]
     header += ["`per_device`", "with bf16", "MiB out of a host: gloo, Herring"]
+    print(f"{usable_cores()} cores of {cpu_name()}; torch {torch.__version__}.\n")
     print_table(header, [row(*shape) for shape in SHAPES])

@@ -7,6 +7,7 @@ from pathlib import Path
 from bench.runs import describe_machine, mib, print_table, run_shoal
 
 from shoal.strategies.errors import plural
+from shoal.strategies.pipeline.layout import as_override
 
 JOB = ["strategy=pipe", "chunks=8", "trainer.max_steps=2"]
 MODELS = {
@@ -25,15 +26,15 @@ def activations(overrides: list[str]) -> list[int]:
 
 def by_mode(schedule: str, overrides: list[str]) -> None:
     job = [*MODELS["bench_lm"], *JOB, "trainer.devices=2", f"schedule={schedule}", *overrides]
+    balance = as_override(run_shoal([*job, "trainer.max_steps=1"])["balance"])
+    job.append(f"strategy.balance={balance}")
     modes = ("never", "except_last", "always")
     peaks = {mode: activations([*job, f"checkpoint={mode}"]) for mode in modes}
     rows = [
         (mode, mib(peak), f"{max(peak) / max(peaks['never']):.2f}") for mode, peak in peaks.items()
     ]
-    print_table(
-        [f"`checkpoint`, under `{schedule}`", "activations, MiB by rank", "largest, over never's"],
-        rows,
-    )
+    title = f"`checkpoint`, under `{schedule}` {balance}"
+    print_table([title, "activations, MiB by rank", "largest, over never's"], rows)
 
 
 def by_stages(counts: list[int], overrides: list[str]) -> None:

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shoal.strategies.batches import Chunk, tensors_in
+from shoal.strategies.depthwise import convolve, depthwise_in
+from shoal.strategies.overriding import Override
 from shoal.strategies.scores import Objective
 from shoal.strategies.seeds import derive_seed, reseed
 
@@ -101,6 +103,8 @@ class Chain:
         self.precision = precision
         self.replaying = replaying
         self.entering = entering
+        self._depthwise = [depthwise_in(layer) if device.type == "cpu" else [] for layer in layers]
+        self._convolving = Override(convolve)
         # What layers were seen to do on their first call. Until then the worst is assumed.
         self._overwrites_input: dict[Hashable, bool] = {}
         self._updates_buffers: dict[Hashable, bool] = {}
@@ -130,7 +134,7 @@ class Chain:
     def _call(self, index: int, chunk: Chunk, objective: Objective | None, value: Any) -> Any:
         self.entering(chunk)
         reseed(derive_seed(chunk.seed, self.first + index), self.device)
-        with self.precision():
+        with self.precision(), self._convolving.on(self._depthwise[index]):
             output = self.layers[index](value)
             return output if objective is None else objective.score(output, chunk)
 

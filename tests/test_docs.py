@@ -47,6 +47,14 @@ def test_a_newcomers_commands_run_in_their_order(page, scratch):
         assert (outcome.code, outcome.err) == (0, ""), words
 
 
+def test_the_manuals_own_model_trains(scratch):
+    page = ROOT / "docs/extending.md"
+    (scratch / "mine.py").write_text(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[0])
+    for words in commands(page):
+        outcome = shoal(*words, *SHORT.split())
+        assert (outcome.code, outcome.err) == (0, ""), words
+
+
 def test_every_key_of_the_primary_config_is_in_the_manual():
     config = yaml.safe_load((ROOT / "conf/config.yaml").read_text())
     manual = "".join(page.read_text() for page in PAGES)

@@ -126,6 +126,9 @@ class Entry:
         command, wanted = self._command(job, overrides), config.get("objective")
         names = list(wanted) if OmegaConf.is_list(wanted) else [wanted]
         config.run_dir = job.runtime.output_dir
+        is_a_runs = Path(job.runtime.config_sources[1].path, "train.log").exists()
+        if is_a_runs and config.get("resume") and "resume" not in command.keys:
+            config.resume = "auto"  # where that run came from is not one of its settings
         if job.mode == RunMode.MULTIRUN and not follows():
             slot = self._claim(config, overrides, command)
             config.run_dir = str(slot.folder)

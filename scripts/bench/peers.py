@@ -1,7 +1,7 @@
 """The same training step without Shoal, written as each library's documentation shows it.
 
 Each returns its samples per second, and its rank's peak memory. They use Shoal's model classes,
-data and fused optimizer, so that only the trainer differs.
+data and fused optimizer, and torch's own loss.
 """
 
 import contextlib
@@ -30,6 +30,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from shoal.strategies.pipeline.layout import even_balance
 from shoal.trainer import schema
+from shoal.trainer.arguments import dotted
 from shoal.trainer.components import factory
 from shoal.trainer.data.sources import open_data
 from shoal.trainer.launch import launch
@@ -46,6 +47,13 @@ STAGES_PER_RANK = {
     "InterleavedZeroBubble": 2,
     "ZBVZeroBubble": 2,
     "DualPipeV": 2,
+}
+_ONLY = {
+    "checkpoint": "never",
+    "matmul_precision": "highest",
+    "trainer.precision": "32-true",
+    "trainer.accumulate_grad_batches": 1,
+    "trainer.gradient_clip_val": None,
 }
 _V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 
@@ -66,7 +74,18 @@ class Job:
         with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
             config = hydra.compose("config", [*overrides, "run_dir=unused"])
         job = (schema.parse(OmegaConf.to_container(config, resolve=True)), set(), None, None)
-        return cls(launch("shoal.trainer.preflight:preflight", [job], print)[0])
+        plan = launch("shoal.trainer.preflight:preflight", [job], print)[0]
+        settings = dict(dotted(plan.config.model_dump()))
+        for key, value in _ONLY.items():
+            if settings[key] != value:
+                sys.exit(f"The other trainers here cannot follow {key}.\nLeave it out.")
+        batch, ranks = plan.config.data.batch_size, plan.placement.ranks
+        if plan.layout is None and batch % ranks:
+            sys.exit(
+                f"The other trainers need a batch that {ranks} ranks share equally.\n"
+                f"Try data.batch_size={batch + -batch % ranks}."
+            )
+        return cls(plan)
 
     def device(self, rank: int) -> torch.device:
         placement = self.plan.placement

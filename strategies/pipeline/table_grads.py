@@ -43,7 +43,7 @@ class Rows:
 
 
 class Lookup(torch.autograd.Function):
-    """Of a flat list of indices. The gradient goes to `owner.rows`, unless that is None."""
+    """Of a flat list of indices. The gradient goes to `owner.rows`, if it may be put off."""
 
     @staticmethod
     def forward(
@@ -56,7 +56,7 @@ class Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [indices] = ctx.saved_tensors
-        if ctx.owner.rows is None:
+        if ctx.owner.rows is None or not ctx.owner.may_put_off():
             return None, _dense(ctx.table, indices, grad), None, None
         ctx.owner.rows.take(ctx.table, indices, grad)
         return None, None, None, None

@@ -8,14 +8,14 @@ put nothing off add it in the same way, so that the choice among them does not c
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.strategies.overriding import Override
 from shoal.strategies.pipeline.table_grads import Lookup, Rows
 
 Product = tuple[nn.Parameter, Tensor, Tensor]  # weight, gradient of the output, input
@@ -35,7 +35,7 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         grad_x = grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        if ctx.owner.queue is None:  # the model is taking a gradient of its own
+        if not ctx.owner.may_put_off():
             return grad_x, grad.t() @ x, grad_bias, None
         ctx.owner.queue((ctx.weight, grad, x.detach()))
         return grad_x, None, grad_bias, None
@@ -58,24 +58,20 @@ class WeightGrads:
     def __init__(self) -> None:
         self.queue: Callable[[Product], None] | None = None
         self.rows: Rows | None = None
+        self._override = Override(self._forward)
 
-    @contextmanager
-    def intercepting(self, layers: Iterable[nn.Module]) -> Iterator[None]:
+    def intercepting(self, layers: Iterable[nn.Module]) -> AbstractContextManager[None]:
         """Within the block, plain linear layers and embeddings can put their gradients off."""
-        modules = {
-            module
-            for layer in layers
-            for module in layer.modules()
-            if type(module) in (nn.Linear, nn.Embedding) and "forward" not in vars(module)
-        }
-        for module in modules:
-            forward = self._linear if type(module) is nn.Linear else self._look_up
-            vars(module)["forward"] = partial(forward, module)
-        try:
-            yield
-        finally:
-            for module in modules:
-                del vars(module)["forward"]
+        modules = (module for layer in layers for module in layer.modules())
+        return self._override.on(m for m in modules if type(m) in (nn.Linear, nn.Embedding))
+
+    def may_put_off(self) -> bool:
+        """Not in a pass that the model runs itself, for some gradients only or for their graph."""
+        is_whole = torch.autograd._is_checkpoint_valid()
+        return self.queue is not None and is_whole and not torch.is_grad_enabled()
+
+    def _forward(self, module: nn.Module, input: Tensor) -> Tensor:
+        return (self._linear if type(module) is nn.Linear else self._look_up)(module, input)
 
     def _look_up(self, table: Any, input: Tensor) -> Tensor:
         is_special = table.sparse or table.scale_grad_by_freq or table.max_norm is not None

@@ -85,6 +85,14 @@ def test_what_a_run_shows_and_leaves():
     assert scalars("again").keys() == curves.keys()
 
 
+def test_a_resumed_runs_settings_start_a_new_run():
+    finish(f"{TINY} trainer.max_steps=1")
+    assert train("resume=run trainer.max_steps=2").code == 0
+    outcome = train("--config-path run run_dir=again")
+    assert (outcome.code, "Resuming" in outcome.out) == (0, False)
+    assert "step 1/2" in outcome.out
+
+
 def test_a_run_never_overwrites_another():
     before = finish(f"{TINY} trainer.max_steps=1")
     outcome = train(f"{TINY} trainer.max_steps=2 run_dir=run")

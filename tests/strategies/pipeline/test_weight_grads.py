@@ -1,0 +1,103 @@
+"""Models that run backward passes of their own, or are compiled, while products are put off."""
+
+import copy
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from shoal.strategies.batches import Chunk
+from shoal.strategies.chain import Chain
+from shoal.strategies.pipeline.table_grads import Rows
+from shoal.strategies.pipeline.weight_grads import WeightGrads, add_products
+
+TOKENS = torch.tensor([1, 2, 2])
+
+
+class Layer(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.linear, self.table, self.way = nn.Linear(4, 4), nn.Embedding(50, 4), way
+
+    def step(self, x):
+        return torch.tanh(self.linear(x) * self.table(TOKENS))
+
+    def forward(self, x):
+        return self.way(self, x)
+
+
+def implicit(layer, x):
+    """As a deep equilibrium model does, from a hook."""
+    output = layer.step(x)
+    start = output.detach().requires_grad_()
+    again = layer.step(start)
+    output.register_hook(lambda grad: grad + torch.autograd.grad(again, start, grad)[0])
+    return output
+
+
+class Reversible(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, layer, x, *parameters):
+        ctx.layer, ctx.x = layer, x.detach().requires_grad_()
+        return layer.step(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            output = ctx.layer.step(ctx.x)
+        return None, *torch.autograd.grad(output, [ctx.x, *ctx.layer.parameters()], grad)
+
+
+def reversible(layer, x):
+    return Reversible.apply(layer, x, *layer.parameters())
+
+
+def force(layer, x):
+    def slope(x):
+        return torch.autograd.grad(layer.step(x).sum(), x, create_graph=True)[0]
+
+    return checkpoint(slope, x, use_reentrant=False)
+
+
+def reentrant(layer, x):
+    return checkpoint(layer.step, x, use_reentrant=True)
+
+
+def compare(ours, theirs, x, steps=1):
+    weight_grads, rows, products = WeightGrads(), Rows(), []
+    chain = Chain([ours], 0, torch.device("cpu"), nullcontext)
+    for _ in range(steps):
+        with weight_grads.intercepting([ours]):
+            loss = chain(x, Chunk(x, None, len(x), 0), None).square().sum()
+            with weight_grads.queuing(products.append, rows):
+                loss.backward()
+        theirs(x).square().sum().backward()
+    put_off = len(products)
+    add_products(products)
+    rows.add_all()
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, theirs)))
+    return put_off
+
+
+@pytest.mark.parametrize("way", [implicit, reversible, force, reentrant])
+def test_a_models_own_backward_passes_leave_the_gradients_right(way):
+    torch.manual_seed(0)
+    layer, x = Layer(way).double(), torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    assert bool(compare(layer, copy.deepcopy(layer), x)) == (way is not reversible)
+
+
+def test_a_compiled_layer_is_compiled_once():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    ours = Layer(lambda layer, x: layer.step(layer.conv(x).flatten(1)))
+    ours.conv = nn.Conv2d(4, 4, 3, padding=1, groups=4)
+    theirs = copy.deepcopy(ours)
+    ours.compile(backend=backend, fullgraph=True)
+    compare(ours, theirs, torch.randn(3, 4, 1, 1), steps=3)
+    assert len(graphs) == 1

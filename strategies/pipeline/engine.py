@@ -14,6 +14,7 @@ from torch.distributed.pipelining.schedules import _Action, _PipelineScheduleRun
 from shoal.strategies.batches import Chunk, shapes_of
 from shoal.strategies.chain import Chain, Context
 from shoal.strategies.options import CheckpointMode, recomputed_chunks
+from shoal.strategies.overriding import Override
 from shoal.strategies.pipeline.balance import layer_ranges
 from shoal.strategies.pipeline.grid import Grid
 from shoal.strategies.pipeline.layout import Layout
@@ -60,6 +61,7 @@ class Engine:
         self._layout = layout
         self._checkpoint = checkpoint
         self._weight_grads = WeightGrads()
+        self._override = Override(self._weight_grads.forward)
         self._recorder = recorder
         self._runtimes: dict[tuple[int, bool], _Runtime] = {}
         self._stages = []
@@ -91,7 +93,8 @@ class Engine:
             stage.receipts = receipts(order, stage.stage_index) if training else {}
             stage.flights = [Flight(chunks[i], keys[i], i in recomputed) for i in range(count)]
 
-        intercepting = self._weight_grads.intercepting(stage.submod for stage in self._stages)
+        layers = [stage.submod for stage in self._stages]
+        intercepting = self._weight_grads.intercepting(layers, self._override)
         try:
             with intercepting if training else nullcontext():
                 self._runtimes[count, training].step(return_outputs=False)

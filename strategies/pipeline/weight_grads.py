@@ -58,19 +58,25 @@ class WeightGrads:
     def __init__(self) -> None:
         self.queue: Callable[[Product], None] | None = None
         self.rows: Rows | None = None
-        self._override = Override(self._forward)
 
-    def intercepting(self, layers: Iterable[nn.Module]) -> AbstractContextManager[None]:
-        """Within the block, plain linear layers and embeddings can put their gradients off."""
+    def intercepting(
+        self, layers: Iterable[nn.Module], override: Override | None = None
+    ) -> AbstractContextManager[None]:
+        """Within the block, plain linear layers and embeddings can put their gradients off.
+
+        Who comes again keeps an `Override` of `forward`. Kept here, it would make a cycle that
+        holds on to the layers.
+        """
+        override = override or Override(self.forward)
         modules = (module for layer in layers for module in layer.modules())
-        return self._override.on(m for m in modules if type(m) in (nn.Linear, nn.Embedding))
+        return override.on(m for m in modules if type(m) in (nn.Linear, nn.Embedding))
 
     def may_put_off(self) -> bool:
         """Not in a pass that the model runs itself, for some gradients only or for their graph."""
         is_whole = torch.autograd._is_checkpoint_valid()
         return self.queue is not None and is_whole and not torch.is_grad_enabled()
 
-    def _forward(self, module: nn.Module, input: Tensor) -> Tensor:
+    def forward(self, module: nn.Module, input: Tensor) -> Tensor:
         return (self._linear if type(module) is nn.Linear else self._look_up)(module, input)
 
     def _look_up(self, table: Any, input: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shoal.strategies.batches import Chunk
 from shoal.strategies.chain import Chain
+from shoal.strategies.overriding import Override
 from shoal.strategies.pipeline.table_grads import Rows
 from shoal.strategies.pipeline.weight_grads import WeightGrads, add_products
 
@@ -68,8 +69,9 @@ def reentrant(layer, x):
 def compare(ours, theirs, x, steps=1):
     weight_grads, rows, products = WeightGrads(), Rows(), []
     chain = Chain([ours], 0, torch.device("cpu"), nullcontext)
+    override = Override(weight_grads.forward)
     for _ in range(steps):
-        with weight_grads.intercepting([ours]):
+        with weight_grads.intercepting([ours], override):
             loss = chain(x, Chunk(x, None, len(x), 0), None).square().sum()
             with weight_grads.queuing(products.append, rows):
                 loss.backward()

@@ -10,11 +10,14 @@ from bench.runs import plan, run_counting
 from commands import TINY, at_step, finish, shoal, summary_of, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.pipelining.schedules import _Action, _add_send_recv
 
-from shoal.strategies.pipeline.layout import plan_layout
+from shoal.strategies.pipeline.layout import Layout, plan_layout
+from shoal.strategies.pipeline.orders import order_for
 from shoal.trainer import units
 from shoal.trainer.planning.choices import Question
-from shoal.trainer.planning.search import candidates
+from shoal.trainer.planning.messages import DELIVERED, with_messages
+from shoal.trainer.planning.search import STAGES_PER_RANK, candidates
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -26,18 +29,33 @@ UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_si
 @pytest.mark.parametrize(
     ("job", "ways"),
     [
-        (LM, [(None, 2, "never"), ("zbv", 4, "except_last"), ("gpipe", 4, "always")]),
-        (UNET, [("1f1b", 4, "never"), ("gpipe", 2, "always")]),
+        (LM, [(None, 2, "except_last"), ("zbv", 4, "except_last"), ("gpipe", 4, "always")]),
+        (f"{UNET} strategy.balance=[6,5]", [("1f1b", 4, "always"), ("gpipe", 2, "never")]),
+        (f"{UNET} strategy.balance=[2,6,1,2] chunks=1", [("zbv", 1, "always")]),
     ],
 )
-def test_predicted_memory_is_what_a_run_has(job, ways):
+def test_predicted_memory_is_what_a_run_has_and_never_much_less(job, ways):
     found = {
         (p["schedule"], p["chunks"], p["checkpoint"]): p for p in plan(job.split())["predictions"]
     }
     for way in ways:
         run = run_counting([*job.split(), *found[way]["overrides"], "trainer.max_steps=2"])
         predicted = max(found[way]["peak_tensor_bytes"])
-        assert predicted == pytest.approx(max(run["peak_tensor_bytes"]), rel=0.15), way
+        assert 0.97 < predicted / max(run["peak_tensor_bytes"]) < 1.1, way
+
+
+@pytest.mark.parametrize(
+    ("schedule", "per_rank"), [(name, n) for name, ns in STAGES_PER_RANK.items() for n in ns]
+)
+def test_receives_are_expected_where_torchs_runtime_posts_them(schedule, per_rank):
+    for ranks, chunks in [(2, 1), (2, 4), (3, 5), (4, 12)]:
+        layout = Layout(schedule, ranks, per_rank, 1, chunks)
+        order = enumerate(order_for(layout, chunks))
+        actions = {rank: [_Action.from_str(str(work)) for work in works] for rank, works in order}
+        posted = _add_send_recv(actions, layout.rank_of, layout.stages)
+        for rank, events in enumerate(with_messages(layout)):
+            expected = [str(action) for action in posted[rank] if "SEND" not in str(action)]
+            assert [str(event) for event in events if event.kind != DELIVERED] == expected
 
 
 def test_the_printed_command_runs_and_keeps_to_the_limit():

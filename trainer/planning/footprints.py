@@ -5,12 +5,13 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.strategies.batches import Chunk, tensors_in
 from shoal.strategies.chain import Chain
 from shoal.strategies.norms import norms_in, rerouted
 from shoal.strategies.pipeline.costs import as_leaves
+from shoal.strategies.pipeline.table_grads import Rows
 from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product
 from shoal.strategies.scores import Objective
 from shoal.trainer.planning.ledger import Ledger, storages
@@ -61,7 +62,7 @@ def _episode(
     queue: Callable[[Product], None] | None,
 ) -> tuple[list[float], int, int]:
     """The first four figures of a footprint, and the peaks of the two passes."""
-    value, weight_grads = as_leaves(value), WeightGrads()
+    value, weight_grads, rows = as_leaves(value), WeightGrads(), Rows()
     saved: list[torch.UntypedStorage] = []
 
     def pack(tensor: Tensor) -> Tensor:
@@ -85,9 +86,10 @@ def _episode(
         sink = _Sink.apply(*roots) if roots else None
         del output, roots
         ledger.take_peak()
-        with weight_grads.queuing(queue):
+        with weight_grads.queuing(queue, rows):
             if sink is not None:
                 sink.backward()
+        rows.add_all()
         return list(map(float, kept)), forward_peak, ledger.peak
 
 
@@ -96,7 +98,7 @@ def footprint(chain: Chain, value: Any, chunk: Chunk, objective: Objective | Non
     kept, forward_peak, split_peak = _episode(chain, value, chunk, objective, products.append)
     queued = sum(_sizes([product[1:] for product in products]).values())
     plain_peak = full_peak = split_peak
-    if products:  # or else the three are the same
+    if products or any(type(m) is nn.Embedding for m in chain.layers[0].modules()):  # else alike
         products.clear()
         full_peak = _episode(chain, value, chunk, objective, add_product)[2]
         plain_peak = _episode(chain, value, chunk, objective, None)[2]

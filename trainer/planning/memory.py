@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shoal.strategies.options import CheckpointMode, recomputed_chunks
-from shoal.strategies.pipeline.orders import Work
+from shoal.strategies.pipeline.orders import Work, first_backward
 from shoal.trainer.planning.footprints import Footprint
+from shoal.trainer.planning.messages import DELIVERED, GRADIENT, INPUT
 
 
 class Layer(NamedTuple):
@@ -16,7 +17,7 @@ class Layer(NamedTuple):
 
 
 class _Needs(NamedTuple):
-    """Of one chunk in one stage."""
+    """Of one chunk in one stage, beyond its input and the gradient of its output."""
 
     held: float  # from its forward pass to its backward pass
     forward_peak: float
@@ -32,51 +33,61 @@ def _needs(layers: Sequence[Layer], taken: float, peak_name: str, recompute: boo
         own.made if recompute else own.inner + min(own.made, own.holds_output + later)
         for own, later in zip(prints, wanted, strict=True)
     ]
-    levels = list(itertools.accumulate(kept, initial=taken))
+    levels = list(itertools.accumulate(kept, initial=0.0))
     forward_peak = max(level + own.forward_peak for level, own in zip(levels, prints, strict=False))
     peak = first_peak = queued = gradients = 0.0
-    ends = prints[-1].made + layers[-1].sent  # the output and its gradient outlast the pass
+    output = older = layers[-1].sent  # it outlasts the pass; `level` has only its older part
     for level, (own, sent, own_gradients) in zip(levels[-2::-1], layers[::-1], strict=True):
         need = max(getattr(own, peak_name), own.forward_peak + own.made if recompute else 0)
-        skips = max(0.0, sent - own.made - layers[-1].sent)
-        need += level + skips + queued + ends - (own is prints[-1]) * min(own.made, sent)
+        passed_on = max(0.0, sent - own.made)
+        older = min(older, passed_on)
+        need += level + queued + (output - older) + (passed_on - older)
         peak, first_peak = max(peak, need), max(first_peak, need + gradients)
         gradients += own_gradients
         queued += own.queued if peak_name == "split_peak" else 0
-    return _Needs(levels[-1], forward_peak, peak, first_peak, queued)
+    at_end = taken + queued + output - older
+    return _Needs(
+        levels[-1], forward_peak, max(peak, at_end), max(first_peak, at_end + gradients), queued
+    )
 
 
 def peak_of_passes(
-    works: Sequence[Work],
+    events: tuple[Work, ...],
     stages: Mapping[int, tuple[Sequence[Layer], float]],
     checkpoint: CheckpointMode,
     in_pipeline: bool,
     has_gradients: bool,
 ) -> float:
     """Activations and gradients. `stages` are this rank's, each with the bytes that it takes."""
-    name = "split_peak" if any(work.kind == "W" for work in works) else "full_peak"
+    name = "split_peak" if any(event.kind == "W" for event in events) else "full_peak"
     name = name if in_pipeline else "plain_peak"
-    chunks = 1 + max(work.chunk for work in works)
+    chunks = 1 + max(event.chunk for event in events)
     needs, recomputed, missing = {}, {}, {}
     level = 0.0
     for stage, (layers, taken) in stages.items():
         needs[stage] = [_needs(layers, taken, name, recompute) for recompute in (False, True)]
-        exempt = next(work.chunk for work in works if work.stage == stage and work.kind in "BI")
+        exempt = first_backward((events,), stage) if in_pipeline else chunks - 1
         recomputed[stage] = recomputed_chunks(checkpoint, chunks, exempt)
         missing[stage] = sum(layer.gradients for layer in layers)
-        level += taken * (chunks > 1)  # a message on its way, in or out
-        level += layers[-1].sent * (len(stages) > 1)  # whose receipt takes longer to come round
         level += missing.pop(stage) if has_gradients else 0
     peak = level
-    for stage, kind, chunk in works:
-        own = needs[stage][chunk in recomputed[stage]]
+    for stage, kind, chunk in events:
+        own, (layers, taken) = needs[stage][chunk in recomputed[stage]], stages[stage]
         if kind == "F":
             peak, level = max(peak, level + own.forward_peak), level + own.held
         elif kind == "W":
             level -= own.queued
+        elif kind == INPUT:
+            level += taken
+        elif kind == GRADIENT:
+            level += layers[-1].sent
+        elif kind == DELIVERED:
+            level -= taken
         else:
             level -= own.held
             need = own.first_backward_peak if stage in missing else own.backward_peak
             peak, level = max(peak, level + need), level + missing.pop(stage, 0) + own.queued
+            # The input's gradient takes the input's place, unless that is a stage's output here.
+            level += taken * (stage - 1 in stages) - layers[-1].sent
         peak = max(peak, level)
     return peak

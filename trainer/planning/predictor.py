@@ -15,6 +15,7 @@ from shoal.strategies.pipeline.link import Link
 from shoal.strategies.pipeline.orders import order_for
 from shoal.trainer.planning.choices import Choice, Prediction, Question
 from shoal.trainer.planning.memory import Layer, peak_of_passes
+from shoal.trainer.planning.messages import with_messages
 from shoal.trainer.planning.profile import Profile, Weights
 
 _BUCKET_BYTES = 25 << 20  # torch's DDP's
@@ -119,7 +120,7 @@ class Predictor:
         if is_ddp and choice.chunks * self.accumulated == 1:  # each goes straight to its bucket
             layers = [layer._replace(gradients=0) for layer in layers]
         peaks = []
-        for place, works in enumerate(order_for(layout, choice.chunks)):
+        for place, events in enumerate(with_messages(layout)):
             own = [weights for places, weights in held.items() if place in places]
             size, trained = sum(w.size for w in own), sum(w.trained for w in own)
             stages = {
@@ -128,7 +129,7 @@ class Predictor:
                 if layout.rank_of(stage) == place
             }
             mode: Any = choice.checkpoint
-            passes = peak_of_passes(works, stages, mode, in_pipeline, self.accumulated > 1)
+            passes = peak_of_passes(events, stages, mode, in_pipeline, self.accumulated > 1)
             flat = min(trained, _FLAT_BYTES) if in_pipeline and layout.replicas > 1 else 0
             closing = trained * (not is_ddp) + max(flat, trained * optimizer.scratch)
             fixed = size + trained * (optimizer.state + is_ddp)

@@ -17,6 +17,7 @@ from shoal.strategies import batches, seeds
 from shoal.strategies.base import ChunkedStrategy, Part
 from shoal.strategies.batches import Chunk
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.groups import group_for
 from shoal.strategies.norms import norms_in
 from shoal.strategies.options import CheckpointMode, check_group_size
 from shoal.strategies.scores import Score, Tally
@@ -96,7 +97,7 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         # Small facts that the host acts on go over gloo, so that nobody waits for a GPU.
-        self.host_group = dist.new_group(backend="gloo", timeout=self._timeout)
+        self.host_group = group_for("facts", range(self.world_size), self._timeout, "gloo")
 
     def _align_loaders(self, trainer: Trainer) -> None:
         """All ranks read the same batches: no sampler shards them, and all shuffle alike."""

@@ -1,11 +1,13 @@
 """The ranks of a job as pipelines side by side, and the process groups that join them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from shoal.strategies.groups import group_for
 
 
 class Grid:
@@ -22,7 +24,6 @@ class Grid:
         self.replica, self.position = divmod(dist.get_rank(), ranks)
         self.device = device
         self._timeout = timeout
-        self._groups: dict[tuple[int, ...], Any] = {}
         self.host = host  # all the ranks, over gloo
         pipelines = [self._group(range(r * ranks, (r + 1) * ranks)) for r in range(self.replicas)]
         self.pipeline = pipelines[self.replica]
@@ -31,14 +32,9 @@ class Grid:
         # NCCL connects on first use, which has to involve the whole group.
         dist.all_reduce(torch.zeros(1, device=device), group=self.pipeline)
 
-    def _group(self, members: Iterable[int]) -> Any:
-        key = tuple(members)
-        if key not in self._groups:
-            whole = len(key) == dist.get_world_size()
-            self._groups[key] = (
-                dist.group.WORLD if whole else dist.new_group(list(key), timeout=self._timeout)
-            )
-        return self._groups[key]
+    def _group(self, members: Sequence[int]) -> Any:
+        whole = len(members) == dist.get_world_size()
+        return dist.group.WORLD if whole else group_for("stages", members, self._timeout)
 
     def across_replicas(self, positions: Iterable[int]) -> Any:
         """The group of the ranks at these positions in every pipeline."""

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from shoal.strategies.groups import group_for
+
 _SMALL, _LARGE = 1, 1 << 19  # float32 values, on a CPU
 _GPU_FACTOR = 32
 _TRIES = 5
@@ -64,7 +66,7 @@ def _handling(tensor: torch.Tensor, peer: int, pair: Any, pause: float) -> float
 def measure_link(first: int, second: int, device: torch.device, host: Any) -> Link:
     """Between two ranks. All the ranks call this, and get the same answer over `host`."""
     rank, result = dist.get_rank(), [Link()]
-    pair = dist.new_group([first, second]) if dist.get_world_size() > 2 else None
+    pair = group_for("link", [first, second], None) if dist.get_world_size() > 2 else None
     if rank in (first, second):
         count = _LARGE * (_GPU_FACTOR if device.type == "cuda" else 1)
         small, large = (torch.zeros(n, dtype=torch.float32, device=device) for n in (_SMALL, count))

@@ -22,22 +22,27 @@ Product = tuple[nn.Parameter, Tensor, Tensor]  # weight, gradient of the output,
 
 
 class _Linear(torch.autograd.Function):
+    """Each call of torch's from here counts, as the product before it has emptied the caches."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: nn.Parameter, bias: Tensor | None, owner: "WeightGrads"
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.weight, ctx.owner = weight, owner  # what a checkpoint gives back is only a copy
-        return F.linear(x, weight, bias)
+        return F.linear(x, weight, bias).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x = grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        (of_x, _, of_bias, _), (outputs, inputs) = ctx.needs_input_grad, weight.shape
+        grad = grad.reshape(-1, outputs)
+        weight = weight if weight.dtype == grad.dtype else weight.to(grad.dtype)
+        grad_x = grad.mm(weight).view(x.shape) if of_x else None
+        grad_bias = grad.sum(0) if of_bias else None
         if not ctx.owner.may_put_off():
-            return grad_x, grad.t() @ x, grad_bias, None
-        ctx.owner.queue((ctx.weight, grad, x.detach()))
+            return grad_x, grad.t() @ x.reshape(-1, inputs), grad_bias, None
+        ctx.owner.queue((ctx.weight, grad, x.detach().reshape(-1, inputs)))
         return grad_x, None, grad_bias, None
 
 
@@ -90,11 +95,10 @@ class WeightGrads:
         weight = linear.weight
         if not _is_plain(weight, input):
             return F.linear(input, weight, linear.bias)
-        device = input.device.type
+        device = "cpu" if input.is_cpu else input.device.type
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(device))
-        output = _Linear.apply(input.reshape(-1, input.shape[-1]), weight, linear.bias, self)
-        return output.view(*input.shape[:-1], len(weight))
+        return _Linear.apply(input, weight, linear.bias, self)
 
     @contextmanager
     def queuing(
@@ -108,17 +112,18 @@ class WeightGrads:
             self.queue, self.rows = outer
 
 
-@torch.no_grad()
 def add_product(product: Product) -> None:
+    """Call it with gradients off, as they are in a backward pass."""
     weight, grad, x = product
-    if weight.grad is None:
+    if (so_far := weight.grad) is None:
         weight.grad = (grad.t() @ x).to(weight.dtype)
-    elif weight.grad.dtype == grad.dtype and not weight.grad.is_sparse:
-        weight.grad.addmm_(grad.t(), x)
+    elif so_far.dtype == grad.dtype and not so_far.is_sparse:
+        so_far.addmm_(grad.t(), x)
     else:
-        weight.grad = (grad.t() @ x).to(weight.dtype).add_(weight.grad)
+        weight.grad = (grad.t() @ x).to(weight.dtype).add_(so_far)
 
 
+@torch.no_grad()
 def add_products(queue: list[Product]) -> None:
     while queue:
         add_product(queue.pop(0))

@@ -90,6 +90,14 @@ def test_a_models_own_backward_passes_leave_the_gradients_right(way):
     assert bool(compare(layer, copy.deepcopy(layer), x)) == (way is not reversible)
 
 
+@pytest.mark.parametrize("shape", [(4,), (3, 4), (4, 2, 4), (0, 2, 4), (4, 1, 2, 4)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_any_input_of_a_linear_layer_and_an_output_that_is_changed_in_place(shape, bias):
+    layers = nn.Sequential(nn.Linear(4, 5, bias), nn.ReLU(inplace=True), nn.Linear(5, 2, bias))
+    x = torch.randn(shape[::-1], dtype=torch.float64).permute(*reversed(range(len(shape))))
+    assert compare(layers.double(), copy.deepcopy(layers), x) == 2
+
+
 def test_a_compiled_layer_is_compiled_once():
     graphs = []
 

@@ -3,15 +3,10 @@
 import argparse
 import itertools
 import statistics
-from dataclasses import replace
 from functools import partial
 
-from bench.peers import Job, equal_balance
-from bench.runs import describe_machine, print_table, ratio, run_shoal, take_turns
-
-from shoal.strategies.pipeline.layout import as_override
-
-JOB = "experiment=bench_lm strategy=pipe chunks=8 trainer.devices=2 trainer.max_steps=5"
+from bench.contest import TORCHS_LOSS, Contest
+from bench.runs import describe_machine, print_table, ratio, take_turns
 
 
 def main() -> None:
@@ -19,36 +14,26 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="for every row, such as model.dim=512")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    overrides = [*JOB.split(), *arguments.overrides]
-    job, summaries = Job.of(overrides), []
-
-    def own(*more: str) -> float:
-        summaries.append(run_shoal([*overrides, *more]))
-        return summaries[-1]["samples_per_s"]
-
-    equal = equal_balance(2 * job.plan.config.model["layers"] + 2, job.plan.placement.ranks)
-    alike = ("schedule=1f1b", f"strategy.balance={as_override(equal)}")
+    contest = Contest(5, arguments.overrides)
     ladder = {
-        "torch 1F1B": partial(job.speed, "bare", "1F1B"),
-        "with Shoal's `malloc` settings": partial(
-            replace(job, tune_allocator=True).speed, "bare", "1F1B"
-        ),
-        "Shoal, on equal terms": partial(own, *alike, "task=classification"),
-        "with its cross-entropy": partial(own, *alike),
-        "with its cuts": partial(own, "schedule=1f1b"),
-        "with its schedule": own,
+        "torch 1F1B": partial(contest.rival, "bare", "1F1B"),
+        "with Shoal's `malloc` settings": partial(contest.rival, "bare", "1F1B", tuned=True),
+        "Shoal, on equal terms": partial(contest.shoal, *contest.like_1f1b, TORCHS_LOSS),
+        "with its cross-entropy": partial(contest.shoal, *contest.like_1f1b),
+        "with its cuts": partial(contest.shoal, "schedule=1f1b"),
+        "with its schedule": contest.shoal,
     }
-    rates, tokens = take_turns(ladder, arguments.rounds), job.plan.config.data.node["seq_len"]
+    rates = take_turns(ladder, arguments.rounds)
     rows = [
         [
             name,
-            f"{tokens * statistics.median(rates[name]):,.0f}",
+            f"{statistics.median(rates[name]):,.0f}",
             f"{ratio(rates[name], rates[above]):.2f}" if above else "",
             f"{ratio(rates[name], rates['torch 1F1B']):.2f}",
         ]
         for above, name in itertools.pairwise(["", *rates])
     ]
-    print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
+    print(f"{describe_machine(contest.summaries[0])}. {arguments.rounds} rounds.\n")
     print_table(["", "tokens/s", "over the row above", "over the first"], rows)
 
 

@@ -10,16 +10,9 @@ import statistics
 from dataclasses import replace
 from functools import partial
 
-from bench.peers import STAGES_PER_RANK, Job, equal_balance
-from bench.runs import (
-    describe_machine,
-    mib,
-    print_table,
-    ratio,
-    run_counting,
-    run_shoal,
-    take_turns,
-)
+from bench.contest import TORCHS_LOSS, Contest
+from bench.peers import STAGES_PER_RANK
+from bench.runs import describe_machine, mib, print_table, ratio, run_counting, take_turns
 
 from shoal.strategies.pipeline.layout import as_override
 
@@ -36,34 +29,22 @@ def main() -> None:
         "--tune-allocator", action="store_true", help="give all the others Shoal's malloc settings"
     )
     arguments = parser.parse_args()
-    overrides = ["experiment=bench_lm", "strategy=pipe", "chunks=8", "trainer.devices=2"]
-    overrides += [f"trainer.max_steps={arguments.steps}", *arguments.overrides]
-    job = replace(Job.of(overrides), tune_allocator=arguments.tune_allocator)
-    config, summaries = job.plan.config, []
-    tokens = config.data.node["seq_len"]
-
-    def own(*more: str) -> float:
-        summaries.append(run_shoal([*overrides, *more]))
-        return summaries[-1]["samples_per_s"]
-
-    bare = {f"torch {name}": partial(job.speed, "bare", name) for name in arguments.schedules}
+    contest = Contest(arguments.steps, arguments.overrides, arguments.tune_allocator)
+    job, summaries, config = contest.job, contest.summaries, contest.job.plan.config
+    bare = {f"torch {name}": partial(contest.rival, "bare", name) for name in arguments.schedules}
     counts = sorted({config.chunks, max(1, config.chunks // 4)})
-    gpipe = {f"torchgpipe, {n} chunks": partial(job.speed, "torchgpipe", n) for n in counts}
+    gpipe = {f"torchgpipe, {n} chunks": partial(contest.rival, "torchgpipe", n) for n in counts}
     heats = take_turns(bare | gpipe, 1)
     field = {name: bare[name] for name in sorted(bare, key=heats.__getitem__)[-_FINALISTS:]}
     best = max(gpipe, key=heats.__getitem__)
-    equal = equal_balance(2 * config.model["layers"] + 2, job.plan.placement.ranks)
-    alike = ("schedule=1f1b", f"strategy.balance={as_override(equal)}", "task=classification")
     (first, run), *rest = field.items()
-    field = {first: run, "Shoal": own, **dict(rest), best: gpipe[best]}
-    field["Shoal, on equal terms"] = partial(own, *alike)
-    field["torch 1F1B, on equal terms"] = partial(
-        replace(job, tune_allocator=True).speed, "bare", "1F1B"
-    )
+    field = {first: run, "Shoal": contest.shoal, **dict(rest), best: gpipe[best]}
+    field["Shoal, on equal terms"] = partial(contest.shoal, *contest.like_1f1b, TORCHS_LOSS)
+    field["torch 1F1B, on equal terms"] = partial(contest.rival, "bare", "1F1B", tuned=True)
     rates = take_turns(field, arguments.rounds)
 
     def row(name: str) -> list[str]:
-        speeds = [tokens * rate for rate in rates[name]]
+        speeds = rates[name]
         versus = rates["Shoal, on equal terms" if name.endswith("terms") else "Shoal"]
         cells = [f"{statistics.median(speeds):,.0f}", f"{min(speeds):,.0f} to {max(speeds):,.0f}"]
         return [
@@ -77,13 +58,13 @@ def main() -> None:
     print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
     order = sorted(rates, key=lambda name: (name.endswith("terms"), not name.startswith("Shoal")))
     print_table(["trainer", "tokens/s", "range", "Shoal's speed over it"], map(row, order))
-    others = ", ".join(f"{name} {tokens * rate:,.0f}" for name, [rate] in heats.items())
+    others = ", ".join(f"{name} {rate:,.0f}" for name, [rate] in heats.items())
     print(f"The heats, one run each: {others}.\n")
 
     rows = []
     for (schedule, balance), summary in sorted(picks.items()):
         fixed = [f"schedule={schedule}", f"strategy.balance={balance}", "trainer.max_steps=3"]
-        peaks = run_counting([*overrides, *fixed])["peak_tensor_bytes"]
+        peaks = run_counting([*contest.overrides, *fixed])["peak_tensor_bytes"]
         name = f"Shoal, when it chose `{schedule}` {balance}"
         rows.append([name, mib(peaks), mib(summary["peak_memory_bytes"])])
     short = replace(job, plan=replace(job.plan, total_steps=3))

@@ -102,5 +102,9 @@ def test_training_reduces_through_herring_once_per_step(ranks):
     assert [rank["herring"] for rank in ranks] == [{"ddp": 3, "replicas": 3}] * 3
 
 
+def test_further_trainers_make_no_further_process_groups(ranks):
+    assert [rank["groups"] for rank in ranks] == [[1, 0]] * 3
+
+
 def test_a_distributed_sampler_is_refused(ranks):
     assert all("DistributedSampler" in rank["sharded"] for rank in ranks)

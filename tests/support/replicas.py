@@ -127,9 +127,22 @@ def sharded_already():
     )
 
 
+def new_groups():
+    """How many each of two like Trainers makes, for a fit and a validation."""
+    counts = []
+    for _ in range(2):
+        trainer, module = make_trainer({"ddp": True}, limit_train_batches=1), Module(Case())
+        with mock.patch.object(dist, "new_group", wraps=dist.new_group) as spy:
+            trainer.fit(module, *loaders(Case()))
+            trainer.validate(module, loaders(Case())[1], verbose=False)
+        counts.append(spy.call_count)
+    return counts
+
+
 def everything():
     ddp = {"ddp": True, "chunks": 2}
     return {
+        "groups": new_groups(),
         "augmented": augmented(ddp),
         "in_workers": augmented(ddp, workers=1),
         "piped": augmented({"chunks": 2}),

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import random
 from collections import Counter
 from dataclasses import replace
@@ -16,6 +17,7 @@ from shoal.strategies import Herring
 from shoal.strategies.options import Servers
 
 WORLDS = (2, 3, 4)
+ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))
 EVERY_WAY = list(itertools.product(SCHEDULES, MODES))
 BF16 = Case(trainer=(("precision", "bf16-mixed"),))
 
@@ -27,13 +29,16 @@ def cuts(world, schedule, seed):
 
 
 def matrix(world):
-    """Every feature under every schedule. The mode turns with the world, so all three meet it."""
+    """Every feature under every schedule, with the worlds and the modes taking turns.
+
+    Two cases, one of which has most features at once, meet every world, schedule and mode.
+    """
     jobs = {}
     for i, (feature, case) in enumerate(FEATURES.items()):
         for j, schedule in enumerate(SCHEDULES):
-            for mode in (
-                MODES if feature in ("plain", "everything") else [MODES[(i + j + world) % 3]]
-            ):
+            is_due = ALL_CASES or world == WORLDS[(i + j) % 3]
+            turn = [MODES[(i // 3 + i + j + world) % 3]] * is_due
+            for mode in MODES if feature in ("plain", "everything") else turn:
                 settings = (
                     {"chunks": 4} | case.strategy | {"schedule": schedule, "checkpoint": mode}
                 )

@@ -25,7 +25,6 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.herring.hook import Herring, as_herring, herring_hook
 from shoal.strategies.options import CheckpointMode, Reduce, recomputed_chunks
 from shoal.strategies.scores import Objective, Tally
-from shoal.strategies.syncbn.exchange import own_group
 
 
 class _Pass(nn.Module):
@@ -85,7 +84,7 @@ class DataParallelStrategy(DistributedStrategy):
         materialize(self.module)
         super().setup(trainer)
         if self.sync_bn and self._norms and self.sync_kernel is None:
-            self._synchronise_norms(own_group(self.sync_bn_group_size, self._timeout))
+            self._synchronise_norms(ranks=1)
         named = named_layers(model)
         precision = self.precision_plugin.forward_context
         layers, replaying = list(named.values()), self.recorder.recomputing

@@ -17,7 +17,7 @@ from shoal.strategies import batches, seeds
 from shoal.strategies.base import ChunkedStrategy, Part
 from shoal.strategies.batches import Chunk
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.groups import group_for
+from shoal.strategies.groups import group_for, norm_group
 from shoal.strategies.norms import norms_in
 from shoal.strategies.options import CheckpointMode, check_group_size
 from shoal.strategies.scores import Score, Tally
@@ -152,7 +152,9 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
         if not self.sync_bn:
             refuse_synchronised(self.module)
 
-    def _synchronise_norms(self, group: Any) -> None:
+    def _synchronise_norms(self, ranks: int) -> None:
+        """Over the replicas, of so many ranks each."""
+        group = norm_group(self.sync_bn_group_size, ranks, self._timeout)
         self._norm_kernel = self.sync_kernel = SyncKernel(Exchange(group, self._timeout))
 
     def _enter_chunk(self, chunk: Chunk) -> None:

@@ -23,3 +23,12 @@ def group_for(
     if key not in groups:
         groups[key] = dist.new_group(members, timeout, backend)
     return groups[key]
+
+
+def norm_group(replicas: int | None, ranks: int, timeout: timedelta | None) -> Any:
+    """This rank and its like in so many neighbouring replicas, which have `ranks` ranks each."""
+    world = dist.get_world_size()
+    span = replicas * ranks if replicas else world
+    parts = (range(i + j, i + span, ranks) for i in range(0, world, span) for j in range(ranks))
+    groups = {part: group_for("norms", part, timeout) for part in parts}
+    return next(group for part, group in groups.items() if dist.get_rank() in part)

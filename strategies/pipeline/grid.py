@@ -43,15 +43,5 @@ class Grid:
             sorted(r * self.ranks + p for r in range(self.replicas) for p in positions)
         )
 
-    def norm_group(self, replicas: int | None) -> Any:
-        """A new group: the ranks at this position in so many neighbouring pipelines."""
-        span = (replicas or self.replicas) * self.ranks
-        groups = [
-            list(range(start + position, start + span, self.ranks))
-            for start in range(0, dist.get_world_size(), span)
-            for position in range(self.ranks)
-        ]
-        return dist.new_subgroups_by_enumeration(groups, timeout=self._timeout)[0]
-
     def global_rank(self, position: int) -> int:
         return self.replica * self.ranks + position

@@ -175,7 +175,7 @@ class PipelineStrategy(DistributedStrategy):
         self._ownership = Ownership(self.module, model, positions, self._grid)
         self._copies = Copies(self._ownership.shared, self._grid, self._herring)
         if self.sync_bn and layout.replicas > 1 and norms_in(self.module):
-            self._synchronise_norms(self._grid.norm_group(self.sync_bn_group_size))
+            self._synchronise_norms(layout.ranks)
         self._engine = Engine(
             model,
             layout,

@@ -103,7 +103,7 @@ def test_training_reduces_through_herring_once_per_step(ranks):
 
 
 def test_further_trainers_make_no_further_process_groups(ranks):
-    assert [rank["groups"] for rank in ranks] == [[1, 0]] * 3
+    assert [rank["groups"] for rank in ranks] == [[2, 0]] * 3
 
 
 def test_a_distributed_sampler_is_refused(ranks):

@@ -6,6 +6,7 @@ from collections import Counter
 from unittest import mock
 
 import lightning as L
+import normed
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -129,12 +130,13 @@ def sharded_already():
 
 def new_groups():
     """How many each of two like Trainers makes, for a fit and a validation."""
-    counts = []
+    counts, data = [], DataLoader(normed.images(normed.Job(), 6, 0), 6)
     for _ in range(2):
-        trainer, module = make_trainer({"ddp": True}, limit_train_batches=1), Module(Case())
+        trainer = make_trainer({"ddp": True, "sync_bn": True})
+        module = normed.Classifier(normed.small)
         with mock.patch.object(dist, "new_group", wraps=dist.new_group) as spy:
-            trainer.fit(module, *loaders(Case()))
-            trainer.validate(module, loaders(Case())[1], verbose=False)
+            trainer.fit(module, data)
+            trainer.validate(module, data, verbose=False)
         counts.append(spy.call_count)
     return counts
 

@@ -23,6 +23,10 @@ pytestmark = pytest.mark.usefixtures("scratch")
 
 QUICK = "plan.seconds=0.1 trainer.limit_val_batches=0"
 LM = f"model.layers=2 model.dim=32 data.seq_len=64 data.batch_size=8 {QUICK}"
+_WEIGHTY = f"data=synthetic_tokens data.seq_len=8 data.batch_size=8 optimizer=sgd {QUICK}"
+TIED = f"{_WEIGHTY} model.layers=2 model.dim=32 data.vocab_size=4000 model.tie_embeddings=true"
+BF16 = f"{_WEIGHTY} model.layers=2 model.dim=128 data.vocab_size=50 trainer.precision=bf16-mixed"
+ACCUMULATING = "trainer.accumulate_grad_batches=2"
 UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_size=8 {QUICK}"
 
 
@@ -32,6 +36,9 @@ UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_si
         (LM, [(None, 2, "except_last"), ("zbv", 4, "except_last"), ("gpipe", 4, "always")]),
         (f"{UNET} strategy.balance=[6,5]", [("1f1b", 4, "always"), ("gpipe", 2, "never")]),
         (f"{UNET} strategy.balance=[2,6,1,2] chunks=1", [("zbv", 1, "always")]),
+        (f"{TIED} strategy=single chunks=2", [(None, 2, "never")]),
+        (f"{TIED} {ACCUMULATING} strategy.balance=[5,1] chunks=2", [("1f1b", 2, "never")]),
+        (f"{BF16} strategy=single chunks=2", [(None, 2, "never")]),
     ],
 )
 def test_predicted_memory_is_what_a_run_has_and_never_much_less(job, ways):
@@ -106,6 +113,8 @@ def test_a_limit_that_nothing_meets_is_refused_with_the_least_that_would_do():
     assert outcome.code == 1
     assert "Nothing fits in 100 KiB" in outcome.err
     assert "Try chunks=auto checkpoint=auto, strategy=pipe" in outcome.err
+    enough = outcome.err.split()[-1].rstrip(".")
+    assert finish(f"{LM} strategy=ddp {enough} trainer.max_steps=1")["status"] == "finished"
 
 
 def test_auto_takes_any_model_and_says_when_the_data_cannot_be_tried():

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from shoal.strategies.pipeline.layout import as_override
 
+HEADROOM = 1.05  # for the error in a prediction of memory
+
 
 @dataclass(frozen=True)
 class Question:

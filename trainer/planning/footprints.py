@@ -12,7 +12,7 @@ from shoal.strategies.chain import Chain
 from shoal.strategies.norms import norms_in, rerouted
 from shoal.strategies.pipeline.costs import as_leaves
 from shoal.strategies.pipeline.table_grads import Rows
-from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product
+from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product, add_products
 from shoal.strategies.scores import Objective
 from shoal.trainer.planning.ledger import Ledger, storages
 
@@ -25,10 +25,12 @@ class Footprint(NamedTuple):
     holds_output: float  # saved of what it made
     holds_input: float  # saved or passed on
     queued: float  # waiting for the weight gradients, if they are put off
+    plain_inner: float  # outside a pipeline, where autocast's copies of weights are saved too
     forward_peak: float
     plain_peak: float  # of the backward pass, outside a pipeline
     full_peak: float  # in a pipeline
     split_peak: float  # with the weight gradients put off
+    weights_peak: float  # of making those later, which takes copies under autocast
 
 
 class _Sink(torch.autograd.Function):
@@ -97,9 +99,13 @@ def footprint(chain: Chain, value: Any, chunk: Chunk, objective: Objective | Non
     products: list[Product] = []
     kept, forward_peak, split_peak = _episode(chain, value, chunk, objective, products.append)
     queued = sum(_sizes([product[1:] for product in products]).values())
-    plain_peak = full_peak = split_peak
+    plain, plain_peak, full_peak, weights_peak = kept, split_peak, split_peak, 0
     if products or any(type(m) is nn.Embedding for m in chain.layers[0].modules()):  # else alike
-        products.clear()
+        with Ledger() as ledger:
+            add_products(products)
+        weights_peak = ledger.peak
         full_peak = _episode(chain, value, chunk, objective, add_product)[2]
-        plain_peak = _episode(chain, value, chunk, objective, None)[2]
-    return Footprint._make([*kept, queued, forward_peak, plain_peak, full_peak, split_peak])
+        plain, plain_forward, plain_peak = _episode(chain, value, chunk, objective, None)
+        forward_peak = max(forward_peak, plain_forward)
+    peaks = (forward_peak, plain_peak, full_peak, split_peak, weights_peak)
+    return Footprint._make([*kept, queued, plain[1], *peaks])

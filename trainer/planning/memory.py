@@ -13,7 +13,8 @@ from shoal.trainer.planning.messages import DELIVERED, GRADIENT, INPUT
 class Layer(NamedTuple):
     footprint: Footprint
     sent: float
-    gradients: float  # of its parameters
+    gradients: float = 0.0  # that its backward pass is the first on its rank to make
+    waiting: float = 0.0  # parts of shared weights' gradients, which autograd has yet to add up
 
 
 class _Needs(NamedTuple):
@@ -24,31 +25,34 @@ class _Needs(NamedTuple):
     backward_peak: float
     first_backward_peak: float  # which also makes the parameters' gradients
     queued: float  # from there to its weight gradients
+    weights_peak: float
 
 
 def _needs(layers: Sequence[Layer], taken: float, peak_name: str, recompute: bool) -> _Needs:
     prints = [layer.footprint for layer in layers]
     wanted = [*(each.holds_input for each in prints[1:]), prints[-1].made]
+    inners = [own.plain_inner if peak_name == "plain_peak" else own.inner for own in prints]
     kept = [
-        own.made if recompute else own.inner + min(own.made, own.holds_output + later)
-        for own, later in zip(prints, wanted, strict=True)
+        own.made if recompute else inner + min(own.made, own.holds_output + later)
+        for own, inner, later in zip(prints, inners, wanted, strict=True)
     ]
     levels = list(itertools.accumulate(kept, initial=0.0))
     forward_peak = max(level + own.forward_peak for level, own in zip(levels, prints, strict=False))
     peak = first_peak = queued = gradients = 0.0
     output = older = layers[-1].sent  # it outlasts the pass; `level` has only its older part
-    for level, (own, sent, own_gradients) in zip(levels[-2::-1], layers[::-1], strict=True):
+    for level, (own, sent, own_gradients, waiting) in zip(
+        levels[-2::-1], layers[::-1], strict=True
+    ):
         need = max(getattr(own, peak_name), own.forward_peak + own.made if recompute else 0)
         passed_on = max(0.0, sent - own.made)
         older = min(older, passed_on)
-        need += level + queued + (output - older) + (passed_on - older)
+        need += level + queued + waiting + (output - older) + (passed_on - older)
         peak, first_peak = max(peak, need), max(first_peak, need + gradients)
         gradients += own_gradients
         queued += own.queued if peak_name == "split_peak" else 0
     at_end = taken + queued + output - older
-    return _Needs(
-        levels[-1], forward_peak, max(peak, at_end), max(first_peak, at_end + gradients), queued
-    )
+    peaks = (forward_peak, max(peak, at_end), max(first_peak, at_end + gradients))
+    return _Needs(levels[-1], *peaks, queued, max(own.weights_peak for own in prints))
 
 
 def peak_of_passes(
@@ -76,7 +80,7 @@ def peak_of_passes(
         if kind == "F":
             peak, level = max(peak, level + own.forward_peak), level + own.held
         elif kind == "W":
-            level -= own.queued
+            peak, level = max(peak, level + own.weights_peak), level - own.queued
         elif kind == INPUT:
             level += taken
         elif kind == GRADIENT:

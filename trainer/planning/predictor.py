@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +12,13 @@ from shoal.strategies.pipeline.balance import Cost, layer_ranges, simulate, stag
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.link import Link
 from shoal.strategies.pipeline.orders import order_for
-from shoal.trainer.planning.choices import Choice, Prediction, Question
+from shoal.trainer.planning.choices import HEADROOM, Choice, Prediction, Question
 from shoal.trainer.planning.memory import Layer, peak_of_passes
 from shoal.trainer.planning.messages import with_messages
 from shoal.trainer.planning.profile import Profile, Weights
 
 _BUCKET_BYTES = 25 << 20  # torch's DDP's
 _FLAT_BYTES = 64 << 20  # that a pipeline's replicas copy gradients into, at most
-_HEADROOM = 1.05  # for the error in a prediction of memory
 _LOOP_S = 0.003  # Lightning's loop and the meters, for a batch
 _SMALL_EXCHANGES = 2  # in a batch: its checksum and its loss
 
@@ -39,6 +37,7 @@ class Predictor:
     def __post_init__(self) -> None:
         self._layers = functools.cache(self._layers_at)
         self._costs = functools.cache(self.profile.costs)
+        self._shared = [(key, w.trained) for key, w in self.profile.weights.items() if key[1:]]
 
     def layout(self, choice: Choice) -> Layout:
         per_rank = len(choice.balance) // choice.stages if choice.balance else 1
@@ -48,11 +47,26 @@ class Predictor:
     def _layers_at(self, parts: int) -> list[Layer]:
         """For a batch in so many parts. Memory goes by the largest, and time by their mean."""
         largest = math.ceil(self.batch / parts)
-        gradients: dict[int, int] = defaultdict(int)
-        for layers, weights in self.profile.weights.items():
-            gradients[layers[-1]] += weights.trained
         costs, footprints = self._costs(largest, 0), self.profile.footprints(largest)
-        return [Layer(own, costs[i].sent, gradients[i]) for i, own in enumerate(footprints)]
+        trained = {layers: weights.trained for layers, weights in self.profile.weights.items()}
+        return [Layer(own, costs[i].sent, trained.get((i,), 0)) for i, own in enumerate(footprints)]
+
+    def _sharing(self, layers: list[Layer], own: Sequence[range], in_pipeline: bool) -> list[Layer]:
+        """With the gradients of weights that several layers share, as the rank with `own` has them.
+
+        A pipeline adds each part as it comes. Autograd holds them, and sums into a new tensor.
+        """
+        layers = list(layers)
+
+        def add(index: int, field: str, size: int) -> None:
+            layers[index] = layers[index]._replace(**{field: getattr(layers[index], field) + size})
+
+        for holders, size in self._shared:
+            if here := [i for i in holders if any(i in part for part in own)]:
+                add(here[-1 if in_pipeline else 0], "gradients", size)
+                for i in () if in_pipeline else range(here[0], here[-1]):
+                    add(i, "waiting", size * (1 + (i in here)))
+        return layers
 
     def costs(self, choice: Choice) -> list[Cost]:
         """Of each layer, with its recomputation."""
@@ -113,20 +127,21 @@ class Predictor:
 
     def memory(self, choice: Choice) -> tuple[int, ...]:
         layout, optimizer = self.layout(choice), self.profile.optimizer
-        layers = self._layers(layout.replicas * choice.chunks)
-        ranges = layer_ranges(choice.balance or (len(layers),))
+        every = self._layers(layout.replicas * choice.chunks)
+        ranges = layer_ranges(choice.balance or (len(every),))
         held, in_pipeline = self._held(layout, ranges), choice.balance is not None
         is_ddp = not in_pipeline and choice.strategy != "single"
-        if is_ddp and choice.chunks * self.accumulated == 1:  # each goes straight to its bucket
-            layers = [layer._replace(gradients=0) for layer in layers]
         peaks = []
         for place, events in enumerate(with_messages(layout)):
             own = [weights for places, weights in held.items() if place in places]
             size, trained = sum(w.size for w in own), sum(w.trained for w in own)
+            parts = {i: part for i, part in enumerate(ranges) if layout.rank_of(i) == place}
+            layers = self._sharing(every, list(parts.values()), in_pipeline)
+            if is_ddp and choice.chunks * self.accumulated == 1:  # each goes straight to its bucket
+                layers = [layer._replace(gradients=0) for layer in layers]
             stages = {
                 stage: (layers[part.start : part.stop], layers[part.start - 1].sent if stage else 0)
-                for stage, part in enumerate(ranges)
-                if layout.rank_of(stage) == place
+                for stage, part in parts.items()
             }
             mode: Any = choice.checkpoint
             passes = peak_of_passes(events, stages, mode, in_pipeline, self.accumulated > 1)
@@ -146,7 +161,7 @@ class Predictor:
 
     def fullness(self, memory: Sequence[int]) -> float:
         """Over 1 if that does not fit."""
-        return max(memory) * _HEADROOM / self.question.limit if self.question.limit else 0.0
+        return max(memory) * HEADROOM / self.question.limit if self.question.limit else 0.0
 
     def predict(self, choice: Choice) -> Prediction:
         memory = self.memory(choice)

@@ -1,6 +1,7 @@
 """The planner's answer, for the terminal and for a file. Imports no torch."""
 
 import json
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -15,7 +16,7 @@ from shoal.strategies.options import FEW_TO_NORMALISE
 from shoal.trainer import units
 from shoal.trainer.checkpoints.catalog import write_atomically
 from shoal.trainer.plan import Plan
-from shoal.trainer.planning.choices import Answer, Prediction
+from shoal.trainer.planning.choices import HEADROOM, Answer, Prediction
 
 FORMAT_VERSION = 1
 NOTHING_FITS = "Nothing fits in"
@@ -28,11 +29,12 @@ def nothing_fits(answer: Answer) -> str:
     fixes = [" ".join(f"{key}=auto" for key, value in fixed.items() if value)]
     fixes += ["strategy=pipe"] if question.strategy not in (None, "pipe") else []
     fixes += ["more trainer.devices", "a smaller data.batch_size"]
+    enough = math.ceil(max(least.memory) * HEADROOM / 2**20 * 10) / 10
     return (
         f"{NOTHING_FITS} {units.size(question.limit or 0)} on each rank, with 5% to spare. "
         f"The least is a predicted {units.size(max(least.memory))}, "
         f"with {' '.join(least.choice.overrides())}.\n"
-        f"Try {', '.join(filter(None, fixes))}, or a higher memory_limit."
+        f"Try {', '.join(filter(None, fixes))}, or memory_limit={enough}MiB."
     )
 
 
@@ -107,7 +109,7 @@ def describe(answer: Answer, plan: Plan, words: Sequence[str]) -> Iterator[Any]:
     yield Text("\nPredictions, not measurements", "bold")
     yield _table(answer, plan.config.plan.top)
     if any(each.choice.balance for each in _shown(answer, plan.config.plan.top)):
-        yield "\npipe SxR is S ranks in each of R pipelines. /2 is two stages on each rank."
+        yield "\npipe SxR is R pipelines of strategy.stages=S ranks. /2 is two stages a rank."
     yield "Memory counts tensors only" + (
         ". A CPU rank's resident size is about 500 MiB more."
         if placement.accelerator == "cpu"

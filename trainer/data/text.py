@@ -3,7 +3,6 @@
 import codecs
 import warnings
 import zlib
-from typing import Any
 
 import numpy as np
 import torch
@@ -32,27 +31,22 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
         self.span = span
         self.max_len = seq_len
         self.vocab_size = vocab_size
-        self._mapped: np.ndarray[Any, Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_mapped": None}
 
     def __len__(self) -> int:
         return len(self.span[: -1 : self.max_len])
 
     def fingerprint(self) -> int:
         """Of all the tokens, or of 256 blocks spread over a large corpus."""
-        tokens, checksum = self.tokens.open()[self.span.start : self.span.stop], 0
-        for start in range(0, len(tokens), max(_BLOCK, len(tokens) // 256)):
-            checksum = zlib.crc32(tokens[start : start + _BLOCK].tobytes(), checksum)
+        checksum = 0
+        for start in range(0, len(self.span), max(_BLOCK, len(self.span) // 256)):
+            block = self.tokens.read(self.span[start : start + _BLOCK])
+            checksum = zlib.crc32(block.data, checksum)
         return checksum
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        if self._mapped is None:
-            self._mapped = self.tokens.open()
         start = self.span[: -1 : self.max_len][index]
         stop = min(start + self.max_len + 1, self.span.stop)
-        window = torch.from_numpy(np.array(self._mapped[start:stop], np.int64))
+        window = torch.from_numpy(self.tokens.read(range(start, stop)).astype(np.int64))
         padding = (0, self.max_len + 1 - len(window))
         return torch.constant_pad_nd(window[:-1], padding, 0), torch.constant_pad_nd(
             window[1:], padding, IGNORED

@@ -1,4 +1,4 @@
-"""Tokenises a corpus once, into a file that every rank maps instead of loading.
+"""Tokenises a corpus once, into a file that every rank reads a window at a time.
 
 An entry is the tokens alone, as little-endian unsigned integers of the least width that holds the
 vocabulary. Its name is a hash of all that the tokens depend on, the format's version included.
@@ -9,8 +9,10 @@ import json
 import os
 import tempfile
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,8 +40,20 @@ class Tokens:
     def __len__(self) -> int:
         return self.path.stat().st_size // self.dtype.itemsize
 
-    def open(self) -> np.ndarray[Any, Any]:
-        return np.memmap(self.path, self.dtype, "r")
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokens, (self.path, self.dtype)
+
+    @cached_property
+    def _descriptor(self) -> int:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def read(self, span: range) -> np.ndarray[Any, Any]:
+        """Not through a memory map, whose pages would add the corpus to each rank's memory."""
+        width = self.dtype.itemsize
+        content = os.pread(self._descriptor, len(span) * width, span.start * width)
+        return np.frombuffer(content, self.dtype)
 
 
 def _batches(pieces: Pieces) -> Iterator[list[tuple[str, bool]]]:

@@ -1,7 +1,9 @@
 import codecs
 import gzip
 import json
+import pickle
 
+import psutil
 import pytest
 import tokenizers
 import torch
@@ -24,7 +26,8 @@ def _in_scratch(tmp_path, monkeypatch):
 
 
 def tokens_of(path, **options):
-    return load_text(str(path), seq_len=4, **options)[0].tokens.open().tolist()
+    tokens = load_text(str(path), seq_len=4, **options)[0].tokens
+    return tokens.read(range(len(tokens))).tolist()
 
 
 def write(folder, files):
@@ -53,6 +56,20 @@ SAVED_AS = {
 def test_any_way_of_saving_gives_the_clean_files_tokens(name, tmp_path):
     write(tmp_path, {name: SAVED_AS[name]})
     assert bytes(tokens_of(name)) == TEXT.encode()
+
+
+def test_the_corpus_stays_out_of_memory_and_a_loaders_worker_opens_it_anew(tmp_path):
+    write(tmp_path, {"a.txt": TEXT})
+    windows = load_text("a.txt", seq_len=4)[0]
+    first, file = windows[1][0].tolist(), windows.tokens.path
+    assert bytes(first) == TEXT.encode()[4:8]
+    assert str(file) not in {each.path for each in psutil.Process().memory_maps()}
+    copy = pickle.loads(pickle.dumps(windows))
+    del windows
+    assert str(file) not in {each.path for each in psutil.Process().open_files()}
+    assert copy[1][0].tolist() == first
+    file.unlink()  # as when the cache is cleared during a run
+    assert copy[1][0].tolist() == first
 
 
 def test_a_named_encoding(tmp_path):

@@ -14,6 +14,7 @@ from bench.contest import TORCHS_LOSS, Contest
 from bench.peers import STAGES_PER_RANK
 from bench.runs import describe_machine, mib, print_table, ratio, run_counting, take_turns
 
+from shoal.strategies.errors import plural
 from shoal.strategies.pipeline.layout import as_override
 
 _FINALISTS = 2
@@ -23,6 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for all contenders, such as model.dim=512")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--heats", type=int, default=3, help="rounds that pick the rivals")
     parser.add_argument("--steps", type=int, default=5, help="in a run; the first two warm up")
     parser.add_argument("--schedules", nargs="*", default=list(STAGES_PER_RANK), help="torch's")
     parser.add_argument(
@@ -32,9 +34,12 @@ def main() -> None:
     contest = Contest(arguments.steps, arguments.overrides, arguments.tune_allocator)
     job, summaries, config = contest.job, contest.summaries, contest.job.plan.config
     bare = {f"torch {name}": partial(contest.rival, "bare", name) for name in arguments.schedules}
-    counts = sorted({config.chunks, max(1, config.chunks // 4)})
-    gpipe = {f"torchgpipe, {n} chunks": partial(contest.rival, "torchgpipe", n) for n in counts}
-    heats = take_turns(bare | gpipe, 1)
+    counts = sorted({max(1, config.chunks // fewer) for fewer in (1, 2, 4, 8)})
+    gpipe = {
+        f"torchgpipe, {plural(n, 'chunk')}": partial(contest.rival, "torchgpipe", n) for n in counts
+    }
+    turns = take_turns(bare | gpipe, arguments.heats)
+    heats = {name: statistics.median(speeds) for name, speeds in turns.items()}
     field = {name: bare[name] for name in sorted(bare, key=heats.__getitem__)[-_FINALISTS:]}
     best = max(gpipe, key=heats.__getitem__)
     (first, run), *rest = field.items()
@@ -58,8 +63,8 @@ def main() -> None:
     print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
     order = sorted(rates, key=lambda name: (name.endswith("terms"), not name.startswith("Shoal")))
     print_table(["trainer", "tokens/s", "range", "Shoal's speed over it"], map(row, order))
-    others = ", ".join(f"{name} {rate:,.0f}" for name, [rate] in heats.items())
-    print(f"The heats, one run each: {others}.\n")
+    others = ", ".join(f"{name} {rate:,.0f}" for name, rate in heats.items())
+    print(f"The heats, as medians of {plural(arguments.heats, 'run')}: {others}.\n")
 
     rows = []
     for (schedule, balance), summary in sorted(picks.items()):

@@ -23,7 +23,7 @@ MODELS = {
     "efficientnet": "model=efficientnet data.image_size=96",
     "unet": "model=unet data.image_size=96",
 }
-COMMON = "data.batch_size=4 trainer.devices=2 trainer.limit_val_batches=0 plan.seconds=6"
+COMMON = "data.batch_size=4 trainer.devices=2 trainer.limit_val_batches=0"
 LIMIT = 0.8  # of the memory that the first choice needs without a limit
 DRAWN, FASTEST = 6, 2
 
@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", default=list(MODELS), choices=list(MODELS))
     parser.add_argument("--sample", type=int, help="sweep only so many choices of each model")
     parser.add_argument("--steps", type=int, default=8, help="in a round; the first two warm up")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=6)
     arguments = parser.parse_args()
     jobs = {
         name: f"{MODELS[name]} {COMMON}".split() + arguments.overrides for name in arguments.models

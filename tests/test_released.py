@@ -1,0 +1,51 @@
+"""Programs and command lines that were written against a release keep working."""
+
+import inspect
+import pkgutil
+from pathlib import Path
+
+import hydra
+import pytest
+import yaml
+from commands import shoal
+from omegaconf import OmegaConf
+
+from shoal.trainer.arguments import dotted
+
+RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())
+
+
+def composed(*overrides):
+    with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
+        return dict(dotted(OmegaConf.to_container(hydra.compose("config", list(overrides)))))
+
+
+@pytest.mark.parametrize("name", RELEASED["signatures"])
+def test_a_released_name_imports_and_takes_the_same_arguments(name):
+    target = pkgutil.resolve_name(name)
+    assert callable(target)
+    if not (text := RELEASED["signatures"][name]):  # an exception, which has no signature
+        return
+    then = inspect.signature(eval(f"lambda {text[1:-1]}: None")).parameters
+    now = inspect.signature(target).parameters
+    for place, old in enumerate(then.values()):
+        assert now[old.name].replace(annotation=old.empty) == old
+        assert old.kind != old.POSITIONAL_OR_KEYWORD or list(now)[place] == old.name
+    assert all(now[added].default is not now[added].empty for added in now.keys() - then.keys())
+
+
+def test_every_released_key_has_its_default():
+    now = composed()
+    assert {key: now.get(key, "gone") for key in RELEASED["keys"]} == RELEASED["keys"]
+
+
+@pytest.mark.parametrize("option", RELEASED["options"])
+def test_a_released_option_sets_what_it_did(option):
+    now, then = composed(option), RELEASED["options"][option]
+    assert {key: now.get(key, "gone") for key in then} == then
+
+
+@pytest.mark.parametrize("command", ["train", "plan", "report", "eval", "generate", "export"])
+def test_a_released_command_has_its_help(command):
+    outcome = shoal(command, "--help")
+    assert (outcome.code, f"shoal {command}" in outcome.out) == (0, True)

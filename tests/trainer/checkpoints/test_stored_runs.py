@@ -1,0 +1,108 @@
+"""What version 0.1.0 stored still opens, resumes and exports.
+
+The `stored_v1*` folders stand for what users have, so never make them anew. Each run was stopped
+after two steps in float64. Beside it are that version's export, and its weights after two more.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import stored_code
+import torch
+from cases import assert_same_weights, held_weights, make_trainer
+from commands import shoal, summary_of
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from shoal.trainer.checkpoints import load_weights
+from shoal.trainer.data.token_cache import TokenCache
+from shoal.trainer.data.tokenizer import load_tokenizer
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+HERE = Path(__file__).parent
+FINAL_LOSS = {
+    "gpt2": 2.024471768180107,
+    "llama": 2.348049033048627,
+    "subclass": 4.844207340022663,
+    "batchnorm": 2.0513961192866703,
+}
+# transformers computes Llama's norms and rotations in float32, whatever the model's type.
+TOLERANCE = {"llama": 1e-6}
+
+
+def stored(name):
+    return Path(shutil.copytree(HERE / f"stored_v1_{name}", "run"))
+
+
+@pytest.mark.parametrize("name", FINAL_LOSS)
+def test_a_stored_run_resumes_to_its_recorded_weights(name):
+    run, tolerance = stored(name), TOLERANCE.get(name, 1e-9)
+    if name == "subclass":
+        shutil.copytree(run / "checkpoints/step_2/assets", "base")
+    outcome = shoal("train resume=run trainer.max_steps=4")
+    assert (outcome.code, outcome.err) == (0, "")
+    expected = load_file(run / "after_4_steps.safetensors")
+    assert_same_weights([load_weights(run)], expected, tolerance)
+    assert summary_of(run)["val_loss"] == pytest.approx(FINAL_LOSS[name], abs=tolerance)
+    assert "has changed" not in outcome.out
+    if name == "batchnorm":
+        assert "counted 4 (1, 'one') [4.0, 2.0]" in outcome.out
+
+
+@pytest.mark.parametrize("name", FINAL_LOSS)
+def test_a_stored_run_exports_what_it_did_and_is_reported(name):
+    run = stored(name)
+    assert shoal("export run now.safetensors").code == 0
+    files = ("now.safetensors", run / "exported.safetensors")
+    assert_same_weights([load_file(files[0])], load_file(files[1]), tolerance=0)
+    now, then = (safe_open(file, "pt").metadata() for file in files)
+    assert now == then
+    assert f"{summary_of(run)['val_loss']:.4f}" in shoal("report run").out
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_stored_hugging_face_run_is_scored_and_exports_a_folder(name):
+    import transformers
+
+    run = stored(name)
+    assert shoal("eval run run_dir=scored").code == 0
+    assert summary_of("scored")["val_loss"] == pytest.approx(summary_of(run)["val_loss"], abs=1e-6)
+    assert shoal("export run tuned").code == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained("tuned")
+    assert torch.equal(model.lm_head.weight, load_weights(run)["head.out.weight"])
+    assert transformers.AutoTokenizer.from_pretrained("tuned")("two four").input_ids == [2, 4]
+
+
+def test_stored_exported_weights_start_a_run():
+    file = stored("batchnorm") / "exported.safetensors"
+    line = "model._target_=stored_code.convnet task=classification data=shapes data.image_size=8"
+    line += " trainer.precision=64-true trainer.max_steps=1 optimizer.lr=0 run_dir=next"
+    assert shoal(f"train {line} init_from={file}").code == 0
+    torch.testing.assert_close(load_weights("next")["0.weight"], load_file(file)["0.weight"])
+
+
+def test_a_stock_trainers_checkpoint_of_a_pipeline_resumes():
+    run = stored("lightning")
+    trainer = make_trainer({"chunks": 2}, max_epochs=2, limit_val_batches=0)
+    data = stored_code.regressor_data()
+    trainer.fit(stored_code.Regressor(), data, ckpt_path=run / "epoch_1.ckpt")
+    assert_same_weights([held_weights(trainer)], load_file(run / "after_2_epochs.safetensors"))
+
+
+def test_a_stored_token_cache_is_found_and_read():
+    cache = stored("token_cache")
+    before = sorted(cache.rglob("*"))
+    words = HERE / "stored_v1_gpt2/checkpoints/step_2/assets/tokenizer.json"
+    for tokenizer, expected in (("bytes", list(b"one two four")), (str(words), [1, 2, 4])):
+        tokens = TokenCache(cache, load_tokenizer(tokenizer)).of_text("one two four")
+        assert tokens.read(range(len(tokens))).tolist() == expected
+    assert sorted(cache.rglob("*")) == before
+
+
+def test_a_summary_has_every_key_that_a_stored_one_has():
+    then = json.loads((stored("batchnorm") / "summary.json").read_text())
+    assert shoal("train resume=run trainer.max_steps=3").code == 0
+    assert then.keys() <= summary_of("run").keys()

@@ -5,10 +5,13 @@ no mask, transformers' attention is causal, so padding at the end of a sample is
 """
 
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +19,7 @@ from torch import Tensor, nn
 from shoal.models import hf_files
 from shoal.models.sequence import NamedSequence
 
-_COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("generation_config.json", "chat_template.jinja"),
-)
+_FINE_TUNING_LR = 5e-5  # a rate that suits a new model would undo the pretraining
 _DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout")
 # How our names start, and how transformers' do.
 _NAMES = {
@@ -112,8 +112,8 @@ def _read_config(name: str | None) -> dict[str, Any]:
     return values
 
 
-def import_layers(name: str | None) -> Any:
-    """transformers' config of the model, with the family's modules imported."""
+def _load_config(name: str | None) -> Any:
+    """Returns transformers' config of the model, and imports the modules of its family."""
     values = _read_config(name)
     try:
         import transformers
@@ -135,6 +135,9 @@ class HFCausalLM(NamedSequence):
     and `max_len` are what the data needs, and are only checked.
     """
 
+    modality = "tokens"
+    saved_files: Path | None = None  # set by `from_assets`
+
     def __init__(
         self,
         name: str | None = None,
@@ -143,7 +146,10 @@ class HFCausalLM(NamedSequence):
         vocab_size: int | None = None,
         max_len: int | None = None,
     ) -> None:
-        config = import_layers(name)
+        source = str(self.saved_files) if self.saved_files else name
+        # This may be running on the meta device, where no import should. Another thread is not.
+        with ThreadPoolExecutor(1) as pool:
+            config = pool.submit(_load_config, source).result()
         if dropout is not None and not 0 <= dropout < 1:
             raise ValueError(f"model.dropout={dropout} is not from 0 up to 1. Try model.dropout=0.")
         for key in (key for key in _DROPOUTS if dropout is not None and hasattr(config, key)):
@@ -174,25 +180,58 @@ class HFCausalLM(NamedSequence):
         with torch.no_grad():
             for parameter in (p for p in self.parameters() if p.dim() > 1 and not pretrained):
                 parameter.normal_(std=config.initializer_range)
-            if out.weight.is_cpu or out.weight.is_cuda:  # on the meta device, they are read later
+            is_real = out.weight.is_cpu or out.weight.is_cuda  # on the meta device, they come later
+            if is_real and not self.saved_files:
                 for key, read in self.pretrained_weights().items():
                     self.get_parameter(key).copy_(read())
 
+    @classmethod
+    def from_assets(cls, folder: Path, *args: Any, **kwargs: Any) -> Self:
+        """Builds the model from a checkpoint's copy of `assets()`, for the caller to give weights.
+
+        The other arguments are the constructor's, so this also serves any subclass.
+        """
+        model = cls.__new__(cls)
+        model.saved_files = folder
+        cls.__init__(model, *args, **kwargs)
+        return model
+
+    def config_defaults(self) -> dict[str, Any]:
+        """The settings that suit this model better than Shoal's defaults do."""
+        rate = {"optimizer.lr": _FINE_TUNING_LR} if self.pretrained else {}
+        return {"data.tokenizer": self.name, **rate}
+
+    def _their_name(self, key: str) -> str | None:
+        for ours, theirs in _NAMES[self.config.model_type].items():
+            if key.startswith(ours) and (ours != "block" or re.match(r"block\d+\.inner\.", key)):
+                return theirs + key.removeprefix(ours).replace(".inner.", ".", 1)
+        return None
+
     def their_name(self, key: str) -> str:
         """What transformers calls a parameter."""
-        starts = _NAMES[self.config.model_type]
-        start = next(start for start in starts if key.startswith(start))
-        return starts[start] + key.removeprefix(start).replace(".inner.", ".", 1)
+        if (name := self._their_name(key)) is None:
+            raise ValueError(
+                f"transformers' {self.config.model_type} has no place for {key}. "
+                "Try exporting to a .safetensors file."
+            )
+        return name
 
     def pretrained_weights(self) -> dict[str, Callable[[], Tensor]]:
-        """A reader for each parameter, so that a rank can read only its own."""
-        places = hf_files.locate_weights(self.name) if self.pretrained else {}
+        """Returns a reader for each parameter, so that a rank can read only its own.
+
+        A parameter that a subclass has added keeps the values that it was given there.
+        """
+        if not self.pretrained:
+            return {}
+        places = hf_files.locate_weights(self.name)
         readers: dict[str, Callable[[], Tensor]] = {}
         aliases: dict[Tensor, list[str]] = {}
         for key, parameter in self.named_parameters(remove_duplicate=False):
-            aliases.setdefault(parameter, []).append(self.their_name(key))
-        for key, parameter in self.named_parameters() if self.pretrained else ():
-            names = aliases[parameter]
+            if name := self._their_name(key):
+                aliases.setdefault(parameter, []).append(name)
+        for key, parameter in self.named_parameters():
+            if not (names := aliases.get(parameter)):
+                continue
             names += [name.partition(".")[2] for name in names]  # as a bare GPT2Model saves them
             if (found := next((name for name in names if name in places), None)) is None:
                 raise ValueError(f"{self.name} has no weight {names[0]}. Try fetching it again.")
@@ -200,8 +239,15 @@ class HFCausalLM(NamedSequence):
         return readers
 
     def assets(self) -> dict[str, str]:
-        """The files that make a folder of these weights a whole model."""
-        paths = {
-            file: hf_files.find_optional(self.name, file) for file in ("config.json", *_COMPANIONS)
-        }
+        """The text of each small file that makes a folder of these weights a whole model."""
+        source, files = (
+            str(self.saved_files or self.name),
+            ("config.json", *hf_files.TOKENIZER_FILES),
+        )
+        paths = {file: hf_files.find_optional(source, file) for file in files}
         return {file: path.read_text("utf-8-sig") for file, path in paths.items() if path}
+
+    def export_folder(self, folder: Path, read: Callable[[str], Tensor]) -> None:
+        """Writes a folder that `from_pretrained` opens. `read` gives a trained weight by name."""
+        tensors = {self.their_name(key): read(key) for key, _ in self.named_parameters()}
+        hf_files.write_folder(folder, tensors, self.assets())

@@ -4,26 +4,41 @@ import json
 from pathlib import Path
 
 import safetensors
+from safetensors.torch import save_file
 from torch import Tensor
 
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("generation_config.json", "chat_template.jinja"),
+)
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def find(name: str, file: str) -> Path | None:
-    """None if the model has no such file. A copy on disk wins, so that all ranks read the same."""
+def fetch(name: str, file: str) -> Path | None:
+    """Returns a file of the folder or hub model `name`, or None if it has no such file.
+
+    A copy on disk wins, so that all ranks read the same, and a run needs the network only once.
+    """
     if (local := Path(name).expanduser()).exists():
         return local / file if (local / file).is_file() else None
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+    if (cached := huggingface_hub.try_to_load_from_cache(name, file)) is not None:
+        return Path(cached) if isinstance(cached, str) else None
     try:
-        cached = huggingface_hub.try_to_load_from_cache(name, file)
-        if cached is not None:
-            return Path(cached) if isinstance(cached, str) else None
         return Path(huggingface_hub.hf_hub_download(name, file))
+    except EntryNotFoundError as error:
+        if isinstance(error, LocalEntryNotFoundError):  # the hub is out of reach
+            raise
+        return None
+
+
+def find(name: str, file: str) -> Path | None:
+    """As `fetch`, with any failure worded as a mistake in `model.name`."""
+    try:
+        return fetch(name, file)
     except Exception as error:
-        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
-            return None
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise ValueError(
             f"model.name={name} is no folder, and the hub did not give its {file}: {reason}. "
@@ -68,3 +83,14 @@ def read_tensor(path: Path, key: str) -> Tensor:
     with safetensors.safe_open(path, "pt") as file:
         tensor: Tensor = file.get_tensor(key)
         return tensor
+
+
+def write_folder(folder: Path, tensors: dict[str, Tensor], assets: dict[str, str]) -> None:
+    """Writes weights and small files as `from_pretrained` expects them."""
+    save_file(tensors, folder / _SINGLE, {"format": "pt"})
+    for name, text in assets.items():
+        if name == "config.json":  # or from_pretrained would round the weights to the old type
+            values = {k: v for k, v in json.loads(text).items() if k != "torch_dtype"}
+            dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
+            text = json.dumps(values | {"dtype": dtype}, indent=2) + "\n"
+        (folder / name).write_text(text, encoding="utf-8")

@@ -171,6 +171,8 @@ class EfficientNet(NamedSequence):
     `dropout` defaults to the variant's own. `drop_path` is what the last block's rate rises to.
     """
 
+    modality = "images"
+
     def __init__(
         self,
         num_classes: int,
@@ -185,6 +187,8 @@ class EfficientNet(NamedSequence):
 
 class MobileNetV2(NamedSequence):
     """Maps images (B, 3, H, W) of any size to logits (B, classes)."""
+
+    modality = "images"
 
     def __init__(self, num_classes: int, dropout: float = 0.2, drop_path: float = 0.0) -> None:
         rates = (dropout, drop_path)

@@ -1,3 +1,5 @@
+"""The base class of the built-in models."""
+
 from collections import OrderedDict
 
 from torch import nn

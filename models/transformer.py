@@ -123,6 +123,8 @@ class TransformerLM(NamedSequence):
     `ffn` defaults to four times `dim`. `max_len` matters only for learned positions.
     """
 
+    modality = "tokens"
+
     def __init__(
         self,
         vocab_size: int,

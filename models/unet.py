@@ -64,6 +64,8 @@ class UNet(NamedSequence):
     has `convs` convolutions on the way down, and as many on the way up.
     """
 
+    modality = "images"
+
     def __init__(
         self, num_classes: int, width: int = 16, depth: int = 3, convs: int = 2, channels: int = 3
     ) -> None:

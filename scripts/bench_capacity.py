@@ -12,7 +12,7 @@ from typing import Any
 
 from bench.runs import describe_machine, mib, print_table, run_counting
 
-from shoal.trainer.units import bytes_in
+from shoal.trainer.config.units import bytes_in
 
 JOB = (
     "data=synthetic_tokens data.vocab_size=1000 data.seq_len=32 data.batch_size=8 model.dim=256 "

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from bench.runs import print_table
 
-from shoal.trainer.machine import cpu_name, usable_cores
+from shoal.trainer.system.hardware import cpu_name, usable_cores
 
 SHAPES = [
     (2, 2, "200mbit"),

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from bench.runs import describe_machine, plan, print_table, ratio, run_shoal, take_turns
 
-from shoal.trainer.machine import usable_cores
+from shoal.trainer.system.hardware import usable_cores
 
 MODELS = {
     "bench_lm": ["experiment=bench_lm", "trainer.max_steps=4"],

@@ -14,8 +14,8 @@ import torch
 from bench.runs import print_table, ratio
 from bench.syncbn import MODELS, Setting
 
-from shoal.trainer.launch import launch
-from shoal.trainer.machine import cpu_name, usable_cores
+from shoal.trainer.launcher.processes import launch
+from shoal.trainer.system.hardware import cpu_name, usable_cores
 
 
 def report(model: str, arguments: argparse.Namespace, gpus: int) -> None:

@@ -27,21 +27,21 @@ COMMON = "data.batch_size=4 trainer.devices=2 trainer.limit_val_batches=0"
 LIMIT = 0.8  # of the memory that the first choice needs without a limit
 DRAWN, FASTEST = 6, 2
 
-Entry = dict[str, Any]  # a prediction, or a run's summary
-Pair = tuple[Entry, Entry]
+HydraJob = dict[str, Any]  # a prediction, or a run's summary
+Pair = tuple[HydraJob, HydraJob]
 
 
-def kind(entry: Entry) -> str:
+def kind(entry: HydraJob) -> str:
     """All but the cuts, which may move from one plan to the next."""
     words = (entry[key] for key in ("strategy", "schedule", "chunks", "checkpoint"))
     return " ".join(map(str, filter(None, words))) + " /2" * (len(entry["balance"] or ()) > 2)
 
 
-def peak(entry: Entry) -> int:
+def peak(entry: HydraJob) -> int:
     return max(entry["peak_tensor_bytes"])
 
 
-def run(job: list[str], entry: Entry, steps: int) -> Pair:
+def run(job: list[str], entry: HydraJob, steps: int) -> Pair:
     summary = run_counting([*job, *entry["overrides"], f"trainer.max_steps={steps}"])
     print(
         f"{kind(entry):36} {entry['step_s']:.3f} s, measured {summary['step_s']:.3f};",

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 from shoal.strategies.errors import ShoalError
 
 if TYPE_CHECKING:
-    from shoal.strategies.ddp import DataParallelStrategy
-    from shoal.strategies.deferred import build_deferred
-    from shoal.strategies.herring.hook import Herring, herring_hook
-    from shoal.strategies.pipeline.strategy import PipelineStrategy
-    from shoal.strategies.single import SingleStrategy
-    from shoal.strategies.syncbn.convert import (
+    from shoal.strategies.batchnorm.convert import (
         SyncBatchNormPlugin,
         convert_sync_batchnorm,
         revert_sync_batchnorm,
     )
+    from shoal.strategies.ddp import DataParallelStrategy
+    from shoal.strategies.herring.hook import Herring, herring_hook
+    from shoal.strategies.model.deferred_init import build_deferred
+    from shoal.strategies.pipeline.strategy import PipelineStrategy
+    from shoal.strategies.single import SingleStrategy
 
 __all__ = [
     "DataParallelStrategy",
@@ -38,11 +38,11 @@ _HOMES = {
     "Herring": "herring.hook",
     "PipelineStrategy": "pipeline.strategy",
     "SingleStrategy": "single",
-    "SyncBatchNormPlugin": "syncbn.convert",
-    "build_deferred": "deferred",
-    "convert_sync_batchnorm": "syncbn.convert",
+    "SyncBatchNormPlugin": "batchnorm.convert",
+    "build_deferred": "model.deferred_init",
+    "convert_sync_batchnorm": "batchnorm.convert",
     "herring_hook": "herring.hook",
-    "revert_sync_batchnorm": "syncbn.convert",
+    "revert_sync_batchnorm": "batchnorm.convert",
 }
 
 

@@ -20,23 +20,29 @@ from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.strategies import batches, contract
-from shoal.strategies.batches import Chunk
-from shoal.strategies.chain import is_sequential, positional
-from shoal.strategies.deferred import named_tensors
+from shoal.strategies import compat
+from shoal.strategies.batchnorm.patching import (
+    Kernel,
+    batch_norms_in,
+    local_kernel,
+    patch_batch_norms,
+)
 from shoal.strategies.errors import ShoalWarning, plural
-from shoal.strategies.norms import Kernel, local_kernel, norms_in, rerouted
+from shoal.strategies.measuring.recorder import Recorder
+from shoal.strategies.model.deferred_init import named_tensors
+from shoal.strategies.model.layers import is_sequential, positional
 from shoal.strategies.options import (
-    FEW_TO_NORMALISE,
+    MIN_BATCH_NORM_SAMPLES,
     CheckpointMode,
     check_checkpoint,
     check_chunks,
     check_precision,
 )
-from shoal.strategies.recorder import Recorder
-from shoal.strategies.scores import Objective, Tally
-from shoal.strategies.seeds import derive_seed, isolated
-from shoal.strategies.shares import Share, SharedLoader, can_share
+from shoal.strategies.step import batches, module_contract
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.metrics import MetricSums, Objective
+from shoal.strategies.step.seeds import derive_seed, isolated
+from shoal.strategies.step.sharded_loader import Shard, ShardedLoader, can_shard
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Te
     return nn.utils.get_total_norm(dense).to(device, torch.float64).square()
 
 
-class ChunkedStrategy(Strategy):
+class MicrobatchStrategy(Strategy):
     """Subclasses say how the chunks run, and how the ranks combine what they found.
 
     Each step returns, on every rank, a dict with the batch's `loss`, its `samples`, and its
@@ -87,13 +93,13 @@ class ChunkedStrategy(Strategy):
         self.stop_agreed = False
         self._logger = logger
         self._seed = 0
-        self._pending: Tally | None = None  # of the batches since the last optimizer step
+        self._pending: MetricSums | None = None  # of the batches since the last optimizer step
         self._norm_kernel: Kernel = local_kernel
         self._norms_checked = False
         self._set_aside: list[tuple[nn.Parameter, Tensor | None]] = []
 
     @abstractmethod
-    def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
+    def _run_microbatches(self, chunks: list[Microbatch], objective: Objective) -> None:
         """Runs forward and, in training, backward, adding to the parameters' gradients."""
 
     def _check_batch(self, batch: Any) -> None:
@@ -107,11 +113,11 @@ class ChunkedStrategy(Strategy):
         """The entries of the module's state dict that this rank holds."""
         return self.module.state_dict()
 
-    def _loading_share(self) -> tuple[int, int]:
+    def _loader_shard(self) -> tuple[int, int]:
         """This rank loads every n-th sample of a batch: from which one on, and n."""
         return 0, 1
 
-    def _note_share(self, share: Share) -> None:
+    def _note_shard(self, shard: Shard) -> None:
         """Hears of a batch that a loader has taken this rank's share of."""
 
     def _cut(self, loaded: int) -> tuple[int, list[Part]]:
@@ -123,11 +129,11 @@ class ChunkedStrategy(Strategy):
         """How many of a batch's samples BatchNorm sees together."""
         return samples // (self.chunks or 1)
 
-    def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
+    def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
         self.stop_agreed = self.wants_to_stop()
-        return tally.on_host()
+        return sums.on_host()
 
-    def _combine_gradients(self) -> int:
+    def _reduce_gradients(self) -> int:
         """Sums the gradients that several ranks hold. Returns what the sums are divided by."""
         return 1
 
@@ -141,7 +147,7 @@ class ChunkedStrategy(Strategy):
 
     def connect(self, model: LightningModule) -> None:
         check_precision(self.precision_plugin.precision)
-        contract.lend_steps(model, type(self).__name__)
+        module_contract.install_step_methods(model, type(self).__name__)
         warnings.filterwarnings("ignore", "You defined a `validation_step` but have no")
         # `LightningModule.clip_gradients` ends in the plug-in, which sees one rank's parameters.
         vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
@@ -151,18 +157,18 @@ class ChunkedStrategy(Strategy):
         self._seed = self.broadcast(torch.initial_seed())
         self._pending = None
         self.recorder.device = self.root_device
-        self._norms = norms_in(self.module)
+        self._norms = batch_norms_in(self.module)
         super().setup(trainer)
 
     def teardown(self) -> None:
         if self.lightning_module is not None:
-            contract.take_back_steps(self.lightning_module)
+            module_contract.remove_step_methods(self.lightning_module)
             if any(tensor.is_meta for _, tensor in named_tensors(self.lightning_module)):
                 return  # set-up failed, and moving unmade weights would hide why
         super().teardown()
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        if not can_share(dataloader):
+        if not can_shard(dataloader):
             return dataloader
         trainer = self.module.trainer
         training = trainer.training
@@ -172,7 +178,7 @@ class ChunkedStrategy(Strategy):
                 self._seed, "data", trainer.current_epoch if training else "held out"
             )
 
-        return SharedLoader(dataloader, *self._loading_share(), seed, self._note_share)
+        return ShardedLoader(dataloader, *self._loader_shard(), seed, self._note_shard)
 
     def batch_to_device(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
@@ -186,21 +192,21 @@ class ChunkedStrategy(Strategy):
         input, target = getattr(self.module, "split_batch", batches.split_batch)(batch)
         return positional(input) if is_sequential(self.module.layers) else input, target
 
-    def _norm_context(self, chunks: list[Chunk], samples: int) -> AbstractContextManager[None]:
+    def _norm_context(self, chunks: list[Microbatch], samples: int) -> AbstractContextManager[None]:
         """A chunk is normalised by its own statistics, but the running ones are the batch's."""
         norms = [norm for norm in self._norms if norm.training]
         seen = max(1, self._norm_samples(samples))
-        if norms and not self._norms_checked and seen < min(samples, FEW_TO_NORMALISE):
+        if norms and not self._norms_checked and seen < min(samples, MIN_BATCH_NORM_SAMPLES):
             warnings.warn(
                 f"BatchNorm sees only {plural(seen, 'sample')} at a time, which can cost accuracy. "
-                f"A larger batch or fewer chunks would give it {FEW_TO_NORMALISE} or more.",
+                f"A larger batch or fewer chunks would give it {MIN_BATCH_NORM_SAMPLES} or more.",
                 ShoalWarning,
                 stacklevel=1,
             )
         self._norms_checked = True
         pooled = self.chunks != 1
         is_ordinary = self._norm_kernel is local_kernel and not pooled and chunks[0].samples > 1
-        return rerouted([] if is_ordinary else norms, self._norm_kernel, pooled)
+        return patch_batch_norms([] if is_ordinary else norms, self._norm_kernel, pooled)
 
     def _step(self, batch: Any, batch_idx: int, kind: str) -> dict[str, Any]:
         training = kind == "train"
@@ -209,7 +215,7 @@ class ChunkedStrategy(Strategy):
         objective = Objective(self.module, training, samples)
         step = self.module.global_step if training else 0
         chunks = [
-            Chunk(
+            Microbatch(
                 batches.take(input, rows or range(1)),  # a stand-in, where there are no samples
                 batches.take(target, rows or range(1)),
                 len(rows),
@@ -220,9 +226,9 @@ class ChunkedStrategy(Strategy):
         if chunks:
             norms = self._norm_context(chunks, samples) if training else nullcontext()
             with isolated(self.root_device), norms:
-                self._run_chunks(chunks, objective)
-        tally = self._combine_tallies(objective.tally, training)
-        for name, score in tally.scores.items():
+                self._run_microbatches(chunks, objective)
+        sums = self._reduce_metrics(objective.sums, training)
+        for name, score in sums.scores.items():
             if score.targets:
                 self.module.log(
                     f"{kind}_{name}",
@@ -233,15 +239,15 @@ class ChunkedStrategy(Strategy):
                     sync_dist=not training,
                 )
         loss = torch.tensor(
-            (tally if tally.scores else objective.tally).loss.mean, dtype=torch.float64
+            (sums if sums.scores else objective.sums).loss.mean, dtype=torch.float64
         )
-        return {"loss": loss, "samples": samples, "tally": tally}
+        return {"loss": loss, "samples": samples, "tally": sums}
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         if self._pending is None:
             self.module.zero_grad()
         outputs = self._step(batch, batch_idx, "train")
-        self._pending = Tally.merge([self._pending or Tally(), outputs["tally"]])
+        self._pending = MetricSums.merge([self._pending or MetricSums(), outputs["tally"]])
         # Lightning zeroes the gradients between here and `backward`, which puts them back.
         self._set_aside = [(p, p.grad) for p in self.module.parameters()]
         self.module.zero_grad()
@@ -268,15 +274,15 @@ class ChunkedStrategy(Strategy):
         def finish_gradients() -> Any:
             nonlocal start
             loss = closure()
-            divided_by = self._combine_gradients()
+            divided_by = self._reduce_gradients()
             start = self.recorder.mark()
-            pending, self._pending = self._pending or Tally(), None
+            pending, self._pending = self._pending or MetricSums(), None
             count = pending.loss.targets
             if pending.loss_is_mean:
                 count = self.module.trainer.accumulate_grad_batches
             grads = [p.grad for p in self.module.parameters() if p.grad is not None]
             if grads and count not in (0, divided_by):
-                torch._foreach_div_(grads, count / divided_by)
+                compat.foreach_div_(grads, count / divided_by)
             return loss
 
         result = super().optimizer_step(optimizer, finish_gradients, model, **kwargs)
@@ -304,3 +310,8 @@ class ChunkedStrategy(Strategy):
             nn.utils.clip_grads_with_norm_(parameters, clip_val, self.grad_norm())
         elif parameters:
             nn.utils.clip_grad_value_(parameters, clip_val)
+
+
+def strategy_of(trainer: Trainer) -> MicrobatchStrategy:
+    assert isinstance(trainer.strategy, MicrobatchStrategy)
+    return trainer.strategy

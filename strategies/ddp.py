@@ -14,17 +14,19 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shoal.strategies import batches
+from shoal.strategies import compat
 from shoal.strategies.base import StageInfo
-from shoal.strategies.batches import Chunk
-from shoal.strategies.chain import Chain, named_layers
-from shoal.strategies.contract import layers_of
-from shoal.strategies.deferred import materialize
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.herring.hook import Herring, as_herring, herring_hook
+from shoal.strategies.model.activation_checkpointing import LayerRunner
+from shoal.strategies.model.deferred_init import materialize
+from shoal.strategies.model.layers import named_layers
 from shoal.strategies.options import CheckpointMode, Reduce, recomputed_chunks
-from shoal.strategies.scores import Objective, Tally
+from shoal.strategies.step import batches
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.metrics import MetricSums, Objective
+from shoal.strategies.step.module_contract import layers_of
 
 
 class _Pass(nn.Module):
@@ -71,11 +73,13 @@ class DataParallelStrategy(DistributedStrategy):
         chunks = 1 if chunks is None else chunks
         super().__init__(chunks, checkpoint, logger, sync_bn, sync_bn_group_size, **kwargs)
         if (herring := as_herring(reduce)) is not None:
-            if self._ddp_comm_hook is not None:
+            if self._settings.ddp_comm_hook is not None:
                 raise ShoalError("Herring is a ddp_comm_hook itself.\nLeave out one of the two.")
-            self._ddp_comm_hook, self._ddp_comm_state = herring_hook, herring
+            self._settings = self._settings._replace(
+                ddp_comm_hook=herring_hook, ddp_comm_state=herring
+            )
         self._accumulating = False
-        self._unshared = Tally()
+        self._unshared = MetricSums()
 
     def setup(self, trainer: Trainer) -> None:
         self._align_loaders(trainer)
@@ -88,7 +92,9 @@ class DataParallelStrategy(DistributedStrategy):
         named = named_layers(model)
         precision = self.precision_plugin.forward_context
         layers, replaying = list(named.values()), self.recorder.recomputing
-        self._chain = Chain(layers, 0, self.root_device, precision, replaying, self._enter_chunk)
+        self._runner = LayerRunner(
+            layers, 0, self.root_device, precision, replaying, self._enter_microbatch
+        )
         self.stage_table = [
             StageInfo(None, tuple(named), sum(p.numel() for p in model.parameters()))
         ]
@@ -96,14 +102,14 @@ class DataParallelStrategy(DistributedStrategy):
     def configure_ddp(self) -> None:
         self._trainable = [p.requires_grad for p in self.module.parameters()]
         # Looking for unused parameters also keeps the buckets, and so the order of sums, fixed.
-        options: dict[str, Any] = {"gradient_as_bucket_view": True} | self._ddp_kwargs
+        options: dict[str, Any] = {"gradient_as_bucket_view": True} | self._settings.ddp_kwargs
         options["find_unused_parameters"] = True
         self._ddp = DistributedDataParallel(_Pass(self.module.parameters()), **options)
-        if isinstance(self._ddp_comm_state, Herring):
-            self._ddp_comm_state.connect()
-        if (hook := self._ddp_comm_hook) is not None:  # Lightning would skip this on a CPU
-            wrapped = self._ddp_comm_wrapper(hook) if self._ddp_comm_wrapper else hook
-            self._ddp.register_comm_hook(self._ddp_comm_state, wrapped)
+        state, wrapper = self._settings.ddp_comm_state, self._settings.ddp_comm_wrapper
+        if isinstance(state, Herring):
+            state.connect()
+        if (hook := self._settings.ddp_comm_hook) is not None:  # Lightning skips this on a CPU
+            self._ddp.register_comm_hook(state, wrapper(hook) if wrapper else hook)
         self._align_buffers()
 
     def _align_buffers(self) -> None:
@@ -113,7 +119,7 @@ class DataParallelStrategy(DistributedStrategy):
         return self.global_rank, self.world_size
 
     def _check_batch(self, batch: Any) -> None:
-        checksum = batches.fingerprint(batch) if self._share is None else self._share.checksum
+        checksum = batches.fingerprint(batch) if self._shard is None else self._shard.checksum
         self._checksum = zlib.crc32(checksum.to_bytes(4), self._checksum)
 
     @contextmanager
@@ -125,10 +131,10 @@ class DataParallelStrategy(DistributedStrategy):
         finally:
             self._accumulating = False
 
-    def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
+    def _run_microbatches(self, chunks: list[Microbatch], objective: Objective) -> None:
         if not objective.training:
             for chunk in (chunk for chunk in chunks if chunk.samples):
-                objective.record(self._chain(chunk.input, chunk, objective))
+                objective.record(self._runner(chunk.input, chunk, objective))
             return
         if self._trainable != [p.requires_grad for p in self.module.parameters()]:
             self.configure_ddp()  # torch's would never reduce a layer that has been unfrozen
@@ -149,9 +155,9 @@ class DataParallelStrategy(DistributedStrategy):
             with self.recorder.span("gradient exchange"):
                 self._ddp(lambda: 0.0).backward()
 
-    def _forward(self, chunk: Chunk, objective: Objective, recompute: bool) -> Tensor:
+    def _forward(self, chunk: Microbatch, objective: Objective, recompute: bool) -> Tensor:
         def loss() -> Tensor:
-            return objective.record(self._chain(chunk.input, chunk, objective, recompute))
+            return objective.record(self._runner(chunk.input, chunk, objective, recompute))
 
         return self._ddp(loss)
 
@@ -160,27 +166,27 @@ class DataParallelStrategy(DistributedStrategy):
         """Torch's DDP waits for its buckets in a callback of the backward pass, after this one."""
         marks: list[Any] = []
         if reduces and self.recorder.step is not None:
-            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue = compat.after_backward_pass
             loss.register_hook(lambda _: queue(lambda: marks.append(self.recorder.mark())))
         yield
         for mark in marks:
             self.recorder.add("gradient exchange", mark, chunk=chunk)
 
-    def _keep_in_step(self, chunk: Chunk, objective: Objective, recompute: bool) -> None:
+    def _keep_in_step(self, chunk: Microbatch, objective: Objective, recompute: bool) -> None:
         """Meets the others at each BatchNorm layer, and leaves the gradients as they are."""
-        loss = self._chain(chunk.input, chunk, objective, recompute)["loss"].total
+        loss = self._runner(chunk.input, chunk, objective, recompute)["loss"].total
         if loss.requires_grad:
             trainable = [p for p in self.module.parameters() if p.requires_grad]
             torch.autograd.grad(loss, trainable, allow_unused=True)
 
-    def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
+    def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
         if not training:
-            return super()._combine_tallies(tally, training)
-        self._unshared = Tally.merge([self._unshared, tally])
+            return super()._reduce_metrics(sums, training)
+        self._unshared = MetricSums.merge([self._unshared, sums])
         if self._accumulating:
-            return Tally()
-        tally, self._unshared = self._unshared, Tally()
-        return super()._combine_tallies(tally, training)
+            return MetricSums()
+        sums, self._unshared = self._unshared, MetricSums()
+        return super()._reduce_metrics(sums, training)
 
-    def _combine_gradients(self) -> int:
+    def _reduce_gradients(self) -> int:
         return self.world_size

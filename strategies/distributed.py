@@ -13,18 +13,19 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
-from shoal.strategies import batches, seeds
-from shoal.strategies.base import ChunkedStrategy, Part
-from shoal.strategies.batches import Chunk
+from shoal.strategies import compat
+from shoal.strategies.base import MicrobatchStrategy, Part
+from shoal.strategies.batchnorm.convert import is_synchronised
+from shoal.strategies.batchnorm.exchange import Exchange
+from shoal.strategies.batchnorm.patching import batch_norms_in
+from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.groups import group_for, norm_group
-from shoal.strategies.norms import norms_in
 from shoal.strategies.options import CheckpointMode, check_group_size
-from shoal.strategies.scores import Score, Tally
-from shoal.strategies.shares import Share
-from shoal.strategies.syncbn.convert import is_synchronised
-from shoal.strategies.syncbn.exchange import Exchange
-from shoal.strategies.syncbn.kernel import SyncKernel
+from shoal.strategies.process_groups import group_for, norm_group
+from shoal.strategies.step import batches, seeds
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.metrics import MetricSum, MetricSums
+from shoal.strategies.step.sharded_loader import Shard
 
 
 def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
@@ -38,7 +39,7 @@ def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
 
 
 def refuse_synchronised(model: nn.Module) -> None:
-    if any(map(is_synchronised, norms_in(model))):
+    if any(map(is_synchronised, batch_norms_in(model))):
         raise ShoalError(
             "The model has SyncBatchNorm layers, but the strategy does not synchronise them.\n"
             "Try strategy=ddp_syncbn, or DataParallelStrategy(sync_bn=True)."
@@ -54,7 +55,7 @@ def broadcast_all(tensors: Iterable[Tensor], source: int, group: Any = None) -> 
             tensor.copy_(values)
 
 
-class DistributedStrategy(ChunkedStrategy, DDPStrategy):
+class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
     """Takes launching and the process group from Lightning's DDP, and not its wrapper.
 
     The ranks form replicas of the model, of one rank or of a pipeline each. Of a batch, replica r
@@ -73,10 +74,11 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
         super().__init__(chunks, checkpoint, logger, **kwargs)
         if sync_bn_group_size is not None and not sync_bn:
             raise ShoalError("sync_bn_group_size means nothing alone.\nAdd sync_bn=True.")
+        self._settings = compat.ddp_settings(self)
         self.sync_bn = sync_bn
         self.sync_bn_group_size = sync_bn_group_size
         self.sync_kernel: SyncKernel | None = None
-        self._share: Share | None = None
+        self._shard: Shard | None = None
         self.host_group: Any = None
         self._checksum = 0  # of batches that the ranks have yet to compare
 
@@ -97,11 +99,11 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         # Small facts that the host acts on go over gloo, so that nobody waits for a GPU.
-        self.host_group = group_for("facts", range(self.world_size), self._timeout, "gloo")
+        self.host_group = group_for("facts", range(self.world_size), self._settings.timeout, "gloo")
 
     def _align_loaders(self, trainer: Trainer) -> None:
         """All ranks read the same batches: no sampler shards them, and all shuffle alike."""
-        trainer._accelerator_connector.use_distributed_sampler = False
+        compat.disable_distributed_sampler(trainer)
         seeds.set_host_state(self.broadcast(seeds.host_state()))
 
     def configure_ddp(self) -> None:
@@ -118,20 +120,20 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
             dataloader.worker_init_fn = partial(pl_worker_init_function, rank=0)
         return super().process_dataloader(dataloader)
 
-    def _loading_share(self) -> tuple[int, int]:
+    def _loader_shard(self) -> tuple[int, int]:
         return self._replica()
 
-    def _note_share(self, share: Share) -> None:
-        self._share = share
+    def _note_shard(self, shard: Shard) -> None:
+        self._shard = shard
 
     def _cut(self, loaded: int) -> tuple[int, list[Part]]:
         """Chunks first, replicas second, so that a chunk is the same samples as in one process."""
-        share, self._share = self._share, None
+        shard, self._shard = self._shard, None
         index, count = self._replica()
         if count == 1:
             return super()._cut(loaded)
-        samples = loaded if share is None else share.samples
-        if share is not None and loaded != (expected := len(range(index, samples, count)) or 1):
+        samples = loaded if shard is None else shard.samples
+        if shard is not None and loaded != (expected := len(range(index, samples, count)) or 1):
             raise ShoalError(
                 f"A batch of {expected} samples came out of the loader with {loaded} rows.\n"
                 "Keep one row for each sample, or make the batches in an IterableDataset."
@@ -140,24 +142,24 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
         for chunk in batches.even_ranges(range(samples), min(self.chunks or 1, samples)):
             own = chunk[(index - chunk.start) % count :: count]
             start = own.start // count
-            parts.append(Part(own if share is None else range(start, start + len(own)), own.start))
+            parts.append(Part(own if shard is None else range(start, start + len(own)), own.start))
         return samples, parts
 
     def _check_norms(self, replicas: int) -> None:
-        if self._layer_sync is not None:  # Trainer(sync_batchnorm=True)
-            size = getattr(self._layer_sync, "group_size", None)
+        if (plugin := compat.take_layer_sync(self)) is not None:  # Trainer(sync_batchnorm=True)
+            size = getattr(plugin, "group_size", None)
             self.sync_bn_group_size = self.sync_bn_group_size or size
-            self.sync_bn, self._layer_sync = True, None
+            self.sync_bn = True
         check_group_size(self.sync_bn_group_size, replicas)
         if not self.sync_bn:
             refuse_synchronised(self.module)
 
     def _synchronise_norms(self, ranks: int) -> None:
         """Over the replicas, of so many ranks each."""
-        group = norm_group(self.sync_bn_group_size, ranks, self._timeout)
-        self._norm_kernel = self.sync_kernel = SyncKernel(Exchange(group, self._timeout))
+        group = norm_group(self.sync_bn_group_size, ranks, self._settings.timeout)
+        self._norm_kernel = self.sync_kernel = SyncKernel(Exchange(group, self._settings.timeout))
 
-    def _enter_chunk(self, chunk: Chunk) -> None:
+    def _enter_microbatch(self, chunk: Microbatch) -> None:
         """A replica with none of a chunk's samples runs a stand-in: many models fail on none."""
         if self.sync_kernel is not None:
             self.sync_kernel.absent = not chunk.samples
@@ -179,17 +181,17 @@ class DistributedStrategy(ChunkedStrategy, DDPStrategy):
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def _combine_tallies(self, tally: Tally, training: bool) -> Tally:
-        tally, checksum, self._checksum = tally.on_host(), self._checksum, 0
+    def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
+        sums, checksum, self._checksum = sums.on_host(), self._checksum, 0
         stop = self.wants_to_stop()
         if training:
-            numbers = self._gather_numbers(*tally.loss, tally.loss_is_mean, checksum, stop)
+            numbers = self._gather_numbers(*sums.loss, sums.loss_is_mean, checksum, stop)
             totals, targets, are_means, checksums, stops = numbers
-            combined = Tally({"loss": Score(sum(totals), sum(targets))}, any(are_means))
+            combined = MetricSums({"loss": MetricSum(sum(totals), sum(targets))}, any(are_means))
         else:
-            gathered = self.gather_objects((tally, checksum, stop))
-            tallies, checksums, stops = zip(*gathered, strict=True)
-            combined = Tally.merge(tallies)
+            gathered = self.gather_objects((sums, checksum, stop))
+            all_sums, checksums, stops = zip(*gathered, strict=True)
+            combined = MetricSums.merge(all_sums)
         self.stop_agreed = any(stops)
         check_same_batches(checksums)
         return combined

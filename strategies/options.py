@@ -8,7 +8,7 @@ CheckpointMode = Literal["always", "except_last", "never"]
 Servers = Literal["per_machine", "per_device"]
 Reduce = Literal["allreduce", "herring"]
 
-FEW_TO_NORMALISE = 8  # samples, under which BatchNorm costs accuracy
+MIN_BATCH_NORM_SAMPLES = 8  # samples, under which BatchNorm costs accuracy
 
 
 def check_servers(servers: str) -> None:

@@ -6,16 +6,17 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from shoal.strategies.base import ChunkedStrategy, StageInfo
-from shoal.strategies.batches import Chunk
-from shoal.strategies.chain import Chain, named_layers
-from shoal.strategies.contract import layers_of
-from shoal.strategies.deferred import materialize
+from shoal.strategies.base import MicrobatchStrategy, StageInfo
+from shoal.strategies.model.activation_checkpointing import LayerRunner
+from shoal.strategies.model.deferred_init import materialize
+from shoal.strategies.model.layers import named_layers
 from shoal.strategies.options import CheckpointMode, recomputed_chunks
-from shoal.strategies.scores import Objective
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.module_contract import layers_of
 
 
-class SingleStrategy(ChunkedStrategy, SingleDeviceStrategy):
+class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
     """Runs a module's `layers` and `loss` on one device, one chunk after another.
 
     It takes the same modules as `PipelineStrategy`, and `layers` may be any `nn.Module`.
@@ -47,14 +48,16 @@ class SingleStrategy(ChunkedStrategy, SingleDeviceStrategy):
         named = named_layers(model)
         precision = self.precision_plugin.forward_context
         layers, replaying = list(named.values()), self.recorder.recomputing
-        self._chain = Chain(layers, 0, self.root_device, precision, replaying)
+        self._runner = LayerRunner(layers, 0, self.root_device, precision, replaying)
         self.stage_table = [StageInfo(0, tuple(named), sum(p.numel() for p in model.parameters()))]
 
-    def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
+    def _run_microbatches(self, chunks: list[Microbatch], objective: Objective) -> None:
         recomputed = recomputed_chunks(self.checkpoint, len(chunks), exempt=len(chunks) - 1)
         for i, chunk in enumerate(chunks):
             with self.recorder.span("forward", i):
-                loss = objective.record(self._chain(chunk.input, chunk, objective, i in recomputed))
+                loss = objective.record(
+                    self._runner(chunk.input, chunk, objective, i in recomputed)
+                )
             if loss.requires_grad:
                 with self.recorder.span("backward", i):
                     loss.backward()

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from commands import ROOT, shell, shoal
 
-from shoal.trainer.arguments import dotted
+from shoal.trainer.config.values import dotted
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(r"^    (?:scripts/run )?(?:python (train)\.py|shoal (\w+))(.*)", re.MULTILINE)

@@ -10,7 +10,7 @@ import yaml
 from commands import shoal
 from omegaconf import OmegaConf
 
-from shoal.trainer.arguments import dotted
+from shoal.trainer.config.values import dotted
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())
 

@@ -3,19 +3,15 @@
 A loss or a metric is a sum with its count of targets, so that any split of a batch gives one mean.
 """
 
-import inspect
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer import components
 from shoal.trainer.cross_entropy import IGNORED, summed_cross_entropy
-from shoal.trainer.schema import Node
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
@@ -113,37 +109,3 @@ class Regression:
 
     def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, int]]:
         return {"mae": (self._errors(output, target).abs().sum(), target.numel())}
-
-
-class _BareLoss(nn.Module):
-    def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
-        super().__init__()
-        self.loss = loss
-
-
-def normal_form(node: Node) -> Node:
-    """Marks a target that is itself a loss function, and so is not to be called to get one."""
-    target = components.locate(node.get("_target_"), "task")
-    if not inspect.isfunction(target):
-        return node
-    leading = list(components.parameters_of(target).values())[:2]
-    unfilled = [p for p in leading if p.default is p.empty and p.name not in node]
-    return node | {"_partial_": True} if len(unfilled) == 2 else node
-
-
-def build_task(node: Node) -> Any:
-    with components.blaming("task", node):
-        task = components.factory(node, "task")()
-    if callable(getattr(task, "loss", None)):
-        return task
-    if (reduction := node.get("reduction", getattr(task, "reduction", None))) in ("sum", "none"):
-        raise ShoalError(
-            f"A loss with reduction={reduction} would depend on how the batch is split.\n"
-            "Try task.reduction=mean, or a task whose loss returns (sum, count of targets)."
-        )
-    if callable(task):
-        return _BareLoss(task)
-    raise ShoalError(
-        f"The task {node['_target_']} has no loss.\n"
-        "Give it a method loss(output, target) that returns (sum, count of targets)."
-    )

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from bench.runs import print_table
 from shoal.strategies import Herring
-from shoal.trainer.cluster.line import interface_towards, is_loopback, knock, loopback_interface
+from shoal.trainer.launcher.cluster.store_client import wait_for_store
+from shoal.trainer.system.network import interface_towards, is_loopback, loopback_interface
 
 Method = Callable[[Sequence[Tensor]], None]
 
@@ -59,7 +60,9 @@ def _bytes_sent() -> int:
 
 
 def _join(cpu: bool) -> torch.device:
-    own = knock((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 60, lambda: None)
+    own = wait_for_store(
+        (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 60, lambda: None
+    )
     if not is_loopback(own) and (interface := interface_towards([own])):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if cpu or not torch.cuda.is_available():

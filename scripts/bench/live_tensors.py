@@ -7,30 +7,30 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from shoal.trainer.meters import WARMUP_STEPS
-from shoal.trainer.planning.ledger import Ledger, storages
+from shoal.strategies.measuring.memory_tracker import MemoryTracker, storages
+from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
 
 
 class PeakTensors(Callback):
     """Writes each rank's peak in the second step: weights, optimizer and activations together."""
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        self.ledger = Ledger().__enter__() if stage == "fit" else None
+        self.tracker = MemoryTracker().__enter__() if stage == "fit" else None
         self.before = sum(s.nbytes() for s in storages(list(module.parameters())).values())
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if self.ledger is None:
+        if self.tracker is None:
             return
-        peak, device = self.before + self.ledger.take_peak(), trainer.strategy.root_device
+        peak, device = self.before + self.tracker.take_peak(), trainer.strategy.root_device
         if device.type == "cuda":
             peak = torch.cuda.max_memory_allocated(device)
             torch.cuda.reset_peak_memory_stats(device)
         if trainer.global_step == WARMUP_STEPS:
-            self.ledger = self.ledger.__exit__(None, None, None)
+            self.tracker = self.tracker.__exit__(None, None, None)
             Path(trainer.default_root_dir, f"tensors_{trainer.global_rank}").write_text(str(peak))
 
 
-class _History(Ledger):
+class _History(MemoryTracker):
     def __init__(self) -> None:
         super().__init__()
         self._entries: list[tuple[int, int]] = []  # serial number, change in bytes
@@ -55,9 +55,11 @@ class PeakActivations(Callback):
         self.folder = Path(folder)
 
     def on_train_batch_start(self, *args: Any) -> None:
-        self.ledger = _History().__enter__()
+        self.tracker = _History().__enter__()
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, _: Any) -> None:
-        self.ledger.__exit__(None, None, None)
-        peak = self.ledger.peak_without([p.grad for p in module.parameters() if p.grad is not None])
+        self.tracker.__exit__(None, None, None)
+        peak = self.tracker.peak_without(
+            [p.grad for p in module.parameters() if p.grad is not None]
+        )
         (self.folder / str(trainer.global_rank)).write_text(str(peak))

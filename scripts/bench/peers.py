@@ -22,22 +22,22 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
-from omegaconf import OmegaConf
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.utils.data import DataLoader, DistributedSampler
 
+from shoal.strategies.measuring.memory_tracker import MemoryTracker
 from shoal.strategies.pipeline.layout import even_balance
-from shoal.trainer import schema
-from shoal.trainer.arguments import dotted
-from shoal.trainer.components import factory
-from shoal.trainer.data.sources import open_data
-from shoal.trainer.launch import launch
-from shoal.trainer.machine import keep_freed_memory, peak_memory
-from shoal.trainer.meters import WARMUP_STEPS
-from shoal.trainer.plan import Plan
-from shoal.trainer.planning.ledger import Ledger
+from shoal.trainer.config.components import factory
+from shoal.trainer.config.validation import parse, resolve
+from shoal.trainer.config.values import dotted
+from shoal.trainer.data.loaders import open_data
+from shoal.trainer.launcher.processes import launch
+from shoal.trainer.protocol.run_spec import JobRequest, RunSpec
+from shoal.trainer.system.cpu_tuning import keep_freed_memory
+from shoal.trainer.system.memory import peak_memory
+from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
 
 STAGES_PER_RANK = {
     "GPipe": 1,
@@ -65,7 +65,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    plan: Plan  # Shoal's own, so that model, data, optimizer and chunks are the same
+    plan: RunSpec  # Shoal's own, so that model, data, optimizer and chunks are the same
     tune_allocator: bool = False
     counts: bool = False
 
@@ -73,8 +73,8 @@ class Job:
     def of(cls, overrides: list[str]) -> "Job":
         with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
             config = hydra.compose("config", [*overrides, "run_dir=unused"])
-        job = (schema.parse(OmegaConf.to_container(config, resolve=True)), set(), None, None)
-        plan = launch("shoal.trainer.preflight:preflight", [job], print)[0]
+        job = [JobRequest(parse(resolve(config)))]
+        plan = launch("shoal.trainer.worker.preflight:preflight", [job], print)[0]
         settings = dict(dotted(plan.config.model_dump()))
         for key, value in _ONLY.items():
             if settings[key] != value:
@@ -127,13 +127,13 @@ def start(
             torch.cuda.synchronize()
         marks.append(time.perf_counter())
         if counts and len(marks) == 1:
-            ledger.take_peak()
+            tracker.take_peak()
 
-    with Ledger() if counts else contextlib.nullcontext() as ledger:
+    with MemoryTracker() if counts else contextlib.nullcontext() as tracker:
         globals()[peer](job, rank, tick, *settings)
     steps = [end - begin for begin, end in itertools.pairwise(marks[WARMUP_STEPS - 1 :])]
     speed = job.plan.config.data.batch_size / statistics.median(steps)
-    return Result(speed, ledger.peak if counts else peak_memory(device))
+    return Result(speed, tracker.peak if counts else peak_memory(device))
 
 
 Tick = Callable[[], None]  # called after each step

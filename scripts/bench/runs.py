@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shoal.trainer import cli, signals
+from shoal.trainer import cli
+from shoal.trainer.system import signals
 
 T = TypeVar("T")
 

@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shoal.models import EfficientNet, MobileNetV2
-from shoal.strategies.moments import Moments
-from shoal.strategies.norms import norms_in, rerouted
-from shoal.strategies.syncbn.exchange import Exchange, own_group
-from shoal.strategies.syncbn.kernel import SyncKernel
-from shoal.strategies.syncbn.shared_memory import Board
-from shoal.trainer.machine import keep_freed_memory
+from shoal.strategies.batchnorm.exchange import Exchange, own_group
+from shoal.strategies.batchnorm.moments import Moments
+from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies.batchnorm.shared_memory import SharedMemoryGather
+from shoal.strategies.batchnorm.sync_kernel import SyncKernel
+from shoal.trainer.system.cpu_tuning import keep_freed_memory
 
 MODELS = {
     "B0": lambda: EfficientNet(1000, "b0"),
@@ -96,7 +96,7 @@ def _counting(calls: Counter[str], name: str) -> Iterator[None]:
     patches = {each: counted(getattr(dist, each)) for each in names if hasattr(dist, each)}
     with (
         mock.patch.multiple(dist, **patches),
-        mock.patch.object(Board, "gather", counted(Board.gather)),
+        mock.patch.object(SharedMemoryGather, "gather", counted(SharedMemoryGather.gather)),
     ):
         yield
 
@@ -137,7 +137,7 @@ def time_schemes(setting: Setting, rank: int, store: str, send: Any) -> tuple[An
         net.zero_grad()
         dist.barrier()
         start = time.perf_counter()
-        with rerouted(norms_in(net) if kernel else [], kernel):
+        with patch_batch_norms(batch_norms_in(net) if kernel else [], kernel):
             F.cross_entropy(net(images), labels).backward()
         if setting.cuda:
             torch.cuda.synchronize()

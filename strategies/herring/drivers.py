@@ -75,7 +75,7 @@ def _end_threads() -> None:
         thread.join(max(0, deadline - time.monotonic()))
 
 
-class Lanes:
+class ThreadedDriver:
     """For gloo, where waiting blocks a thread. Each lane has a thread, and tags of its own."""
 
     def __init__(self, group: Any, count: int, first_lane: int) -> None:
@@ -95,7 +95,7 @@ class Lanes:
             self._lanes.rotate()
 
 
-class Lockstep:
+class LockstepDriver:
     """For NCCL, which has no tags, and where waiting only orders a stream.
 
     The caller's thread issues everything, in one order on all ranks. A row is one batch of

@@ -18,13 +18,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from shoal.strategies.batches import even_ranges
 from shoal.strategies.errors import ShoalError, not_a_choice
-from shoal.strategies.herring import machines
-from shoal.strategies.herring.drivers import Lanes, Lockstep, Slice
-from shoal.strategies.herring.machines import RanksPerMachine
+from shoal.strategies.herring import topology
+from shoal.strategies.herring.drivers import LockstepDriver, Slice, ThreadedDriver
 from shoal.strategies.herring.routes import Phase, Route
+from shoal.strategies.herring.topology import RanksPerMachine
 from shoal.strategies.options import Reduce, Servers, check_servers
+from shoal.strategies.step.batches import even_ranges
 
 _SLICE_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20}
 _LANES = 4
@@ -86,7 +86,7 @@ class Herring:
         self.slice_bytes = slice_bytes
         self.lanes = lanes
         self.machines: list[list[int]] = []  # the group's ranks on each, once connected
-        self._driver: Lanes | Lockstep | None = None
+        self._driver: ThreadedDriver | LockstepDriver | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {key: value for key, value in vars(self).items() if not key.startswith("_")}
@@ -106,22 +106,22 @@ class Herring:
         settings = (self.servers, self.ranks_per_machine, self.wire_dtype, self.slice_bytes)
         everyones: list[Any] = [None] * dist.get_world_size(group)
         # This also connects NCCL, whose first operation must involve the whole group.
-        dist.all_gather_object(everyones, (machines.identity(), (*settings, self.lanes)), group)
+        dist.all_gather_object(everyones, (topology.identity(), (*settings, self.lanes)), group)
         labels, choices = zip(*everyones, strict=True)
         if any(choice != choices[0] for choice in choices):
             raise ShoalError("The ranks gave Herring different settings.\nGive all the same.")
         if self.ranks_per_machine is not None:
-            places = machines.assign(self.ranks_per_machine, dist.get_world_size())
+            places = topology.assign(self.ranks_per_machine, dist.get_world_size())
             labels = tuple(places[rank] for rank in dist.get_process_group_ranks(group))
-        self.machines = machines.grouped(labels)
+        self.machines = topology.grouped(labels)
         role = (self.machines, self.servers == "per_device", dist.get_rank(group))
         self._route = functools.lru_cache(_ROUTES)(functools.partial(Route, *role))
         self._on_gloo = dist.get_backend(group) == "gloo"
         if self.lanes and "nccl" not in dist.get_backend_config(group):
-            self._driver = Lanes(group, self.lanes, taken := _lanes_taken.get(group, 0))
+            self._driver = ThreadedDriver(group, self.lanes, taken := _lanes_taken.get(group, 0))
             _lanes_taken[group] = taken + self.lanes
         else:
-            self._driver = Lockstep(group)
+            self._driver = LockstepDriver(group)
 
     def _phases(self, data: Tensor, scale: float) -> list[Phase]:
         narrower = self.wire_dtype is not None and self.wire_dtype.itemsize < data.element_size()

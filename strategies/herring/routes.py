@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.strategies.batches import even_ranges
+from shoal.strategies.step.batches import even_ranges
 
 PHASES = 4
 

@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from shoal.strategies.pipeline.link import Link
-from shoal.strategies.pipeline.orders import Order
+from shoal.strategies.measuring.link import Link
+from shoal.strategies.pipeline.schedules import Order
 
 _FREE = Link()
 _SIMULATED_WORK = 2_000_000  # bounds the search to a few seconds for any pipeline

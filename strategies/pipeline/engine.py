@@ -1,7 +1,6 @@
 """Runs a batch's chunks through this rank's stages, on torch's schedule runtime.
 
 The runtime turns an order of work into sends and receives that cannot deadlock, and executes it.
-It has no public name yet. This file is the only one that uses it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,39 +8,41 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
-from torch.distributed.pipelining.schedules import _Action, _PipelineScheduleRuntime
 
-from shoal.strategies.batches import Chunk, shapes_of
-from shoal.strategies.chain import Chain, Context
+from shoal.strategies import compat
+from shoal.strategies.measuring.recorder import Recorder
+from shoal.strategies.model.activation_checkpointing import Context, LayerRunner
+from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.options import CheckpointMode, recomputed_chunks
-from shoal.strategies.overriding import Override
 from shoal.strategies.pipeline.balance import layer_ranges
-from shoal.strategies.pipeline.grid import Grid
+from shoal.strategies.pipeline.embedding_grads import PendingRows
 from shoal.strategies.pipeline.layout import Layout
-from shoal.strategies.pipeline.orders import Order, first_backward, order_for, receipts
-from shoal.strategies.pipeline.stage import Flight, Stage
-from shoal.strategies.pipeline.table_grads import Rows
+from shoal.strategies.pipeline.mesh import ProcessMesh
+from shoal.strategies.pipeline.schedules import (
+    Order,
+    acknowledged_grads,
+    first_backward,
+    order_for,
+    quiet_schedules,
+)
+from shoal.strategies.pipeline.stage import MicrobatchState, Stage
 from shoal.strategies.pipeline.weight_grads import WeightGrads
-from shoal.strategies.recorder import Recorder
-from shoal.strategies.scores import Objective
+from shoal.strategies.step.batches import Microbatch, shapes_of
+from shoal.strategies.step.metrics import Objective
 
 _FORWARD_ACTIONS = ("F", "SEND_F", "RECV_F")
 
 
-class _Runtime(_PipelineScheduleRuntime):
-    def __init__(self, stages: Sequence[Stage], order: Order, chunks: int, training: bool) -> None:
-        super().__init__(list(stages), chunks, scale_grads=False)
-        self.pipeline_order = {
-            rank: [_Action.from_str(str(work)) for work in works]
-            for rank, works in enumerate(order)
-        }
-        self._prepare_schedule_with_comms(self.pipeline_order)
-        if not training:
-            actions = self.pipeline_order_with_comms[self.rank]
-            actions[:] = [a for a in actions if a.computation_type.value in _FORWARD_ACTIONS]
+_Runtime = compat.pipeline_runtime_class()
 
-    def _initialize_stages(self, *args: Any, **kwargs: Any) -> None:
-        """There are no shapes to infer, and no buffers to set aside."""
+
+def _build_runtime(stages: Sequence[Stage], order: Order, chunks: int, training: bool) -> Any:
+    runtime = _Runtime(list(stages), chunks, scale_grads=False)
+    runtime.load_order([list(map(str, actions)) for actions in order])
+    if not training:
+        own = runtime.pipeline_order_with_comms[runtime.rank]
+        own[:] = [action for action in own if action.computation_type.value in _FORWARD_ACTIONS]
+    return runtime
 
 
 class Engine:
@@ -50,39 +51,43 @@ class Engine:
         model: nn.Sequential,
         layout: Layout,
         balance: Sequence[int],
-        grid: Grid,
+        mesh: ProcessMesh,
         checkpoint: CheckpointMode,
         precision: Context,
         fixed_shapes: bool,
-        entering: Callable[[Chunk], None],
+        entering: Callable[[Microbatch], None],
         recorder: Recorder,
     ) -> None:
         self._model = model
         self._layout = layout
         self._checkpoint = checkpoint
         self._weight_grads = WeightGrads()
-        self._override = Override(self._weight_grads.forward)
+        self._override = ForwardOverride(self._weight_grads.forward)
         self._recorder = recorder
-        self._runtimes: dict[tuple[int, bool], _Runtime] = {}
+        self._runtimes: dict[tuple[int, bool], Any] = {}
         self._stages = []
-        layers, names = list(model), list(model._modules)
-        helpers = (layout, grid, self._weight_grads, recorder, fixed_shapes)
+        layers, names = list(model), list(compat.child_modules(model))
+        helpers = (layout, mesh, self._weight_grads, recorder, fixed_shapes)
         for index, own in enumerate(layer_ranges(balance)):
-            if layout.rank_of(index) == grid.position:
+            if layout.rank_of(index) == mesh.position:
                 part = layers[own.start : own.stop]
-                chain = Chain(part, own.start, grid.device, precision, self._replaying, entering)
-                self._stages.append(Stage(index, chain, names[own[-1]], *helpers))
+                runner = LayerRunner(
+                    part, own.start, mesh.device, precision, self._replaying, entering
+                )
+                self._stages.append(Stage(index, runner, names[own[-1]], *helpers))
 
     @contextmanager
     def _replaying(self) -> Iterator[None]:
         with self._recorder.recomputing(), self._weight_grads.queuing():
             yield
 
-    def run(self, chunks: list[Chunk], objective: Objective) -> None:
+    def run(self, chunks: list[Microbatch], objective: Objective) -> None:
         count, training = len(chunks), objective.training
         order = order_for(self._layout, count)
         if (count, training) not in self._runtimes:
-            self._runtimes[count, training] = _Runtime(self._stages, order, count, training)
+            with quiet_schedules():
+                runtime = _build_runtime(self._stages, order, count, training)
+            self._runtimes[count, training] = runtime
         # Freezing a layer changes which tensors at a cut need gradients.
         trainable = training and hash(tuple(p.requires_grad for p in self._model.parameters()))
         keys = [(training, trainable, shapes_of(chunk.input)) for chunk in chunks]
@@ -90,16 +95,20 @@ class Engine:
             exempt = first_backward(order, stage.stage_index)
             recomputed = recomputed_chunks(self._checkpoint, count, exempt)
             stage.objective = objective
-            stage.receipts = receipts(order, stage.stage_index) if training else {}
-            stage.flights = [Flight(chunks[i], keys[i], i in recomputed) for i in range(count)]
+            stage.acknowledged_grads = (
+                acknowledged_grads(order, stage.stage_index) if training else {}
+            )
+            stage.states = [
+                MicrobatchState(chunks[i], keys[i], i in recomputed) for i in range(count)
+            ]
 
         layers = [stage.submod for stage in self._stages]
         intercepting = self._weight_grads.intercepting(layers, self._override)
         try:
-            with intercepting if training else nullcontext():
+            with quiet_schedules(), intercepting if training else nullcontext():
                 self._runtimes[count, training].step(return_outputs=False)
             for stage in self._stages:
                 stage.finish_sends()
         finally:
             for stage in self._stages:
-                stage.flights, stage.rows = [], Rows()
+                stage.states, stage.rows = [], PendingRows()

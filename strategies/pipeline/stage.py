@@ -15,24 +15,24 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage
 
-from shoal.strategies.batches import Chunk
-from shoal.strategies.chain import Chain
-from shoal.strategies.pipeline.grid import Grid
+from shoal.strategies.measuring.recorder import Recorder
+from shoal.strategies.model.activation_checkpointing import LayerRunner
+from shoal.strategies.pipeline.embedding_grads import PendingRows
 from shoal.strategies.pipeline.layout import Layout
-from shoal.strategies.pipeline.table_grads import Rows
+from shoal.strategies.pipeline.mesh import ProcessMesh
+from shoal.strategies.pipeline.p2p import P2PChannel, Spec, describe, items_of
 from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product, add_products
-from shoal.strategies.pipeline.wire import Spec, Wire, describe, items_of
-from shoal.strategies.recorder import Recorder
-from shoal.strategies.scores import Objective
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.metrics import Objective
 
 Tensors = list[Tensor | None]
 
 
 @dataclass
-class Flight:
+class MicrobatchState:
     """One chunk on its way through one stage."""
 
-    chunk: Chunk
+    chunk: Microbatch
     key: Hashable  # all that the shapes at a cut may depend on
     recompute: bool
     input_spec: Spec = field(init=False)
@@ -58,81 +58,79 @@ class Stage(PipelineStage):
     def __init__(
         self,
         index: int,
-        chain: Chain,
+        runner: LayerRunner,
         last_layer: str,
         layout: Layout,
-        grid: Grid,
+        mesh: ProcessMesh,
         weight_grads: WeightGrads,
         recorder: Recorder,
         fixed_shapes: bool,
     ) -> None:
         super().__init__(
-            nn.ModuleList(chain.layers), index, layout.stages, grid.device, group=grid.pipeline
+            nn.ModuleList(runner.layers), index, layout.stages, mesh.device, group=mesh.pipeline
         )
-        self._chain = chain
+        self._runner = runner
         self._last_layer = last_layer
         self._weight_grads = weight_grads
         self._recorder = recorder
-        self._before = Wire(grid, layout.rank_of(index - 1), fixed_shapes)
-        self._after = Wire(grid, layout.rank_of(index + 1), fixed_shapes)
-        self.flights: list[Flight] = []
-        self.rows = Rows()
-        self.receipts: dict[int, list[int]] = {}
+        self._before = P2PChannel(mesh, layout.rank_of(index - 1), fixed_shapes)
+        self._after = P2PChannel(mesh, layout.rank_of(index + 1), fixed_shapes)
+        self.states: list[MicrobatchState] = []
+        self.rows = PendingRows()
+        self.acknowledged_grads: dict[int, list[int]] = {}
         self.objective: Objective
 
     def finish_sends(self) -> None:
-        for flight in self.flights:
-            flight.finish_sends()
+        for state in self.states:
+            state.finish_sends()
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        flight = self.flights[fwd_chunk_id]
-        flight.input_spec, flight.inputs, ops = self._before.receive_input(flight.key)
+        state = self.states[fwd_chunk_id]
+        state.input_spec, state.inputs, ops = self._before.receive_input(state.key)
         return ops
 
     def set_local_fwd_input(self, prev_stage_outputs: Any, mb_index: int) -> None:
-        flight = self.flights[mb_index]
-        flight.input_spec = describe(prev_stage_outputs, f"number {self._chain.first - 1}")
-        flight.inputs = [t if t is None else t.detach() for t in items_of(prev_stage_outputs)]
+        state = self.states[mb_index]
+        state.input_spec = describe(prev_stage_outputs, f"number {self._runner.first - 1}")
+        state.inputs = [t if t is None else t.detach() for t in items_of(prev_stage_outputs)]
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        for chunk in self.receipts.get(fwd_chunk_id, ()):
-            self.flights[chunk].finish_sends()
+        for chunk in self.acknowledged_grads.get(fwd_chunk_id, ()):
+            self.states[chunk].finish_sends()
         with self._recorder.span("forward", fwd_chunk_id, self.stage_index):
-            self._forward(self.flights[fwd_chunk_id])
-        return self.flights[fwd_chunk_id].output
+            self._forward(self.states[fwd_chunk_id])
+        return self.states[fwd_chunk_id].output
 
-    def _forward(self, flight: Flight) -> None:
-        value = flight.chunk.input
+    def _forward(self, state: MicrobatchState) -> None:
+        value = state.chunk.input
         if not self.is_first:
-            for spec, tensor in zip(flight.input_spec.items, flight.inputs, strict=True):
+            for spec, tensor in zip(state.input_spec.items, state.inputs, strict=True):
                 if spec and tensor is not None:
                     tensor.requires_grad_(spec.requires_grad)
-            value = flight.input_spec.build(flight.inputs)
+            value = state.input_spec.build(state.inputs)
         objective = self.objective if self.is_last else None
-        output = self._chain(value, flight.chunk, objective, flight.recompute)
-        if self.is_last and flight.chunk.samples:
+        output = self._runner(value, state.chunk, objective, state.recompute)
+        if self.is_last and state.chunk.samples:
             output = self.objective.record(output)
         elif self.is_last:  # a stand-in, which must go backward too but add nothing
             output = 0 * torch.as_tensor(output["loss"].total).reshape(())
-        flight.output = output
+        state.output = output
         if not self.objective.training:
-            flight.inputs = []
+            state.inputs = []
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        flight = self.flights[fwd_chunk_id]
-        flight.output_spec, ops = self._after.send_output(
-            flight.key, flight.output, self._last_layer
-        )
-        flight.send(ops)
+        state = self.states[fwd_chunk_id]
+        state.output_spec, ops = self._after.send_output(state.key, state.output, self._last_layer)
+        state.send(ops)
         return []
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        flight = self.flights[bwd_chunk_id]
-        flight.output_grads, flight.grad_exists, ops = self._after.receive_grads(flight.output_spec)
+        state = self.states[bwd_chunk_id]
+        state.output_grads, state.grad_exists, ops = self._after.receive_grads(state.output_spec)
         return ops
 
     def set_local_bwd_input(self, next_stage_bwd_outputs: Any, mb_index: int) -> None:
-        self.flights[mb_index].output_grads = next_stage_bwd_outputs
+        self.states[mb_index].output_grads = next_stage_bwd_outputs
 
     def backward_one_chunk(
         self,
@@ -141,41 +139,41 @@ class Stage(PipelineStage):
         full_backward: bool = True,
         last_backward: bool = False,
     ) -> None:
-        flight = self.flights[bwd_chunk_id]
-        if any(grad is not None for grad in flight.output_grads):  # so the output has arrived
-            flight.finish_sends()
+        state = self.states[bwd_chunk_id]
+        if any(grad is not None for grad in state.output_grads):  # so the output has arrived
+            state.finish_sends()
         with self._recorder.span("backward", bwd_chunk_id, self.stage_index):
-            self._backward(flight, full_backward)
+            self._backward(state, full_backward)
 
-    def _backward(self, flight: Flight, is_full: bool) -> None:
-        outputs = items_of(flight.output)
-        grads: Tensors = [None] if self.is_last else flight.output_grads
+    def _backward(self, state: MicrobatchState, is_full: bool) -> None:
+        outputs = items_of(state.output)
+        grads: Tensors = [None] if self.is_last else state.output_grads
         exists = [self.is_last or grad is not None for grad in grads]
-        if flight.grad_exists is not None:
-            exists = flight.grad_exists.tolist()
+        if state.grad_exists is not None:
+            exists = state.grad_exists.tolist()
         live = [i for i, output in enumerate(outputs) if exists[i] and output.requires_grad]
         if live:
-            queue = add_product if is_full else flight.products.append
+            queue = add_product if is_full else state.products.append
             with self._weight_grads.queuing(queue, self.rows):
                 torch.autograd.backward([outputs[i] for i in live], [grads[i] for i in live])
-        flight.input_grads = [None if tensor is None else tensor.grad for tensor in flight.inputs]
-        flight.inputs, flight.output, flight.output_grads = [], None, []
-        flight.is_back = True
-        if all(each.is_back for each in self.flights):
+        state.input_grads = [None if tensor is None else tensor.grad for tensor in state.inputs]
+        state.inputs, state.output, state.output_grads = [], None, []
+        state.is_back = True
+        if all(each.is_back for each in self.states):
             self.rows.add_all()
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
-        if products := self.flights[bwd_chunk_id].products:
+        if products := self.states[bwd_chunk_id].products:
             with self._recorder.span("weight gradients", bwd_chunk_id, self.stage_index):
                 add_products(products)
 
     def get_local_bwd_output(self, mb_index: int) -> Tensors:
-        flight = self.flights[mb_index]
-        grads, flight.input_grads = flight.input_grads, []
+        state = self.states[mb_index]
+        grads, state.input_grads = state.input_grads, []
         return grads
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        flight = self.flights[bwd_chunk_id]
+        state = self.states[bwd_chunk_id]
         grads = self.get_local_bwd_output(bwd_chunk_id)
-        flight.send(self._before.send_grads(flight.input_spec, grads))
+        state.send(self._before.send_grads(state.input_spec, grads))
         return []

@@ -12,40 +12,30 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from shoal.strategies import batches, seeds
+from shoal.strategies import compat
 from shoal.strategies.base import StageInfo, squared_norm
-from shoal.strategies.batches import Chunk
-from shoal.strategies.chain import is_sequential
-from shoal.strategies.contract import layers_of
+from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all, check_same_batches
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.herring.hook import Herring, as_herring
-from shoal.strategies.norms import norms_in
+from shoal.strategies.measuring import sample_batch
+from shoal.strategies.measuring.link import Link, measure_link
+from shoal.strategies.model.layers import sequence_of
 from shoal.strategies.options import CheckpointMode, Reduce
-from shoal.strategies.pipeline import peek
 from shoal.strategies.pipeline.balance import Cost, best_balance, layer_ranges, stage_costs
-from shoal.strategies.pipeline.copies import Copies
-from shoal.strategies.pipeline.costs import measure, trial
 from shoal.strategies.pipeline.engine import Engine
-from shoal.strategies.pipeline.grid import Grid
+from shoal.strategies.pipeline.grad_sync import GradSync
+from shoal.strategies.pipeline.layer_timing import measure, trial
 from shoal.strategies.pipeline.layout import Balance, Layout, Schedule, check_settings, plan_layout
-from shoal.strategies.pipeline.link import Link, measure_link
-from shoal.strategies.pipeline.orders import order_for
-from shoal.strategies.pipeline.ownership import Ownership, is_split
-from shoal.strategies.scores import Objective
+from shoal.strategies.pipeline.mesh import ProcessMesh
+from shoal.strategies.pipeline.partition import Partition, is_split
+from shoal.strategies.pipeline.schedules import order_for
+from shoal.strategies.step import batches, seeds
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.module_contract import layers_of
 
 _CPU = torch.device("cpu")
-
-
-def sequence_of(model: nn.Module) -> nn.Sequential:
-    if not is_sequential(model):
-        raise ShoalError(
-            f"{type(model).__name__} cannot be cut into stages: it is not an nn.Sequential, or has "
-            "a forward of its own.\nList its layers in an nn.Sequential, each passing on a tensor "
-            "or a tuple of tensors; or try strategy=single."
-        )
-    assert isinstance(model, nn.Sequential)
-    return model
 
 
 class PipelineStrategy(DistributedStrategy):
@@ -92,8 +82,9 @@ class PipelineStrategy(DistributedStrategy):
         check_settings(schedule, balance, stages)
         super().__init__(chunks, checkpoint, logger, sync_bn, sync_bn_group_size, **kwargs)
         self._herring = as_herring(reduce)
-        unused = [*self._ddp_kwargs, *(name for name in kwargs if name.startswith("ddp_"))]
-        if self._start_method != "popen":  # the others copy rank 0's weights back as the model's
+        unused = [*self._settings.ddp_kwargs, *(name for name in kwargs if name.startswith("ddp_"))]
+        # The other start methods copy rank 0's weights back, as if they were the whole model's.
+        if self._settings.start_method != "popen":
             unused.append("start_method")
         if unused:
             raise ShoalError(f"PipelineStrategy does not take {unused[0]}.\nLeave it out.")
@@ -129,7 +120,7 @@ class PipelineStrategy(DistributedStrategy):
             self.model_to_device()
             self.setup_precision_plugin()
         if is_new:
-            self._copies.align()
+            self._grad_sync.align()
         if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
             raise ShoalError("LBFGS needs all the parameters in one process.\nTry Adam or SGD.")
 
@@ -140,7 +131,7 @@ class PipelineStrategy(DistributedStrategy):
                 "Trainer again, or build a new module and pass ckpt_path."
             )
         with seeds.isolated(self.root_device):
-            loader = peek.first_loader(trainer)
+            loader = sample_batch.first_loader(trainer)
             fitting = trainer.state.fn == "fit"
             self.layout = layout = self._request(
                 world_size=self.world_size,
@@ -149,7 +140,9 @@ class PipelineStrategy(DistributedStrategy):
             )
             self.chunks = layout.chunks
             self._check_norms(layout.replicas)
-            self._grid = Grid(layout.ranks, self.root_device, self.host_group, self._timeout)
+            self._mesh = ProcessMesh(
+                layout.ranks, self.root_device, self.host_group, self._settings.timeout
+            )
             costs = self._measure(model, loader) if self._measures and layout.stages > 1 else None
         if self._measures:
             sizes = [Cost(1 + sum(p.numel() for p in layer.parameters()), 0) for layer in model]
@@ -161,7 +154,11 @@ class PipelineStrategy(DistributedStrategy):
             self._seconds = [c.seconds for c in stage_costs(costs, self.balance)] if costs else ()
         assert not isinstance(self.balance, str)
 
-        ranges, names, layers = layer_ranges(self.balance), list(model._modules), list(model)
+        ranges, names, layers = (
+            layer_ranges(self.balance),
+            list(compat.child_modules(model)),
+            list(model),
+        )
         self.stage_table = [
             StageInfo(
                 layout.rank_of(stage),
@@ -172,19 +169,19 @@ class PipelineStrategy(DistributedStrategy):
             for stage, own in enumerate(ranges)
         ]
         positions = [layout.rank_of(stage) for stage, own in enumerate(ranges) for _ in own]
-        self._ownership = Ownership(self.module, model, positions, self._grid)
-        self._copies = Copies(self._ownership.shared, self._grid, self._herring)
-        if self.sync_bn and layout.replicas > 1 and norms_in(self.module):
+        self._partition = Partition(self.module, model, positions, self._mesh)
+        self._grad_sync = GradSync(self._partition.shared, self._mesh, self._herring)
+        if self.sync_bn and layout.replicas > 1 and batch_norms_in(self.module):
             self._synchronise_norms(layout.ranks)
         self._engine = Engine(
             model,
             layout,
             self.balance,
-            self._grid,
+            self._mesh,
             self.checkpoint,
             self.precision_plugin.forward_context,
             self._fixed_shapes,
-            self._enter_chunk,
+            self._enter_microbatch,
             self.recorder,
         )
         self._split_module = self.module
@@ -192,7 +189,7 @@ class PipelineStrategy(DistributedStrategy):
     def _measure(self, model: nn.Sequential, loader: Any) -> list[Cost] | None:
         # Every rank looks, in case looking changes the loader. The rank that will hold the loss,
         # and needs the memory for it anyway, does the timing.
-        batch = peek.first_batch(loader)
+        batch = sample_batch.first_batch(loader)
         timer = self.layout.rank_of(self.layout.stages - 1)
         costs = None
         if batch is None:
@@ -204,7 +201,9 @@ class PipelineStrategy(DistributedStrategy):
         elif self.global_rank == timer:
             with trial(self, list(model), batch) as bench_for:
                 parts = self.layout.replicas * self.layout.chunks
-                bench = bench_for(max(1, round(peek.samples_in(self, loader, batch) / parts)))
+                bench = bench_for(
+                    max(1, round(sample_batch.samples_in(self.split_batch, loader, batch) / parts))
+                )
                 costs = measure(bench, recomputes=self.checkpoint != "never")
         return self.broadcast(costs, src=timer)
 
@@ -213,33 +212,33 @@ class PipelineStrategy(DistributedStrategy):
     def _check_batch(self, batch: Any) -> None:
         """At once, since stages that disagree on the shapes could wait for each other."""
         own = batches.fingerprint(batch)
-        contents, indices = self._gather_numbers(own, self._share.checksum if self._share else own)
+        contents, indices = self._gather_numbers(own, self._shard.checksum if self._shard else own)
         check_same_batches(indices)
-        for first in range(0, self.world_size, self._grid.ranks):
-            check_same_batches(contents[first : first + self._grid.ranks], first)
+        for first in range(0, self.world_size, self._mesh.ranks):
+            check_same_batches(contents[first : first + self._mesh.ranks], first)
 
     def _replica(self) -> tuple[int, int]:
-        return self._grid.replica, self._grid.replicas
+        return self._mesh.replica, self._mesh.replicas
 
     def _align_buffers(self) -> None:
-        if self._grid.replicas > 1:
-            broadcast_all(self._ownership.buffers(), self._grid.position, self._grid.peers)
+        if self._mesh.replicas > 1:
+            broadcast_all(self._partition.buffers(), self._mesh.position, self._mesh.peers)
 
-    def _run_chunks(self, chunks: list[Chunk], objective: Objective) -> None:
+    def _run_microbatches(self, chunks: list[Microbatch], objective: Objective) -> None:
         if self.sync_kernel is None or not objective.training:
             chunks = [chunk for chunk in chunks if chunk.samples]
         if chunks:
             self._engine.run(chunks, objective)
 
-    def _combine_gradients(self) -> int:
-        self._ownership.refuse_strays()
-        if self._ownership.shared:
+    def _reduce_gradients(self) -> int:
+        self._partition.refuse_foreign_grads()
+        if self._partition.shared:
             with self.recorder.span("gradient exchange"):
-                self._copies.sum_gradients()
+                self._grad_sync.sum_gradients()
         return 1
 
     def _squared_grad_norm(self) -> Tensor:
-        counted = (p for p in self._optimized() if p in self._ownership.primary)
+        counted = (p for p in self._optimized() if p in self._partition.primary)
         squared = squared_norm(counted, self.root_device)
         dist.all_reduce(squared)
         return squared
@@ -247,19 +246,19 @@ class PipelineStrategy(DistributedStrategy):
     # Checkpoints: rank 0 gathers what a single process would have written.
 
     def local_state_dict(self) -> dict[str, Any]:
-        with self._ownership.unguarded():
+        with self._partition.unguarded():
             state = self.module.state_dict()
-        return {key: value for key, value in state.items() if self._ownership.holds_key(key)}
+        return {key: value for key, value in state.items() if self._partition.holds_key(key)}
 
     def _gather_on_first(self, entries: dict[Any, Any]) -> dict[Any, Any]:
-        entries = move_data_to_device(entries, _CPU) if self._grid.replica == 0 else {}
+        entries = move_data_to_device(entries, _CPU) if self._mesh.replica == 0 else {}
         parts: Any = [None] * self.world_size if self.is_global_zero else None
-        dist.gather_object(entries, parts, dst=0, group=self._grid.host)
+        dist.gather_object(entries, parts, dst=0, group=self._mesh.host)
         return {key: value for part in parts or [] for key, value in part.items()}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         whole = self._gather_on_first(self.local_state_dict())
-        with self._ownership.unguarded():
+        with self._partition.unguarded():
             state = self.module.state_dict()  # for the order of its keys, and its metadata
         state.update(whole)
         return state
@@ -270,15 +269,15 @@ class PipelineStrategy(DistributedStrategy):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         saved = optimizer.state_dict()
-        own = self._indices(optimizer, self._ownership.primary)
+        own = self._indices(optimizer, self._partition.primary)
         whole = self._gather_on_first({i: s for i, s in saved["state"].items() if i in own})
         return saved | {"state": dict(sorted(whole.items()))}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with self._ownership.unguarded():
+        with self._partition.unguarded():
             present = self.module.state_dict()
         state = {
-            key: value if self._ownership.holds_key(key) else present.get(key, value)
+            key: value if self._partition.holds_key(key) else present.get(key, value)
             for key, value in checkpoint["state_dict"].items()
         }
         self.module.load_state_dict(state, strict=strict)
@@ -286,6 +285,6 @@ class PipelineStrategy(DistributedStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         states = []
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-            own = self._indices(optimizer, self._ownership.held)
+            own = self._indices(optimizer, self._partition.held)
             states.append(saved | {"state": {i: s for i, s in saved["state"].items() if i in own}})
         super().load_optimizer_state_dict({"optimizer_states": states})

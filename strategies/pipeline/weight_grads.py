@@ -15,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.strategies.overriding import Override
-from shoal.strategies.pipeline.table_grads import Lookup, Rows
+from shoal.strategies import compat
+from shoal.strategies.model.forward_override import ForwardOverride
+from shoal.strategies.pipeline.embedding_grads import Lookup, PendingRows
 
 Product = tuple[nn.Parameter, Tensor, Tensor]  # weight, gradient of the output, input
 
@@ -49,11 +50,10 @@ class _Linear(torch.autograd.Function):
 def _is_plain(weight: Tensor, input: Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+        or compat.in_functorch_transform()
         or type(weight) is not nn.Parameter
         or not (weight.requires_grad and weight.is_floating_point() and weight.is_contiguous())
-        or weight._backward_hooks  # a hook must see the gradient
-        or weight._post_accumulate_grad_hooks
+        or compat.has_grad_hooks(weight)  # a hook must see the gradient
         or input.is_nested
         or input.layout != torch.strided
     )
@@ -62,23 +62,23 @@ def _is_plain(weight: Tensor, input: Tensor) -> bool:
 class WeightGrads:
     def __init__(self) -> None:
         self.queue: Callable[[Product], None] | None = None
-        self.rows: Rows | None = None
+        self.rows: PendingRows | None = None
 
     def intercepting(
-        self, layers: Iterable[nn.Module], override: Override | None = None
+        self, layers: Iterable[nn.Module], override: ForwardOverride | None = None
     ) -> AbstractContextManager[None]:
         """Within the block, plain linear layers and embeddings can put their gradients off.
 
-        Who comes again keeps an `Override` of `forward`. Kept here, it would make a cycle that
-        holds on to the layers.
+        A caller that does this repeatedly passes its own `override`. Kept here, that would make a
+        reference cycle that holds on to the layers.
         """
-        override = override or Override(self.forward)
+        override = override or ForwardOverride(self.forward)
         modules = (module for layer in layers for module in layer.modules())
         return override.on(m for m in modules if type(m) in (nn.Linear, nn.Embedding))
 
     def may_put_off(self) -> bool:
         """Not in a pass that the model runs itself, for some gradients only or for their graph."""
-        is_whole = torch.autograd._is_checkpoint_valid()
+        is_whole = compat.is_whole_backward()
         return self.queue is not None and is_whole and not torch.is_grad_enabled()
 
     def forward(self, module: nn.Module, input: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class WeightGrads:
 
     @contextmanager
     def queuing(
-        self, queue: Callable[[Product], None] | None = None, rows: Rows | None = None
+        self, queue: Callable[[Product], None] | None = None, rows: PendingRows | None = None
     ) -> Iterator[None]:
         """Backward passes within the block hand on their products, and their tables' rows."""
         outer, self.queue, self.rows = (self.queue, self.rows), queue, rows

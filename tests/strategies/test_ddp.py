@@ -5,8 +5,8 @@ import itertools
 from collections import Counter
 from dataclasses import replace
 
+import ddp_jobs
 import pytest
-import replicas
 import torch
 from cases import FEATURES, MODES, assert_same_weights, train, train_all
 from ranks import run_on
@@ -68,12 +68,12 @@ def test_matches_one_process_on_nccl(feature):
 
 @pytest.fixture(scope="module")
 def ranks():
-    return run_on(3, replicas.everything)
+    return run_on(3, ddp_jobs.everything)
 
 
 @pytest.mark.parametrize("job", ["augmented", "in_workers", "piped", "replicated"])
 def test_shuffling_and_augmentation_are_those_of_one_process(ranks, job):
-    expected = replicas.augmented({})
+    expected = ddp_jobs.augmented({})
     assert_same_weights([rank[job]["weights"] for rank in ranks], expected["weights"])
     assert [rank[job]["metrics"] for rank in ranks] == [pytest.approx(expected["metrics"])] * 3
 
@@ -85,11 +85,11 @@ def test_a_rank_loads_only_its_own_samples(ranks):
 
 
 def test_any_module_with_parameters_that_only_some_ranks_use(ranks):
-    assert_same_weights([rank["branching"] for rank in ranks], replicas.branching({}))
+    assert_same_weights([rank["branching"] for rank in ranks], ddp_jobs.branching({}))
 
 
 def test_layers_that_are_unfrozen_on_the_way_are_reduced(ranks):
-    assert_same_weights([rank["thawed"] for rank in ranks], replicas.thawed({}))
+    assert_same_weights([rank["thawed"] for rank in ranks], ddp_jobs.thawed({}))
 
 
 def test_accumulation_communicates_once_per_optimizer_step(ranks):

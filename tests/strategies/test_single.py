@@ -4,7 +4,7 @@ import torch
 from cases import FEATURES, MODES, Case, assert_same_weights, train, train_plainly
 from torch import nn
 
-from shoal.strategies.deferred import materialize
+from shoal.strategies.model.deferred_init import materialize
 
 
 @pytest.mark.parametrize("feature", FEATURES)

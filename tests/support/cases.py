@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 
 from shoal.models import TransformerLM
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
-from shoal.strategies.deferred import materialize
-from shoal.strategies.pipeline import costs
+from shoal.strategies.model.deferred_init import materialize
+from shoal.strategies.pipeline import layer_timing
 
 VOCAB = 11
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv")
@@ -228,7 +228,7 @@ def train(case):
 
 
 def train_all(cases):
-    with mock.patch.object(costs, "MOST_ROUNDS", 2):  # any balance will do
+    with mock.patch.object(layer_timing, "MOST_ROUNDS", 2):  # any balance will do
         return [train(case) for case in cases]
 
 

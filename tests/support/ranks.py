@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shoal.trainer.launch import process_context
+from shoal.trainer.launcher.processes import process_context
 
 
 class RankFailed(Exception):

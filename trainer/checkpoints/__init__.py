@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 def load_weights(run: str | Path) -> "dict[str, Tensor]":
     """The unsplit model's state dict, from a checkpoint or from a run's newest one."""
-    from shoal.trainer.weights import of_checkpoint
+    from shoal.trainer.checkpoints.weights import of_checkpoint
 
     saved = of_checkpoint(catalog.find(run))
     return {name: saved.read(name) for name in saved.shapes} | saved.extras

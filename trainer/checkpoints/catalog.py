@@ -7,77 +7,34 @@ before it is deleted. So whatever is called step_N was once whole, and its check
 import contextlib
 import json
 import math
-import os
 import re
 import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer.schema import Whole
+from shoal.trainer.protocol.checkpoint import (
+    FORMAT_VERSION,
+    TENSORS,
+    Checkpoint,
+    CheckpointMetadata,
+)
+from shoal.trainer.system.files import write_atomically
 
-FORMAT_VERSION = 1
-FOLDER, FACTS, TENSORS, ASSETS = "checkpoints", "checkpoint.json", "tensors", "assets"
+FOLDER, METADATA = "checkpoints", "checkpoint.json"
 PARTIAL, _DOOMED = ".partial", ".doomed"
 _NAME = re.compile(r"step_(\d+)")
 _BLOCK = 8 << 20
 
-_FileName = Annotated[str, Field(pattern=rf"^({TENSORS}|{ASSETS})/[\w.-]+$")]
 
-
-class Position(BaseModel):
-    """Between two optimizer steps."""
-
-    step: Whole = 0
-    epoch: Whole = 0
-    batch: Whole = 0  # done in that epoch
-    batches: Whole = 0  # done in all
-
-
-class Facts(BaseModel):
-    """What `checkpoint.json` holds."""
-
-    format_version: int = FORMAT_VERSION
-    position: Position
-    train_loss: float | None
-    val_loss: float | None
-    config: dict[str, Any]
-    classes: list[str] | None
-    data_fingerprint: str | None
-    val_fingerprint: str | None = None
-    awaits_validation: bool = False  # one was due at this step, and has not ended
-    stopped_early: bool = False  # by a callback, or trainer.max_time
-    stages: int | None
-    balance: list[int] | None
-    choice: dict[str, Any] | None = None  # the ranks, and what `auto` came to on them
-    versions: dict[str, str]
-    values: dict[str, Any]  # the state that is not among the tensors, as `plain` packs it
-    files: dict[_FileName, tuple[int, int]]  # size and CRC-32
-
-    def is_validated_as(self, fingerprint: str | None, limit: Any) -> bool:
-        own_limit = self.config.get("trainer", {}).get("limit_val_batches")
-        return (self.val_fingerprint, own_limit) == (fingerprint, limit)
-
-
-class Damaged(ShoalError):
+class CheckpointDamaged(ShoalError):
     def __init__(self, folder: Path, reason: str) -> None:
         self.cause = f"The checkpoint {folder} is damaged: {reason}."
         super().__init__(f"{self.cause}\nCopy it again, or name an earlier one.")
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    facts: Facts
-
-    @property
-    def step(self) -> int:
-        return self.facts.position.step
 
 
 def measure(file: Path) -> tuple[int, int]:
@@ -88,74 +45,52 @@ def measure(file: Path) -> tuple[int, int]:
     return size, checksum
 
 
-def sync(path: Path) -> None:
-    """Makes a file, or the names in a folder, outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # some network file systems cannot do it for a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _checksum(values: Any) -> int:
     return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
 
-def write_facts(folder: Path, facts: Facts) -> None:
-    values = json.loads(json.dumps(facts.model_dump()))  # as it will be read
+def write_metadata(folder: Path, metadata: CheckpointMetadata) -> None:
+    values = json.loads(json.dumps(metadata.model_dump()))  # as it will be read
     text = json.dumps(values | {"checksum": _checksum(values)}, indent=1)
-    write_atomically(folder / FACTS, text + "\n")
+    write_atomically(folder / METADATA, text + "\n")
 
 
 def read(folder: Path) -> Checkpoint:
     """With no look at the other files."""
     try:
-        values = json.loads((folder / FACTS).read_bytes())
+        values = json.loads((folder / METADATA).read_bytes())
         is_newer = values["format_version"] > FORMAT_VERSION
         if not is_newer and values.pop("checksum") == _checksum(values):
-            return Checkpoint(folder, Facts.model_validate(values))
+            return Checkpoint(folder, CheckpointMetadata.model_validate(values))
     except FileNotFoundError:
-        raise Damaged(folder, f"{FACTS} is missing") from None
+        raise CheckpointDamaged(folder, f"{METADATA} is missing") from None
     except OSError as error:
         raise ShoalError(f"Cannot read {error.filename}: {error.strerror}.\nMend that.") from None
     except (ValueError, LookupError, TypeError, RecursionError, ValidationError):
-        raise Damaged(folder, f"{FACTS} cannot be understood") from None
+        raise CheckpointDamaged(folder, f"{METADATA} cannot be understood") from None
     if is_newer:
         raise ShoalError(
             f"{folder} has the format {values['format_version']}, and this Shoal reads up to "
             f"{FORMAT_VERSION}.\nUpgrade Shoal."
         )
-    raise Damaged(folder, f"{FACTS} has been changed")
+    raise CheckpointDamaged(folder, f"{METADATA} has been changed")
 
 
 def verified(folder: Path) -> Checkpoint:
     checkpoint = read(folder)
 
     def check(name: str) -> None:
-        file, expected = folder / name, checkpoint.facts.files[name]
+        file, expected = folder / name, checkpoint.metadata.files[name]
         if not file.is_file():
-            raise Damaged(folder, f"{name} is missing")
+            raise CheckpointDamaged(folder, f"{name} is missing")
         if (size := file.stat().st_size) != expected[0]:
-            raise Damaged(folder, f"{name} has {size:,} bytes instead of {expected[0]:,}")
+            raise CheckpointDamaged(folder, f"{name} has {size:,} bytes instead of {expected[0]:,}")
         if measure(file) != expected:
-            raise Damaged(folder, f"{name} has the wrong checksum")
+            raise CheckpointDamaged(folder, f"{name} has the wrong checksum")
 
     try:
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(check, checkpoint.facts.files))
+            list(pool.map(check, checkpoint.metadata.files))
     except OSError as error:
         raise ShoalError(f"Cannot read all of {folder}: {error}.\nMend that.") from None
     return checkpoint
@@ -176,14 +111,16 @@ def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
     scored = []
     for folder in listed(run):
         with contextlib.suppress(ShoalError):
-            if (checkpoint := read(folder)).facts.val_loss is not None and checkpoint.step <= up_to:
+            if (
+                checkpoint := read(folder)
+            ).metadata.val_loss is not None and checkpoint.step <= up_to:
                 scored.append(checkpoint)
     if not scored:
         return None
-    newest = scored[0].facts
+    newest = scored[0].metadata
     way = (newest.val_fingerprint, newest.config.get("trainer", {}).get("limit_val_batches"))
-    alike = (each for each in scored if each.facts.is_validated_as(*way))
-    return min(alike, key=lambda each: each.facts.val_loss or 0.0)
+    alike = (each for each in scored if each.metadata.is_validated_as(*way))
+    return min(alike, key=lambda each: each.metadata.val_loss or 0.0)
 
 
 def find(named: str | Path) -> Checkpoint:
@@ -195,12 +132,12 @@ def find(named: str | Path) -> Checkpoint:
                 f"No checkpoint of {path.parents[1]} has a validation loss.\nName the run itself."
             )
         return verified(lowest.folder)
-    if (path / FACTS).exists() or (path / TENSORS).is_dir():
+    if (path / METADATA).exists() or (path / TENSORS).is_dir():
         return verified(path)
     if folders := listed(path) or (listed(path.parent) if path.name == FOLDER else []):
         try:
             return verified(folders[0])
-        except Damaged as damage:
+        except CheckpointDamaged as damage:
             fix = f"Try {folders[1]}, the one before." if folders[1:] else "Copy it again."
             raise ShoalError(f"{damage.cause}\n{fix}") from None
     fault = "holds no checkpoint" if path.exists() else "does not exist"
@@ -224,3 +161,11 @@ def prune(run: Path, keep: int) -> None:
 def clear_leftovers(run: Path) -> None:
     for name in (PARTIAL, _DOOMED):
         shutil.rmtree(run / FOLDER / name, ignore_errors=True)
+
+
+def is_here(checkpoint: Checkpoint) -> bool:
+    """Whether this machine sees that very checkpoint at its path."""
+    try:
+        return read(checkpoint.folder).metadata.files == checkpoint.metadata.files
+    except ShoalError:
+        return False

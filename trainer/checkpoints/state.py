@@ -17,9 +17,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.trainer.checkpoints import plain
-from shoal.trainer.meters import strategy_of
+from shoal.trainer.checkpoints import json_codec
 
 Fetch = Callable[[list[str]], Iterable[tuple[str, Tensor]]]
 
@@ -58,14 +58,14 @@ def collect(
             tensors[key] = value.detach()
             continue
         try:
-            values[key] = plain.pack(value)
+            values[key] = json_codec.pack(value)
         except TypeError as kind:
             text = f"Checkpoints leave out {key}: it holds a {kind}, which is not a plain value."
             warnings.warn(text, ShoalWarning, stacklevel=1)
     return tensors, values
 
 
-def first_spoilt(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
+def first_nonfinite(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
     """A tensor that is not finite. One that is not trained may hold infinities, as masks do."""
     named = trainer.lightning_module.named_parameters()
     trained = {key_for(name) for name, parameter in named if parameter.requires_grad}
@@ -81,7 +81,7 @@ def first_spoilt(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
 def load_model(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> None:
     own = strategy_of(trainer).local_state_dict()
     names = {key_for(name): name for name in own}
-    state = {names[key]: plain.unpack(values[key]) for key in names if key in values}
+    state = {names[key]: json_codec.unpack(values[key]) for key in names if key in values}
     wanted = [key for key, name in names.items() if isinstance(own[name], Tensor)]
     state |= {names[key]: tensor for key, tensor in fetch([k for k in wanted if k not in values])}
     trainer.lightning_module.load_state_dict(state, strict=False)  # the others' layers are absent
@@ -114,10 +114,10 @@ def load_optimizer(
         state[numbers[owners[owner]]][field] = _laid_out_as(owners[owner], tensor)
     for key in mine(values):
         owner, _, field = key.rpartition("/")
-        state[numbers[owners[owner]]][field] = plain.unpack(values[key])
+        state[numbers[owners[owner]]][field] = json_codec.unpack(values[key])
     settings = optimizer.state_dict()["param_groups"]
     if groups and _GROUPS in values:
-        for group, saved in zip(settings, plain.unpack(values[_GROUPS]), strict=False):
+        for group, saved in zip(settings, json_codec.unpack(values[_GROUPS]), strict=False):
             group.update({key: value for key, value in saved.items() if key != "lr"})
     optimizer.load_state_dict({"state": dict(state), "param_groups": settings})
 
@@ -126,7 +126,7 @@ def load_callbacks(trainer: Trainer, values: dict[str, Any]) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if (key := _CALLBACKS + callback.state_key) in values:
             try:
-                callback.load_state_dict(plain.unpack(values[key]))
+                callback.load_state_dict(json_codec.unpack(values[key]))
             except Exception as error:
                 raise ShoalError(
                     f"{type(callback).__name__} cannot load its saved state: {error!r}.\n"

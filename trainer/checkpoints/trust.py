@@ -15,9 +15,10 @@ from typing import Any
 import yaml
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer.arguments import BUILT_IN
-from shoal.trainer.checkpoints.catalog import FOLDER, Checkpoint
-from shoal.trainer.tracebacks import is_users
+from shoal.trainer.checkpoints.catalog import FOLDER
+from shoal.trainer.config.built_in import CONF_DIR
+from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.system.tracebacks import is_users
 
 _HARMLESS = re.compile(
     r"torch\.(nn|optim|optim\.lr_scheduler)\.[A-Z]\w+|torch\.nn\.functional\.\w+_(loss|entropy)"
@@ -62,7 +63,7 @@ def _is_own(target: str, run: Path) -> bool:
 
 def check(config: Mapping[str, Any], checkpoint: Checkpoint, given: Any = None) -> None:
     """`config` has been made from the checkpoint's, and `given` from the command line alone."""
-    built_in = [yaml.safe_load(file.read_text()) for file in BUILT_IN.glob("*/*.yaml")]
+    built_in = [yaml.safe_load(file.read_text()) for file in CONF_DIR.glob("*/*.yaml")]
     known = {target for _, target in _targets([given, built_in])}
     folder = checkpoint.folder.resolve()
     run = folder.parents[1] if folder.parent.name == FOLDER else folder

@@ -1,1 +1,1 @@
-"""The commands that use a run's result."""
+"""A module for each command, whose docstring is its `--help` and whose `main` runs it."""

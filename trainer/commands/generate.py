@@ -18,10 +18,10 @@ from pydantic import Field
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.checkpoints import catalog
-from shoal.trainer.commands import saved_model
+from shoal.trainer.commands.options import Options, parse_options
 
 
-class Options(saved_model.Options):
+class GenerateOptions(Options):
     prompt: str = ""
     max_tokens: Annotated[int, Field(ge=1)] = 200
     temperature: Annotated[float, Field(ge=0)] = 0.8
@@ -30,7 +30,7 @@ class Options(saved_model.Options):
 
 
 def sample(
-    model: Any, tokens: list[int], window: int, vocab_size: int, options: Options
+    model: Any, tokens: list[int], window: int, vocab_size: int, options: GenerateOptions
 ) -> Iterator[int]:
     """Each token takes a pass over the last `window` ones: a plain sequence has no cache."""
     import torch
@@ -49,22 +49,22 @@ def sample(
 
 
 def main(words: Sequence[str]) -> None:
-    options = saved_model.parse_options(Options, words[1:])
+    options = parse_options(GenerateOptions, words[1:])
     checkpoint = catalog.find(words[0])
-    data = saved_model.self_contained(checkpoint)["data"]
-    if data.get("_target_") != saved_model.TEXT_DATA and not saved_model.asset(
-        checkpoint, saved_model.TOKENIZER
-    ):
+    from shoal.strategies.model.deferred_init import materialize  # these import torch
+    from shoal.trainer.checkpoints import assets
+    from shoal.trainer.commands.saved_model import build_saved_model
+    from shoal.trainer.data.tokenizer import TOKENIZER_FILE, load_tokenizer
+
+    data, saved = checkpoint.metadata.config["data"], assets.file_of(checkpoint, TOKENIZER_FILE)
+    named = data.get("tokenizer", "")
+    if saved is None and named not in (None, "bytes"):
         raise ShoalError(
             f"{words[0]} was not trained on data=text, so it has no tokenizer.\n"
             f"Try shoal eval {words[0]}, or shoal export."
         )
-    from shoal.strategies.deferred import materialize
-    from shoal.trainer.data.tokenizer import load_tokenizer
-
-    own = saved_model.asset(checkpoint, saved_model.TOKENIZER)
-    tokenizer = load_tokenizer(data.get("tokenizer") or (str(own) if own else None))
-    model = materialize(saved_model.build(checkpoint, options))
+    tokenizer = load_tokenizer(str(saved) if saved and named != "bytes" else "bytes")
+    model = materialize(build_saved_model(checkpoint, options.trust_checkpoint))
     prompt = options.prompt.encode(errors="replace").decode()
     given: Any = tokenizer.encode([prompt])[0]
     tokens = [int(token) for token in given]

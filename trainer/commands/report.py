@@ -5,19 +5,20 @@ DIR/report.csv and DIR/report.html. A sweep does the same when it ends.
 """
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer.checkpoints.catalog import write_atomically
-from shoal.trainer.display import plain_screen
+from shoal.trainer.config.units import near
+from shoal.trainer.launcher.display import plain_screen
 from shoal.trainer.sweeps import tables
 from shoal.trainer.sweeps.runs import Run, find_runs
-from shoal.trainer.units import near
+from shoal.trainer.system.files import write_atomically
 
 
 def report(folder: Path) -> list[Run]:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # of its caches
-    from shoal.trainer.sweeps.page import as_html  # matplotlib is slow to import
+    from shoal.trainer.sweeps.html_report import as_html
 
     runs, screen = find_runs(folder), plain_screen()
     tables.show(runs, screen)
@@ -38,7 +39,7 @@ def report(folder: Path) -> list[Run]:
     return runs
 
 
-def main(words: list[str]) -> None:
+def main(words: Sequence[str]) -> None:
     if words[1:]:
         raise ShoalError("shoal report takes one folder.\nName the one that holds all the runs.")
     report(Path(words[0]).expanduser())

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.strategies.errors import ShoalError, ShoalWarning, closest, plural
-from shoal.strategies.seeds import derive_seed
-from shoal.trainer.data.files import is_hidden, missing, walk
-from shoal.trainer.data.pixels import SUFFIXES
+from shoal.strategies.step.seeds import derive_seed
+from shoal.trainer.data.files import is_hidden, listing, missing, walk
+from shoal.trainer.data.image_io import SUFFIXES
 
 _TRAIN_NAMES = ("train", "training", "train_set", "training_set")
 _VAL_NAMES = ("val", "valid", "validation", "val_set", "validation_set")
@@ -118,7 +118,7 @@ def find_images(
     path: str, val_path: str | None, share: float, seed: int
 ) -> tuple[Classes, Classes]:
     """Training and validation images, under the same class names in the same order."""
-    try:
+    with listing():
         root = _folder(path, "data.path")
         parts = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
         train = next((parts[name] for name in _TRAIN_NAMES if name in parts), None)
@@ -143,17 +143,13 @@ def find_images(
         if val is None:
             return _split(classes, share, seed)
         return classes, _match(classes, _read_classes(val), val)
-    except OSError as error:
-        raise ShoalError(f"Cannot list {error.filename}: {error.strerror}.\nMend that.") from error
 
 
 def find_images_to_score(path: str, names: Sequence[str] | None) -> Classes:
     """Under the labels that a model was trained with. Of a split tree, the held-out part."""
-    try:
+    with listing():
         root = _folder(path, "data.path")
         parts = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
         splits = (n for n in (*_VAL_NAMES, "test") if n in parts and n not in (names or ()))
         found = _read_classes(root := parts.get(next(splits, ""), root))
-    except OSError as error:
-        raise ShoalError(f"Cannot list {error.filename}: {error.strerror}.\nMend that.") from error
     return _match({name: [] for name in names}, found, root) if names else found

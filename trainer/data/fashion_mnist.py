@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer.data import pixels
+from shoal.trainer.config.schema import Count
+from shoal.trainer.data import image_io
 from shoal.trainer.data.files import cache_folder, missing
-from shoal.trainer.schema import Count
 
 _URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 _DEBIAN = Path("/usr/share/datasets/fashion-mnist")
@@ -49,6 +49,7 @@ Array = np.ndarray[Any, Any]
 
 
 class Clothes(Dataset[tuple[Tensor, int]]):
+    modality = "images"
     classes = _CLASSES
     num_classes = len(_CLASSES)
 
@@ -61,10 +62,10 @@ class Clothes(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image = Image.fromarray(self.images[index])
         if self.augment:
-            image = pixels.random_crop(image, self.size, min_crop=0.8, flip=True)
+            image = image_io.random_crop(image, self.size, min_crop=0.8, flip=True)
         else:
-            image = pixels.centre_crop(image, self.size, whole=True)
-        return pixels.to_tensor(image.convert("RGB")), int(self.labels[index])
+            image = image_io.centre_crop(image, self.size, whole=True)
+        return image_io.to_tensor(image.convert("RGB")), int(self.labels[index])
 
 
 def _download(name: str, url: str, folder: Path) -> None:

@@ -2,6 +2,8 @@
 
 import glob
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shoal.strategies.errors import ShoalError, closest
@@ -34,6 +36,15 @@ def missing(pattern: str, key: str) -> ShoalError:
     return ShoalError(f"{key}={pattern} does not exist{where}.\n{fix}")
 
 
+@contextmanager
+def listing(fix: str = "Mend that.") -> Iterator[None]:
+    """Turns a failure to list a folder into a message for the user."""
+    try:
+        yield
+    except OSError as error:
+        raise ShoalError(f"Cannot list {error.filename}: {error.strerror}.\n{fix}") from error
+
+
 def find_files(patterns: str | list[str], key: str) -> list[Path]:
     """In a fixed order, each once. Hidden files count only if they are named outright."""
     found: list[Path] = []
@@ -44,14 +55,10 @@ def find_files(patterns: str | list[str], key: str) -> list[Path]:
         if not matches:
             raise missing(pattern, key)
         seen: set[Path] = set()
-        try:
+        with listing(f"Mend that, or narrow {key}."):
             for match in map(Path, matches):
                 if exists or not is_hidden(match.name):
                     found += walk(match, seen) if match.is_dir() else [match]
-        except OSError as error:
-            raise ShoalError(
-                f"Cannot list {error.filename}: {error.strerror}.\nMend that, or narrow {key}."
-            ) from error
     if not found:
         raise ShoalError(f"{key}={patterns} holds no files.\nName a folder that has some.")
     return list({file.resolve(): file for file in found}.values())

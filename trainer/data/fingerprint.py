@@ -5,20 +5,16 @@ from collections.abc import Sized
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
-from shoal.strategies import batches
-from shoal.strategies.seeds import isolated, reseed
+from shoal.strategies.step import batches
+from shoal.strategies.step.seeds import isolated, reseed
+from shoal.strategies.step.sharded_loader import unwrap_subsets
 
 _CPU = torch.device("cpu")
 
 
-def _checksum(samples: Any, collate: Any, most: int) -> int:
-    source = samples
-    while type(source) is Subset:
-        source = source.dataset
-    if callable(getattr(source, "fingerprint", None)):
-        return zlib.crc32(str(source.fingerprint()).encode())
+def _sampled_checksum(samples: Any, collate: Any, most: int) -> int:
     checksum = 0
     with isolated(_CPU):
         reseed(0, _CPU)
@@ -29,12 +25,27 @@ def _checksum(samples: Any, collate: Any, most: int) -> int:
     return checksum
 
 
-def describe(loader: Any, most: int = 256) -> str:
-    """A stream is not read, as that might use it up. The ranks compare its batches as they come."""
-    samples = getattr(loader, "dataset", None)
-    by_index = getattr(loader, "batch_sampler", None) is not None and isinstance(samples, Sized)
-    if not by_index or isinstance(samples, IterableDataset):
-        return "none" if loader is None else "a stream"
-    assert isinstance(samples, Sized)
-    checksum = _checksum(samples, loader.collate_fn, most)
-    return f"{len(samples):,} samples with the checksum {checksum:08x}"
+class Fingerprint:
+    """Describes a loader's data. A data set's own `fingerprint()` is used, and called only once."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._own: int | None = None
+
+    def describe(self, most: int) -> str:
+        """Returns the data's length and a checksum, of up to `most` samples spread over it.
+
+        A stream is not read, as that might use it up. The ranks compare its batches as they come.
+        """
+        loader, samples = self._loader, getattr(self._loader, "dataset", None)
+        by_index = getattr(loader, "batch_sampler", None) is not None
+        if not by_index or not isinstance(samples, Sized) or isinstance(samples, IterableDataset):
+            return "none" if loader is None else "a stream"
+        if self._own is None and callable(
+            own := getattr(unwrap_subsets(samples), "fingerprint", None)
+        ):
+            self._own = zlib.crc32(str(own()).encode())
+        checksum = self._own
+        if checksum is None:
+            checksum = _sampled_checksum(samples, loader.collate_fn, most)
+        return f"{len(samples):,} samples with the checksum {checksum:08x}"

@@ -17,10 +17,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shoal.strategies.errors import ShoalError, plural
-from shoal.trainer.data import pixels
+from shoal.trainer.config.components import with_attributes
+from shoal.trainer.config.schema import Count
+from shoal.trainer.data import image_io
 from shoal.trainer.data.class_folders import Classes, find_images, find_images_to_score
 from shoal.trainer.data.files import cache_folder
-from shoal.trainer.schema import Count
 
 _CHECKS = "checked-images-v1"
 _AT_ONCE = 1024
@@ -28,6 +29,8 @@ _NAMED = 10
 
 
 class Images(Dataset[tuple[Tensor, int]]):
+    modality = "images"
+
     def __init__(
         self,
         classes: Classes,
@@ -55,12 +58,12 @@ class Images(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         least_side = math.ceil(self.size / math.sqrt(min(self.min_crop or 1, 0.75)))
-        image = pixels.read_image(os.fsdecode(self.paths[index]), self.max_pixels, least_side)
+        image = image_io.read_image(os.fsdecode(self.paths[index]), self.max_pixels, least_side)
         if self.training and self.min_crop is not None:
-            image = pixels.random_crop(image, self.size, self.min_crop, self.flip)
+            image = image_io.random_crop(image, self.size, self.min_crop, self.flip)
         else:
-            image = pixels.centre_crop(image, self.size, whole=self.min_crop is None)
-        return pixels.to_tensor(image), int(self.labels[index])
+            image = image_io.centre_crop(image, self.size, whole=self.min_crop is None)
+        return image_io.to_tensor(image), int(self.labels[index])
 
 
 def _stamp(paths: Sequence[Path], max_pixels: int) -> str:
@@ -81,7 +84,7 @@ def _check_all(paths: Sequence[Path], max_pixels: int, cache: Path) -> None:
 
     def fault(path: Path) -> str | None:
         try:
-            pixels.read_image(path, max_pixels, least_side=1)
+            image_io.read_image(path, max_pixels, least_side=1)
         except ShoalError as error:
             return str(error)
         return None
@@ -105,6 +108,25 @@ def _check_all(paths: Sequence[Path], max_pixels: int, cache: Path) -> None:
         mark.touch()
 
 
+def images_to_score(
+    path: str,
+    classes: list[str] | None = None,
+    image_size: Count = 224,
+    augment: bool = True,
+    max_pixels: Count = 120_000_000,
+    check: bool = True,
+    cache_dir: str | None = None,
+) -> tuple[Images, Images]:
+    """All of the images as validation data, twice. `augment` says how the model was trained."""
+    found = find_images_to_score(path, classes)
+    if check:
+        every = sorted(image for paths in found.values() for image in paths)
+        _check_all(every, max_pixels, cache_folder(cache_dir))
+    images = Images(found, image_size, max_pixels, 1.0 if augment else None, False, training=False)
+    return images, images
+
+
+@with_attributes(for_scoring=images_to_score)
 def load_image_folder(
     path: str | None = None,
     val_path: str | None = None,
@@ -128,21 +150,3 @@ def load_image_folder(
         _check_all(every, max_pixels, cache_folder(cache_dir))
     settings = (image_size, max_pixels, min_crop if augment else None, flip)
     return Images(train, *settings, training=True), Images(val, *settings, training=False)
-
-
-def images_to_score(
-    path: str,
-    classes: list[str] | None = None,
-    image_size: Count = 224,
-    augment: bool = True,
-    max_pixels: Count = 120_000_000,
-    check: bool = True,
-    cache_dir: str | None = None,
-) -> tuple[Images, Images]:
-    """All of the images as validation data, twice. `augment` says how the model was trained."""
-    found = find_images_to_score(path, classes)
-    if check:
-        every = sorted(image for paths in found.values() for image in paths)
-        _check_all(every, max_pixels, cache_folder(cache_dir))
-    images = Images(found, image_size, max_pixels, 1.0 if augment else None, False, training=False)
-    return images, images

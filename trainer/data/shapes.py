@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shoal.trainer.schema import Count, Whole
+from shoal.trainer.config.schema import Count, Whole
 
 # Whether the point (x, y) is inside, for a shape that spans -1 to 1.
 _SHAPES = {
@@ -39,6 +39,7 @@ def _with_noise(image: NDArray[np.float64], draw: np.random.Generator) -> Tensor
 
 
 class Shapes(Dataset[tuple[Tensor, Any]]):
+    modality = "images"
     classes = tuple(_SHAPES)
     num_classes = len(classes)
 

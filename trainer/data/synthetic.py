@@ -5,10 +5,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shoal.trainer.schema import Count, Whole
+from shoal.trainer.config.schema import Count, Whole
 
 
 class RandomTokens(Dataset[tuple[Tensor, Tensor]]):
+    modality = "tokens"
+
     def __init__(self, vocab_size: int, seq_len: int, indices: range, seed: int) -> None:
         self.vocab_size = vocab_size
         self.max_len = seq_len
@@ -38,6 +40,8 @@ def synthetic_tokens(
 
 
 class RandomImages(Dataset[tuple[Tensor, int]]):
+    modality = "images"
+
     def __init__(self, num_classes: int, size: int, indices: range, seed: int) -> None:
         self.num_classes = num_classes
         self.size = size

@@ -10,15 +10,18 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shoal.strategies.errors import ShoalError, ShoalWarning, plural
+from shoal.trainer.config.components import with_attributes
+from shoal.trainer.config.schema import Count
+from shoal.trainer.config.values import as_text
+from shoal.trainer.cross_entropy import IGNORED
 from shoal.trainer.data.files import cache_folder, find_files
 from shoal.trainer.data.token_cache import TokenCache, Tokens
-from shoal.trainer.data.tokenizer import load_tokenizer
-from shoal.trainer.schema import Count, as_text
-from shoal.trainer.tasks import IGNORED
+from shoal.trainer.data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 
 _MOST_HELD_OUT = 1 << 20  # tokens: enough for a steady figure, and quick beside a large corpus
 
 _BLOCK = 1 << 20  # tokens
+_ASSET_ARGUMENTS = {"tokenizer": TOKENIZER_FILE}
 
 Paths = str | list[str]
 
@@ -26,14 +29,21 @@ Paths = str | list[str]
 class Windows(Dataset[tuple[Tensor, Tensor]]):
     """Makes every token of `span` but the first a target once. The last window is padded."""
 
-    def __init__(self, tokens: Tokens, span: range, seq_len: int, vocab_size: int) -> None:
+    modality = "tokens"
+
+    def __init__(self, tokens: Tokens, span: range, seq_len: int, tokenizer: Tokenizer) -> None:
         self.tokens = tokens
         self.span = span
         self.max_len = seq_len
-        self.vocab_size = vocab_size
+        self.vocab_size = tokenizer.vocab_size
+        self._definition = tokenizer.definition
 
     def __len__(self) -> int:
         return len(self.span[: -1 : self.max_len])
+
+    def assets(self) -> dict[str, str | None]:
+        """The tokenizer's file, for checkpoints to keep. None says that the tokens are bytes."""
+        return {TOKENIZER_FILE: self._definition}
 
     def fingerprint(self) -> int:
         """Of all the tokens, or of 256 blocks spread over a large corpus."""
@@ -77,6 +87,7 @@ def _check_scorable(path: Paths | None, tokens: Tokens) -> None:
         )
 
 
+@with_attributes(asset_arguments=_ASSET_ARGUMENTS)
 def text_to_score(
     path: Paths,
     tokenizer: str | None = "bytes",
@@ -89,10 +100,11 @@ def text_to_score(
     files, coder = find_files(path, "data.path"), load_tokenizer(tokenizer)
     cache = TokenCache(cache_folder(cache_dir), coder)
     _check_scorable(path, tokens := cache.of_files(files, field, _check_encoding(encoding)))
-    windows = Windows(tokens, range(len(tokens)), seq_len, coder.vocab_size)
+    windows = Windows(tokens, range(len(tokens)), seq_len, coder)
     return windows, windows
 
 
+@with_attributes(asset_arguments=_ASSET_ARGUMENTS, for_scoring=text_to_score)
 def load_text(
     path: Paths | None = None,
     val_path: Paths | None = None,
@@ -135,6 +147,6 @@ def load_text(
             f"{seq_len + 1:,}.\nTry {shorter}a longer text."
         )
     return (
-        Windows(tokens, span, seq_len, coder.vocab_size),
-        Windows(val_tokens, val_span, seq_len, coder.vocab_size),
+        Windows(tokens, span, seq_len, coder),
+        Windows(val_tokens, val_span, seq_len, coder),
     )

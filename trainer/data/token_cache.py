@@ -21,7 +21,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from shoal.strategies.errors import ShoalError, ShoalWarning, plural
-from shoal.trainer.data.reading import NotText, read_pieces
+from shoal.trainer.data.text_files import NotText, read_pieces
 from shoal.trainer.data.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shoal.models import hf_files
 from shoal.strategies.errors import ShoalError
 
-_FILE = "tokenizer.json"
+TOKENIZER_FILE = "tokenizer.json"
 _END_MARKS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]")
 
 
@@ -40,15 +41,11 @@ class Bytes:
         return bytes(tokens).decode(errors="replace")
 
 
-def _find(name: str) -> Path:
+def _read_definition(name: str) -> str:
     local = Path(name).expanduser()
-    if local.exists():
-        return local / _FILE if local.is_dir() else local
-    import huggingface_hub
-
-    # A copy on disk wins, so that the ranks agree, and a run needs the network only once.
-    cached = huggingface_hub.try_to_load_from_cache(name, _FILE)
-    return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, _FILE))
+    if (path := local if local.is_file() else hf_files.fetch(name, TOKENIZER_FILE)) is None:
+        raise FileNotFoundError(f"it has no {TOKENIZER_FILE}.")
+    return path.read_text("utf-8-sig")
 
 
 class HuggingFace:
@@ -61,13 +58,13 @@ class HuggingFace:
                 "Run pip install tokenizers, or try data.tokenizer=bytes."
             ) from None
         try:
-            definition = _find(name).read_text("utf-8-sig")
+            definition = _read_definition(name)
             tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises plain Exceptions
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise ShoalError(
-                f"Cannot load data.tokenizer={name}: {reason}\nName a {_FILE}, a folder or a "
-                "Hugging Face model that has one, or try data.tokenizer=bytes."
+                f"Cannot load data.tokenizer={name}: {reason}\nName a {TOKENIZER_FILE}, a folder "
+                "or a Hugging Face model that has one, or try data.tokenizer=bytes."
             ) from error
         self._options: dict[str, Any] = {"add_special_tokens": False}
         if hasattr(tokenizer, "compile"):  # from version 1.0

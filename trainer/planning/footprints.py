@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies.batches import Chunk, tensors_in
-from shoal.strategies.chain import Chain
-from shoal.strategies.norms import norms_in, rerouted
-from shoal.strategies.pipeline.costs import as_leaves
-from shoal.strategies.pipeline.table_grads import Rows
+from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies.measuring.memory_tracker import MemoryTracker, storages
+from shoal.strategies.model.activation_checkpointing import LayerRunner
+from shoal.strategies.pipeline.embedding_grads import PendingRows
+from shoal.strategies.pipeline.layer_timing import as_leaves
 from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product, add_products
-from shoal.strategies.scores import Objective
-from shoal.trainer.planning.ledger import Ledger, storages
+from shoal.strategies.step.batches import Microbatch, tensors_in
+from shoal.strategies.step.metrics import Objective
 
 
 class Footprint(NamedTuple):
@@ -57,55 +57,57 @@ def _total(sizes: dict[int, int], keys: Iterable[int]) -> int:
 
 
 def _episode(
-    chain: Chain,
+    runner: LayerRunner,
     value: Any,
-    chunk: Chunk,
+    chunk: Microbatch,
     objective: Objective | None,
     queue: Callable[[Product], None] | None,
 ) -> tuple[list[float], int, int]:
     """The first four figures of a footprint, and the peaks of the two passes."""
-    value, weight_grads, rows = as_leaves(value), WeightGrads(), Rows()
+    value, weight_grads, rows = as_leaves(value), WeightGrads(), PendingRows()
     saved: list[torch.UntypedStorage] = []
 
     def pack(tensor: Tensor) -> Tensor:
         saved.extend(storages(tensor).values())
         return tensor.detach()
 
-    with Ledger() as ledger, rerouted(norms_in(*chain.layers), pooled=True):
+    with MemoryTracker() as tracker, patch_batch_norms(batch_norms_in(*runner.layers), pooled=True):
         with (
-            weight_grads.intercepting(chain.layers) if queue else nullcontext(),
+            weight_grads.intercepting(runner.layers) if queue else nullcontext(),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
         ):
-            output = chain(value, chunk, objective)
+            output = runner(value, chunk, objective)
         output = [output["loss"].total] if objective else tensors_in(output)
         given, passed, held = _sizes(value), _sizes(output), set(map(id, saved))
         saved.clear()
         made = _total(passed, passed.keys() - given.keys())
-        kept = [made, max(0, ledger.level - made), _total(passed, held - given.keys())]
+        kept = [made, max(0, tracker.level - made), _total(passed, held - given.keys())]
         kept.append(_total(given, held | passed.keys()))
-        forward_peak = ledger.peak
+        forward_peak = tracker.peak
         roots = [root for root in tensors_in(output) if root.grad_fn is not None]
         sink = _Sink.apply(*roots) if roots else None
         del output, roots
-        ledger.take_peak()
+        tracker.take_peak()
         with weight_grads.queuing(queue, rows):
             if sink is not None:
                 sink.backward()
         rows.add_all()
-        return list(map(float, kept)), forward_peak, ledger.peak
+        return list(map(float, kept)), forward_peak, tracker.peak
 
 
-def footprint(chain: Chain, value: Any, chunk: Chunk, objective: Objective | None) -> Footprint:
+def footprint(
+    runner: LayerRunner, value: Any, chunk: Microbatch, objective: Objective | None
+) -> Footprint:
     products: list[Product] = []
-    kept, forward_peak, split_peak = _episode(chain, value, chunk, objective, products.append)
+    kept, forward_peak, split_peak = _episode(runner, value, chunk, objective, products.append)
     queued = sum(_sizes([product[1:] for product in products]).values())
     plain, plain_peak, full_peak, weights_peak = kept, split_peak, split_peak, 0
-    if products or any(type(m) is nn.Embedding for m in chain.layers[0].modules()):  # else alike
-        with Ledger() as ledger:
+    if products or any(type(m) is nn.Embedding for m in runner.layers[0].modules()):  # else alike
+        with MemoryTracker() as tracker:
             add_products(products)
-        weights_peak = ledger.peak
-        full_peak = _episode(chain, value, chunk, objective, add_product)[2]
-        plain, plain_forward, plain_peak = _episode(chain, value, chunk, objective, None)
+        weights_peak = tracker.peak
+        full_peak = _episode(runner, value, chunk, objective, add_product)[2]
+        plain, plain_forward, plain_peak = _episode(runner, value, chunk, objective, None)
         forward_peak = max(forward_peak, plain_forward)
     peaks = (forward_peak, plain_peak, full_peak, split_peak, weights_peak)
     return Footprint._make([*kept, queued, plain[1], *peaks])

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from shoal.strategies.pipeline.link import Link, measure_link
-from shoal.trainer import units
-from shoal.trainer.plan import Plan
-from shoal.trainer.planning.choices import Question
+from shoal.strategies.measuring.link import Link, measure_link
+from shoal.trainer.config import units
+from shoal.trainer.protocol.planning import SearchSpace
+from shoal.trainer.protocol.run_spec import RunSpec
 
 _ASSUMED = {"cuda": "100Gbit/s", "cpu": "10Gbit/s"}
 _ASSUMED_LATENCY_S = 50e-6
@@ -25,10 +25,10 @@ def _settled(
     return link, f"{speed}, {units.duration(link.latency)} a message ({how})."
 
 
-def find_links(strategy: Any, plan: Plan, question: Question) -> tuple[Link, Link, list[str]]:
+def find_links(strategy: Any, spec: RunSpec, space: SearchSpace) -> tuple[Link, Link, list[str]]:
     """Within a machine and between machines, with a line on each that counts. All ranks call it."""
-    placement, kind = plan.placement, plan.placement.accelerator
-    given, nothing = (plan.config.plan.link, plan.config.plan.latency_s), (None, None)
+    placement, kind = spec.placement, spec.placement.accelerator
+    given, nothing = (spec.config.plan.link, spec.config.plan.latency_s), (None, None)
 
     def to(rank: int, exists: bool) -> Link | None:
         is_there = exists and placement.ranks > 1
@@ -38,11 +38,11 @@ def find_links(strategy: Any, plan: Plan, question: Question) -> tuple[Link, Lin
 
     near = to(1, strategy.gather_objects(placement.local_ranks)[0] > 1)
     far = to(placement.ranks - 1, placement.machines > 1)
-    spans = question.ranks > question.per_machine
+    spans = space.ranks > space.per_machine
     inside, on_inside = _settled(near, *(nothing if spans else given), kind)
     between, on_between = _settled(far, *(given if spans else nothing), kind)
     lines = {
-        f"Between ranks{' of a machine' * spans}: {on_inside}": question.per_machine > 1,
+        f"Between ranks{' of a machine' * spans}: {on_inside}": space.per_machine > 1,
         f"Between machines: {on_between}": spans,
     }
     return inside, between, [line for line, counts in lines.items() if counts]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shoal.strategies.options import CheckpointMode, recomputed_chunks
-from shoal.strategies.pipeline.orders import Work, first_backward
+from shoal.strategies.pipeline.schedules import Action, first_backward
 from shoal.trainer.planning.footprints import Footprint
 from shoal.trainer.planning.messages import DELIVERED, GRADIENT, INPUT
 
@@ -56,7 +56,7 @@ def _needs(layers: Sequence[Layer], taken: float, peak_name: str, recompute: boo
 
 
 def peak_of_passes(
-    events: tuple[Work, ...],
+    events: tuple[Action, ...],
     stages: Mapping[int, tuple[Sequence[Layer], float]],
     checkpoint: CheckpointMode,
     in_pipeline: bool,

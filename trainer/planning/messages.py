@@ -8,7 +8,7 @@ import functools
 from collections import deque
 
 from shoal.strategies.pipeline.layout import Layout
-from shoal.strategies.pipeline.orders import Order, Work, order_for, receipts
+from shoal.strategies.pipeline.schedules import Action, Order, acknowledged_grads, order_for
 
 INPUT, GRADIENT, DELIVERED = "RECV_F", "RECV_B", "SENT_B"
 
@@ -19,11 +19,11 @@ def with_messages(layout: Layout) -> Order:
     order = order_for(layout, layout.chunks)
     homes = {stage: layout.rank_of(stage) for stage in range(layout.stages)}
     delivered = {
-        stage: receipts((order[homes[stage - 1]],), stage)
+        stage: acknowledged_grads((order[homes[stage - 1]],), stage)
         for stage in homes
         if homes.get(stage - 1, homes[stage]) != homes[stage]
     }
-    events: list[list[Work]] = [[] for _ in order]
+    events: list[list[Action]] = [[] for _ in order]
     queues, done = list(map(deque, order)), set()
     while any(queues):
         for rank, queue in enumerate(queues):
@@ -34,10 +34,10 @@ def with_messages(layout: Layout) -> Order:
             if kind != "W" and stage - way in homes and (stage - way, way, chunk) not in done:
                 continue
             if kind == "F" and stage in delivered:
-                events[rank] += [Work(stage, DELIVERED, old) for old in delivered[stage][chunk]]
+                events[rank] += [Action(stage, DELIVERED, old) for old in delivered[stage][chunk]]
             events[rank].append(queue.popleft())
             if kind != "W":
                 done.add((stage, way, chunk))
                 if (peer := homes.get(stage + way, rank)) != rank:
-                    events[peer].append(Work(stage + way, INPUT if way > 0 else GRADIENT, chunk))
+                    events[peer].append(Action(stage + way, INPUT if way > 0 else GRADIENT, chunk))
     return tuple(map(tuple, events))

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.strategies.options import FEW_TO_NORMALISE
+from shoal.strategies.measuring.link import Link
+from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 from shoal.strategies.pipeline.balance import Cost, layer_ranges, simulate, stage_costs
 from shoal.strategies.pipeline.layout import Layout
-from shoal.strategies.pipeline.link import Link
-from shoal.strategies.pipeline.orders import order_for
-from shoal.trainer.planning.choices import HEADROOM, Choice, Prediction, Question
+from shoal.strategies.pipeline.schedules import order_for
 from shoal.trainer.planning.memory import Layer, peak_of_passes
 from shoal.trainer.planning.messages import with_messages
 from shoal.trainer.planning.profile import Profile, Weights
+from shoal.trainer.protocol.planning import HEADROOM, Choice, Prediction, SearchSpace
 
 _BUCKET_BYTES = 25 << 20  # torch's DDP's
 _FLAT_BYTES = 64 << 20  # that a pipeline's replicas copy gradients into, at most
@@ -26,7 +26,7 @@ _SMALL_EXCHANGES = 2  # in a batch: its checksum and its loss
 @dataclass
 class Predictor:
     profile: Profile
-    question: Question
+    space: SearchSpace
     inside: Link  # a machine
     between: Link  # machines
     batch: int
@@ -41,7 +41,7 @@ class Predictor:
 
     def layout(self, choice: Choice) -> Layout:
         per_rank = len(choice.balance) // choice.stages if choice.balance else 1
-        replicas = self.question.ranks // choice.stages
+        replicas = self.space.ranks // choice.stages
         return Layout(choice.schedule or "1f1b", choice.stages, per_rank, replicas, choice.chunks)
 
     def _layers_at(self, parts: int) -> list[Layer]:
@@ -70,19 +70,19 @@ class Predictor:
 
     def costs(self, choice: Choice) -> list[Cost]:
         """Of each layer, with its recomputation."""
-        replicas, chunks = self.question.ranks // choice.stages, choice.chunks
+        replicas, chunks = self.space.ranks // choice.stages, choice.chunks
         share = {"always": 1, "except_last": 1 - 1 / chunks, "never": 0}[choice.checkpoint]
         costs = self._costs(self.batch / (replicas * chunks), share)
         if not self.sync_bn or replicas == 1:
             return costs
-        exchange = self._link(0, self.question.ranks - 1).latency
+        exchange = self._link(0, self.space.ranks - 1).latency
         return [
             Cost(f + n * exchange, b + (1 + share) * n * exchange, *rest)
             for (f, b, *rest), n in zip(costs, self.profile.norms, strict=True)
         ]
 
     def _link(self, first: int, second: int) -> Link:
-        size = self.question.per_machine
+        size = self.space.per_machine
         return self.inside if first // size == second // size else self.between
 
     def _held(self, layout: Layout, ranges: Sequence[range]) -> dict[tuple[int, ...], Weights]:
@@ -97,12 +97,12 @@ class Predictor:
         return held
 
     def _exchange(self, choice: Choice, places: tuple[int, ...], size: int) -> float:
-        ranks, per_machine = self.question.ranks, self.question.per_machine
+        ranks, per_machine = self.space.ranks, self.space.per_machine
         replicas, machines = ranks // choice.stages, math.ceil(ranks / per_machine)
         link = self._link(places[0], places[-1] + ranks - choice.stages)
         if link is self.between and replicas > 1:  # a machine's stages share its link
             link = link._replace(sum=link.sum * min(choice.stages, per_machine))
-        if choice.strategy == "ddp_herring" and machines > 1:
+        if self.space.cost_model(choice.strategy).hierarchical and machines > 1:
             return max(self.inside.all_reduce(size, per_machine), link.all_reduce(size, machines))
         return link.all_reduce(size, len(places) * replicas) if size else 0.0
 
@@ -110,15 +110,16 @@ class Predictor:
         layout, costs, optimizer = self.layout(choice), self.costs(choice), self.profile.optimizer
         balance = choice.balance or (len(costs),)
         order, stages = order_for(layout, choice.chunks), stage_costs(costs, balance)
-        widest = self._link(0, self.question.ranks - 1)
+        widest = self._link(0, self.space.ranks - 1)
         homes = map(layout.rank_of, range(layout.stages))
         batch = simulate(order, stages, [self._link(*pair) for pair in itertools.pairwise(homes)])
         batch += _LOOP_S + self.profile.loading_s / layout.replicas
-        batch += _SMALL_EXCHANGES * widest.latency * (self.question.ranks > 1)
+        batch += _SMALL_EXCHANGES * widest.latency * (self.space.ranks > 1)
         closing = [0.0] * layout.ranks
         for places, (_, size, tensors) in self._held(layout, layer_ranges(balance)).items():
             exchange = self._exchange(choice, places, size)
-            if choice.balance is None and size and not (self.on_cpu and widest is self.inside):
+            overlaps = self.space.cost_model(choice.strategy).ddp_buckets
+            if overlaps and size and not (self.on_cpu and widest is self.inside):
                 hidden = stages[0].backward + stages[0].weights  # all but the last bucket can be
                 exchange = max(exchange - hidden, exchange * min(1, _BUCKET_BYTES / size))
             for place in places:
@@ -130,7 +131,7 @@ class Predictor:
         every = self._layers(layout.replicas * choice.chunks)
         ranges = layer_ranges(choice.balance or (len(every),))
         held, in_pipeline = self._held(layout, ranges), choice.balance is not None
-        is_ddp = not in_pipeline and choice.strategy != "single"
+        is_ddp = self.space.cost_model(choice.strategy).ddp_buckets
         peaks = []
         for place, events in enumerate(with_messages(layout)):
             own = [weights for places, weights in held.items() if place in places]
@@ -154,14 +155,14 @@ class Predictor:
 
     def starves_norms(self, choice: Choice) -> bool:
         """Whether BatchNorm would see only a few samples, and fewer than it need."""
-        shares = 1 if self.sync_bn else self.question.ranks // choice.stages
-        most = self.batch // (1 if self.sync_bn else self.question.ranks)
+        shares = 1 if self.sync_bn else self.space.ranks // choice.stages
+        most = self.batch // (1 if self.sync_bn else self.space.ranks)
         seen = self.batch // (shares * choice.chunks)
-        return any(self.profile.norms) and seen < min(FEW_TO_NORMALISE, most)
+        return any(self.profile.norms) and seen < min(MIN_BATCH_NORM_SAMPLES, most)
 
     def fullness(self, memory: Sequence[int]) -> float:
         """Over 1 if that does not fit."""
-        return max(memory) * HEADROOM / self.question.limit if self.question.limit else 0.0
+        return max(memory) * HEADROOM / self.space.limit if self.space.limit else 0.0
 
     def predict(self, choice: Choice) -> Prediction:
         memory = self.memory(choice)

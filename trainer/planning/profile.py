@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies.batches import tensors_in
-from shoal.strategies.deferred import named_tensors
-from shoal.strategies.norms import norms_in
+from shoal.strategies.batchnorm.patching import batch_norms_in
+from shoal.strategies.compat import foreach_div_
+from shoal.strategies.measuring.link import clock
+from shoal.strategies.measuring.memory_tracker import MemoryTracker
+from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.pipeline.balance import Cost
-from shoal.strategies.pipeline.costs import Bench, typical
-from shoal.strategies.pipeline.link import clock
+from shoal.strategies.pipeline.layer_timing import LayerBench, typical
+from shoal.strategies.step.batches import tensors_in
 from shoal.trainer.planning.footprints import Footprint, footprint
-from shoal.trainer.planning.ledger import Ledger
 
 _MOST_ROUNDS = 15
 _CACHE_BYTES = 24 << 20
@@ -83,7 +84,7 @@ class Profile:
         return list(map(Footprint._make, _along_line(self.sizes, samples).tolist()))
 
 
-def _weights(bench: Bench, dtype: torch.dtype | None) -> dict[tuple[int, ...], Weights]:
+def _weights(bench: LayerBench, dtype: torch.dtype | None) -> dict[tuple[int, ...], Weights]:
     holders: dict[Tensor, list[int]] = defaultdict(list)
     for index, layer in enumerate(bench.layers):
         for _, tensor in named_tensors(layer):
@@ -110,12 +111,12 @@ def _try_optimizer(
         for parameter in parameters:
             parameter.grad = torch.ones_like(parameter)
         optimizer, times = build(parameters), []
-        with Ledger() as ledger:
+        with MemoryTracker() as tracker:
             optimizer.step()
-            state, scratch = ledger.level / size, (ledger.peak - ledger.level) / size
+            state, scratch = tracker.level / size, (tracker.peak - tracker.level) / size
         for _ in range(_STEADY_ROUNDS):
             start = clock(device)
-            torch._foreach_div_([p.grad for p in parameters], 1.0)  # type: ignore[misc]
+            foreach_div_([p.grad for p in parameters], 1.0)
             optimizer.step()
             times.append(clock(device) - start)
         return state, scratch, statistics.median(times) / size
@@ -137,7 +138,7 @@ def _ladder(wanted: Sequence[int]) -> list[int]:
 
 
 def measure_model(
-    bench_for: Callable[[int], Bench],
+    bench_for: Callable[[int], LayerBench],
     wanted: Sequence[int],
     build_optimizer: Callable[[list[nn.Parameter]], Any],
     limit: int,
@@ -157,13 +158,13 @@ def measure_model(
     trained = sum(group.trained for group in weights.values())
     profile = Profile(
         weights,
-        [len([norm for norm in norms_in(layer) if norm.training]) for layer in bench.layers],
+        [len([norm for norm in batch_norms_in(layer) if norm.training]) for layer in bench.layers],
         sum(tensor.nbytes for tensor in tensors_in((chunk.input, chunk.target))) / chunk.samples,
         _try_optimizer(build_optimizer, trained, dtype, bench.device),
     )
     deadline, took = time.perf_counter() + seconds, 0.0
     profile.sizes[ladder[0]] = bench.each(footprint)
-    profile.targets = float(bench.objective.tally.loss.targets) / chunk.samples
+    profile.targets = float(bench.objective.sums.loss.targets) / chunk.samples
     # In a run, the other layers push a layer's weights out of the caches between two of its calls.
     stale = torch.zeros(min(_CACHE_BYTES, 16 * trained) // 4 * (bench.device.type == "cpu"))
 

@@ -8,8 +8,8 @@ from typing import get_args
 from shoal.strategies.options import CheckpointMode
 from shoal.strategies.pipeline.balance import improve, level_balance
 from shoal.strategies.pipeline.layout import even_balance
-from shoal.trainer.planning.choices import Choice, Prediction, Question
 from shoal.trainer.planning.predictor import Predictor
+from shoal.trainer.protocol.planning import Choice, Prediction, SearchSpace
 
 STAGES_PER_RANK = {
     "zero_bubble": (1, 2),
@@ -31,41 +31,49 @@ def _chunk_counts(samples: int, ranks: int) -> list[int]:
     return sorted({*even, *(n for n in powers if not any(n / 1.5 < e < n * 1.5 for e in even))})
 
 
-def _balances(question: Question, ranks: int, schedule: str, layers: int) -> list[tuple[int, ...]]:
+def _balances(space: SearchSpace, ranks: int, schedule: str, layers: int) -> list[tuple[int, ...]]:
     counts = STAGES_PER_RANK[schedule]
-    if question.balance is None:
+    if space.balance is None:
         return [tuple(even_balance(layers, ranks * n)) for n in counts if ranks * n <= layers]
-    per_rank, left_over = divmod(len(question.balance), ranks)
+    per_rank, left_over = divmod(len(space.balance), ranks)
     takes_more = schedule in ("interleaved", "zero_bubble") and per_rank > 2
-    return [question.balance] if not left_over and (per_rank in counts or takes_more) else []
+    return [space.balance] if not left_over and (per_rank in counts or takes_more) else []
 
 
-def candidates(question: Question, layers: int, batch: int, can_cut: bool) -> Iterator[Choice]:
+def _depths(space: SearchSpace, can_cut: bool) -> list[tuple[str, int | None]]:
+    """Pairs each strategy with the ranks in one pipeline, or None if it has no pipelines."""
+    asks_for_pipeline = len(space.strategies) > 1 and bool(
+        space.stages or space.schedules or space.balance
+    )
+    found: list[tuple[str, int | None]] = [
+        (model.strategy, None)
+        for model in space.strategies
+        if not model.pipelined and not asks_for_pipeline
+    ]
+    divisors = [n for n in range(2, space.ranks + 1) if space.ranks % n == 0]
+    depths = [space.stages] if space.stages else divisors or ([] if found else [1])
+    pipelines = [model.strategy for model in space.strategies if model.pipelined and can_cut]
+    return [*found, *itertools.product(pipelines, depths)]
+
+
+def candidates(space: SearchSpace, layers: int, batch: int, can_cut: bool) -> Iterator[Choice]:
     """Each pipeline has an even balance, unless the question fixes one."""
-    whole = question.strategy or ("ddp" if question.ranks > 1 else "single")
-    is_piped = question.stages or question.schedules or question.balance
-    depths: list[int | None] = []  # None is the whole model on each rank
-    if whole != "pipe" and (question.strategy or not is_piped):
-        depths.append(None)
-    if can_cut and question.strategy in (None, "pipe"):
-        divisors = [n for n in range(2, question.ranks + 1) if question.ranks % n == 0]
-        depths += [question.stages] if question.stages else divisors or ([] if depths else [1])
-    for ranks in depths:
-        samples = batch * (ranks or 1) // question.ranks
-        if question.ranks % (ranks or 1) or samples < (question.chunks or 1):
+    for name, ranks in _depths(space, can_cut):
+        samples = batch * (ranks or 1) // space.ranks
+        if space.ranks % (ranks or 1) or samples < (space.chunks or 1):
             continue
         for chunks, mode in itertools.product(
-            [question.chunks] if question.chunks else _chunk_counts(samples, ranks or 1),
-            [question.checkpoint] if question.checkpoint else get_args(CheckpointMode)[::-1],
+            [space.chunks] if space.chunks else _chunk_counts(samples, ranks or 1),
+            [space.checkpoint] if space.checkpoint else get_args(CheckpointMode)[::-1],
         ):
-            if chunks == 1 and mode == "except_last" != question.checkpoint:  # the same as never
+            if chunks == 1 and mode == "except_last" != space.checkpoint:  # the same as never
                 continue
             if ranks is None:
-                yield Choice(whole, chunks, mode)
+                yield Choice(name, chunks, mode)
                 continue
-            for schedule in question.schedules or STAGES_PER_RANK:
-                for balance in _balances(question, ranks, schedule, layers):
-                    yield Choice("pipe", chunks, mode, ranks, schedule, balance)
+            for schedule in space.schedules or STAGES_PER_RANK:
+                for balance in _balances(space, ranks, schedule, layers):
+                    yield Choice(name, chunks, mode, ranks, schedule, balance)
 
 
 def _badness(predictor: Predictor, choice: Choice) -> float:
@@ -75,7 +83,7 @@ def _badness(predictor: Predictor, choice: Choice) -> float:
 
 
 def _levelled(predictor: Predictor, choice: Choice) -> Choice:
-    if choice.balance is None or predictor.question.balance:
+    if choice.balance is None or predictor.space.balance:
         return choice
     seconds = [cost.seconds for cost in predictor.costs(choice)]
     level = replace(choice, balance=tuple(level_balance(seconds, len(choice.balance))))
@@ -93,7 +101,7 @@ def _ranked(predictor: Predictor, predictions: list[Prediction]) -> list[Predict
     """Those that fit, by speed, unless they would cost accuracy; then the others, by memory."""
 
     def harm(p: Prediction) -> float:
-        is_open = predictor.question.chunks is None
+        is_open = predictor.space.chunks is None
         return p.choice.chunks / p.choice.stages * (is_open and predictor.starves_norms(p.choice))
 
     fitting = sorted((p for p in predictions if p.fits), key=lambda p: (harm(p), p.step_s))
@@ -115,7 +123,7 @@ def search(predictor: Predictor, choices: list[Choice]) -> list[Prediction]:
 
     found.sort(key=promise)
     for i, choice in enumerate(prediction.choice for prediction in list(found)):
-        if choice.balance is not None and not predictor.question.balance:
+        if choice.balance is not None and not predictor.space.balance:
             stages = len(choice.balance)
             work = 3 * stages * choice.chunks + 10 * sum(choice.balance)
             tries = min(effort // 4 // work, 5 * stages**2)

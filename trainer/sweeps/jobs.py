@@ -17,7 +17,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from pydantic import BaseModel
 
-from shoal.trainer.checkpoints.catalog import write_atomically
+from shoal.trainer.system.files import write_atomically
 
 FORMAT_VERSION = 1
 RECORD = "job.json"

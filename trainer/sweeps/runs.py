@@ -12,11 +12,9 @@ import yaml
 from pydantic import BaseModel
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer import advice, summary
-from shoal.trainer.arguments import dotted
-from shoal.trainer.planning.questions import CHOSEN
-from shoal.trainer.planning.wording import NOTHING_FITS
-from shoal.trainer.schema import as_text
+from shoal.trainer.config.values import as_text, dotted
+from shoal.trainer.launcher import oom_hints, summary
+from shoal.trainer.protocol.planning import NOTHING_FITS, PLANNED_KEYS
 from shoal.trainer.sweeps.jobs import RECORD, Record, read_record
 
 Curve = dict[int, float]  # by step
@@ -98,7 +96,7 @@ def _figures(folder: Path, record: Record | None) -> Figures:
         return lacking("unreadable", "A newer Shoal wrote it. Upgrade to read it.")
     if error and figures.status != "failed":
         return lacking("refused", error)
-    if figures.status == "failed" and advice.RAN_OUT in (figures.error or ""):
+    if figures.status == "failed" and oom_hints.RAN_OUT in (figures.error or ""):
         figures.status = "out of memory"
     if (figures.error or "").startswith(NOTHING_FITS):
         figures.status = "refused"
@@ -124,7 +122,7 @@ def _vary(runs: list[Run]) -> None:
             short = key if is_sweep else re.sub(r"\._target_$|(?<=^strategy)\.name", "", key)
             for run, own in zip(runs, every, strict=True):
                 value = own.get(key, "")
-                if value == "auto" and key in CHOSEN and (made := getattr(run.figures, key)):
+                if value == "auto" and key in PLANNED_KEYS and (made := getattr(run.figures, key)):
                     value = f"auto ({made})"
                 run.keys[short] = value.rpartition(".")[2] if "_target_" in key else value
 

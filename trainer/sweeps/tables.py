@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shoal.trainer import units
+from shoal.trainer.config import units
 from shoal.trainer.sweeps.runs import Run
 
 _WIDE = 150  # columns, from which a reason has room in its row

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from shoal.trainer.checkpoints.catalog import write_atomically
+from shoal.trainer.system.files import write_atomically
 from shoal.trainer.timeline.idle import Recording
 
 FORMAT_VERSION = 1

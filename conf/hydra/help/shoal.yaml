@@ -14,16 +14,12 @@ template: |-
     shoal train resume=runs/RUN strategy=ddp                continue a run, under any strategy
     shoal train experiment=bench_lm --cfg job               print a config without running it
 
-  Splitting the work
-    strategy           single; pipe, a part of the model on each device; ddp, a part of the batch;
-                       ddp_syncbn, with BatchNorm over the whole batch; ddp_herring, for slow links
-    chunks             parts to cut each batch into, from 1 to the batch size; or auto
-    checkpoint         which chunks' activations to recompute: always, except_last, never, auto
-    schedule           auto, gpipe, 1f1b, interleaved, zero_bubble, zbv
-    memory_limit       for auto to keep to on each rank, such as 2GiB
-    strategy.balance   auto, or the layers in each stage, such as [6,4]
-    strategy.stages    ranks in one pipeline; further ranks form replicas
-    trainer.devices    ranks in all; by default every GPU, or two CPU processes
+  Strategies (strategy=NAME)
+    single         one device
+    pipe           pipeline parallelism: a part of the model on each device
+    ddp            data parallelism: a part of the batch on each device
+    ddp_syncbn     the same, with BatchNorm over the whole batch
+    ddp_herring    the same, for a slow link between machines
 
   Several machines
     torchrun --nnodes 2 ... --no-python shoal train strategy=ddp_herring    or srun shoal train ...
@@ -35,6 +31,7 @@ template: |-
   Groups (group=option)
   $APP_CONFIG_GROUPS
   Keys (key=value, as in model.dim=256)
-  $CONFIG
+  ${shoal.described_config:}
+
   A run leaves config.yaml, summary.json, train.log, TensorBoard events and checkpoints in run_dir.
   --hydra-help lists Hydra's own flags.

@@ -2,23 +2,23 @@
 
 import functools
 
-import herrings
+import herring_jobs
 import pytest
 import torch
-from herrings import LANES, SERVERS
+from herring_jobs import LANES, SERVERS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import run_on
 
-from shoal.strategies.herring.machines import grouped
 from shoal.strategies.herring.routes import PHASES, Route
+from shoal.strategies.herring.topology import grouped
 
 LAYOUTS = {1: [1], 2: [2, 1], 4: [2, (3, 1)], 6: [2, (1, 3, 2)]}  # ranks per machine, by world
 
 
 @functools.cache
 def sums(world, backend="gloo"):
-    return run_on(world, herrings.sums, LAYOUTS[world], backend=backend)
+    return run_on(world, herring_jobs.sums, LAYOUTS[world], backend=backend)
 
 
 def assert_reduces(ranks, layout, servers, lanes):
@@ -68,7 +68,7 @@ def test_any_machines_get_the_sum_and_each_value_crosses_as_seldom_as_it_can(lab
 
 @pytest.fixture(scope="module")
 def ranks():
-    return run_on(4, herrings.on_four)
+    return run_on(4, herring_jobs.on_four)
 
 
 def test_finds_that_the_ranks_share_a_machine_and_a_copy_connects_anew(ranks):

@@ -1,7 +1,7 @@
 """The strategy with Lightning's own callbacks and commands, and none of Shoal's trainer."""
 
 import pytest
-import stock
+import stock_trainer_jobs
 import torch
 from cases import Case, Module, assert_same_weights, held_weights, loaders, make_trainer
 from ranks import run_on
@@ -11,12 +11,12 @@ from shoal.strategies import ShoalError
 
 @pytest.fixture(scope="module")
 def ranks():
-    return run_on(2, stock.everything)
+    return run_on(2, stock_trainer_jobs.everything)
 
 
 def test_model_checkpoint_saves_every_stage_and_its_optimizer_state(ranks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    saved, expected = ranks[0]["checkpoint"], stock.saved_checkpoint({})
+    saved, expected = ranks[0]["checkpoint"], stock_trainer_jobs.saved_checkpoint({})
     assert_same_weights([saved["state_dict"]], expected["state_dict"])
     states = (each["optimizer_states"][0]["state"] for each in (saved, expected))
     torch.testing.assert_close(*states, rtol=0, atol=1e-9)
@@ -24,16 +24,18 @@ def test_model_checkpoint_saves_every_stage_and_its_optimizer_state(ranks, tmp_p
 
 def test_a_checkpoint_resumes_under_another_split(ranks):
     trainer = make_trainer(max_epochs=2)
-    trainer.fit(Module(stock.TIED), *loaders(stock.TIED))
+    trainer.fit(Module(stock_trainer_jobs.TIED), *loaders(stock_trainer_jobs.TIED))
     assert_same_weights([rank["resumed"] for rank in ranks], held_weights(trainer))
 
 
 def test_a_shuffling_loader_gives_the_batches_of_one_process(ranks):
-    assert_same_weights([rank["shuffled"] for rank in ranks], stock.shuffled({}))
+    assert_same_weights([rank["shuffled"] for rank in ranks], stock_trainer_jobs.shuffled({}))
 
 
 def test_testing_without_fitting(ranks):
-    assert [rank["tested"] for rank in ranks] == [pytest.approx(stock.tested({}), rel=1e-6)] * 2
+    assert [rank["tested"] for rank in ranks] == [
+        pytest.approx(stock_trainer_jobs.tested({}), rel=1e-6)
+    ] * 2
 
 
 def test_early_stopping_stops_every_rank(ranks):

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shoal.strategies.batches import Chunk
-from shoal.strategies.chain import Chain
-from shoal.strategies.overriding import Override
-from shoal.strategies.pipeline.table_grads import Rows
+from shoal.strategies.model.activation_checkpointing import LayerRunner
+from shoal.strategies.model.forward_override import ForwardOverride
+from shoal.strategies.pipeline.embedding_grads import PendingRows
 from shoal.strategies.pipeline.weight_grads import WeightGrads, add_products
+from shoal.strategies.step.batches import Microbatch
 
 TOKENS = torch.tensor([1, 2, 2])
 
@@ -67,12 +67,12 @@ def reentrant(layer, x):
 
 
 def compare(ours, theirs, x, steps=1):
-    weight_grads, rows, products = WeightGrads(), Rows(), []
-    chain = Chain([ours], 0, torch.device("cpu"), nullcontext)
-    override = Override(weight_grads.forward)
+    weight_grads, rows, products = WeightGrads(), PendingRows(), []
+    chain = LayerRunner([ours], 0, torch.device("cpu"), nullcontext)
+    override = ForwardOverride(weight_grads.forward)
     for _ in range(steps):
         with weight_grads.intercepting([ours], override):
-            loss = chain(x, Chunk(x, None, len(x), 0), None).square().sum()
+            loss = chain(x, Microbatch(x, None, len(x), 0), None).square().sum()
             with weight_grads.queuing(products.append, rows):
                 loss.backward()
         theirs(x).square().sum().backward()

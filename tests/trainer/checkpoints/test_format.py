@@ -10,7 +10,7 @@ import pytest
 import torch
 from commands import shoal, summary_of
 
-from shoal.trainer.checkpoints import catalog, load_weights, plain
+from shoal.trainer.checkpoints import catalog, json_codec, load_weights
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -24,12 +24,12 @@ def stored_run(scratch):
     shutil.copytree(STORED, "run")
 
 
-def reseal(change=lambda facts: None):
+def reseal(change=lambda metadata: None):
     """As someone would who changes a checkpoint on purpose."""
-    facts = catalog.read(SAVED).facts
-    facts.files = {name: catalog.measure(SAVED / name) for name in facts.files}
-    change(facts)
-    catalog.write_facts(SAVED, facts)
+    metadata = catalog.read(SAVED).metadata
+    metadata.files = {name: catalog.measure(SAVED / name) for name in metadata.files}
+    change(metadata)
+    catalog.write_metadata(SAVED, metadata)
 
 
 class Touches:
@@ -45,7 +45,7 @@ def test_a_stored_run_opens_and_goes_on_to_its_recorded_result():
 
 
 def test_a_newer_format_is_refused():
-    reseal(lambda facts: setattr(facts, "format_version", 2))
+    reseal(lambda metadata: setattr(metadata, "format_version", 2))
     assert "Upgrade Shoal" in shoal("train resume=auto run_dir=run").err
 
 
@@ -61,7 +61,7 @@ def test_a_tensor_that_is_another_object_is_not_run():
     for shard in SAVED.glob("tensors/*.distcp"):
         shard.write_bytes(stream.getvalue().ljust(shard.stat().st_size, b"\0"))
     reseal()
-    with pytest.raises(catalog.Damaged, match="cannot be read as a tensor"):
+    with pytest.raises(catalog.CheckpointDamaged, match="cannot be read as a tensor"):
         load_weights("run")
     assert not Path("touched").exists()
 
@@ -72,15 +72,15 @@ def test_a_config_that_names_other_code_is_refused(command, target):
     Path("run/__init__.py").touch()
     Path("run/theirs.py").write_text("import os\ndef make(path):\n    os.mkdir(path)\n")
     node = {"_target_": target, "_args_": ["touched"]}
-    reseal(lambda facts: facts.config["model"].update(dropout=node))
+    reseal(lambda metadata: metadata.config["model"].update(dropout=node))
     assert f"wants to call {target}" in shoal(command).err
     assert not Path("touched").exists()
 
 
 def test_plain_values_come_back_as_they_were():
     value = {1: (0.9, [None, True, "x"]), "inf": -math.inf, ("a",): {"float": "text"}}
-    assert plain.unpack(plain.pack(value)) == value
+    assert json_codec.unpack(json_codec.pack(value)) == value
     tensor = torch.tensor([[1.5, math.inf]], dtype=torch.bfloat16)
-    torch.testing.assert_close(plain.unpack(plain.pack(tensor)), tensor)
+    torch.testing.assert_close(json_codec.unpack(json_codec.pack(tensor)), tensor)
     with pytest.raises(TypeError):
-        plain.pack([object()])
+        json_codec.pack([object()])

@@ -29,12 +29,12 @@ def stop(line, step):
 def test_a_run_stopped_in_mid_epoch_ends_with_the_same_bits(split):
     make_photos("photos", count=36)
     stop(f"{RANDOM} strategy={split} run_dir=run", 4)
-    facts = catalog.find("run").facts
-    assert (facts.position.epoch, facts.position.batch) == (1, 2)
+    metadata = catalog.find("run").metadata
+    assert (metadata.position.epoch, metadata.position.batch) == (1, 2)
     outcome = train("resume=run")
     assert (outcome.code, outcome.err, "cost per chunk" in outcome.out) == (0, "", False)
-    assert summary_of("run")["balance"] == facts.balance
-    balance = f"strategy.balance={facts.balance}".replace(" ", "") if facts.balance else ""
+    assert summary_of("run")["balance"] == metadata.balance
+    balance = f"strategy.balance={metadata.balance}".replace(" ", "") if metadata.balance else ""
     expected = finish(f"{RANDOM} strategy={split} {balance}", "whole")
     assert_same_weights([load_weights("run")], load_weights("whole"), tolerance=0)
     assert summary_of("run")["val_loss"] == expected["val_loss"]
@@ -88,8 +88,8 @@ def test_a_damaged_checkpoint_is_named_and_auto_falls_back():
     assert scalars("run")["train/loss"] == curves["train/loss"]
     assert len(list(Path().glob("run/checkpoints/damaged_*"))) == 2
 
-    for facts in Path().glob("run/checkpoints/step_*/checkpoint.json"):
-        facts.unlink()
+    for metadata in Path().glob("run/checkpoints/step_*/checkpoint.json"):
+        metadata.unlink()
     assert "No whole one is left" in train(f"{line} resume=auto run_dir=run").err
 
 
@@ -127,7 +127,7 @@ def test_early_stopping_ends_a_resumed_run_where_it_would_have_and_for_good():
     for _ in range(2):
         assert train("resume=run").code == 0
         assert (summary_of("run")["steps"], list(scalars("run")["train/loss"])) == (4, [1])
-    assert catalog.find("run").facts.val_loss == summary_of("run")["val_loss"]
+    assert catalog.find("run").metadata.val_loss == summary_of("run")["val_loss"]
 
 
 def test_a_step_is_saved_before_a_validation_that_fails():

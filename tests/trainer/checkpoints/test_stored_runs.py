@@ -40,8 +40,6 @@ def stored(name):
 @pytest.mark.parametrize("name", FINAL_LOSS)
 def test_a_stored_run_resumes_to_its_recorded_weights(name):
     run, tolerance = stored(name), TOLERANCE.get(name, 1e-9)
-    if name == "subclass":
-        shutil.copytree(run / "checkpoints/step_2/assets", "base")
     outcome = shoal("train resume=run trainer.max_steps=4")
     assert (outcome.code, outcome.err) == (0, "")
     expected = load_file(run / "after_4_steps.safetensors")

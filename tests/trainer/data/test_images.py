@@ -16,7 +16,7 @@ from commands import make_photos
 from PIL import Image
 
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.trainer.data import fashion_mnist, pixels
+from shoal.trainer.data import fashion_mnist, image_io
 from shoal.trainer.data.image_folder import load_image_folder
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -66,7 +66,7 @@ SAVED_AS = {
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_any_way_of_saving_gives_the_same_picture(name):
     save(name, SAVED_AS[name][0], **SAVED_AS[name][1])
-    image = np.asarray(pixels.read_image(name, 10**6, 32), int)
+    image = np.asarray(image_io.read_image(name, 10**6, 32), int)
     assert image.shape == (32, 48, 3)
     assert abs(image - LEVELS[..., None]).max() <= 2
 

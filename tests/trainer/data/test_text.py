@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.trainer.data import reading, token_cache
-from shoal.trainer.data.order import Shuffled, permute
+from shoal.trainer.data import text_files, token_cache
+from shoal.trainer.data.sampler import ShuffleSampler, permute
 from shoal.trainer.data.text import load_text
 
 TEXT = "Crème brûlée, 鮨 and 🐟 for two.\n\nA second paragraph.\n" * 4
@@ -130,7 +130,7 @@ def test_a_tokenizer_gives_the_same_tokens_in_blocks_as_on_the_whole(tmp_path, m
     tokenizer = tokenizers.Tokenizer.from_file("tokenizer.json")
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     assert whole == list(tokenizer.encode(text).ids)
-    monkeypatch.setattr(reading, "_BLOCK", 23)
+    monkeypatch.setattr(text_files, "_BLOCK", 23)
     assert tokens_of("*.txt", tokenizer=".") == [*whole, vocab["<|endoftext|>"], *whole]
 
 
@@ -149,8 +149,8 @@ def test_an_order_holds_every_sample_once(size, seed):
 
 
 def test_the_order_comes_from_the_seed_and_the_epoch_alone():
-    sampler = Shuffled(5000, seed=0)
+    sampler = ShuffleSampler(5000, seed=0)
     first = list(sampler)
-    assert first == list(sampler) != list(Shuffled(5000, seed=1))
+    assert first == list(sampler) != list(ShuffleSampler(5000, seed=1))
     sampler.set_epoch(1)
     assert first != list(sampler)

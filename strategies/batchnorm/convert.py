@@ -1,0 +1,85 @@
+"""Synchronised BatchNorm for any model, in a plain loop or under Lightning's own strategies."""
+
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from lightning.pytorch.plugins import LayerSync
+from torch import Tensor, nn
+
+from shoal.strategies import compat
+from shoal.strategies.batchnorm.exchange import Exchange, own_group
+from shoal.strategies.batchnorm.moments import Moments
+from shoal.strategies.batchnorm.patching import PatchedForward, batch_norms_in, local_kernel
+from shoal.strategies.batchnorm.sync_kernel import SyncKernel
+from shoal.strategies.errors import ShoalError
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _Connection:
+    """Connects on first use, so that a model can be converted before the ranks have met."""
+
+    def __init__(self, group: Any = None, timeout: timedelta | None = None) -> None:
+        self._group, self._timeout = group, timeout
+        self._kernel: SyncKernel | None = None
+
+    @compat.disable_dynamo
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Moments]:
+        if not dist.is_initialized():
+            return local_kernel(x, weight, bias, eps)
+        if self._kernel is None:
+            self._kernel = SyncKernel(Exchange(self._group or dist.group.WORLD, self._timeout))
+        return self._kernel(x, weight, bias, eps)
+
+    def __deepcopy__(self, memo: Any) -> "_Connection":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Connection, (None, self._timeout)  # a group means nothing in another job
+
+
+def convert_sync_batchnorm(
+    model: Model, process_group: Any = None, timeout: timedelta | None = None
+) -> Model:
+    """Has the model's BatchNorm layers train on the statistics of the whole group, in place.
+
+    The layers keep their classes, parameters and state-dict keys. In eval mode they send nothing.
+    """
+    if isinstance(process_group, int | str):
+        raise ShoalError(f"{process_group!r} is no process group.\nPass one from dist.new_group.")
+    connection = _Connection(process_group, timeout)
+    for layer in batch_norms_in(model):
+        vars(layer)["forward"] = PatchedForward(layer, connection)
+    return model
+
+
+def revert_sync_batchnorm(model: Model) -> Model:
+    for layer in batch_norms_in(model):
+        if isinstance(forward := vars(layer).get("forward"), PatchedForward):
+            del vars(layer)["forward"]
+            if forward.patched is not None:
+                vars(layer)["forward"] = forward.patched
+    return model
+
+
+def is_synchronised(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.SyncBatchNorm) or isinstance(
+        vars(layer).get("forward"), PatchedForward
+    )
+
+
+class SyncBatchNormPlugin(LayerSync):
+    """For a module with a `training_step` of its own: `Trainer(strategy="ddp", plugins=...)`."""
+
+    def __init__(self, group_size: int | None = None, timeout: timedelta | None = None) -> None:
+        self.group_size, self._timeout = group_size, timeout
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        group = own_group(self.group_size, self._timeout)
+        return convert_sync_batchnorm(model, group, self._timeout)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return revert_sync_batchnorm(model)

@@ -1,0 +1,56 @@
+"""How a group of ranks shares a layer's statistics. The messages are tiny, so latency is all.
+
+Every rank gathers all the parts and adds them up in rank order. That takes one hop, where a
+reduction takes several, and it gives every rank the same bits.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal.strategies.batchnorm.moments import Moments
+from shoal.strategies.batchnorm.shared_memory import SharedMemoryGather
+from shoal.strategies.options import check_group_size
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+class Exchange:
+    """Every rank of `group` must make one at the same time."""
+
+    def __init__(
+        self, group: Any, timeout: timedelta | None = None, shared_memory: bool = True
+    ) -> None:
+        self.group = group
+        self.size = dist.get_world_size(group)
+        self.board = None
+        if shared_memory and self.size > 1 and dist.get_backend(group) != "nccl":
+            self.board = SharedMemoryGather.connect(group, timeout or DEFAULT_TIMEOUT)
+
+    def gather(self, row: Tensor) -> Tensor:
+        if self.size == 1:
+            return row[None]
+        if self.board is not None and self.board.takes(row):
+            return self.board.gather(row)
+        rows = row.new_empty(self.size, len(row))
+        if row.is_cpu:  # gloo's all-gather goes round a ring, and its all-to-all goes direct
+            dist.all_to_all_single(rows, row.repeat(self.size, 1), group=self.group)
+        else:
+            dist.all_gather(list(rows), row, group=self.group)
+        return rows
+
+    def moments(self, own: Moments) -> Moments:
+        return Moments.merge(self.gather(own.packed()))
+
+    def sums(self, first: Tensor, second: Tensor) -> Tensor:
+        """Both, summed over the ranks, and stacked."""
+        return self.gather(torch.cat([first, second])).sum(0).view(2, -1)
+
+
+def own_group(size: int | None, timeout: timedelta | None = None) -> Any:
+    """This rank's group of `size` neighbours. It is new, so no message queues behind gradients."""
+    check_group_size(size, dist.get_world_size())
+    return dist.new_subgroups(size or dist.get_world_size(), timeout=timeout)[0]

@@ -1,0 +1,179 @@
+"""Changes where BatchNorm layers get their statistics, and when they update their running ones.
+
+Replacing the modules, as torch's converter does, drops whatever a subclass adds, such as a fused
+activation. Here each layer stays what it is, and only its call of `F.batch_norm` is rerouted.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from shoal.strategies import compat
+from shoal.strategies.batchnorm.moments import Moments
+from shoal.strategies.compat import BatchNormBase
+from shoal.strategies.errors import ShoalWarning
+
+# From input, weight, bias and epsilon to the output and the statistics that it was made with.
+Kernel = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Moments]]
+
+_PLAIN_FORWARDS = (BatchNormBase.forward, nn.SyncBatchNorm.forward)
+
+
+def batch_norms_in(*layers: nn.Module) -> list[BatchNormBase]:
+    parts = dict.fromkeys(part for layer in layers for part in layer.modules())
+    return [part for part in parts if isinstance(part, BatchNormBase)]
+
+
+def local_kernel(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Moments]:
+    """torch's own, except that it takes a single value too, which a short batch can leave."""
+    mean, var = torch.zeros_like(weight), torch.zeros_like(weight)
+    # With a momentum of 1, the running statistics become the batch's.
+    output = torch.batch_norm(
+        x, weight, bias, mean, var, True, 1.0, eps, torch.backends.cudnn.enabled
+    )
+    values = x.numel() // x.shape[1]
+    biased = var * (1 - 1 / values) if values > 1 else torch.zeros_like(var)
+    return output, Moments.of(mean, biased, values)
+
+
+@dataclass
+class _Update:
+    running_mean: Tensor
+    running_var: Tensor
+    momentum: float | Tensor
+    parts: list[Tensor] = field(default_factory=list)
+
+
+class _Pool:
+    """Holds back a layer's updates, to make one of them from all the chunks of a batch."""
+
+    def __init__(self) -> None:
+        self._updates: dict[Tensor, _Update] = {}
+        self._counters: dict[Tensor, Tensor] = {}
+
+    def note_counter(self, counter: Tensor | None) -> None:
+        if counter is not None and counter not in self._counters:
+            self._counters[counter] = counter + 1
+
+    def add(self, update: _Update, moments: Moments) -> None:
+        self._updates.setdefault(update.running_mean, update).parts.append(moments.packed())
+
+    def finish(self) -> None:
+        for update in self._updates.values():
+            merged = Moments.merge(torch.stack(update.parts))
+            merged.update(update.running_mean, update.running_var, update.momentum)
+        for counter, once_more in self._counters.items():
+            counter.copy_(counter.minimum(once_more))
+
+
+class _Intercept(TorchFunctionMode):
+    def __init__(self, batch_norm: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.batch_norm = batch_norm
+        self.was_called = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.was_called |= func is F.batch_norm
+        return (self.batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+
+class PatchedForward:
+    """Stands in for one layer's `forward`."""
+
+    def __init__(self, layer: BatchNormBase, kernel: Kernel, pool: _Pool | None = None) -> None:
+        self._layer = layer
+        self._kernel = kernel
+        self._pool = pool
+        patched = vars(layer).get("forward")
+        self.patched: Any = patched.patched if isinstance(patched, PatchedForward) else patched
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self._layer
+        is_plain = self.patched is None and type(layer).forward in _PLAIN_FORWARDS
+        own = self.patched or (BatchNormBase if is_plain else type(layer)).forward.__get__(layer)
+        if not layer.training:
+            return own(*args, **kwargs)
+        # Only activation checkpointing runs a layer during a backward pass.
+        if self._pool is not None and not compat.in_backward_pass():
+            self._pool.note_counter(layer.num_batches_tracked)
+        if is_plain:
+            return self._plain_forward(*args, **kwargs)
+        with _Intercept(self._batch_norm) as intercept:
+            output = own(*args, **kwargs)
+        if not intercept.was_called:
+            warnings.warn(
+                f"{type(layer).__name__} does not call F.batch_norm, so it is not synchronised, "
+                "and sees each chunk as a batch.",
+                ShoalWarning,
+                stacklevel=1,
+            )
+        return output
+
+    def _plain_forward(self, input: Tensor) -> Tensor:
+        """As torch's, which would wait for the device to read its counter."""
+        layer = self._layer
+        compat.check_input_dim(layer, input)
+        running: tuple[Any, Any] = (None, None)
+        momentum: Any = layer.momentum
+        if layer.track_running_stats:
+            running = (layer.running_mean, layer.running_var)
+            if (counter := layer.num_batches_tracked) is not None:
+                counter.add_(1)
+                momentum = 1 / counter.double() if momentum is None else momentum
+        momentum = 0.0 if momentum is None else momentum
+        return self._batch_norm(
+            input, *running, layer.weight, layer.bias, True, momentum, layer.eps
+        )
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: Any = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if not training:
+            return F.batch_norm(
+                input, running_mean, running_var, weight, bias, False, momentum, eps
+            )
+        dtype, channels = torch.promote_types(input.dtype, torch.float32), input.shape[1]
+        weight = input.new_ones(channels, dtype=dtype) if weight is None else weight.to(dtype)
+        bias = input.new_zeros(channels, dtype=dtype) if bias is None else bias.to(dtype)
+        output, moments = self._kernel(input, weight, bias, eps)
+        if running_mean is not None and running_var is not None and not compat.in_backward_pass():
+            if self._pool is None:
+                moments.update(running_mean, running_var, momentum)
+            else:
+                self._pool.add(_Update(running_mean, running_var, momentum), moments)
+        return output
+
+
+@contextmanager
+def patch_batch_norms(
+    layers: Iterable[BatchNormBase], kernel: Kernel = local_kernel, pooled: bool = False
+) -> Iterator[None]:
+    """If `pooled`, running statistics are updated once, when the block ends, from all its calls."""
+    pool = _Pool() if pooled else None
+    before = {layer: vars(layer).get("forward") for layer in layers}
+    for layer in before:
+        vars(layer)["forward"] = PatchedForward(layer, kernel, pool)
+    try:
+        yield
+    finally:
+        for layer, forward in before.items():
+            del vars(layer)["forward"]
+            if forward is not None:
+                vars(layer)["forward"] = forward
+    if pool is not None:
+        pool.finish()

@@ -1,0 +1,182 @@
+"""Every private name of torch and Lightning that the strategies use.
+
+Neither library promises to keep these. Each is reached through `private`, so a version that has
+dropped one is refused by name. Look here first when a new version breaks the tests.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from datetime import timedelta
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shoal.strategies.errors import ShoalError
+
+
+def _gone(name: str) -> ShoalError:
+    versions = " and ".join(f"{each} {metadata.version(each)}" for each in ("torch", "lightning"))
+    return ShoalError(
+        f"Shoal needs {name}, which {versions} do not have.\n"
+        "Upgrade Shoal, or install the versions in its constraints.txt."
+    )
+
+
+def private(owner: Any, name: str) -> Any:
+    """Returns the attribute, or raises an error that blames the library's version."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise _gone(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+
+
+def set_private(owner: Any, name: str, value: Any) -> None:
+    """Replaces an attribute. A plain assignment would do nothing, silently, once it is gone."""
+    private(owner, name)
+    setattr(owner, name, value)
+
+
+def import_private(path: str) -> Any:
+    """Imports "module:name", with the same error as `private`."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise _gone(path.replace(":", ".")) from error
+
+
+# torch: dispatch and autograd
+
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    BatchNormBase = import_private("torch.nn.modules.batchnorm:_BatchNorm")
+    TorchDispatchMode = import_private("torch.utils._python_dispatch:TorchDispatchMode")
+
+tree_leaves = import_private("torch.utils._pytree:tree_leaves")
+tree_map = import_private("torch.utils._pytree:tree_map")
+foreach_div_ = import_private("torch:_foreach_div_")
+disable_dynamo = import_private("torch:_disable_dynamo")
+in_functorch_transform = import_private("torch._C:_are_functorch_transforms_active")
+# False in a backward pass that asks for only some gradients, as `torch.autograd.grad` does.
+is_whole_backward = import_private("torch.autograd:_is_checkpoint_valid")
+_graph_task_id = import_private("torch._C:_current_graph_task_id")
+private(torch.ops.aten.add.Tensor, "_schema")  # now, as `build_deferred` would swallow the error
+
+
+def in_backward_pass() -> bool:
+    return bool(_graph_task_id() != -1)
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Has the running backward pass call `callback` as it ends."""
+    private(torch.autograd.Variable, "_execution_engine").queue_callback(callback)
+
+
+def op_arguments(op: Any) -> list[Any]:
+    """The declared arguments of an ATen operator, each with its `name` and `is_write`."""
+    return list(private(op, "_schema").arguments)
+
+
+def version_counter(tensor: Tensor) -> int:
+    """A number that every in-place operation on the tensor raises."""
+    return int(private(tensor, "_version"))
+
+
+def has_grad_hooks(weight: Tensor) -> bool:
+    return bool(
+        private(weight, "_backward_hooks") or private(weight, "_post_accumulate_grad_hooks")
+    )
+
+
+# torch: modules
+
+
+def child_modules(module: nn.Module) -> dict[str, Any]:
+    """The children by name. Unlike `named_children`, it lists one that is used twice both times."""
+    children: dict[str, Any] = private(module, "_modules")
+    return children
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(private(module, "_forward_pre_hooks").values())
+
+
+def without_children(module: nn.Module) -> nn.Module:
+    """A new module with the same tables of parameters and buffers, so that moving it moves them."""
+    shell = nn.Module()
+    for table in ("_parameters", "_buffers"):
+        set_private(shell, table, private(module, table))
+    return shell
+
+
+def check_input_dim(layer: BatchNormBase, input: Tensor) -> None:
+    private(layer, "_check_input_dim")(input)
+
+
+# torch: the pipeline runtime
+
+
+def pipeline_runtime_class() -> Any:
+    """torch's schedule runtime, for stages that need no shape inference and no receive buffers.
+
+    It is imported on demand, because only a pipeline needs it and the import is slow.
+    """
+    runtime = import_private("torch.distributed.pipelining.schedules:_PipelineScheduleRuntime")
+    action = import_private("torch.distributed.pipelining.schedules:_Action")
+    private(runtime, "_initialize_stages")
+
+    class Runtime(runtime):  # type: ignore[misc, valid-type]
+        def load_order(self, order: list[list[str]]) -> None:
+            """Takes each rank's actions, such as "0F1", and adds the sends and receives."""
+            self.pipeline_order = {
+                rank: list(map(action.from_str, actions)) for rank, actions in enumerate(order)
+            }
+            private(self, "_prepare_schedule_with_comms")(self.pipeline_order)
+
+        def _initialize_stages(self, *args: Any, **kwargs: Any) -> None:
+            """Does nothing: Shoal's stages learn each shape as it comes."""
+
+    return Runtime
+
+
+# Lightning
+
+
+class DDPSettings(NamedTuple):
+    """The constructor arguments that Lightning's `DDPStrategy` keeps."""
+
+    timeout: timedelta | None
+    start_method: str
+    ddp_kwargs: dict[str, Any]
+    ddp_comm_hook: Any
+    ddp_comm_state: Any
+    ddp_comm_wrapper: Any
+
+
+def ddp_settings(strategy: Any) -> DDPSettings:
+    return DDPSettings._make(private(strategy, f"_{name}") for name in DDPSettings._fields)
+
+
+def take_layer_sync(strategy: Any) -> Any:
+    """Removes and returns the plug-in that `Trainer(sync_batchnorm=True)` gave the strategy."""
+    plugin = private(strategy, "_layer_sync")
+    set_private(strategy, "_layer_sync", None)
+    return plugin
+
+
+def disable_distributed_sampler(trainer: Any) -> None:
+    set_private(private(trainer, "_accelerator_connector"), "use_distributed_sampler", False)
+
+
+def loader_of(loop: Any) -> Any:
+    """The data loader that a loop of the Trainer will use, or None."""
+    source = private(loop, "_data_source")
+    return source.dataloader() if source.is_defined() else None
+
+
+def before_batch_transfer(module: Any, batch: Any) -> Any:
+    """Calls the `on_before_batch_transfer` hook of the module, or of its data module."""
+    return private(module, "_on_before_batch_transfer")(batch)

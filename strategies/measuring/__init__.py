@@ -1,0 +1,1 @@
+"""Instruments for time, memory and the network, which the timeline and the planner use."""

@@ -1,0 +1,43 @@
+"""Counts the bytes of the tensors that are alive, which a process's resident size only bounds."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.strategies.compat import TorchDispatchMode, tree_leaves
+
+
+def storages(value: Any) -> dict[int, torch.UntypedStorage]:
+    """By id, which holds for as long as the storage lives."""
+    tensors = (item for item in tree_leaves(value) if isinstance(item, Tensor))
+    dense = (t.untyped_storage() for t in tensors if t.layout == torch.strided and not t.is_meta)
+    return {id(storage): storage for storage in dense}
+
+
+class MemoryTracker(TorchDispatchMode):
+    """Of what operations return within the block. It does not see a kernel's own scratch space."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.level = self.peak = 0
+        self._known: set[int] = set()
+
+    def note(self, change: int, key: int) -> None:
+        (self._known.add if change > 0 else self._known.discard)(key)
+        self.level += change
+        self.peak = max(self.peak, self.level)
+
+    def take_peak(self) -> int:
+        peak, self.peak = self.peak, self.level
+        return peak
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if made := {k: s for k, s in storages(result).items() if k not in self._known}:
+            for key in made.keys() - storages((args, kwargs)).keys():
+                if size := made[key].nbytes():
+                    self.note(size, key)
+                    weakref.finalize(made[key], self.note, -size, key)
+        return result

@@ -1,0 +1,59 @@
+"""Looks at a Trainer's first batch before its loops start, without using the batch up."""
+
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, IterableDataset
+
+from shoal.strategies import compat
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.step.batches import count_samples, tensors_in
+
+
+def first_loader(trainer: Trainer) -> Any:
+    """The loader that the running loop will start with, or None."""
+    assert trainer.state.fn is not None
+    loader = compat.loader_of(getattr(trainer, f"{trainer.state.fn.value}_loop"))
+    several = isinstance(loader, list | tuple) and loader and isinstance(loader[0], DataLoader)
+    return loader[0] if several else loader
+
+
+def _is_one_shot(loader: Any) -> bool:
+    samples = getattr(loader, "dataset", None)
+    repeats_itself = isinstance(samples, IterableDataset) and iter(samples) is iter(samples)
+    return repeats_itself or isinstance(loader, Iterator) or isinstance(samples, Iterator)
+
+
+def first_batch(loader: Any) -> Any:
+    """None if there is no batch, or if the loader can be read only once."""
+    if loader is None or _is_one_shot(loader):
+        return None
+    owners = (loader, getattr(loader, "sampler", None))
+    generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
+    states = [generator.get_state() for generator in generators]
+    try:
+        # A copy, so that persistent workers do not outlive the look.
+        return next(iter(copy.copy(loader) if isinstance(loader, DataLoader) else loader), None)
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def samples_in(split_batch: Callable[[Any], Any], loader: Any, batch: Any) -> int:
+    """In a full batch, which the first need not be."""
+    size = getattr(loader, "batch_size", None) or 0
+    with contextlib.suppress(ShoalError):  # a hook may yet put the batch in shape
+        return max(size, count_samples(*split_batch(batch)))
+    return size or len(tensors_in(batch)[0])
+
+
+def loading_seconds(loader: Any) -> float:
+    """For one batch, without the start of an epoch. Workers are taken to keep ahead."""
+    if getattr(loader, "num_workers", 0):
+        return 0.0
+    marks = [time.perf_counter() for _ in zip(range(4), loader, strict=False)]
+    return (marks[-1] - marks[0]) / max(1, len(marks) - 1)

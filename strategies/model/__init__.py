@@ -1,0 +1,1 @@
+"""What the strategies do with a model: deferred initialisation and activation checkpointing."""

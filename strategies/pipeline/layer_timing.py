@@ -1,0 +1,201 @@
+"""Times each layer on a real chunk, one layer at a time, so that no rank builds the whole model."""
+
+import copy
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import Strategy
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from shoal.strategies import compat
+from shoal.strategies.base import MicrobatchStrategy
+from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies.measuring.link import clock
+from shoal.strategies.model.activation_checkpointing import (
+    LayerRunner,
+    copy_buffers,
+    scratch_buffers,
+)
+from shoal.strategies.model.deferred_init import materialize, materialized_copy, named_tensors
+from shoal.strategies.pipeline.balance import Cost
+from shoal.strategies.pipeline.embedding_grads import PendingRows
+from shoal.strategies.pipeline.partition import outside_layers
+from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_products
+from shoal.strategies.step.batches import Microbatch, count_samples, shapes_of, tensors_in
+from shoal.strategies.step.metrics import Objective
+
+T = TypeVar("T")
+
+MOST_ROUNDS = 7
+ENOUGH_SECONDS = 3.0
+_INTERNALS = vars(nn.Module()).keys() - {"training"}
+
+
+def as_leaves(value: Any) -> Any:
+    return apply_to_collection(value, Tensor, lambda t: t.detach().requires_grad_(t.requires_grad))
+
+
+def _setting(value: Any) -> Hashable:
+    """A function, or any other object that cannot be compared, is only ever itself."""
+    if isinstance(value, Tensor):
+        return shapes_of(value)
+    is_plain = isinstance(value, bool | int | float | str | tuple | list | dict | None)
+    return repr(value) if is_plain else id(value)
+
+
+def _signature(layer: nn.Module, value: Any) -> tuple[Any, ...]:
+    """Equal for repeats of a block, which are then timed once, and never told apart by noise."""
+    settings = [
+        (type(module), *((k, _setting(v)) for k, v in vars(module).items() if k not in _INTERNALS))
+        for module in layer.modules()
+    ]
+    tensors = [tensor for _, tensor in named_tensors(layer)] + tensors_in(value)
+    return tuple(settings), shapes_of(tensors), tuple(t.requires_grad for t in tensors)
+
+
+def _scratch_copy(layer: nn.Module) -> nn.Module:
+    memo: dict[int, Any] = {
+        id(tensor): materialized_copy(tensor) for _, tensor in named_tensors(layer)
+    }
+    for module in layer.modules():  # such as `weight_norm` leaves, and deepcopy refuses
+        derived = [t for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf]
+        memo |= {id(tensor): tensor.detach() for tensor in derived}
+    return copy.deepcopy(layer, memo)
+
+
+def time_passes(
+    runner: LayerRunner,
+    value: Any,
+    chunk: Microbatch,
+    objective: Objective | None,
+    recompute: bool = False,
+) -> tuple[Cost, Any]:
+    weight_grads, rows, marks = WeightGrads(), PendingRows(), [0.0] * 5
+    products: list[Product] = []
+    runner.replaying = weight_grads.queuing
+    with (
+        weight_grads.intercepting(runner.layers),
+        patch_batch_norms(batch_norms_in(*runner.layers), pooled=True),
+    ):
+        marks[0] = clock(runner.device)
+        output = runner(as_leaves(value), chunk, objective, recompute)
+        marks[1] = clock(runner.device)
+        roots = [objective.record(output)] if objective else tensors_in(output)
+        roots = [root for root in roots if root.grad_fn is not None]  # and not merely passed on
+        grads = [torch.ones_like(root) for root in roots]
+        marks[2] = clock(runner.device)
+        with weight_grads.queuing(products.append, rows):
+            if roots:
+                torch.autograd.backward(roots, grads)
+        marks[3] = clock(runner.device)
+        add_products(products)
+        marks[4] = clock(runner.device)
+        rows.add_all()  # once for many chunks, so no chunk's cost
+    forward, _, backward, weights = np.diff(marks).tolist()
+    output = None if objective else as_leaves(output)
+    sent = sum(tensor.nbytes for tensor in tensors_in(output))
+    return Cost(forward, backward, weights, sent, len(tensors_in(output))), output
+
+
+@dataclass
+class LayerBench:
+    """Layers, to be tried one at a time and on copies. The last one is tried with the loss."""
+
+    layers: Sequence[nn.Module]
+    chunk: Microbatch
+    objective: Objective
+    device: torch.device
+    precision: Precision
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def each(self, probe: Callable[[LayerRunner, Any, Microbatch, Objective | None], T]) -> list[T]:
+        """What `probe` finds of each layer, which has run once and so has its gradients."""
+        found: list[T] = []
+        known: dict[Hashable, T] = {}
+        keeps_shape: set[Hashable] = set()
+        value = self.chunk.input
+        for index, layer in enumerate(self.layers):
+            loss = self.objective if index == len(self.layers) - 1 else None
+            signature = (_signature(layer, value), loss is None)
+            if signature not in keeps_shape:
+                scratch = self.precision.convert_module(_scratch_copy(layer)).to(self.device)
+                runner = LayerRunner([scratch], index, self.device, self.precision.forward_context)
+                _, output = time_passes(runner, value, self.chunk, loss)
+                if signature not in known:
+                    known[signature] = probe(runner, value, self.chunk, loss)
+                # A repeat that hands on what it got, as far as the next layer's time can tell,
+                # need not be built at all.
+                if (_signature(layer, output), loss is None) == signature:
+                    keeps_shape.add(signature)
+                value = output
+                del scratch, runner
+            found.append(known[signature])
+        return found
+
+    def time_round(
+        self, modes: Sequence[bool], before: Callable[[], Any] = lambda: None
+    ) -> list[Cost]:
+        """All the layers' costs, for one mode after another: with recomputation, or without."""
+
+        def probe(
+            runner: LayerRunner, value: Any, chunk: Microbatch, loss: Objective | None
+        ) -> list[Cost]:
+            costs = []
+            for mode in modes:
+                before()
+                costs.append(time_passes(runner, value, chunk, loss, mode)[0])
+            return costs
+
+        return [cost for costs in zip(*self.each(probe), strict=True) for cost in costs]
+
+
+@contextmanager
+def trial(
+    strategy: MicrobatchStrategy, layers: Sequence[nn.Module], batch: Any
+) -> Iterator[Callable[[int], LayerBench]]:
+    """Gives a bench for so many of a batch's samples, and leaves the module as it was."""
+    module, precision, device = strategy.module, strategy.precision_plugin, strategy.root_device
+    outside = materialize(outside_layers(module, layers))
+    precision.convert_module(outside).to(device)
+    batch = compat.before_batch_transfer(module, precision.convert_input(batch))
+    input, target = strategy.split_batch(Strategy.batch_to_device(strategy, batch))
+    count = count_samples(input, target)
+
+    def bench_for(samples: int) -> LayerBench:
+        rows = [row % count for row in range(samples)]  # the first batch may be a short one
+        x, y = apply_to_collection((input, target), Tensor, lambda t: t[rows] if t.dim() else t)
+        objective = Objective(module, training=True, samples=samples)
+        return LayerBench(layers, Microbatch(x, y, samples, seed=0), objective, device, precision)
+
+    with scratch_buffers(copy_buffers(outside.children())):
+        yield bench_for
+    module.zero_grad()
+
+
+def typical(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:
+    """Each layer's median share of a round, of the median round.
+
+    A shared machine's speed drifts from second to second, and less within one quick round.
+    """
+    seconds = np.array(rounds)[..., :3]  # round, layer, part
+    totals = seconds.sum((1, 2), keepdims=True)
+    shares = np.median(seconds / totals, 0)
+    parts = (shares / shares.sum() * np.median(totals)).tolist()
+    return [Cost._make([*times, *cost[3:]]) for times, cost in zip(parts, rounds[0], strict=True)]
+
+
+def measure(bench: LayerBench, recomputes: bool) -> list[Cost]:
+    """The cost of each layer in training."""
+    rounds: list[list[Cost]] = []
+    deadline = time.perf_counter() + ENOUGH_SECONDS
+    while len(rounds) < MOST_ROUNDS and (not rounds or time.perf_counter() < deadline):
+        rounds.append(bench.time_round([recomputes]))
+    return typical(rounds)

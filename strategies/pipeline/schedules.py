@@ -1,0 +1,118 @@
+"""The order in which each rank does its work, for any number of chunks.
+
+On two ranks with three chunks (F forward, B backward; zero bubble splits B into I, the gradient of
+the input, which the previous stage is waiting for, and W, that of the weights, which can wait):
+
+    gpipe        F0 F1 F2 .  .  B2 B1 B0
+                 .  F0 F1 F2 B2 B1 B0
+
+    1f1b         F0 F1 .  B0 F2 B1 .  B2
+                 .  F0 B0 F1 B1 F2 B2
+
+    zero_bubble  F0 F1 .  I0 W0 F2 I1 W1 .  I2 W2
+                 .  F0 I0 F1 I1 W0 .  F2 I2 W1 W2
+
+The interleaved and zero-bubble orders are torch's. Its GPipe and 1F1B classes run their own loops
+instead of an order, so those two are written here.
+"""
+
+import functools
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.distributed import pipelining
+
+from shoal.strategies.pipeline.layout import Layout
+
+_FROM_TORCH: dict[str, Any] = {
+    "interleaved": pipelining.ScheduleInterleaved1F1B,
+    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+    "zbv": pipelining.ScheduleZBVZeroBubble,
+}
+
+_TORCH_LOGGER = logging.getLogger("torch.distributed.pipelining.schedules")
+
+
+@contextmanager
+def quiet_schedules() -> Iterator[None]:
+    """Silences torch's schedules, which warn of bubbles and print themselves if a layer raises."""
+    before, _TORCH_LOGGER.disabled = _TORCH_LOGGER.disabled, True
+    try:
+        yield
+    finally:
+        _TORCH_LOGGER.disabled = before
+
+
+class Action(NamedTuple):
+    stage: int
+    kind: str  # F, B, I or W
+    chunk: int
+
+    def __str__(self) -> str:
+        return f"{self.stage}{self.kind}{self.chunk}"
+
+
+Order = tuple[tuple[Action, ...], ...]  # by rank
+
+
+def _gpipe(rank: int, ranks: int, chunks: int) -> list[Action]:
+    forward = [Action(rank, "F", chunk) for chunk in range(chunks)]
+    return forward + [Action(rank, "B", chunk) for chunk in reversed(range(chunks))]
+
+
+def _one_f_one_b(rank: int, ranks: int, chunks: int) -> list[Action]:
+    ahead = ranks - 1 - rank
+    slots = ((Action(rank, "F", i), Action(rank, "B", i - ahead)) for i in range(chunks + ahead))
+    return [work for slot in slots for work in slot if 0 <= work.chunk < chunks]
+
+
+def _from_torch(layout: Layout, chunks: int) -> list[list[Action]]:
+    # torch wants chunks in equal rounds. An order stays valid when whole chunks are taken out of
+    # it, so ask for the next count that it accepts, and drop the rest.
+    padded = next(n for n in itertools.count(chunks) if n % max(1, n // layout.ranks) == 0)
+    stages = [
+        SimpleNamespace(
+            num_stages=layout.stages, group_size=layout.ranks, group_rank=0, submod=nn.Module()
+        )
+        for _ in range(layout.stages_per_rank)
+    ]
+    with quiet_schedules():
+        order = _FROM_TORCH[layout.schedule](stages, padded).pipeline_order
+    return [
+        [
+            Action(action.stage_index, action.computation_type.value, action.microbatch_index)
+            for action in order[rank]
+            if action is not None and action.microbatch_index < chunks
+        ]
+        for rank in range(layout.ranks)
+    ]
+
+
+@functools.lru_cache(maxsize=64)
+def order_for(layout: Layout, chunks: int) -> Order:
+    """`chunks` is the layout's own count, or less for a short batch."""
+    if layout.schedule in _FROM_TORCH:
+        return tuple(map(tuple, _from_torch(layout, chunks)))
+    write = {"gpipe": _gpipe, "1f1b": _one_f_one_b}[layout.schedule]
+    return tuple(tuple(write(rank, layout.ranks, chunks)) for rank in range(layout.ranks))
+
+
+def first_backward(order: Order, stage: int) -> int:
+    return next(w.chunk for works in order for w in works if w.stage == stage and w.kind in "BI")
+
+
+def acknowledged_grads(order: Order, stage: int) -> dict[int, list[int]]:
+    """By chunk, the gradients that the previous stage has taken from `stage` before it sends it."""
+    taken: dict[int, list[int]] = {}
+    since: list[int] = []
+    for work in (work for works in order for work in works if work.stage == stage - 1):
+        if work.kind == "F":
+            taken[work.chunk], since = since, []
+        elif work.kind != "W":
+            since.append(work.chunk)
+    return taken

@@ -1,0 +1,1 @@
+"""One step's data and results: batches, micro-batches, losses and metrics, and seeds."""

@@ -1,0 +1,102 @@
+"""Losses and metrics as sums with counts, so that any split of a batch gives the same mean.
+
+Averaging the chunks' means would be wrong as soon as chunks differ in size or in padding.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.step.batches import Microbatch
+
+
+class MetricSum(NamedTuple):
+    """A sum over some targets, and how many they are."""
+
+    total: Any
+    targets: Any
+
+    @property
+    def mean(self) -> float:
+        return float(self.total) / float(self.targets) if self.targets else 0.0
+
+
+def as_metric_sum(value: Any, samples: int, name: str = "loss") -> MetricSum:
+    """Reads `(sum, count)`, or a plain scalar as the mean over `samples` samples."""
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    for part in value if is_pair else [value]:
+        is_tensor = isinstance(part, Tensor)
+        if not (part.numel() == 1 if is_tensor else isinstance(part, int | float)):
+            found = f"tensor of shape {tuple(part.shape)}" if is_tensor else type(part).__name__
+            raise ShoalError(
+                f"The {name} is a {found}, not one number.\n"
+                "Return (sum, count of targets), or a scalar that is the mean over the samples."
+            )
+    return MetricSum(*value) if is_pair else MetricSum(value * samples, samples)
+
+
+@dataclass
+class MetricSums:
+    """Scores by name, summed in float64 and left on their device."""
+
+    scores: dict[str, MetricSum] = field(default_factory=dict)
+    loss_is_mean: bool = False
+
+    def add(self, scores: dict[str, MetricSum]) -> None:
+        for name, score in scores.items():
+            total, targets = (
+                part.detach().reshape(()).to(torch.float64) if isinstance(part, Tensor) else part
+                for part in score
+            )
+            before = self.scores.get(name, MetricSum(0.0, 0))
+            self.scores[name] = MetricSum(before.total + total, before.targets + targets)
+
+    @property
+    def loss(self) -> MetricSum:
+        return self.scores.get("loss", MetricSum(0.0, 0.0))
+
+    def on_host(self) -> "MetricSums":
+        scores = {name: MetricSum(*map(float, score)) for name, score in self.scores.items()}
+        return MetricSums(scores, self.loss_is_mean)
+
+    @classmethod
+    def merge(cls, all_sums: Iterable["MetricSums"]) -> "MetricSums":
+        merged = cls()
+        for sums in all_sums:
+            merged.add(sums.scores)
+            merged.loss_is_mean |= sums.loss_is_mean
+        return merged
+
+
+class Objective:
+    """Scores the chunks of one batch with a module's `loss` and, in evaluation, its `metrics`."""
+
+    def __init__(self, module: Any, training: bool, samples: int) -> None:
+        self.module = module
+        self.training = training
+        self.samples = samples
+        self.sums = MetricSums()
+
+    def score(self, output: Any, chunk: Microbatch) -> dict[str, MetricSum]:
+        """Adds nothing to the tally, since a recomputation calls it a second time."""
+        loss = self.module.loss(output, chunk.target)
+        self.sums.loss_is_mean = not isinstance(loss, tuple | list)
+        scores = {"loss": as_metric_sum(loss, chunk.samples)}
+        if not self.training and callable(getattr(self.module, "metrics", None)):
+            for name, value in self.module.metrics(output, chunk.target).items():
+                scores[name] = as_metric_sum(value, chunk.samples, f"metric {name}")
+        return scores
+
+    def record(self, scores: dict[str, MetricSum]) -> Tensor:
+        """Counts a chunk, and returns the tensor to differentiate.
+
+        That is the plain sum, as the step's count of targets is not known until its last batch.
+        A loss given as a mean is weighted by its share of this batch, as stock Lightning would.
+        """
+        self.sums.add(scores)
+        total = torch.as_tensor(scores["loss"].total).reshape(())
+        return total / self.samples if self.sums.loss_is_mean else total

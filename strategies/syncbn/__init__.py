@@ -1,1 +1,0 @@
-"""BatchNorm over the samples of several ranks, on CPUs as well as on CUDA."""

@@ -1,0 +1,117 @@
+"""BatchNorm under every strategy: weights, running statistics and validation, in float64."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+from batchnorm_jobs import Classifier, Job, efficientnet, images, small, train, train_all
+from cases import MODES, SCHEDULES, assert_same_weights
+from ranks import run_on
+
+from shoal.strategies import Herring
+from shoal.strategies.model.deferred_init import materialize
+
+B0 = Job(efficientnet, size=33, samples=16)
+SYNCED = {"ddp": True, "sync_bn": True}
+
+
+def jobs(world):
+    named = {"b0 syncbn": replace(B0, strategy=SYNCED | {"chunks": 1})}
+    for mode in MODES:
+        for chunks in (1, 2):
+            named[f"syncbn {chunks} {mode}"] = Job(
+                strategy=SYNCED | {"chunks": chunks, "checkpoint": mode}
+            )
+        for schedule in ("gpipe", "zero_bubble", "zbv"):
+            pipe = {"chunks": 3, "checkpoint": mode, "schedule": schedule}
+            named[f"{schedule} {mode}"] = Job(strategy=pipe)
+    named["herring"] = Job(strategy=SYNCED | {"chunks": 2, "reduce": Herring(ranks_per_machine=1)})
+    replicas = {"stages": 2 if world == 4 else 1, "chunks": 2, "sync_bn": True}
+    for i, schedule in enumerate(SCHEDULES):
+        way = {"schedule": schedule, "checkpoint": MODES[(i + world) % 3]}
+        named[f"replicas {schedule}"] = Job(strategy=replicas | way)
+    pipe = {
+        "chunks": 2,
+        "checkpoint": MODES[world % 3],
+        "balance": {2: [9, 10], 3: [3, 8, 8], 4: [1, 5, 6, 7]}[world],
+    }
+    return named | {"b0 pipe": replace(B0, samples=11, strategy=pipe)}
+
+
+@functools.cache
+def trained(world):
+    named = jobs(world) | {"local": Job(strategy={"ddp": True})}
+    named["groups of one"] = Job(strategy=SYNCED | {"sync_bn_group_size": 1})
+    named["local replicas"] = Job(strategy={"stages": 2 if world == 4 else 1, "chunks": 1})
+    by_rank = run_on(world, train_all, list(named.values()))
+    return dict(zip(named, zip(*by_rank, strict=True), strict=True))
+
+
+@functools.cache
+def single(job, chunks, mode="never"):
+    return train(replace(job, strategy={"chunks": chunks, "checkpoint": mode}))
+
+
+def assert_same_run(ranks, expected):
+    assert_same_weights([rank["weights"] for rank in ranks], expected["weights"])
+    for rank in ranks:
+        torch.testing.assert_close(rank["scores"], expected["scores"], rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(("world", "name"), [(w, name) for w in (2, 3, 4) for name in jobs(w)])
+def test_matches_one_process_with_the_same_chunks(world, name):
+    job = jobs(world)[name]
+    assert_same_run(trained(world)[name], single(job, job.strategy["chunks"]))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_matches_one_process_on_nccl():
+    by_rank = run_on(2, train_all, list(jobs(2).values()), backend="nccl")
+    for job, ranks in zip(jobs(2).values(), zip(*by_rank, strict=True), strict=True):
+        assert_same_run(ranks, single(job, job.strategy["chunks"]))
+
+
+@pytest.mark.parametrize("world", [2, 3, 4])
+def test_unsynchronised_ranks_differ_from_one_process_but_validate_one_model(world):
+    ranks = trained(world)["local"]
+    assert_same_run([*ranks, *trained(world)["groups of one"]], ranks[0])
+    assert ranks[0]["scores"]["loss"][0] != pytest.approx(single(Job(), 1)["scores"]["loss"][0])
+    assert ranks[0]["scores"]["loss"][1] == 7
+
+
+def test_unsynchronised_pipelines_do_as_data_parallel_ranks_do():
+    for world, replicas in ((3, 3), (4, 2)):
+        assert_same_run(trained(world)["local replicas"], trained(replicas)["local"][0])
+
+
+@pytest.mark.parametrize("chunks", [1, 3])
+def test_running_statistics_are_the_same_under_every_checkpoint_mode(chunks):
+    assert_same_run([single(Job(), chunks, mode) for mode in MODES], single(Job(), chunks))
+
+
+def test_chunks_are_normalised_alone_and_update_the_running_statistics_together():
+    job = Job(samples=11)
+    weights = single(job, 3)["weights"]
+    module = materialize(Classifier(small)).double()
+    norms = {i: layer for i, layer in enumerate(module.layers) if hasattr(layer, "running_mean")}
+    seen = {i: [] for i in norms}
+    for i, norm in norms.items():
+        norm.register_forward_pre_hook(lambda _, args, i=i: seen[i].append(args[0].detach()))
+    input, target = images(job, 11, 0).tensors
+    loss, count = module.loss(torch.cat([module.layers(x) for x in input.split([4, 4, 3])]), target)
+    (loss / count).backward()
+    module.configure_optimizers().step()
+    expected = dict(module.named_parameters())
+    for (i, inputs), momentum in zip(seen.items(), [0.1, 0.3, 1.0, 0.1], strict=True):
+        var, mean = torch.var_mean(torch.cat(inputs).transpose(0, 1).flatten(1), 1)
+        expected[f"layers.{i}.running_mean"] = momentum * mean
+        expected[f"layers.{i}.running_var"] = momentum * var + 1 - momentum
+        expected[f"layers.{i}.num_batches_tracked"] = torch.tensor(1)
+    assert_same_weights([weights], expected, tolerance=1e-12)
+
+
+def test_small_chunks_get_one_warning():
+    [warning] = single(Job(), 3)["warnings"]
+    assert warning.startswith("BatchNorm sees only 3 samples at a time")
+    assert single(Job(), 1)["warnings"] == trained(2)["syncbn 1 never"][0]["warnings"] == []

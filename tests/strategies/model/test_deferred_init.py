@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import nn
+
+from shoal.strategies import build_deferred
+from shoal.strategies.model.deferred_init import materialize
+
+
+class Custom(nn.Module):
+    """Does to its weights what `reset_parameters` would not know of."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(64, 64)
+        nn.init.trunc_normal_(self.linear.weight, std=5, a=-20, b=20)
+        self.linear.weight.data[0].fill_(7)
+        self.linear.bias.data = torch.arange(64.0)
+        self.embed = nn.Embedding(5, 3, padding_idx=2)
+        self.register_buffer("table", torch.tensor([1.0, 2.0]) * torch.ones(2).cumsum(0))
+
+
+class ReadsItsValues(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.largest = self.weight.max().item()
+
+
+class KeepsAPlainTensor(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.mask = torch.ones(3)
+
+
+def stack():
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+
+
+def test_weights_take_no_memory_until_they_are_made():
+    model = build_deferred(lambda: nn.Linear(1 << 20, 1 << 20))
+    assert model.weight.is_meta
+
+
+def test_a_constructors_own_initialisation_is_kept():
+    model = materialize(build_deferred(Custom))
+    assert model.linear.weight[0].tolist() == [7] * 64
+    assert model.linear.weight[1:].std().item() == pytest.approx(5, rel=0.1)
+    assert model.linear.bias.tolist() == list(range(64))
+    assert model.embed.weight.abs().sum(1).bool().tolist() == [True, True, False, True, True]
+    assert model.table.tolist() == [1, 4]
+
+
+def test_a_layer_is_the_same_whatever_else_is_made():
+    whole, alone = materialize(build_deferred(stack)), materialize(build_deferred(stack)[2])
+    assert torch.equal(whole[2].weight, alone.weight)
+    assert not torch.equal(whole[1].weight, whole[2].weight)
+    assert not torch.equal(materialize(build_deferred(stack, seed=1))[2].weight, alone.weight)
+
+
+@pytest.mark.parametrize("factory", [ReadsItsValues, KeepsAPlainTensor])
+def test_a_model_that_cannot_be_recorded_is_built_whole_from_the_seed(factory):
+    first, second = build_deferred(factory), build_deferred(factory)
+    assert not first.weight.is_meta
+    assert torch.equal(first.weight, second.weight)
+
+
+def test_building_leaves_the_global_generator_alone():
+    before = torch.get_rng_state()
+    materialize(build_deferred(Custom))
+    assert torch.equal(before, torch.get_rng_state())

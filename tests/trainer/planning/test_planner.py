@@ -1,0 +1,161 @@
+"""The planner's memory and its choices. Its times are checked by check_planner.py."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+from bench.runs import plan, run_counting
+from commands import TINY, at_step, finish, shoal, summary_of, train
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributed.pipelining.schedules import _Action, _add_send_recv
+
+from shoal.strategies.pipeline.layout import Layout, plan_layout
+from shoal.strategies.pipeline.schedules import order_for
+from shoal.trainer.config import units
+from shoal.trainer.parallelism.registry import planned_by_default
+from shoal.trainer.planning.messages import DELIVERED, with_messages
+from shoal.trainer.planning.search import STAGES_PER_RANK, candidates
+from shoal.trainer.protocol.planning import SearchSpace
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+QUICK = "plan.seconds=0.1 trainer.limit_val_batches=0"
+LM = f"model.layers=2 model.dim=32 data.seq_len=64 data.batch_size=8 {QUICK}"
+_WEIGHTY = f"data=synthetic_tokens data.seq_len=8 data.batch_size=8 optimizer=sgd {QUICK}"
+TIED = f"{_WEIGHTY} model.layers=2 model.dim=32 data.vocab_size=4000 model.tie_embeddings=true"
+BF16 = f"{_WEIGHTY} model.layers=2 model.dim=128 data.vocab_size=50 trainer.precision=bf16-mixed"
+ACCUMULATING = "trainer.accumulate_grad_batches=2"
+UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_size=8 {QUICK}"
+
+
+@pytest.mark.parametrize(
+    ("job", "ways"),
+    [
+        (LM, [(None, 2, "except_last"), ("zbv", 4, "except_last"), ("gpipe", 4, "always")]),
+        (f"{UNET} strategy.balance=[6,5]", [("1f1b", 4, "always"), ("gpipe", 2, "never")]),
+        (f"{UNET} strategy.balance=[2,6,1,2] chunks=1", [("zbv", 1, "always")]),
+        (f"{TIED} strategy=single chunks=2", [(None, 2, "never")]),
+        (f"{TIED} {ACCUMULATING} strategy.balance=[5,1] chunks=2", [("1f1b", 2, "never")]),
+        (f"{BF16} strategy=single chunks=2", [(None, 2, "never")]),
+    ],
+)
+def test_predicted_memory_is_what_a_run_has_and_never_much_less(job, ways):
+    found = {
+        (p["schedule"], p["chunks"], p["checkpoint"]): p for p in plan(job.split())["predictions"]
+    }
+    for way in ways:
+        run = run_counting([*job.split(), *found[way]["overrides"], "trainer.max_steps=2"])
+        predicted = max(found[way]["peak_tensor_bytes"])
+        assert 0.97 < predicted / max(run["peak_tensor_bytes"]) < 1.1, way
+
+
+@pytest.mark.parametrize(
+    ("schedule", "per_rank"), [(name, n) for name, ns in STAGES_PER_RANK.items() for n in ns]
+)
+def test_receives_are_expected_where_torchs_runtime_posts_them(schedule, per_rank):
+    for ranks, chunks in [(2, 1), (2, 4), (3, 5), (4, 12)]:
+        layout = Layout(schedule, ranks, per_rank, 1, chunks)
+        order = enumerate(order_for(layout, chunks))
+        actions = {rank: [_Action.from_str(str(work)) for work in works] for rank, works in order}
+        posted = _add_send_recv(actions, layout.rank_of, layout.stages)
+        for rank, events in enumerate(with_messages(layout)):
+            expected = [str(action) for action in posted[rank] if "SEND" not in str(action)]
+            assert [str(event) for event in events if event.kind != DELIVERED] == expected
+
+
+def test_the_printed_command_runs_and_keeps_to_the_limit():
+    outcome = shoal(f"plan {LM} memory_limit=1.6MiB trainer.max_steps=2")
+    assert (outcome.code, outcome.err, list(Path().glob("runs"))) == (0, "", [])
+    assert "Predictions" in outcome.out
+    _, _, *words = shlex.split(outcome.out.splitlines()[-1])
+    assert max(run_counting(words)["peak_tensor_bytes"]) <= 1.6 * 2**20
+
+
+def test_it_plans_for_machines_that_are_not_there_and_a_slow_link_favours_a_pipeline():
+    line = "model.layers=3 data.seq_len=8 trainer.devices=2 trainer.num_nodes=8 data.batch_size=64"
+    outcome = shoal(f"plan {line} {QUICK} plan.link=10Mbit/s plan.file=plan.json")
+    assert "16 CPU ranks" in outcome.out
+    assert "10 Mbit/s" in outcome.out
+    predictions = json.loads(Path("plan.json").read_text())["predictions"]
+    assert {entry["stages"] for entry in predictions} == {1, 2, 4, 8}
+    assert predictions[0]["stages"] == 8
+
+
+def test_it_never_holds_the_whole_model():
+    line = f"model.layers=16 model.dim=256 data.seq_len=8 data.batch_size=2 {QUICK}"
+    outcome = shoal(f"plan {line} model._target_=users.watched_lm")
+    assert outcome.code == 0, outcome.err
+    whole = 4 * int(outcome.out.split(", ")[1].split()[0].replace(",", ""))
+    assert 0 < max(map(int, Path("held.txt").read_text().split())) < whole / 8
+
+
+def test_auto_keeps_to_the_limit_and_a_resumed_run_keeps_the_choice():
+    line = f"{LM} strategy=pipe chunks=auto checkpoint=auto memory_limit=1.2MiB trainer.max_steps=4"
+    line += f" {at_step(2)} resume=auto run_dir=run"
+    outcome = train(line)
+    assert (outcome.code, "Chose chunks=" in outcome.out) == (130, True)
+    keys = ("chunks", "checkpoint", "schedule")
+    first, config = summary_of("run"), yaml.safe_load(Path("run/config.yaml").read_text())
+    assert [config[key] for key in keys] == [first[key] for key in keys]
+    assert max(first["predicted"]["peak_tensor_bytes"]) <= 1.2 * 2**20
+    assert first["chunks"] > 2
+    outcome = train(line)
+    assert (outcome.code, "Chose" in outcome.out) == (0, False)
+    assert all(summary_of("run")[key] == first[key] for key in (*keys, "balance"))
+    outcome = train("resume=run trainer.max_steps=5 memory_limit=1GiB")
+    assert (outcome.code, "Chose chunks=" in outcome.out) == (0, True)
+
+
+def test_a_limit_that_nothing_meets_is_refused_with_the_least_that_would_do():
+    outcome = train(f"{LM} strategy=ddp memory_limit=100KiB")
+    assert outcome.code == 1
+    assert "Nothing fits in 100 KiB" in outcome.err
+    assert "Try chunks=auto checkpoint=auto, strategy=pipe" in outcome.err
+    enough = outcome.err.split()[-1].rstrip(".")
+    assert finish(f"{LM} strategy=ddp {enough} trainer.max_steps=1")["status"] == "finished"
+
+
+def test_auto_takes_any_model_and_says_when_the_data_cannot_be_tried():
+    line = "task=regression data.batch_size=8 trainer.max_steps=2 chunks=auto checkpoint=auto"
+    own = "model._target_=users.TwoInputs data._target_=users.records strategy=ddp"
+    assert finish(f"{line} {own} {QUICK}")["chunks"] in (1, 2, 4)
+    outcome = train(f"{line} model._target_=users.net data._target_=users.Once")
+    assert (outcome.code, "takes the defaults" in outcome.out) == (0, True)
+
+
+def test_auto_tells_like_layers_apart_and_leaves_batch_norm_its_samples():
+    line = "model._target_=users.with_functions data._target_=users.points task=regression"
+    line += f" {QUICK} data.batch_size=16 trainer.max_steps=2 strategy=pipe chunks=auto"
+    assert finish(line)["chunks"] <= 2
+
+
+def test_a_plan_names_settings_that_are_at_odds():
+    outcome = shoal(f"plan {TINY} trainer.devices=64 strategy=ddp")
+    assert (outcome.code, "cannot split a batch of 8 over 64 ranks" in outcome.err) == (1, True)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(1, 12), st.integers(1, 20), st.integers(1, 50))
+def test_every_pipeline_that_it_offers_is_one_that_training_accepts(ranks, layers, batch):
+    for choice in candidates(
+        SearchSpace(ranks, ranks, planned_by_default(ranks), checkpoint="never"),
+        layers,
+        batch,
+        True,
+    ):
+        if choice.balance is not None:
+            asked = {
+                key: getattr(choice, key) for key in ("chunks", "schedule", "balance", "stages")
+            }
+            layout = plan_layout(world_size=ranks, layers=layers, batch_size=batch, **asked)
+            assert layout.stages == len(choice.balance)
+
+
+def test_sizes_and_rates_are_read_as_people_write_them():
+    sizes = ["2GiB", "2 gib", "1.5GB", "500M", 4096]
+    assert list(map(units.bytes_in, sizes)) == [2**31, 2**31, 15 * 10**8, 5 * 10**8, 4096]
+    rates = ["10Gbit/s", "10Gbps", "10gbit", "10Gb/s", "1.25GB/s"]
+    assert set(map(units.bytes_per_s, rates)) == {125 * 10**7}

@@ -1,0 +1,122 @@
+"""Weights for a model to start from: a safetensors file, or a run's checkpoint."""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from torch import Tensor, nn
+
+from shoal.models.hf_files import read_tensor
+from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.strategies.model.deferred_init import set_initial_weights
+from shoal.trainer.checkpoints import catalog, json_codec
+from shoal.trainer.checkpoints.tensor_store import MODEL, Reader
+from shoal.trainer.protocol.checkpoint import Checkpoint
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass
+class Weights:
+    shapes: Shapes
+    read: Callable[[str], Tensor]
+    classes: list[str] | None
+    extras: dict[str, Any] = field(default_factory=dict)  # from `get_extra_state`
+
+    def give_to(self, model: nn.Module, but: Collection[str] = ()) -> None:
+        set_initial_weights(model, {n: partial(self.read, n) for n in self.shapes if n not in but})
+        for name, value in self.extras.items():
+            with contextlib.suppress(AttributeError):  # the model has no such module
+                model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
+
+
+def of_checkpoint(checkpoint: Checkpoint) -> Weights:
+    reader = Reader(checkpoint.folder)
+    own = {k.removeprefix(MODEL): v for k, v in reader.outlines.items() if k.startswith(MODEL)}
+    shapes = {name: tuple(outline.shape) for name, outline in own.items()}
+    values = checkpoint.metadata.values.items()
+    extras = {k.removeprefix(MODEL): json_codec.unpack(v) for k, v in values if k.startswith(MODEL)}
+    return Weights(shapes, lambda name: reader[MODEL + name], checkpoint.metadata.classes, extras)
+
+
+def pin(named: str) -> str:
+    """Names one verified checkpoint, since a live run could give each rank another."""
+    path = Path(named).expanduser()
+    if (path / "config.json").is_file():
+        raise ShoalError(
+            f"init_from={named} is a Hugging Face model.\n"
+            f"Try model=hf_causal_lm model.name={named}."
+        )
+    return named if path.is_file() else str(catalog.find(named).folder)
+
+
+def _open(named: str) -> Weights:
+    if not (path := Path(named).expanduser()).is_file():
+        return of_checkpoint(catalog.read(path))
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
+            classes = json.loads((file.metadata() or {}).get("classes", "null"))
+    except (safetensors.SafetensorError, OSError, ValueError) as error:
+        raise ShoalError(
+            f"init_from={named} cannot be read as safetensors: {error}.\n"
+            "Name a run, or a file from shoal export or safetensors.torch.save_file."
+        ) from None
+    return Weights(shapes, partial(read_tensor, path), classes)
+
+
+def mismatches(model: nn.Module, shapes: Shapes) -> Iterator[tuple[str, str]]:
+    """Each name at which the saved weights do not fit the model, and how. A tie needs one name."""
+    own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+    covered = {tensor for name, tensor in own.items() if name in shapes}
+    for name, tensor in own.items():
+        if tensor not in covered:
+            yield name, f"{name} is missing"
+        elif (saved := shapes.get(name, tensor.shape)) != tensor.shape:
+            yield name, f"{name} has the shape {list(saved)} instead of {list(tensor.shape)}"
+    yield from ((name, f"the model has no {name}") for name in shapes if name not in own)
+
+
+def _does_not_fit(source: object, faults: list[str]) -> ShoalError:
+    more = f", and {len(faults) - 1:,} more" if faults[1:] else ""
+    return ShoalError(
+        f"The weights in {source} do not fit the model: {faults[0]}{more}.\n"
+        "Give model.* the values that they were trained with."
+    )
+
+
+def fitting(model: nn.Module, checkpoint: Checkpoint) -> Weights:
+    """Returns the checkpoint's weights, unless their names or shapes are not the model's."""
+    saved = of_checkpoint(checkpoint)
+    if faults := [how for _, how in mismatches(model, saved.shapes)]:
+        raise _does_not_fit(checkpoint.folder, faults)
+    return saved
+
+
+def _head(model: nn.Module) -> tuple[str, list[str]]:
+    """The last module with parameters, and their names. A tied one cannot be new by itself."""
+    name, last = [(n, m) for n, m in model.named_modules() if list(m.parameters(False))][-1]
+    uses = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
+    own = dict(last.named_parameters(name, recurse=False))
+    is_tied = any(sum(p is other for other in uses) > 1 for p in own.values())
+    return name, [] if is_tied else list(own)
+
+
+def initialise(model: nn.Module, named: str, classes: list[str] | None) -> None:
+    """From `init_from`, once that is pinned."""
+    weights, (head, in_head) = _open(named), _head(model)
+    faults = dict(mismatches(model, weights.shapes))
+    if elsewhere := [how for name, how in faults.items() if name not in in_head]:
+        raise _does_not_fit(named, elsewhere)
+    renamed = None not in (classes, weights.classes) and classes != weights.classes
+    fresh = in_head if faults or renamed else []
+    weights.give_to(model, but=fresh)
+    if fresh:
+        text = f"The classes differ from those of {named}, so {head} starts anew."
+        warnings.warn(text, ShoalWarning, stacklevel=1)

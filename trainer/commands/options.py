@@ -1,0 +1,38 @@
+"""Parses the settings of the commands that do not go through Hydra."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from shoal.strategies.errors import ShoalError, closest
+from shoal.trainer.config.validation import wrong_value
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    trust_checkpoint: bool = False
+
+
+Some = TypeVar("Some", bound=Options)
+
+
+def parse_options(kind: type[Some], words: Sequence[str]) -> Some:
+    """Values are taken as they are typed, with none of Hydra's grammar."""
+    values = {}
+    for key, sign, value in (word.partition("=") for word in words):
+        if not sign or key not in kind.model_fields:
+            word = key.lstrip("-").replace("-", "_")
+            longer = (name for name in kind.model_fields if sign and word and word in name)
+            guess = closest(word, kind.model_fields) or next(longer, None)
+            known = ", ".join(f"{name}=" for name in kind.model_fields)
+            fix = f"Try {guess}={value or 'VALUE'}." if guess else "Put quotes round a text."
+            raise ShoalError(f"{key} is not one of the settings {known}.\n{fix}")
+        values[key] = value
+    try:
+        return kind.model_validate(values)
+    except ValidationError as failure:
+        key = str((error := failure.errors()[0])["loc"][0])
+        error["type"] = error["type"].replace("_parsing", "_type")
+        raise wrong_value(key, values[key], [error], kind.model_fields[key].default) from None

@@ -1,0 +1,1 @@
+"""The config's keys, and the way from a command line to checked values. Imports no torch."""

@@ -1,0 +1,148 @@
+"""Prepares a command line for Hydra, whose grammar rejects or changes ordinary file names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, OverrideParseException
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.config.built_in import CONF_DIR
+from shoal.trainer.config.schema import KEYS
+from shoal.trainer.config.values import PATH_SUFFIXES, as_text
+
+_FOLDER_FLAGS = ("--config-dir", "-cd")
+_FLAGS_WITH_VALUES = (
+    *_FOLDER_FLAGS,
+    *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
+    *("--info", "-i", "--experimental-rerun"),
+)
+_PLAIN_FLAGS = (
+    "--help",
+    "--hydra-help",
+    "--version",
+    "--resolve",
+    "--run",
+    "--multirun",
+    "--shell-completion",
+)
+# What conf/config.yaml sets, for a config that stands in for it, such as an earlier run's.
+_OWN_HYDRA_SETTINGS = (
+    *("hydra.run.dir=${run_dir}", "hydra.sweep.dir=${run_dir}", "hydra.output_subdir=null"),
+    *("hydra/job_logging=none", "hydra/hydra_logging=none"),
+    "++hydra.callbacks.shoal._target_=shoal.trainer.sweeps.jobs.NoteFolder",
+)
+_OVERRIDE = re.compile(r"([+~]*[\w.@/]+)=(.*)", re.DOTALL)
+
+
+def quote(value: str) -> str:
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"
+
+
+def _is_text(key: str, value: str) -> bool:
+    """Whether a value that looks like a number is to stay as it was typed.
+
+    The schema knows its own keys' types. A component's are not known until it is imported, so
+    here its argument's name decides, and `components.check` has the last word. A model's
+    arguments are seldom files, as `drop_path` shows, so there the file must also exist.
+    """
+    if key in KEYS:
+        return KEYS[key].is_text
+    return key.endswith(PATH_SUFFIXES) and (not key.startswith("model.") or Path(value).exists())
+
+
+def _readable(override: str, sweeping: bool) -> str:
+    """The override, with its value quoted if Hydra would not take it as the text that it is."""
+    match = _OVERRIDE.fullmatch(override)
+    try:
+        [parsed] = OverridesParser.create().parse_overrides([override])
+    except (OverrideParseException, HydraException):
+        if match is None:
+            raise ShoalError(
+                f"Cannot read '{override}' as a setting.\n"
+                "Write key=value with no spaces round the sign, as in chunks=8."
+            ) from None
+        if match[2].startswith("[") and match[2].count("[") > match[2].count("]"):
+            raise ShoalError(
+                f"The list in {override} is not closed.\nWrite it without spaces, as in [6,4]."
+            ) from None
+        return f"{match[1]}={quote(match[2])}"
+    if match and parsed.is_sweep_override() and not sweeping and Path(match[2]).exists():
+        return f"{match[1]}={quote(match[2])}"  # a name with a comma in it
+    is_number = not parsed.is_sweep_override() and isinstance(parsed.value(), int | float)
+    if match and is_number and _is_text(match[1].lstrip("+"), match[2]):
+        return f"{match[1]}={quote(match[2])}"  # or a folder called 1.10 would become 1.1
+    return override
+
+
+def value_of(override: str) -> str:
+    """As text, without the quotes that Hydra needs."""
+    [parsed] = OverridesParser.create().parse_overrides([override])
+    value = parsed.value()
+    return "removed" if parsed.is_delete() else as_text(getattr(value, "text", value))
+
+
+def folder_flag(words: Sequence[str], flags: Sequence[str] = _FOLDER_FLAGS) -> Path | None:
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        flag, _, value = word.partition("=")
+        if flag in flags:
+            return Path(value or following).resolve()
+    return None
+
+
+def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
+    """Overrides, then flags, as Hydra needs them. `./conf` is added to the search path.
+
+    Given a `scratch` folder, Hydra writes there instead of in `run_dir`.
+    """
+    sweeping = "-m" in words or "--multirun" in words
+    # The keys of a run that is named are its own, and need not be in the default config.
+    names_run = any(re.fullmatch(r"resume=(?!auto$|null$).+", word, re.DOTALL) for word in words)
+    flags: list[str] = []
+    overrides: list[str] = []
+    for previous, word in zip(["", *words], words, strict=False):
+        name, _, value = word.partition("=")
+        if word.startswith("--") and name not in (*_FLAGS_WITH_VALUES, *_PLAIN_FLAGS):
+            raise ShoalError(
+                f"{name} is not a flag. Settings are written as key=value.\n"
+                f"Try {name[2:].replace('-', '_')}={value or 'VALUE'}, or --help."
+            )
+        is_value = previous in _FLAGS_WITH_VALUES and not _OVERRIDE.fullmatch(word)
+        if word.startswith("-") or is_value:
+            flags.append(word)
+        else:
+            is_key = names_run and re.match(r"(?!hydra\.)\w+\.[\w.]+=", word)
+            overrides.append(("++" if is_key else "") + _readable(word, sweeping))
+    local = Path("conf").resolve()
+    if (
+        folder_flag(flags) is None
+        and local.is_dir()
+        and not (local / "hydra/help/shoal.yaml").exists()
+    ):
+        flags += ["--config-dir", str(local)]
+    if (primary := folder_flag(flags, ("--config-path", "-cp"))) is not None:
+        flags += ["--config-path", str(primary)]  # Hydra would look for it beside Shoal's code
+        overrides = [*_OWN_HYDRA_SETTINGS, *overrides]
+    if scratch is not None:
+        elsewhere = [f"hydra.{mode}.dir={quote(scratch)}" for mode in ("run", "sweep")]
+        return [*overrides, *elsewhere, *flags]
+    return [*overrides, *flags]
+
+
+def shadowed_files(job: Any) -> list[str]:
+    """Notices for the user's config files that lose to a built-in one of the same name."""
+    folders = [Path(s.path) for s in job.runtime.config_sources if s.provider == "command-line"]
+    names = [f"{group}/{option}.yaml" for group, option in job.runtime.choices.items()]
+    primaries = [
+        f"{folder / 'config.yaml'} is not used. To start from it, pass --config-path {folder}."
+        for folder in folders
+        if (folder / "config.yaml").exists() and job.runtime.config_sources[1].schema == "pkg"
+    ]
+    return primaries + [
+        f"{folder / name} is not used, because Shoal has a file of that name. Rename yours."
+        for folder in folders
+        for name in names
+        if (folder / name).exists() and (CONF_DIR / name).exists() and folder.resolve() != CONF_DIR
+    ]

@@ -1,0 +1,136 @@
+"""Turns whatever `data._target_` gives into a training and a validation loader."""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from shoal.strategies.errors import ShoalError, plural
+from shoal.strategies.step.seeds import derive_seed, reseed
+from shoal.strategies.step.sharded_loader import unwrap_subsets
+from shoal.trainer.config.components import factory, wrap_build_errors
+from shoal.trainer.config.schema import Config, Node
+from shoal.trainer.data.sampler import ShuffleSampler, permute
+
+MODEL_ARGUMENTS = ("vocab_size", "num_classes", "max_len")  # that a data set's attributes can fill
+
+
+@dataclass
+class Data:
+    train: Any
+    val: Any  # None if there is nothing to validate on
+    model_arguments: dict[str, int]  # those of MODEL_ARGUMENTS that it has
+    classes: list[str] | None = None  # the labels' names
+    module: Any = None  # the user's data module, whose hooks Lightning must call
+    source: Any = None  # that module or the training set, which may have optional methods
+
+
+def _model_arguments(*owners: Any) -> dict[str, int]:
+    found = {
+        name: getattr(owner, name, None)
+        for owner in owners
+        for name in MODEL_ARGUMENTS
+        if hasattr(owner, name)
+    }
+    return {name: int(value) for name, value in found.items() if hasattr(value, "__index__")}  # type: ignore[arg-type]
+
+
+def _hold_out(whole: Any, config: Config) -> tuple[Any, Any]:
+    if isinstance(whole, IterableDataset) or len(whole) < 2 or not config.data.val_fraction:
+        return whole, None
+    held = min(len(whole) - 1, max(1, round(len(whole) * config.data.val_fraction)))
+    seed = derive_seed(config.seed, "hold out")
+    order = permute(range(len(whole)), len(whole), seed)
+    return Subset(whole, order[held:]), Subset(whole, order[:held])
+
+
+def _loader(samples: Any, config: Config, training: bool, pinned: bool) -> Any:
+    settings = config.data
+    by_index = training and not isinstance(samples, IterableDataset)
+    return DataLoader(
+        samples,
+        settings.batch_size if training else settings.val_batch_size or settings.batch_size,
+        sampler=ShuffleSampler(len(samples), config.seed)
+        if by_index and settings.shuffle
+        else None,
+        num_workers=settings.num_workers,
+        collate_fn=getattr(
+            samples.dataset if type(samples) is Subset else samples, "collate_fn", None
+        ),
+        pin_memory=pinned,
+        drop_last=training and settings.drop_last,
+        # A stream's workers would carry their random state from one epoch into the next.
+        persistent_workers=by_index and settings.num_workers > 0,
+    )
+
+
+def _from_module(module: Any, prepare: bool) -> Data:
+    from lightning.pytorch import LightningDataModule
+
+    if prepare:
+        module.prepare_data()
+    module.setup("fit")
+    validates = type(module).val_dataloader is not LightningDataModule.val_dataloader
+    validates |= "val_dataloader" in vars(module)
+    train, val = module.train_dataloader(), module.val_dataloader() if validates else None
+    return Data(
+        train,
+        val,
+        _model_arguments(getattr(train, "dataset", None), module),
+        module=module,
+        source=module,
+    )
+
+
+def _check_samples(samples: Any, name: str) -> None:
+    indexed = isinstance(samples, Sized) and hasattr(samples, "__getitem__")
+    if not indexed and not isinstance(samples, IterableDataset):
+        raise ShoalError(
+            f"{name} gave a {type(samples).__name__}, which is not data.\nReturn a Dataset with a "
+            "length, an IterableDataset, a (training, validation) pair of them, or a "
+            "LightningDataModule."
+        )
+
+
+def open_data(
+    config: Config, prepare: bool = False, pinned: bool = False, replaced: Node | None = None
+) -> Data:
+    """Builds the data that the config names, with any `replaced` arguments, and its loaders.
+
+    `prepare` is for the one process that runs before the ranks.
+    """
+    node, name = config.data.node | (replaced or {}), config.data.node["_target_"]
+    reseed(config.seed, torch.device("cpu"))  # data that is drawn at random is the same everywhere
+    with wrap_build_errors("data", node):
+        made = factory(node, "data")()
+        if hasattr(made, "train_dataloader"):
+            return _from_module(made, prepare)
+        train, val = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+        _check_samples(train, name)
+        model_arguments, names = _model_arguments(train), getattr(train, "classes", None)
+        classes = list(map(str, names)) if isinstance(names, list | tuple) else None
+        if classes:  # as torchvision's data sets have it
+            model_arguments.setdefault("num_classes", len(classes))
+        if config.data.val is not None:
+            val = factory(config.data.val, "data.val")()
+        elif train is made and config.trainer.limit_val_batches != 0:
+            train, val = _hold_out(train, config)
+        if val is not None:
+            _check_samples(val, name)
+
+        least = config.data.batch_size if config.data.drop_last else 1
+        if isinstance(train, Sized) and len(train) < least:
+            raise ShoalError(
+                f"{name} has {plural(len(train), 'training sample')}, which makes no batch.\n"
+                + ("Try data.drop_last=false." if len(train) else "Check its data.* settings.")
+            )
+        validates = val is not None and (not isinstance(val, Sized) or len(val) > 0)
+        return Data(
+            _loader(train, config, True, pinned),
+            _loader(val, config, False, pinned) if validates else None,
+            model_arguments,
+            classes,
+            source=unwrap_subsets(train),
+        )

@@ -1,0 +1,56 @@
+"""The order of the samples, from nothing but the seed and the epoch.
+
+`torch.randperm` would keep eight bytes for each sample in every rank, which a corpus larger than
+memory cannot afford. A Feistel network gives any part of a permutation without the rest.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Sampler
+
+from shoal.strategies.step.seeds import derive_seed
+
+_ROUNDS = 8
+_BLOCK = 4096
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    x = (x ^ (x >> np.uint64(31))) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+    return x ^ (x >> np.uint64(32))
+
+
+def permute(positions: range, size: int, seed: int) -> list[int]:
+    """Those entries of the permutation of `range(size)` that `seed` names."""
+    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(derive_seed(seed, number)) for number in range(_ROUNDS)]
+    values = np.arange(positions.start, positions.stop, dtype=np.uint64)
+    pending = np.ones(len(values), dtype=bool)
+    while pending.any():  # the network permutes a power of four; go on until back in range
+        left, right = values[pending] >> half, values[pending] & mask
+        for key in keys:
+            left, right = right, left ^ (_mix(right ^ key) & mask)
+        values[pending] = left << half | right
+        pending = values >= size
+    return values.tolist()
+
+
+class ShuffleSampler(Sampler[int]):
+    def __init__(self, size: int, seed: int) -> None:
+        self.size = size
+        self.seed = seed
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[int]:
+        seed = derive_seed(self.seed, "order", self.epoch)
+        for start in range(0, self.size, _BLOCK):
+            yield from permute(range(start, min(start + _BLOCK, self.size)), self.size, seed)

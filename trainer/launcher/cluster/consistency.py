@@ -1,0 +1,50 @@
+"""Refuses launchers that are not running the same job. They would hang, or train on a mixture."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.config.schema import KEYS, Config
+from shoal.trainer.config.values import as_text, dotted
+from shoal.trainer.launcher.cluster.coordinator import Coordinator
+from shoal.trainer.protocol.run_spec import RunSpec
+
+_OWN_TO_A_MACHINE = [name for name, key in KEYS.items() if key.per_machine]
+
+
+def _difference(coordinator: Coordinator, values: Mapping[str, str]) -> tuple[str, str] | None:
+    """The first key that differs from the leader's, and words for how."""
+    first, *others = coordinator.share(values)
+    for index, theirs in enumerate(others, 1):
+        for key in (key for key in first | theirs if first.get(key) != theirs.get(key)):
+            here, there = (each.get(key, "not set") for each in (first, theirs))
+            return (
+                key,
+                f"{here} for {coordinator.name(0)}, but {there} for {coordinator.name(index)}",
+            )
+    return None
+
+
+def check_configs(coordinator: Coordinator, config: Config) -> None:
+    values = {k: as_text(v) for k, v in dotted(config.model_dump()) if k not in _OWN_TO_A_MACHINE}
+    if found := _difference(coordinator, values):
+        raise ShoalError(
+            f"The configs differ: {found[0]} is {found[1]}.\n"
+            "Run the same command, with the same config files, on every machine."
+        )
+
+
+def check_plans(coordinator: Coordinator, spec: RunSpec) -> list[str]:
+    """Returns notices, of differences that a job can live with."""
+    same: dict[str, tuple[Any, str]] = {
+        "Shoal's version": (spec.versions["shoal"], "Install the same version"),
+        "The accelerator": (spec.placement.accelerator, "Set trainer.accelerator alike"),
+        "The data": (spec.data_fingerprint, "Put the same files"),
+        "The start": (spec.config.init_from, "Name the same checkpoint as init_from"),
+        "The number of parameters": (spec.parameters, "Put the same code of the model"),
+    }
+    if found := _difference(coordinator, {key: str(value) for key, (value, _) in same.items()}):
+        key, how = found
+        raise ShoalError(f"{key} differs: it is {how}.\n{same[key][1]} on every machine.")
+    found = _difference(coordinator, {name: spec.versions[name] for name in ("torch", "lightning")})
+    return [f"The version of {found[0]} is {found[1]}."] if found else []

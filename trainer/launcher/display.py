@@ -1,0 +1,227 @@
+"""Shows a run: with a progress bar on a terminal, and as plain lines in a pipe and in its log."""
+
+import contextlib
+import math
+import shlex
+from pathlib import Path
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from shoal.strategies.errors import plural
+from shoal.trainer.checkpoints import catalog
+from shoal.trainer.config.units import duration, near, size, speed
+from shoal.trainer.launcher.summary import Summary
+from shoal.trainer.protocol.events import (
+    Chosen,
+    Event,
+    Notice,
+    Printed,
+    Saved,
+    StageRow,
+    Started,
+    Stepped,
+    Validated,
+)
+from shoal.trainer.protocol.run_spec import RunSpec
+
+_PLAIN_WIDTH = 200
+
+
+def plain_screen() -> Console:
+    screen = Console(markup=False, emoji=False, highlight=False)
+    if not screen.is_terminal:
+        screen.width = _PLAIN_WIDTH
+    return screen
+
+
+def _rate(samples_per_s: float, tokens_per_s: float | None) -> str:
+    rate, unit = (samples_per_s, "samples") if tokens_per_s is None else (tokens_per_s, "tokens")
+    return f"{speed(rate)} {unit}/s"
+
+
+def how_to_continue(spec: RunSpec) -> str | None:
+    """The override that continues the run, if it has a checkpoint."""
+    folder = Path(spec.config.run_dir)
+    return f"resume={shlex.quote(near(folder))}" if catalog.listed(folder) else None
+
+
+def _heading(spec: RunSpec) -> str:
+    config, placement, layout = spec.config, spec.placement, spec.layout
+    values: dict[str, Any] = {"strategy": config.strategy.name, "chunks": config.chunks}
+    values |= {"checkpoint": config.checkpoint} | ({"schedule": layout.schedule} if layout else {})
+    values |= dict.fromkeys(spec.open_keys if spec.space else (), "auto")
+    settings = " ".join(f"{key}={value}" for key, value in values.items())
+    where = plural(placement.ranks, "GPU")
+    if placement.accelerator == "cpu":
+        where = f"{plural(placement.ranks, 'CPU rank')} of {plural(placement.threads, 'thread')}"
+    if placement.machines > 1:
+        where += f" in {placement.machines} machines"
+    if layout and layout.replicas > 1:
+        where += f", as {layout.replicas} pipelines"
+    return f"{spec.model_name}, {plural(spec.parameters, 'parameter')}, on {where}\n{settings}"
+
+
+def _stage_table(stages: list[StageRow]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    timed = [stage.seconds for stage in stages if stage.seconds is not None]
+    for name in ("stage", "rank", "layers", "parameters", *(["cost per chunk"] if timed else [])):
+        table.add_column(name, justify="left" if name == "layers" else "right", overflow="fold")
+    for index, stage in enumerate(stages):
+        ends = " to ".join(dict.fromkeys([stage.layers[0], stage.layers[-1]]))
+        row = [
+            str(index),
+            "all" if stage.rank is None else str(stage.rank),
+            f"{len(stage.layers)}: {ends}",
+            f"{stage.parameters:,}",
+        ]
+        if stage.seconds is not None:
+            row.append(f"{duration(stage.seconds)} ({stage.seconds / sum(timed):.0%})")
+        table.add_row(*map(Text, row))
+    return table
+
+
+class Display:
+    """Until `begin` there is no log file, and lines for it are kept back."""
+
+    def __init__(self) -> None:
+        self._screen = plain_screen()
+        self._file: TextIO | None = None
+        self._backlog: list[Any] = []
+        self._noticed: set[str] = set()
+        self._bar: Progress | None = None
+        self._spec: RunSpec
+
+    def log(self, item: Any) -> None:
+        if self._file is None:
+            self._backlog.append(item)
+            return
+        plain = Console(
+            file=self._file, width=_PLAIN_WIDTH, force_terminal=False, markup=False, emoji=False
+        )
+        with contextlib.suppress(OSError):  # a full disk is for the next save to report
+            plain.print(item, soft_wrap=isinstance(item, str))
+
+    def say(self, item: Any, style: str | None = None) -> None:
+        with contextlib.suppress(OSError):  # a run whose terminal has gone must still save
+            self._screen.print(item, style=style, soft_wrap=isinstance(item, str))
+        self.log(item)
+
+    def begin(self, spec: RunSpec) -> None:
+        self._spec = spec
+        path = Path(spec.config.run_dir, "train.log")
+        self._file = path.open("a", encoding="utf-8", errors="backslashreplace")
+        for item in self._backlog:
+            self.log(item)
+        self.say(_heading(spec), "bold")
+        if spec.classes:
+            more = ", ..." if spec.classes[10:] else ""
+            self.say(f"classes ({len(spec.classes):,}): {', '.join(spec.classes[:10])}{more}")
+        if spec.start is not None:
+            verb = "Resuming from" if spec.trains else "Scoring"
+            self.say(f"{verb} {near(spec.start.checkpoint.folder)}")
+
+    def _loss(self, loss: float) -> str:
+        text = f"loss {loss:.4f}" if loss == 0 or 1e-3 <= abs(loss) < 1e6 else f"loss {loss:.3e}"
+        if self._spec.counts_tokens:
+            perplexity = math.exp(loss) if loss < 700 else math.inf
+            text += f"  perplexity {perplexity:{',.2f' if perplexity < 1e6 else '.2e'}}"
+        return text
+
+    def _scores(self, scores: dict[str, float]) -> str:
+        others = (f"{name} {value:.4f}" for name, value in scores.items() if name != "loss")
+        return "  ".join([self._loss(scores["loss"]), *others])
+
+    def _start_bar(self) -> None:
+        columns = (
+            MofNCompleteColumn(),
+            BarColumn(bar_width=None),
+            TimeRemainingColumn(compact=True),
+        )
+        figures = TextColumn("{task.description}", markup=False)
+        self._bar = Progress(
+            *columns, figures, console=self._screen, transient=True, refresh_per_second=2
+        )
+        done = self._spec.start.position.step if self._spec.start else 0
+        self._bar.add_task("", total=self._spec.total_steps, completed=done)
+        self._bar.start()
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Notice(text) if text not in self._noticed:
+                self._noticed.add(text)
+                self.say(f"Note: {text}", "yellow")
+            case Printed(text):
+                self.say(text)
+            case Chosen(best):
+                made = " ".join(f"{k}={getattr(best.choice, k)}" for k in self._spec.open_keys)
+                need = f"a predicted {size(max(best.memory))} of tensors on a rank"
+                self.say(f"Chose {made}, with {need}." if made else f"It fits, with {need}.")
+            case Started(stages):
+                self.say(_stage_table(stages))
+                wanted = self._spec.config.trainer.enable_progress_bar and self._spec.trains
+                if self._screen.is_interactive and wanted:
+                    self._start_bar()
+            case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
+                figures = f"{_rate(samples_per_s, tokens_per_s)}  {self._loss(loss)}"
+                if self._bar is not None:
+                    self._bar.update(self._bar.task_ids[0], completed=step, description=figures)
+                if peaks is not None:
+                    total = f"/{self._spec.total_steps}" if self._spec.total_steps else ""
+                    in_lines = self._bar is None and self._spec.config.trainer.enable_progress_bar
+                    (self.say if in_lines else self.log)(f"step {step}{total}  {figures}")
+            case Saved(step):
+                self.say(f"saved step {step}")
+            case Validated(step, scores, _) if self._spec.trains:
+                self.say(f"validation at step {step}  {self._scores(scores)}")
+
+    def _closing_rows(self, summary: Summary) -> dict[str, str]:
+        rows = {}
+        if summary["train_loss"] is not None and self._spec.trains:
+            rows["last step"] = self._loss(summary["train_loss"])
+        if summary["val_loss"] is not None:
+            scores = {
+                k[4:]: v for k, v in summary.items() if k.startswith("val_") and v is not None
+            }
+            samples = plural(scores.pop("samples"), "sample")
+            rows["validation"] = f"{self._scores(scores)}  on {samples}"
+        if summary["samples_per_s"] is not None:
+            rows["speed"] = _rate(summary["samples_per_s"], summary["tokens_per_s"])
+        if summary["step_s"] is not None:
+            step, wait = duration(summary["step_s"]), duration(summary["data_wait_s"])
+            rows["speed"] += f"  {step} a step, {wait} of it waiting for data"
+        if summary["peak_memory_bytes"] is not None:
+            peaks = summary["peak_memory_bytes"]
+            rows["peak memory"] = ", ".join(map(size, peaks)) + (" by rank" if peaks[1:] else "")
+        if (shares := summary["idle_share"]) is not None:
+            rows["idle"] = ", ".join(f"{share:.0%}" for share in shares) + " by rank" * bool(
+                shares[1:]
+            )
+            rows["idle"] += f"; {summary['idle_share_in_theory']:.0%} in theory" * bool(
+                summary["schedule"]
+            )
+            rows["timeline"] = near(Path(self._spec.config.run_dir, "timeline.png")) + " and .json"
+        if self._spec.config.trainer.profiler:
+            rows["profile"] = near(Path(self._spec.config.run_dir, "profile"))
+        rows["run folder"] = near(Path(self._spec.config.run_dir))
+        if summary["status"] == "interrupted" and (override := how_to_continue(self._spec)):
+            rows["to continue"] = override
+        return rows
+
+    def end(self, summary: Summary) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        if summary["status"] != "failed":
+            steps, seconds = plural(summary["steps"], "step"), duration(summary["wall_s"])
+            done = f"after {steps}" if self._spec.trains else "scoring"
+            self.say(f"{summary['status'].capitalize()} {done} in {seconds}", "bold")
+            for name, text in self._closing_rows(summary).items():
+                self.say(f"  {name:13}{text}")
+        if "error" in summary:
+            self.log(summary["error"])
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                self._file.close()

@@ -1,0 +1,73 @@
+"""Reads from the environment whether this launcher is one of several, and where they meet."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from shoal.strategies.errors import ShoalError
+
+_SLURM_SHELL = "4294967290"  # the step in which salloc runs its shell
+
+
+@dataclass(frozen=True)
+class LaunchEnv:
+    started_by: Literal["torchrun", "srun", "hand"]
+    index: int  # among the launchers; number 0 leads
+    count: int
+
+    @property
+    def serves_store(self) -> bool:
+        return self.index == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
+def env_number(name: str, default: int) -> int:
+    text = os.environ.get(name) or str(default)
+    if not text.isdecimal():
+        raise ShoalError(f"{name}={text} is not a whole number.\nMend it, or unset it.")
+    return int(text)
+
+
+def _is_slurm_task() -> bool:
+    """A batch script and an interactive shell have a task's variables, but no peers."""
+    step = os.environ.get("SLURM_STEP_ID")
+    is_script = step is None and os.environ.get("ENVIRONMENT") == "BATCH"
+    is_shell = step == _SLURM_SHELL or "SLURM_PTY_PORT" in os.environ
+    return "SLURM_PROCID" in os.environ and not is_script and not is_shell
+
+
+def _checked(started_by: Literal["torchrun", "srun", "hand"], name: str, count: int) -> LaunchEnv:
+    if (index := env_number(name, 0)) >= count:
+        fix = f"Number them from 0 to {count - 1}."
+        if started_by == "hand":
+            fix = f"Set trainer.num_nodes to the number of machines, {index + 1} or more, on each."
+        raise ShoalError(f"{name}={index} is too high for a job of {count}.\n{fix}")
+    return LaunchEnv(started_by, index, count)
+
+
+def detect_launch_env(num_nodes: int | None = None) -> LaunchEnv | None:
+    """None for a launcher that has the job to itself.
+
+    Before the config is known, a launcher started by hand is taken to be the last.
+    """
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return _checked("torchrun", "RANK", env_number("WORLD_SIZE", 1))
+    tasks = env_number("SLURM_STEP_NUM_TASKS", env_number("SLURM_NTASKS", 1))
+    if tasks > 1 and _is_slurm_task():
+        return _checked("srun", "SLURM_PROCID", tasks)
+    if "NODE_RANK" in os.environ and (num_nodes != 1 or env_number("NODE_RANK", 0)):
+        return _checked("hand", "NODE_RANK", num_nodes or env_number("NODE_RANK", 0) + 1)
+    if num_nodes not in (None, 1):
+        raise ShoalError(
+            f"trainer.num_nodes={num_nodes}, but nothing says which machine this is.\n"
+            "Start it with torchrun or srun, or set MASTER_ADDR and NODE_RANK on each machine."
+        )
+    return None
+
+
+def unused_allocation() -> list[str]:
+    """A notice if the job seems to have machines that a lone launcher cannot use."""
+    if "NODE_RANK" in os.environ:
+        return ["NODE_RANK is set, but trainer.num_nodes is 1, so this machine trains alone."]
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "1")
+    text = f"SLURM gave this job {nodes} machines. To use them all, put srun before the command."
+    return [] if nodes == "1" else [text]

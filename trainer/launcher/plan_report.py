@@ -1,0 +1,129 @@
+"""The planner's answer, for the terminal and for a file. Imports no torch."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from shoal.strategies.errors import ShoalError, plural
+from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
+from shoal.trainer.config import units
+from shoal.trainer.protocol.planning import PlanResult, Prediction, nothing_fits
+from shoal.trainer.protocol.run_spec import RunSpec
+from shoal.trainer.system.files import write_atomically
+
+FORMAT_VERSION = 1
+_REPLACED = ("strategy", "chunks", "checkpoint", "schedule", "strategy.stages", "strategy.balance")
+
+
+def _shown(answer: PlanResult, count: int) -> list[Prediction]:
+    """The best, and the best of each shape of the job that they leave out."""
+    fitting = [prediction for prediction in answer.predictions if prediction.fits]
+    firsts = {prediction.choice.stages: prediction for prediction in reversed(fitting)}
+    return [p for i, p in enumerate(fitting) if i < count or firsts[p.choice.stages] is p]
+
+
+def _mib(count: int) -> str:
+    return f"{count / 2**20:,.{(count < 1e7) + (count < 1e6)}f}"
+
+
+def _table(answer: PlanResult, count: int) -> Table:
+    table, ranks = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0)), answer.space.ranks
+    rate = "samples/s" if answer.tokens is None else "tokens/s"
+    for name in ("strategy", "schedule", "chunks", "checkpoint", rate, "step", "MiB by rank"):
+        is_figure = name in ("chunks", rate, "step")
+        table.add_column(name, justify="right" if is_figure else "left", overflow="fold")
+    for each in _shown(answer, count):
+        choice, memory = each.choice, [_mib(count) for count in each.memory]
+        shape = f" {choice.stages}x{ranks // choice.stages}" if choice.balance else ""
+        per_rank = len(choice.balance or ()) // choice.stages
+        if memory[2:]:
+            ends = (each.memory.index(extreme(each.memory)) for extreme in (min, max))
+            memory = [" to ".join(memory[i] for i in ends)]
+        cells = (
+            choice.strategy + shape,
+            (choice.schedule or "") + (f"/{per_rank}" if per_rank > 1 else ""),
+            str(choice.chunks),
+            choice.checkpoint,
+            units.speed((answer.tokens or answer.samples) / each.step_s),
+            units.duration(each.step_s) if each.step_s < 100 else f"{each.step_s:,.0f} s",
+            " ".join(memory),
+        )
+        table.add_row(*map(Text, cells))
+    return table
+
+
+def command_for(prediction: Prediction, words: Sequence[str]) -> str:
+    """`words` are the arguments of `shoal plan`."""
+    keys = (word.partition("=")[0].lstrip("+") for word in words)
+    kept = [
+        word
+        for word, key in zip(words, keys, strict=True)
+        if key not in (*_REPLACED, "memory_limit") and not key.startswith("plan.")
+    ]
+    return shlex.join(["shoal", "train", *kept, *prediction.choice.overrides()])
+
+
+def describe(answer: PlanResult, spec: RunSpec, words: Sequence[str]) -> Iterator[Any]:
+    space, placement, best = answer.space, spec.placement, answer.predictions[0]
+    kind = "GPU" if placement.accelerator == "cuda" else "CPU rank"
+    where = plural(space.ranks, kind)
+    if placement.accelerator == "cpu":
+        where += f" of {plural(placement.threads, 'thread')}"
+    if space.ranks > space.per_machine:
+        where += f" in {space.ranks // space.per_machine} machines"
+    yield Text(f"{spec.model_name}, {plural(spec.parameters, 'parameter')}, on {where}", "bold")
+    if space.ranks > spec.hardware["devices"]:
+        yield "That is more than there are here. The prediction takes each to be like one of these."
+    yield from answer.notes
+    fitting = sum(prediction.fits for prediction in answer.predictions)
+    yield (
+        f"Measured in {units.duration(answer.measuring_s)}. Simulated "
+        f"{plural(len(answer.predictions), 'choice')} in {units.duration(answer.searching_s)}; "
+        f"{fitting:,} fit in {units.size(space.limit or 0)} a rank."
+    )
+    if not best.fits:
+        raise ShoalError(nothing_fits(answer))
+    yield Text("\nPredictions, not measurements", "bold")
+    yield _table(answer, spec.config.plan.top)
+    if any(each.choice.balance for each in _shown(answer, spec.config.plan.top)):
+        yield "\npipe SxR is R pipelines of strategy.stages=S ranks. /2 is two stages a rank."
+    yield "Memory counts tensors only" + (
+        ". A CPU rank's resident size is about 500 MiB more."
+        if placement.accelerator == "cpu"
+        else ", without CUDA's context and the allocator's spare blocks."
+    )
+    seen = answer.samples * best.choice.stages // (space.ranks * best.choice.chunks)
+    seen //= spec.config.trainer.accumulate_grad_batches
+    if answer.has_batch_norm and seen < MIN_BATCH_NORM_SAMPLES and not spec.config.strategy.sync_bn:
+        yield f"BatchNorm would see only {plural(seen, 'sample')} at once, which can cost accuracy."
+    if answer.has_batch_norm and not space.chunks:
+        yield "Choices that leave BatchNorm only a few samples come last, however fast."
+    how = ", with torchrun or srun on each machine" * (space.ranks > space.per_machine)
+    yield Text(f"\nTo run the first{how}", "bold")
+    if spec.config.strategy.sync_bn and not any("sync" in word for word in words):
+        words = [*words, "strategy.sync_bn=true"]  # from an experiment, whose strategy is replaced
+    yield f"  {command_for(best, words)}"
+
+
+def save(answer: PlanResult, path: Path) -> None:
+    choices = [
+        asdict(each.choice)
+        | {"overrides": each.choice.overrides(), "fits": each.fits, "step_s": each.step_s}
+        | {"samples_per_s": answer.samples / each.step_s, "peak_tensor_bytes": each.memory}
+        for each in answer.predictions
+    ]
+    facts = {"ranks": answer.space.ranks, "memory_limit": answer.space.limit}
+    facts |= {"measuring_s": answer.measuring_s, "searching_s": answer.searching_s}  # type: ignore[dict-item]
+    content = {"format_version": FORMAT_VERSION, **facts, "predictions": choices}
+    try:
+        write_atomically(path, json.dumps(content, indent=1) + "\n")
+    except OSError as error:
+        raise ShoalError(
+            f"Cannot write {path}: {error.strerror}.\nTry another plan.file."
+        ) from None

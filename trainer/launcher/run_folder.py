@@ -1,0 +1,140 @@
+"""The run's folder: who owns it, and what it has to continue from. Imports no torch."""
+
+import contextlib
+import itertools
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.checkpoints import catalog
+from shoal.trainer.checkpoints.catalog import CheckpointDamaged
+from shoal.trainer.config.schema import Config
+from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.system.files import write_atomically
+
+_CONFIG, _LOCK = "config.yaml", ".lock"
+
+
+def _unused(path: Path) -> Path:
+    names = (path.with_name(f"{path.stem}-{n}{path.suffix}") for n in itertools.count(2))
+    return next(name for name in itertools.chain([path], names) if not name.exists())
+
+
+class RunFolder:
+    """A context manager, which holds the folder against other runs.
+
+    Until `begin`, nothing in it is changed, and a new one is given up again on leaving.
+    """
+
+    def __init__(self, wanted: Path, may_rename: bool, may_continue: bool) -> None:
+        self.path = wanted
+        self.notices: list[str] = []
+        self._may_rename, self._may_continue = may_rename and not may_continue, may_continue
+        self._is_new = self._has_begun = False
+        self._damaged: list[Path] = []
+        self._held = contextlib.ExitStack()
+
+    def _claim(self) -> None:
+        """The one who creates config.yaml is the first to have the folder."""
+        wanted = self.path
+        for number in itertools.count(2):
+            self.path.mkdir(parents=True, exist_ok=True)
+            if self._may_continue or not catalog.listed(self.path):
+                with contextlib.suppress(FileExistsError):
+                    (self.path / _CONFIG).touch(exist_ok=False)
+                    self._is_new = True
+            if self._is_new or self._may_continue:
+                return
+            if not self._may_rename:
+                raise ShoalError(
+                    f"{wanted} already has a {_CONFIG} or checkpoints, and a run never overwrites "
+                    "another.\nTry another run_dir. To continue that run, train with resume=auto."
+                )
+            self.path = wanted.with_name(f"{wanted.name}-{number}")
+
+    def __enter__(self) -> "RunFolder":
+        self._claim()
+        try:
+            self._held.enter_context(filelock.FileLock(self.path / _LOCK, timeout=1))
+        except filelock.Timeout:
+            raise ShoalError(
+                f"Another run is live in {self.path}.\nStop it first, or try another run_dir."
+            ) from None
+        except NotImplementedError:
+            self.notices.append(f"{self.path} has no file locks. Run only one job in it.")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+        if self._is_new and not self._has_begun:
+            for name in (_CONFIG, _LOCK):
+                (self.path / name).unlink(missing_ok=True)
+
+    def newest_whole(self) -> Checkpoint | None:
+        """None if the run is to start from its first step."""
+        causes = []
+        for folder in catalog.listed(self.path):
+            try:
+                checkpoint = catalog.verified(folder)
+            except CheckpointDamaged as damage:
+                causes.append(damage.cause)
+                self._damaged.append(folder)
+                continue
+            self.notices += [f"{cause} It is set aside." for cause in causes]
+            return checkpoint
+        if causes:
+            fix = "No whole one is left. Restore one, or start anew with another run_dir."
+            raise ShoalError("\n".join([*causes, fix]))
+        if not self._is_new:
+            self._check_unfinished()
+        return None
+
+    def earlier_summary(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / "summary.json").read_text()))
+        return {}
+
+    def earlier_origin(self) -> str | None:
+        """The run that this folder's was branched from."""
+        with contextlib.suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError):
+            origin: str | None = yaml.safe_load((self.path / _CONFIG).read_bytes())["resume"]
+            return None if origin == "auto" else origin
+        return None
+
+    def _check_unfinished(self) -> None:
+        status = self.earlier_summary().get("status")
+        is_ours = (self.path / "train.log").exists() or not (self.path / _CONFIG).stat().st_size
+        if status == "finished" or not is_ours:
+            raise ShoalError(
+                f"{self.path} has a {_CONFIG} but no checkpoint, so there is nothing to continue.\n"
+                "Try another run_dir."
+            )
+        self.notices.append(f"{self.path} has no checkpoint yet, so the run starts over.")
+
+    def write_config(self, config: Config) -> None:
+        text = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / _CONFIG, text)
+
+    def begin(self, config: Config, origin: Checkpoint | None) -> None:
+        """`origin` is the checkpoint that the run continues, in this folder or another."""
+        self._has_begun = True
+        (self.path / "train.log").touch()
+        self.write_config(config)
+        catalog.clear_leftovers(self.path)
+        for folder in self._damaged:
+            folder.rename(_unused(folder.with_name(f"damaged_{folder.name}")))
+        if (table := self.path / "metrics.csv").exists():  # Lightning's CSV logger would delete it
+            table.rename(_unused(table.with_name("metrics_earlier.csv")))
+        if origin is not None and not any(self._events(self.path)):
+            for file in self._events(origin.folder.absolute().parents[1]):
+                shutil.copy(file, self.path)
+
+    @staticmethod
+    def _events(run: Path) -> Iterator[Path]:
+        return (file for file in run.glob("events.out.tfevents.*") if file.is_file())

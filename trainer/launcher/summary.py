@@ -1,0 +1,81 @@
+"""`summary.json`: a run's figures, gathered from its events."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from shoal.trainer.protocol.events import (
+    Chosen,
+    Event,
+    Measured,
+    Saved,
+    Started,
+    Stepped,
+    Validated,
+)
+from shoal.trainer.protocol.planning import PLANNED_KEYS, Prediction
+from shoal.trainer.protocol.run_spec import RunSpec
+from shoal.trainer.system.files import write_atomically
+
+FORMAT_VERSION = 1
+
+Summary = dict[str, Any]
+
+
+def begin(spec: RunSpec) -> Summary:
+    unknown = ("val_loss", "val_samples", "val_accuracy", "samples_per_s")
+    unknown_too = ("tokens_per_s", "step_s", "data_wait_s", "peak_memory_bytes", "balance")
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": "failed",
+        "steps": spec.start.position.step if spec.start else 0,
+        "parameters": spec.parameters,
+        **dict.fromkeys((*unknown, *unknown_too)),
+        "train_loss": spec.start.checkpoint.metadata.train_loss if spec.start else None,
+        "resumed_from": str(spec.start.checkpoint.folder) if spec.start else None,
+        "saved_step": None,
+        "strategy": spec.config.strategy.name,
+        "chunks": spec.config.chunks,
+        "checkpoint": spec.config.checkpoint,
+        "schedule": spec.layout.schedule if spec.layout else None,
+        **dict.fromkeys(("idle_share", "idle_share_in_theory", "predicted")),
+        "classes": spec.classes,
+        "versions": spec.versions,
+        "hardware": spec.hardware,
+    }
+
+
+def update(summary: Summary, event: Event) -> None:
+    match event:
+        case Chosen(Prediction(choice, step_s, memory)):
+            summary |= {key: getattr(choice, key) for key in PLANNED_KEYS}
+            summary["predicted"] = {"step_s": step_s, "peak_tensor_bytes": memory}
+        case Started(stages) if summary["schedule"] is not None:
+            summary["balance"] = [len(stage.layers) for stage in stages]
+        case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
+            summary |= {"steps": step, "train_loss": loss}
+            summary |= {"samples_per_s": samples_per_s, "tokens_per_s": tokens_per_s}
+            summary["peak_memory_bytes"] = peaks or summary["peak_memory_bytes"]
+        case Validated(_, scores, samples):
+            summary |= {f"val_{name}": value for name, value in scores.items()}
+            summary["val_samples"] = samples
+        case Saved(step):
+            summary["saved_step"] = step
+        case Measured(figures):
+            summary |= figures
+
+
+def keep_measured(summary: Summary, earlier: Summary) -> None:
+    """For a job that has added no step to its run."""
+    speeds = ("samples_per_s", "tokens_per_s", "step_s", "data_wait_s")
+    for key in (*speeds, "saved_step", "idle_share", "idle_share_in_theory"):
+        summary[key] = summary[key] or earlier.get(key)
+
+
+def write(summary: Summary, run_dir: Path) -> None:
+    valid = {  # JSON has no NaN
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in summary.items()
+    }
+    write_atomically(run_dir / "summary.json", json.dumps(valid, indent=2) + "\n")

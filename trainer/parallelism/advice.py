@@ -1,0 +1,52 @@
+"""Says which settings a strategy ignores, and which would lower its memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from shoal.strategies.pipeline.layout import Layout
+from shoal.trainer.config.schema import Config, StrategyConfig
+from shoal.trainer.config.values import as_text
+from shoal.trainer.parallelism import registry
+from shoal.trainer.parallelism.spec import StrategySpec
+from shoal.trainer.protocol.run_spec import Placement
+
+
+def unused_settings(spec: StrategySpec, config: Config) -> Iterator[str]:
+    """Yields a notice for each setting that the strategy has no use for."""
+    used = ["name", *spec.used_keys(config.strategy)]
+    unused: dict[str, Any] = {
+        f"strategy.{key}": getattr(config.strategy, key)
+        for key, field in StrategyConfig.model_fields.items()
+        if key not in used and getattr(config.strategy, key) != field.default
+    }
+    if not spec.pipelined and config.schedule != "auto":
+        unused["schedule"] = config.schedule
+    devices = config.trainer.devices
+    count = len(devices) if isinstance(devices, list) else devices
+    if not spec.distributed and count not in ("auto", 1):
+        unused["trainer.devices"] = devices
+    for key, value in unused.items():
+        yield f"{key}={as_text(value)} has no effect under strategy={config.strategy.name}."
+
+
+def memory_hints(
+    spec: StrategySpec,
+    config: Config,
+    placement: Placement,
+    layout: Layout | None,
+    model: nn.Module,
+) -> tuple[str, ...]:
+    """The overrides that would lower a rank's memory, and that the run does not have yet."""
+    samples = config.data.batch_size // (layout.replicas if layout else placement.ranks)
+    chunks = config.chunks if isinstance(config.chunks, int) else 1
+    more_chunks, leaner = min(samples, 2 * chunks), registry.leaner_than(spec, model)
+    hints = {
+        f"chunks={more_chunks}": more_chunks > chunks,
+        "checkpoint=always": config.checkpoint != "always",
+        **dict.fromkeys(spec.memory_hints(placement, layout), True),
+        f"strategy={leaner}": leaner is not None,
+        "trainer.precision=bf16-mixed": config.trainer.precision == "32-true",
+    }
+    return tuple(hint for hint, applies in hints.items() if applies)

@@ -1,0 +1,41 @@
+"""The spec of `strategy=ddp`, and of its variants with SyncBatchNorm and with Herring."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from shoal.strategies.base import MicrobatchStrategy
+from shoal.strategies.ddp import DataParallelStrategy
+from shoal.strategies.pipeline.layout import Layout
+from shoal.trainer.config.schema import Config, StrategyConfig
+from shoal.trainer.parallelism import replicas
+from shoal.trainer.parallelism.spec import StrategySpec
+from shoal.trainer.protocol.planning import CostModel
+from shoal.trainer.protocol.run_spec import Placement, RunSpec
+
+
+class DataParallelSpec(StrategySpec):
+    def build(self, run: RunSpec, **arguments: Any) -> MicrobatchStrategy:
+        return DataParallelStrategy(**replicas.arguments(run.config.strategy) | arguments)
+
+    def used_keys(self, settings: StrategyConfig) -> list[str]:
+        return [*super().used_keys(settings), *replicas.used_keys(settings)]
+
+    def split_work(
+        self,
+        config: Config,
+        placement: Placement,
+        model: nn.Module,
+        batch_size: int | None,
+        balance: list[int] | None,
+    ) -> Layout | None:
+        super().split_work(config, placement, model, batch_size, balance)
+        replicas.check(config.strategy, placement.ranks, placement.ranks, model)
+        return None
+
+    def notices(self, config: Config, placement: Placement, layout: Layout | None) -> Iterator[str]:
+        return replicas.notices(config.strategy, placement)
+
+    def cost_model(self, settings: StrategyConfig) -> CostModel | None:
+        return CostModel(settings.name, ddp_buckets=True, hierarchical=settings.reduce == "herring")

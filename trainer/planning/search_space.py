@@ -1,0 +1,120 @@
+"""What a config leaves to the planner, and when an earlier choice still holds."""
+
+from collections.abc import Collection
+from typing import Any
+
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.pipeline.layout import Layout
+from shoal.trainer.config.schema import Config
+from shoal.trainer.config.units import bytes_in
+from shoal.trainer.config.values import as_overrides
+from shoal.trainer.parallelism import registry
+from shoal.trainer.protocol.checkpoint import CheckpointMetadata
+from shoal.trainer.protocol.planning import PLANNED_KEYS, CostModel, SearchSpace
+from shoal.trainer.protocol.run_spec import Placement
+
+# All but gpipe, whose reversed backward pass would make the rounding depend on a timing.
+_FOR_A_RUN = ("zero_bubble", "zbv", "interleaved", "1f1b")
+
+
+def open_keys(config: Config, pipelined: bool) -> tuple[str, ...]:
+    """The keys that are `auto`, of those that the strategy has."""
+    keys = PLANNED_KEYS if pipelined else PLANNED_KEYS[:2]
+    return tuple(key for key in keys if getattr(config, key) == "auto")
+
+
+def restore_choice(
+    config: Config, keys: Collection[str], metadata: CheckpointMetadata, ranks: int
+) -> bool:
+    """Fills in what a checkpoint's run chose, if it was chosen for these very circumstances."""
+    then, saved = metadata.choice, metadata.config
+    if then is None or then["ranks"] != ranks or not keys:
+        return False
+    settings = config.strategy.model_dump(include={"name", "stages", "balance"})
+    if (
+        saved.get("memory_limit") != config.memory_limit
+        or any(saved["strategy"].get(key) != value for key, value in settings.items())
+        or any(getattr(config, key) not in ("auto", None, then[key]) for key in PLANNED_KEYS)
+    ):
+        return False
+    for key in keys:
+        setattr(config, key, then[key])
+    return True
+
+
+def _fixed(config: Config, keys: Collection[str]) -> dict[str, Any]:
+    """The values of those keys that are not `auto`."""
+    values = {
+        "chunks": config.chunks,
+        "checkpoint": config.checkpoint,
+        "schedule": config.schedule,
+        "strategy.balance": config.strategy.balance,
+    }
+    fixed: Any = {key: value for key, value in values.items() if key in keys and value != "auto"}
+    return {
+        "chunks": fixed.get("chunks"),
+        "checkpoint": fixed.get("checkpoint"),
+        "schedules": (fixed["schedule"],) if "schedule" in fixed else None,
+        "balance": tuple(fixed.get("strategy.balance", ())) or None,
+        "limit": None if config.memory_limit is None else bytes_in(config.memory_limit),
+    }
+
+
+def _cost_model(config: Config, asked_by: str, fix: str) -> CostModel:
+    if (model := registry.find(config.strategy).cost_model(config.strategy)) is None:
+        raise ShoalError(
+            f"{asked_by} needs the planner, which has no cost model of "
+            f"strategy={config.strategy.name}.\nTry {fix}, or give that strategy a cost_model."
+        )
+    return model
+
+
+def for_run(
+    config: Config,
+    keys: Collection[str],
+    placement: Placement,
+    layout: Layout | None,
+    leaner_strategy: str | None,
+) -> SearchSpace | None:
+    """The choices left to a run whose open `keys` these are. None if they would change nothing."""
+    can_recut = layout is not None and layout.ranks > 1 and config.strategy.balance == "auto"
+    if not (config.memory_limit or {*keys} - {"schedule"} or (keys and can_recut)):
+        return None
+    fixed = _fixed(config, {*PLANNED_KEYS, "strategy.balance"} - set(keys))
+    if layout is None:
+        fixed |= {"schedules": None, "balance": None}
+    elif "schedule" in keys:
+        fixed["schedules"] = _FOR_A_RUN if layout.ranks > 1 else (layout.schedule,)
+    asked = dict.fromkeys(keys, "auto")
+    fixes = {
+        key: layout.schedule if layout and key == "schedule" else getattr(config, key)
+        for key in keys
+    }
+    if config.memory_limit:
+        asked["memory_limit"], fixes["memory_limit"] = str(config.memory_limit), None
+    model = _cost_model(config, as_overrides(asked), as_overrides(fixes))
+    stages = layout.ranks if layout else None
+    return SearchSpace(
+        placement.ranks,
+        placement.local_ranks,
+        (model,),
+        stages,
+        leaner_strategy=leaner_strategy,
+        **fixed,
+    )
+
+
+def for_plan_command(
+    config: Config, keys: Collection[str], ranks: int, per_machine: int, leaner_strategy: str | None
+) -> SearchSpace:
+    """The choices of `shoal plan`. Only the command line's `keys` narrow them."""
+    fixed = _fixed(config, keys)
+    stages = config.strategy.stages if "strategy.stages" in keys else None
+    if "strategy" not in keys:
+        return SearchSpace(ranks, per_machine, registry.planned_by_default(ranks), stages, **fixed)
+    model = _cost_model(config, "shoal plan", "it without strategy=")
+    if not model.pipelined:
+        fixed |= {"schedules": None, "balance": None, "leaner_strategy": leaner_strategy}
+    if not registry.find(config.strategy).distributed:
+        ranks = per_machine = 1
+    return SearchSpace(ranks, per_machine, (model,), stages, **fixed)

@@ -1,0 +1,1 @@
+"""What the launcher and its workers send each other. Imports no torch."""

@@ -1,0 +1,60 @@
+"""The records that describe a checkpoint. docs/checkpoints.md gives their stored form."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+from shoal.trainer.config.schema import Whole
+
+FORMAT_VERSION = 1
+
+TENSORS, ASSETS = "tensors", "assets"  # the folders within a checkpoint
+ASSET_NAME = r"[\w.-]+"
+
+_FileName = Annotated[str, Field(pattern=rf"^({TENSORS}|{ASSETS})/{ASSET_NAME}$")]
+
+
+class Position(BaseModel):
+    """Between two optimizer steps."""
+
+    step: Whole = 0
+    epoch: Whole = 0
+    batch: Whole = 0  # done in that epoch
+    batches: Whole = 0  # done in all
+
+
+class CheckpointMetadata(BaseModel):
+    """What `checkpoint.json` holds."""
+
+    format_version: int = FORMAT_VERSION
+    position: Position
+    train_loss: float | None
+    val_loss: float | None
+    config: dict[str, Any]
+    classes: list[str] | None
+    data_fingerprint: str | None
+    val_fingerprint: str | None = None
+    awaits_validation: bool = False  # one was due at this step, and has not ended
+    stopped_early: bool = False  # by a callback, or trainer.max_time
+    stages: int | None
+    balance: list[int] | None
+    choice: dict[str, Any] | None = None  # the ranks, and what `auto` came to on them
+    versions: dict[str, str]
+    values: dict[str, Any]  # the state that is not among the tensors, as `json_codec` packs it
+    files: dict[_FileName, tuple[int, int]]  # size and CRC-32
+
+    def is_validated_as(self, fingerprint: str | None, limit: Any) -> bool:
+        own_limit = self.config.get("trainer", {}).get("limit_val_batches")
+        return (self.val_fingerprint, own_limit) == (fingerprint, limit)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    metadata: CheckpointMetadata
+
+    @property
+    def step(self) -> int:
+        return self.metadata.position.step

@@ -1,0 +1,1 @@
+"""The machine and its operating system: hardware, memory, network, signals and files."""

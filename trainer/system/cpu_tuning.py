@@ -1,0 +1,27 @@
+"""Settings of glibc and of the Linux scheduler that speed up CPU ranks."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. By default it unmaps them, and each step faults them in."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def yield_on_waking() -> None:
+    """For this thread, and those that it starts from now on.
+
+    Or gloo's thread wakes on the core of one that is sending, and spins there for that one's lock.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

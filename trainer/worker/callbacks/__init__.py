@@ -1,0 +1,1 @@
+"""The Lightning callbacks through which a rank measures, plans, saves and restores."""

@@ -1,0 +1,174 @@
+"""Measures speed, memory and scores, for the loggers and for the launcher's display."""
+
+import math
+import statistics
+import time
+from collections import deque
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from shoal.strategies.base import strategy_of
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.step.metrics import MetricSums
+from shoal.trainer.protocol.events import Measured, Send, StageRow, Started, Stepped, Validated
+from shoal.trainer.protocol.run_spec import RunSpec
+from shoal.trainer.system.memory import peak_memory
+from shoal.trainer.worker.callbacks import hyperparameters
+
+WARMUP_STEPS = 2  # these allocate the gradients and the optimizer's state
+_REMEMBERED_STEPS = 10_000
+
+
+@dataclass
+class _Step:
+    """One optimizer step, over all of its accumulated batches."""
+
+    sums: MetricSums = field(default_factory=MetricSums)
+    samples: int = 0
+    seconds: float = 0.0
+    data_wait: float = 0.0
+    lr: float = 0.0
+    grad_norm: float | None = None
+
+
+class Meters(Callback):
+    """A step's time runs from the end of the one before, less any validation or save in between."""
+
+    def __init__(self, spec: RunSpec, send: Send) -> None:
+        self.validated_at: int | None = None
+        self.train_loss: float | None = None  # of the last step
+        self.val_loss = math.nan  # of the last validation
+        self._spec = spec
+        self._send = send
+        self._step = _Step()
+        self._steps_done = spec.start.position.step if spec.start else 0
+        self._history: deque[_Step] = deque(maxlen=_REMEMBERED_STEPS)
+        self._unlogged: list[_Step] = []
+        self._mark = 0.0
+        self._val_sums, self._val_samples = MetricSums(), 0
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if stage == "fit" and trainer.is_global_zero:
+            hyperparameters.log(trainer.loggers, self._spec)
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._send(Started([StageRow(**asdict(row)) for row in strategy_of(trainer).stage_table]))
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._mark = time.perf_counter()
+
+    def exclude(self, seconds: float) -> None:
+        """Leaves time that has just passed out of the current step."""
+        self._mark += seconds
+
+    def _is_logged(self, step: int) -> bool:
+        every = self._spec.config.trainer.log_every_n_steps
+        return step % every == 0 or step in (1, self._spec.total_steps)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, module: LightningModule, optimizer: Any
+    ) -> None:
+        self._step.lr = float(optimizer.param_groups[0]["lr"])
+        if self._is_logged(trainer.global_step + 1):
+            self._step.grad_norm = strategy_of(trainer).grad_norm().item()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        step, now = self._step, time.perf_counter()
+        step.sums.add(outputs["tally"].scores)
+        step.samples += outputs["samples"]
+        step.seconds += now - self._mark
+        step.data_wait += max(0.0, strategy_of(trainer).batch_arrived - self._mark)
+        self._mark = now
+        if not math.isfinite(loss := step.sums.loss.mean):
+            raise ShoalError(
+                f"The loss is {loss} at step {self._steps_done + 1}.\nTry a lower optimizer.lr or "
+                "trainer.gradient_clip_val=1, and check the data for values that are not finite."
+            )
+        if trainer.global_step == self._steps_done:  # still accumulating
+            return
+        self._steps_done, self._step = trainer.global_step, _Step()
+        self.train_loss = loss
+        self._history.append(step)
+        self._unlogged.append(step)
+        self._finish_step(trainer, self._is_logged(self._steps_done))
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._unlogged:  # the run has ended before its plan said
+            self._finish_step(trainer, logged=True)
+
+    def _rates(self, steps: list[_Step]) -> dict[str, Any]:
+        tokens = (step.sums.loss.targets / step.seconds for step in steps)
+        return {
+            "samples_per_s": statistics.median(step.samples / step.seconds for step in steps),
+            "tokens_per_s": statistics.median(tokens) if self._spec.counts_tokens else None,
+        }
+
+    def _finish_step(self, trainer: Trainer, logged: bool) -> None:
+        steps, last, peaks = self._unlogged, self._unlogged[-1], None
+        rates = self._rates(steps)
+        if logged:
+            self._unlogged = []
+            wait = statistics.fmean(step.data_wait for step in steps)
+            mine = (peak_memory(trainer.strategy.root_device), wait)
+            peaks, waits = map(list, zip(*strategy_of(trainer).gather_objects(mine), strict=True))
+            self._log(
+                trainer,
+                {"train/loss": last.sums.loss.mean, "train/lr": last.lr}
+                | {"train/grad_norm": last.grad_norm}
+                | {f"perf/{name}": rate for name, rate in rates.items()}
+                | {"perf/step_s": statistics.median(step.seconds for step in steps)}
+                | {"perf/data_wait_s": max(waits)}
+                | {f"memory/peak_bytes/rank{rank}": peak for rank, peak in enumerate(peaks)},
+            )
+        self._send(Stepped(self._steps_done, last.sums.loss.mean, **rates, peak_memory_bytes=peaks))
+
+    def _log(self, trainer: Trainer, values: dict[str, Any]) -> None:
+        known = {tag: value for tag, value in values.items() if value is not None}
+        for logger in trainer.loggers:
+            logger.log_metrics(known, trainer.global_step)
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._val_sums, self._val_samples = MetricSums(), 0
+        if not self._spec.trains:
+            self.on_fit_start(trainer, module)
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._val_sums.add(outputs["tally"].scores)
+        self._val_samples += outputs["samples"]
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        scores = {name: score.mean for name, score in self._val_sums.scores.items()}
+        self.val_loss = scores.get("loss", math.nan)
+        if scores:
+            self.validated_at = trainer.global_step
+            start = self._spec.start
+            is_new = start is None or start.position.step != trainer.global_step
+            if is_new or (start and start.checkpoint.metadata.val_loss is None):
+                self._log(trainer, {f"val/{name}": value for name, value in scores.items()})
+            self._send(Validated(trainer.global_step, scores, self._val_samples))
+        self._mark = time.perf_counter()
+
+    def report(self, trainer: Trainer) -> None:
+        device = trainer.strategy.root_device
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+        gathered = strategy_of(trainer).gather_objects((peak_memory(device), name))
+        peaks, names = zip(*gathered, strict=True)
+        figures: dict[str, Any] = {"peak_memory_bytes": list(peaks)}
+        if name is not None:
+            figures["hardware"] = self._spec.hardware | {"gpus": list(names)}
+        steps = list(self._history)
+        if steps := steps[WARMUP_STEPS:] or steps[-1:]:
+            figures |= self._rates(steps)
+            figures["step_s"] = statistics.median(step.seconds for step in steps)
+            waits = strategy_of(trainer).gather_objects(
+                statistics.fmean(s.data_wait for s in steps)
+            )
+            figures["data_wait_s"] = max(waits)
+        self._send(Measured(figures))

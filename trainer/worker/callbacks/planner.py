@@ -1,0 +1,164 @@
+"""Runs the planner on a job's own ranks, after they have met and before the model is built."""
+
+import math
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from shoal.strategies.base import strategy_of
+from shoal.strategies.errors import ShoalError, plural
+from shoal.strategies.measuring import sample_batch
+from shoal.strategies.model.layers import is_sequential, named_layers
+from shoal.strategies.pipeline.balance import stage_costs
+from shoal.strategies.pipeline.layer_timing import ENOUGH_SECONDS, trial
+from shoal.strategies.pipeline.strategy import PipelineStrategy
+from shoal.strategies.step import seeds
+from shoal.trainer.planning.links import find_links
+from shoal.trainer.planning.predictor import Predictor
+from shoal.trainer.planning.profile import Profile, measure_model
+from shoal.trainer.planning.search import candidates, search
+from shoal.trainer.protocol.events import Chosen, Notice, Planned, Send
+from shoal.trainer.protocol.planning import Choice, PlanResult, nothing_fits
+from shoal.trainer.protocol.run_spec import RunSpec
+from shoal.trainer.system.memory import reset_peak_memory
+from shoal.trainer.worker import builders
+
+_THOROUGH_SECONDS = 10.0
+_USABLE = 0.9  # of a device's memory: the rest is for its libraries, and for fragments
+
+
+class PlanningDone(Exception):
+    """Ends a job that only plans, on all its ranks."""
+
+
+class Planner(Callback):
+    def __init__(self, spec: RunSpec, send: Send) -> None:
+        assert spec.space is not None
+        self._spec, self._space, self._send = spec, spec.space, send
+        self._notes: list[str] = []
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        strategy, began = strategy_of(trainer), time.perf_counter()
+        with seeds.isolated(strategy.root_device):
+            loader = sample_batch.first_loader(trainer)
+            batch = sample_batch.first_batch(
+                loader
+            )  # on every rank, in case looking changes the loader
+            if batch is None:
+                return self._give_up()
+            answer, seconds = self._answer(trainer, loader, batch, began)
+        if self._spec.only_plans:
+            self._send(Planned(answer))
+            raise PlanningDone
+        self._apply(trainer, answer, seconds)
+
+    def _give_up(self) -> None:
+        text = "The data is empty or can be read only once, so there is no batch to plan with."
+        if self._spec.only_plans:
+            raise ShoalError(f"{text}\nMake each __iter__ start anew, or plan with synthetic data.")
+        if self._spec.open_keys != ("schedule",) or self._space.limit:
+            self._send(Notice(f"{text} The run takes the defaults."))
+
+    def _room(self, device: torch.device) -> int:
+        if device.type == "cuda":
+            return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
+        return int(_USABLE * psutil.virtual_memory().total / self._spec.placement.local_ranks)
+
+    def _profile(self, trainer: Trainer, batch: Any, sizes: list[int], limit: int) -> Profile:
+        config, strategy = self._spec.config, strategy_of(trainer)
+        layers = list(named_layers(strategy.module.get_submodule("layers")).values())
+        usual = _THOROUGH_SECONDS if sizes[1:] or self._spec.only_plans else ENOUGH_SECONDS
+        modes = {"never": [False], "always": [True]}.get(self._space.checkpoint or "")
+        seconds = config.plan.seconds or usual
+        gather = strategy.gather_objects if self._spec.only_plans else lambda value: [value]
+        with trial(strategy, layers, batch) as bench_for:
+            build = partial(builders.build_optimizer, config)
+            return measure_model(
+                bench_for, sizes, build, limit, seconds, modes or [False, True], gather
+            )
+
+    def _answer(
+        self, trainer: Trainer, loader: Any, batch: Any, began: float
+    ) -> tuple[PlanResult, list[float]]:
+        """With the seconds of each stage of the best choice."""
+        spec, strategy, config = self._spec, strategy_of(trainer), self._spec.config
+        model, rank = strategy.module.get_submodule("layers"), trainer.global_rank
+        room = min(strategy.gather_objects(self._room(strategy.root_device)))
+        per_machine = strategy.gather_objects(self._space.per_machine)[0]
+        space = self._space = replace(self._space, per_machine=per_machine)
+        space = replace(space, limit=space.limit or room)
+        samples = sample_batch.samples_in(strategy.split_batch, loader, batch)
+        if not spec.only_plans:  # a run takes ready-made batches that are too short for its chunks
+            replicas = space.ranks // (space.stages or 1)
+            samples = max(samples, replicas * (space.chunks or 1))
+        choices = list(candidates(space, len(named_layers(model)), samples, is_sequential(model)))
+        if not choices:
+            raise ShoalError(
+                f"These settings cannot split a batch of {samples} over "
+                f"{plural(space.ranks, 'rank')}.\nTry data.batch_size={8 * space.ranks}, "
+                "fewer trainer.devices, or leave strategy, chunks and strategy.stages open."
+            )
+        if not is_sequential(model) and space.ranks > 1:
+            self._notes.append("The model is not an nn.Sequential, so it cannot be pipelined.")
+        inside, between, on_links = find_links(strategy, spec, space)
+        self._notes += on_links
+        sizes = sorted({math.ceil(samples * c.stages / space.ranks / c.chunks) for c in choices})
+        # A survey keeps all its ranks busy, as a run would. A run spares all but the last one the
+        # memory of the loss.
+        result, last = None, trainer.world_size - 1
+        if spec.only_plans or rank == last:
+            profile = self._profile(trainer, batch, sizes, min(room, space.limit or room))
+        if spec.only_plans:
+            profile.loading_s = sample_batch.loading_seconds(loader)
+        if rank == last:
+            measured = time.perf_counter()
+            on_cpu = spec.placement.accelerator == "cpu"
+            accumulated, sync_bn = config.trainer.accumulate_grad_batches, config.strategy.sync_bn
+            predictor = Predictor(
+                profile, space, inside, between, samples, accumulated, on_cpu, sync_bn
+            )
+            if not spec.only_plans and any(layers[1:] for layers in profile.weights):
+                # With both ends of a tie on one rank, its gradient is summed in another order.
+                choices = [choice for choice in choices if choice.schedule != "zbv"] or choices
+            predictions = search(predictor, choices)
+            if max(profile.times) < sizes[-1]:
+                most = plural(max(profile.times), "sample")
+                self._notes.append(f"Chunks of more than {most} are extrapolated.")
+            answer = PlanResult(
+                space,
+                predictions,
+                samples * accumulated,
+                samples * accumulated * profile.targets if spec.counts_tokens else None,
+                self._notes,
+                measured - began,
+                time.perf_counter() - measured,
+                any(profile.norms),
+            )
+            best = predictions[0].choice
+            stages = stage_costs(predictor.costs(best), best.balance) if best.balance else []
+            result = answer, [stage.seconds for stage in stages]
+        shared: tuple[PlanResult, list[float]] = strategy.gather_objects(result)[last]
+        return shared
+
+    def _apply(self, trainer: Trainer, answer: PlanResult, seconds: list[float]) -> None:
+        best, config, strategy = answer.predictions[0], self._spec.config, strategy_of(trainer)
+        if not best.fits and self._space.limit:
+            raise ShoalError(nothing_fits(answer))
+        choice: Choice = best.choice
+        mode: Any = choice.checkpoint
+        strategy.chunks = config.chunks = choice.chunks
+        strategy.checkpoint = config.checkpoint = mode
+        if isinstance(strategy, PipelineStrategy):
+            schedule: Any = choice.schedule
+            config.schedule = schedule
+            strategy.settle(schedule, list(choice.balance or ()), seconds)
+        if {"chunks", "checkpoint"} & set(self._spec.open_keys) or self._space.limit:
+            reset_peak_memory(strategy.root_device)  # of trials with chunks that were not chosen
+        self._send(Chosen(best))

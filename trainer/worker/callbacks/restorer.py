@@ -1,0 +1,89 @@
+"""Puts a Trainer where a checkpoint left off. Each rank reads only the tensors that it holds.
+
+Lightning's own restoring needs the whole state on every rank, and starts the epoch's data anew.
+"""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from shoal.strategies.base import strategy_of
+from shoal.strategies.errors import ShoalError
+from shoal.trainer import compat
+from shoal.trainer.checkpoints import resume_config, state
+from shoal.trainer.checkpoints.catalog import is_here
+from shoal.trainer.checkpoints.tensor_store import Reader
+from shoal.trainer.protocol.run_spec import RunSpec
+
+
+@dataclass
+class _Source:
+    """Ranks that cannot see the checkpoint get their tensors from rank 0, one at a time."""
+
+    strategy: Any
+    reader: Reader | None
+    outlines: dict[str, Tensor]
+
+    def fetch(self, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """Every rank calls it."""
+        requests = self.strategy.gather_objects([] if self.reader is not None else keys)
+        for rank, wanted in enumerate(requests if self.strategy.is_global_zero else ()):
+            assert self.reader is not None
+            for key in wanted:
+                dist.send(self.reader[key], rank, self.strategy.host_group)
+        for key in keys:
+            if self.reader is not None:
+                yield key, self.reader[key]
+            else:
+                tensor = torch.empty_like(self.outlines[key], device="cpu")
+                dist.recv(tensor, 0, self.strategy.host_group)
+                yield key, tensor
+
+
+class Restorer(Callback):
+    def __init__(self, spec: RunSpec) -> None:
+        assert spec.start is not None
+        self._spec, self._start = spec, spec.start
+        self._metadata = spec.start.checkpoint.metadata
+        self._done = False
+
+    def _load_model(self, trainer: Trainer) -> _Source:
+        checkpoint, strategy = self._start.checkpoint, strategy_of(trainer)
+        reader = Reader(checkpoint.folder) if is_here(checkpoint) else None
+        if reader is None and trainer.is_global_zero:
+            raise ShoalError(
+                f"{checkpoint.folder} has gone, as a live run's older checkpoints do.\n"
+                "Try again, or name a copy of it."
+            )
+        own = reader.outlines if reader is not None and trainer.is_global_zero else None
+        source = _Source(strategy, reader, strategy.gather_objects(own)[0])
+        state.load_model(trainer, source.fetch, self._metadata.values)
+        self._done = True
+        return source
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        source, values = self._load_model(trainer), self._metadata.values
+        now, then = self._spec.config.model_dump(), self._metadata.config
+        unchanged = all(now[group] == then.get(group) for group in ("optimizer", "scheduler"))
+        # The schedule is run again up to this step, so that a new rate or length takes effect.
+        with warnings.catch_warnings(action="ignore"):
+            for schedule in trainer.lr_scheduler_configs:
+                for _ in range(self._start.position.step):
+                    schedule.scheduler.step()  # type: ignore[call-arg]
+        state.load_optimizer(trainer, source.fetch, source.outlines, values, unchanged)
+        state.load_callbacks(trainer, values)
+        position = self._start.position
+        compat.set_progress(trainer, position.step, position.epoch, position.batches)
+        compat.start_epoch_at(trainer, position.batch, self._metadata.awaits_validation)
+        trainer.should_stop = resume_config.stays_stopped(self._start.checkpoint, self._spec.config)
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if not self._done:
+            self._load_model(trainer)
+            compat.set_global_step(trainer, self._start.position.step)

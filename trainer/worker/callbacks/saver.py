@@ -1,0 +1,231 @@
+"""When a run saves, and how its ranks write one checkpoint together."""
+
+import contextlib
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from shoal.strategies.base import strategy_of
+from shoal.strategies.distributed import DistributedStrategy
+from shoal.strategies.errors import ShoalError
+from shoal.trainer import compat
+from shoal.trainer.checkpoints import catalog, state, tensor_store
+from shoal.trainer.protocol.checkpoint import ASSETS, TENSORS, CheckpointMetadata, Position
+from shoal.trainer.protocol.events import Saved, Send
+from shoal.trainer.protocol.planning import PLANNED_KEYS
+from shoal.trainer.protocol.run_spec import RunSpec
+from shoal.trainer.system.files import sync
+from shoal.trainer.worker.callbacks.meters import Meters
+from shoal.trainer.worker.file_transfer import send_files
+
+
+class Stopped(Exception):
+    """Raised on all the ranks at once, when one was asked to stop and the run is saved."""
+
+
+def _reason(error: BaseException) -> str:
+    """The system's words for a failed write, which torch buries under its own."""
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__context__
+    if cause is not None and cause.errno:
+        return os.strerror(cause.errno)
+    if "unexpected pos" in str(error) or "write failed" in str(error):
+        return "the disk is full, or does not take the file"
+    return repr(error)
+
+
+def _flush_loggers(trainer: Trainer) -> None:
+    """So that the curves reach this step, whatever comes next."""
+    for logger in trainer.loggers:
+        logger.save()
+        getattr(getattr(logger, "experiment", None), "flush", lambda: None)()
+
+
+class Saver(Callback):
+    """`folder` is the run's, or this rank's stand-in for it.
+
+    A step is saved before its validation, which could fail. The loss, and what callbacks have made
+    of it, are added at the start of the next batch. A new best is saved only then.
+    """
+
+    def __init__(
+        self, spec: RunSpec, folder: Path, assets: dict[str, str], meters: Meters, send: Send
+    ) -> None:
+        self._spec, self._folder, self._assets = spec, folder, assets
+        self._meters, self._send = meters, send
+        self._is_remote = folder != Path(spec.config.run_dir)
+        self._position = spec.start.position if spec.start else Position()
+        self._saved_step = self._position.step
+        self._best = spec.start.best_loss if spec.start else math.inf
+        self._between_steps = True
+        self._is_best = False
+        self._awaits_validation = False
+        self._val_loss: float | None = None
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        if self._between_steps and self._val_loss is not None:
+            if self._is_best:
+                self._save(trainer)
+            self._amend(trainer)
+        self._between_steps = False
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step == self._position.step:
+            return
+        ends_epoch = trainer.is_last_batch
+        self._position = Position(
+            step=trainer.global_step,
+            epoch=trainer.current_epoch + ends_epoch,
+            batch=0 if ends_epoch else batch_idx + 1,
+            batches=compat.batches_done(trainer),
+        )
+        config = self._spec.config
+        self._awaits_validation = compat.is_validation_due(trainer)
+        self._between_steps, self._val_loss, self._is_best = True, None, False
+        is_due = config.save_every_n_steps and trainer.global_step % config.save_every_n_steps == 0
+        if is_due or trainer.global_step == self._spec.total_steps:
+            self._save(trainer)
+        self._stop_if_agreed(trainer)
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._stop_if_agreed(trainer)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        loss = self._meters.val_loss
+        if trainer.sanity_checking or not self._between_steps or not math.isfinite(loss):
+            return
+        self._val_loss, self._awaits_validation = loss, False
+        self._is_best, self._best = loss < self._best, min(self._best, loss)
+        if trainer.state.fn != "fit":
+            self._amend(trainer)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._between_steps:
+            self._save(trainer)
+            self._amend(trainer)
+
+    def _amend(self, trainer: Trainer) -> None:
+        """Adds to this step's checkpoint, if it has one, which is whole without that too."""
+        keep, folder = (
+            self._spec.config.keep_checkpoints,
+            catalog.folder_for(self._folder, self._position.step),
+        )
+        if not (trainer.is_global_zero and keep and folder.exists()):
+            return
+        with contextlib.suppress(OSError, ShoalError):
+            metadata = catalog.read(folder).metadata
+            if self._val_loss is not None:
+                metadata.val_loss, metadata.awaits_validation = self._val_loss, False
+                metadata.val_fingerprint = self._spec.val_fingerprint
+            if trainer.state.fn == "fit":
+                metadata.values |= state.collect(trainer, only_callbacks=True)[1]
+                metadata.stopped_early = trainer.should_stop
+            _flush_loggers(trainer)
+            catalog.write_metadata(folder, metadata)
+            catalog.prune(self._folder, keep)
+
+    def _stop_if_agreed(self, trainer: Trainer) -> None:
+        if self._between_steps and strategy_of(trainer).stop_agreed:
+            self._save(trainer)
+            raise Stopped
+
+    def _together(self, trainer: Trainer, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. If one cannot write, all raise, and nothing is left of the save."""
+        result, reason = None, None
+        try:
+            result = work()
+        except (OSError, dcp.CheckpointException) as error:
+            reason = _reason(error)
+        results, reasons = zip(*strategy_of(trainer).gather_objects((result, reason)), strict=True)
+        if any(reasons):
+            if trainer.is_global_zero:
+                catalog.clear_leftovers(self._folder)
+            strategy_of(trainer).gather_objects(None)
+            raise ShoalError(
+                f"Cannot save step {self._position.step} in {self._spec.config.run_dir}: "
+                f"{next(filter(None, reasons))}.\nMake room there, or mend the folder's rights."
+            )
+        return list(results)
+
+    def _save(self, trainer: Trainer) -> None:
+        if self._position.step == self._saved_step or not self._spec.config.keep_checkpoints:
+            return
+        start, strategy = time.perf_counter(), strategy_of(trainer)
+        own, values = state.collect(trainer)
+        if spoilt := next(
+            filter(None, strategy.gather_objects(state.first_nonfinite(trainer, own))), 0
+        ):
+            raise ShoalError(
+                f"{spoilt} is not finite after step {self._position.step}, so that step is not "
+                "saved.\nTry a lower optimizer.lr, and check the data and the model's gradients."
+            )
+        partial = self._folder / catalog.FOLDER / catalog.PARTIAL
+        group = strategy.host_group if isinstance(strategy, DistributedStrategy) else None
+        shards: list[Path] = []
+
+        def write() -> tuple[dict[str, tuple[int, int]], dict[str, Any]]:
+            tensor_store.write(own, partial, group)
+            shards.extend(partial.glob(f"{TENSORS}/__{trainer.global_rank}_*"))
+            return {f"{TENSORS}/{file.name}": catalog.measure(file) for file in shards}, values
+
+        parts = self._together(trainer, write)
+
+        def finish() -> None:
+            if isinstance(strategy, DistributedStrategy):
+                send_files(shards if self._is_remote else [], partial / TENSORS, strategy)
+            if self._is_remote:
+                shutil.rmtree(partial, ignore_errors=True)
+            elif trainer.is_global_zero:
+                self._seal(trainer, partial, parts)
+
+        self._together(trainer, finish)
+        self._saved_step = self._position.step
+        self._send(Saved(self._saved_step))
+        self._meters.exclude(time.perf_counter() - start)
+
+    def _seal(self, trainer: Trainer, partial: Path, parts: list[Any]) -> None:
+        for name, text in self._assets.items():
+            (partial / ASSETS).mkdir(exist_ok=True)
+            (partial / ASSETS / name).write_text(text, encoding="utf-8")
+            sync(partial / ASSETS / name)
+        files = {name: sums for own, _ in parts for name, sums in own.items()}
+        for file in partial.glob("*/*"):
+            if (name := file.relative_to(partial).as_posix()) not in files:
+                files[name] = catalog.measure(file)
+        spec, rows = self._spec, strategy_of(trainer).stage_table
+        config = spec.config.model_dump()
+        metadata = CheckpointMetadata(
+            position=self._position,
+            train_loss=self._meters.train_loss,
+            val_loss=self._val_loss,
+            config=config | dict.fromkeys(spec.open_keys, "auto"),
+            choice={"ranks": spec.placement.ranks} | {key: config[key] for key in PLANNED_KEYS},
+            classes=spec.classes,
+            data_fingerprint=spec.train_fingerprint,
+            val_fingerprint=spec.val_fingerprint,
+            awaits_validation=self._awaits_validation,
+            stages=spec.layout.ranks if spec.layout else None,
+            balance=[len(row.layers) for row in rows] if spec.layout else None,
+            versions=spec.versions,
+            values={key: value for _, own in reversed(parts) for key, value in own.items()},
+            files=dict(sorted(files.items())),
+        )
+        catalog.write_metadata(partial, metadata)
+        for folder in (*partial.glob("*/"), partial):
+            sync(folder)
+        _flush_loggers(trainer)
+        partial.rename(catalog.folder_for(self._folder, self._position.step))
+        sync(partial.parent)
+        catalog.prune(self._folder, spec.config.keep_checkpoints)

@@ -1,0 +1,67 @@
+"""Makes an epoch's batches depend on the seed and the epoch alone, so a run can rejoin it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
+
+from shoal.strategies.step import seeds
+from shoal.strategies.step.sharded_loader import LoaderWrapper, ShardedLoader
+from shoal.trainer import compat
+from shoal.trainer.protocol.checkpoint import Position
+from shoal.trainer.system import signals
+
+_CPU = torch.device("cpu")
+_END = object()
+
+
+class EpochLoader(LoaderWrapper):
+    """A training loader with a random stream of its own, which nothing else draws from.
+
+    In the epoch of `start`, the batches before it are left out. An indexed loader passes over them,
+    and any other has to read them again.
+    """
+
+    def __init__(self, loader: Any, seed: int, epoch: Callable[[], int], start: Position) -> None:
+        super().__init__(loader)
+        self._seed, self._epoch, self._start = seed, epoch, start
+
+    def _batches(self, epoch: int) -> Iterator[Any]:
+        loader, skip = self._wrapped, self._start.batch if epoch == self._start.epoch else 0
+        seeds.reseed(seed := seeds.derive_seed(self._seed, "epoch", epoch), _CPU)
+        compat.set_sampler_epoch(loader, epoch)
+        for owner in (loader, getattr(loader, "sampler", None)):
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                generator.manual_seed(seed)
+        if isinstance(loader, ShardedLoader):
+            yield from loader.after(skip)
+        else:
+            yield from itertools.islice(loader, skip, None)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches, state = self._batches(self._epoch()), seeds.host_state()
+        while True:
+            with seeds.isolated(_CPU):
+                seeds.set_host_state(state)
+                batch, state = next(batches, _END), seeds.host_state()
+            if batch is _END:
+                return
+            yield batch
+
+
+def wrap_loaders(trainer: Trainer, seed: int, start: Position) -> None:
+    process = trainer.strategy.process_dataloader
+
+    def prepare(loader: Any) -> Any:
+        if isinstance(loader, DataLoader):
+            loader.worker_init_fn = partial(signals.in_loader_worker, loader.worker_init_fn)
+        loader = process(loader)
+        if not trainer.training:
+            return loader
+        return EpochLoader(loader, seed, lambda: trainer.current_epoch, start)
+
+    vars(trainer.strategy)["process_dataloader"] = prepare

@@ -1,0 +1,43 @@
+"""Carries files to rank 0 from ranks that do not share its file system, a block at a time."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shoal.strategies.distributed import DistributedStrategy
+from shoal.trainer.system.files import sync
+
+_BLOCK = 16 << 20
+
+
+def _receive(size: int, rank: int, strategy: DistributedStrategy) -> Iterator[memoryview]:
+    for start in range(0, size, _BLOCK):
+        values = torch.empty(min(_BLOCK, size - start), dtype=torch.uint8)
+        dist.recv(values, rank, strategy.host_group)
+        yield values.numpy().data
+
+
+def send_files(files: Sequence[Path], folder: Path, strategy: DistributedStrategy) -> None:
+    """Every rank calls it with its own files, if any. They arrive in rank 0's `folder`."""
+    listings = strategy.gather_objects([(file.name, file.stat().st_size) for file in files])
+    for file in files:
+        with file.open("rb") as source:
+            while block := source.read(_BLOCK):
+                values = torch.frombuffer(bytearray(block), dtype=torch.uint8)
+                dist.send(values, 0, strategy.host_group)
+    faults = []
+    for rank, listing in enumerate(listings if strategy.is_global_zero else ()):
+        for name, size in listing:
+            blocks = _receive(size, rank, strategy)
+            try:
+                with (target := folder / Path(name).name).open("wb") as stream:
+                    stream.writelines(blocks)
+                sync(target)
+            except OSError as error:
+                faults.append(error)
+                deque(blocks, 0)  # or the sender would wait for ever
+    if faults:
+        raise faults[0]

@@ -1,0 +1,111 @@
+"""Builds one rank's Lightning Trainer, with its strategy."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
+
+from shoal.strategies.base import MicrobatchStrategy
+from shoal.strategies.errors import ShoalError
+from shoal.trainer import compat
+from shoal.trainer.parallelism import registry
+from shoal.trainer.protocol.checkpoint import Position
+from shoal.trainer.protocol.run_spec import Placement, RunSpec
+from shoal.trainer.system import signals
+from shoal.trainer.worker import builders
+from shoal.trainer.worker.callbacks.empty_epoch import StopOnEmptyEpoch
+from shoal.trainer.worker.epoch_loader import wrap_loaders
+
+_PROFILERS = {"pytorch": PyTorchProfiler, "simple": SimpleProfiler, "advanced": AdvancedProfiler}
+
+
+class _KnownRanks(LightningEnvironment):
+    """Lightning would work the ranks out again, and take all machines to have as many."""
+
+    def __init__(self, placement: Placement, index: int) -> None:
+        super().__init__()
+        self._placement, self._index = placement, index
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def world_size(self) -> int:
+        return self._placement.ranks
+
+    def global_rank(self) -> int:
+        return self._placement.first_rank + self._index
+
+    def local_rank(self) -> int:
+        return self._placement.first_local_rank + self._index
+
+    def set_global_rank(self, rank: int) -> None:
+        pass
+
+
+def _build_strategy(spec: RunSpec, index: int) -> MicrobatchStrategy:
+    config, placement = spec.config, spec.placement
+    strategy_spec = registry.find(config.strategy)
+    arguments: dict[str, Any] = {
+        "chunks": config.chunks,
+        "checkpoint": config.checkpoint,
+        "logger": False,
+    }
+    if strategy_spec.distributed:
+        on_cuda = placement.accelerator == "cuda"
+        device = torch.device("cuda", placement.devices[index]) if on_cuda else torch.device("cpu")
+        arguments |= {
+            "timeout": timedelta(seconds=config.strategy.timeout_s),
+            "cluster_environment": _KnownRanks(placement, index),
+            "parallel_devices": [device] * placement.local_ranks,  # a rank reads only its own entry
+        }
+    strategy = strategy_spec.build(spec, **arguments)
+    if not isinstance(strategy, MicrobatchStrategy):
+        raise ShoalError(
+            f"{type(strategy_spec).__name__}.build gave a {type(strategy).__name__}.\n"
+            "Make it return a subclass of one of the strategies in shoal.strategies."
+        )
+    return strategy
+
+
+def _build_profiler(name: str | None, folder: Path, rank: int) -> Profiler | None:
+    return _PROFILERS[name](folder / "profile", f"rank{rank}") if name else None
+
+
+def build_trainer(spec: RunSpec, index: int, folder: Path, own: list[Callback]) -> Trainer:
+    """`index` counts among this launcher's ranks, and `own` are Shoal's own callbacks."""
+    config, placement = spec.config, spec.placement
+    callbacks = [*own, StopOnEmptyEpoch(), *builders.build_callbacks(config)]
+    position = spec.start.position if spec.start else Position()
+    settings: dict[str, Any] = config.trainer.model_dump() | {
+        "accelerator": placement.accelerator,
+        "devices": placement.devices if placement.accelerator == "cuda" else len(placement.devices),
+        "num_nodes": placement.machines,
+        "max_steps": config.trainer.max_steps or -1,
+        "max_epochs": config.trainer.max_epochs or -1,
+        "enable_progress_bar": False,  # the launcher draws it
+        "profiler": _build_profiler(config.trainer.profiler, folder, placement.first_rank + index),
+    }
+    if not config.trainer.gradient_clip_val:
+        settings["gradient_clip_algorithm"] = None
+    if spec.start is not None:
+        settings["num_sanity_val_steps"] = 0
+    strategy = _build_strategy(spec, index)
+    strategy.wants_to_stop = signals.request.is_made
+    trainer = Trainer(
+        strategy=strategy,
+        callbacks=callbacks,
+        logger=builders.build_loggers(config, position.step + 1 if spec.start else 0) or False,
+        default_root_dir=folder,
+        enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
+        enable_model_summary=False,
+        **settings,
+    )
+    wrap_loaders(trainer, config.seed, position)
+    compat.disable_signal_handlers(trainer)
+    return trainer

@@ -1,0 +1,71 @@
+"""Keeps the libraries' chatter off the terminal, and passes on what is meant for the user."""
+
+import io
+import logging
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from shoal.strategies.errors import ShoalWarning
+from shoal.trainer.protocol.events import Notice, Printed, Send
+from shoal.trainer.system.tracebacks import is_users
+
+# Where torch's warnings about a model, a loss or an optimizer are raised or reported.
+_ABOUT_THE_MODEL = (
+    "/torch/nn/modules/",
+    "/torch/nn/functional",
+    "/torch/optim/",
+    "/worker/lightning_module.py",
+)
+
+
+def redirect_output(path: Path) -> None:
+    """By descriptor, to catch what C++ code writes too."""
+    path.parent.mkdir(exist_ok=True)
+    with path.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(file.fileno(), stream.fileno())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+
+
+def forward_warnings(send: Send, keep_others: bool) -> None:
+    """Shoal's warnings, and those about the user's code, become notices."""
+    show_other = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], filename: str, line: int, *rest: Any) -> None:
+        if issubclass(category, ShoalWarning):
+            send(Notice(str(message)))
+        elif is_users(filename):
+            send(Notice(f"{filename}:{line}: {message}"))
+        elif category is UserWarning and any(part in filename for part in _ABOUT_THE_MODEL):
+            send(Notice(f"torch warns: {message}"))
+        elif keep_others:
+            show_other(message, category, filename, line, *rest)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    if not keep_others:
+        logging.getLogger("lightning").setLevel(logging.ERROR)
+
+
+class _Forwarder(io.TextIOBase):
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._file = sys.stdout
+        self._partial = ""
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def write(self, text: str) -> int:
+        *lines, self._partial = (self._partial + text).split("\n")
+        for line in lines:
+            self._send(Printed(line))
+        return self._file.write(text)
+
+
+def forward_prints(send: Send) -> None:
+    sys.stdout = _Forwarder(send)

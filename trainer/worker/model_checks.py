@@ -1,0 +1,113 @@
+"""The preflight checks of the model, which takes sizes from the data and may set defaults."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import nn
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.config import built_in, components
+from shoal.trainer.config.schema import KEYS, Config, Node
+from shoal.trainer.config.values import as_overrides
+from shoal.trainer.data.loaders import MODEL_ARGUMENTS, Data
+from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.worker import builders
+from shoal.trainer.worker.data_checks import check_data
+
+_MODEL_FOR = {"tokens": "transformer", "images": "efficientnet"}  # by modality
+
+
+def _check_modality(target: Any, name: str, data: Data) -> None:
+    """Refuses a model of tokens on images, or the reverse, unless it takes that data's sizes."""
+    ours, theirs = (str(getattr(each, "modality", None)) for each in (target, data.source))
+    adapts = data.model_arguments.keys() & components.parameters_of(target).keys()
+    if {ours, theirs} == _MODEL_FOR.keys() and not adapts:
+        raise ShoalError(
+            f"The data is {theirs}, which {name} does not take.\nTry model={_MODEL_FOR[theirs]}."
+        )
+
+
+def _check_sizes(model: Mapping[str, Any], needs: Mapping[str, int], is_saved: bool) -> None:
+    for name, needed in needs.items():
+        if isinstance(given := model.get(name), int) and given < needed:
+            fix = f"Try model.{name}=null, which takes it from the data."
+            if is_saved:
+                fix = "The saved model cannot grow. Keep to the run's own data.* settings."
+            raise ShoalError(
+                f"model.{name}={given} is less than the {needed:,} that the data needs.\n{fix}"
+            )
+
+
+def _is_at_default(group: str, node: Node, name: str) -> bool:
+    """Whether the argument has the value of Shoal's default option, or else of its own option."""
+    own = (o for o in built_in.options(group).values() if o.get("_target_") == node["_target_"])
+    return next(
+        (o[name] == node[name] for o in (built_in.default_option(group), *own) if name in o), False
+    )
+
+
+def apply_defaults(
+    config: Config, model: nn.Module, overridden: Collection[str], notices: list[str]
+) -> set[str]:
+    """Sets the model's `config_defaults()` where the user has set nothing. Returns those keys."""
+    method = components.optional_method(model, "config_defaults")
+    nodes = {"data": config.data.node, "optimizer": config.optimizer, "scheduler": config.scheduler}
+    applied = {}
+    for key, value in (method() if method else {}).items():
+        group, _, name = key.partition(".")
+        if group not in nodes or key in KEYS:
+            raise ShoalError(
+                f"{type(model).__name__}.config_defaults() cannot set {key}.\nKeep to the "
+                "arguments of the data, the optimizer and the scheduler, and set the rest in YAML."
+            )
+        node = nodes[group]
+        takes = components.parameters_of(components.locate(node.get("_target_"), group))
+        is_open = key not in overridden and name in node and name in takes
+        if is_open and node[name] != value and _is_at_default(group, node, name):
+            applied[key] = node[name] = value
+    if applied:
+        notices.append(
+            f"{type(model).__name__} takes {as_overrides(applied)}, unless you set others."
+        )
+    return set(applied)
+
+
+def _build_without_data(
+    config: Config, overridden: Collection[str], saved: Checkpoint | None
+) -> nn.Module | None:
+    """Builds a model whose class has `config_defaults`, if it needs no sizes from the data."""
+    target = components.locate(config.model["_target_"], "model")
+    parameters = components.parameters_of(target)
+    sizes = [parameters[name] for name in MODEL_ARGUMENTS if name in parameters]
+    if not components.optional_method(target, "config_defaults") or any(
+        p.default is p.empty for p in sizes
+    ):
+        return None
+    node = {k: v for k, v in config.model.items() if k not in MODEL_ARGUMENTS or v is not None}
+    node = components.check("model", node, overridden, [])
+    return builders.build_deferred_model(node, config.seed, saved)
+
+
+def check_model_and_data(
+    config: Config, overridden: Collection[str], saved: Checkpoint | None, notices: list[str]
+) -> tuple[nn.Module, Data]:
+    """Builds both, and completes their settings in `config`.
+
+    The model is asked for its defaults first where it can be, since preparing data can take hours.
+    """
+    if (early := _build_without_data(config, overridden, saved)) is not None:
+        apply_defaults(config, early, overridden, notices)
+        del early
+    given = config.model
+
+    def build() -> tuple[nn.Module, Data]:
+        data = check_data(config, overridden, saved, notices)
+        _check_modality(components.locate(given["_target_"], "model"), given["_target_"], data)
+        config.model = components.check("model", given, overridden, notices, data.model_arguments)
+        _check_sizes(config.model, data.model_arguments, is_saved=saved is not None)
+        return builders.build_model(config, data.classes, saved), data
+
+    model, data = build()
+    if any(key.startswith("data.") for key in apply_defaults(config, model, overridden, notices)):
+        model, data = build()
+    return model, data

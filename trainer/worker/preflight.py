@@ -1,0 +1,191 @@
+"""The checks that need the data, the model or the devices. They run once, before the ranks."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.checkpoints import assets, resume_config, weights
+from shoal.trainer.config import components
+from shoal.trainer.config.schema import Config
+from shoal.trainer.data.fingerprint import Fingerprint
+from shoal.trainer.data.loaders import Data
+from shoal.trainer.parallelism import advice, registry
+from shoal.trainer.placement import place, place_for_planning
+from shoal.trainer.planning import search_space
+from shoal.trainer.protocol.events import Notice, Send
+from shoal.trainer.protocol.run_spec import JobRequest, RunSpec
+from shoal.trainer.system import hardware
+from shoal.trainer.worker import builders, log_capture, run_length
+from shoal.trainer.worker.compatibility import check_against_checkpoint
+from shoal.trainer.worker.data_checks import narrow_to_scored
+from shoal.trainer.worker.model_checks import check_model_and_data
+
+_STORED, _COMPARED = 16, 256  # samples in a fingerprint
+
+
+def _check_optimization(config: Config, model: nn.Module, task: Any, steps: int | None) -> None:
+    parameters = [*model.parameters(), *(task.parameters() if isinstance(task, nn.Module) else ())]
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise ShoalError(
+            f"{config.model['_target_']} has no parameter to train.\nAdd or unfreeze some."
+        )
+    if steps is None and builders.needs_total_steps(config):
+        raise ShoalError(
+            "The scheduler needs the run's length in steps, which is not known in advance.\n"
+            "Set trainer.max_steps, or try scheduler=constant."
+        )
+    builders.build_scheduler(config, builders.build_optimizer(config, parameters), steps)
+
+
+def _check_add_ons(config: Config, overridden: Collection[str], notices: list[str]) -> list[Any]:
+    for group, nodes in (("callbacks", config.callbacks), ("logger", config.logger)):
+        for name, node in nodes.items():
+            nodes[name] = components.check(
+                f"{group}.{name}", node, overridden, notices, supplied=["save_dir"]
+            )
+    return builders.build_callbacks(config)
+
+
+def _check_monitors(callbacks: list[Any], validates: bool) -> None:
+    for callback in callbacks:
+        if not validates and str(monitor := getattr(callback, "monitor", "")).startswith("val_"):
+            raise ShoalError(
+                f"{type(callback).__name__} watches {monitor}, but this run is not validated.\n"
+                "Try callbacks=none, or give it validation data and trainer.limit_val_batches=null."
+            )
+
+
+def _idle_optimization(config: Config, steps: int | None) -> Iterator[str]:
+    if config.trainer.gradient_clip_algorithm != "norm" and not config.trainer.gradient_clip_val:
+        yield "trainer.gradient_clip_algorithm has no effect without trainer.gradient_clip_val."
+    if steps and isinstance(warmup := config.scheduler.get("warmup_steps"), int) and warmup > steps:
+        yield f"scheduler.warmup_steps={warmup} outlasts the run, so optimizer.lr is never reached."
+
+
+def _fingerprints(config: Config, data: Data, trains: bool, is_shared: bool) -> dict[str, Any]:
+    """Those that checkpoints keep, and a closer one if there are other machines to compare with."""
+    train, val = Fingerprint(data.train), Fingerprint(data.val)
+    validates = config.trainer.limit_val_batches != 0
+    with components.wrap_build_errors("data", config.data.node):
+        both = is_shared and f"{train.describe(_COMPARED)}, and {val.describe(_COMPARED)} held out"
+        return {
+            "data_fingerprint": both or None,
+            "train_fingerprint": train.describe(_STORED) if trains else None,
+            "val_fingerprint": val.describe(_STORED) if validates else None,
+        }
+
+
+def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Module]:
+    config, start = request.config, request.start
+    saved, trains = start.checkpoint if start else None, start is None or not start.only_scores
+    overridden = set(request.overridden)
+    if saved is not None:  # a value that the run has had is no default to be replaced
+        overridden |= resume_config.kept_keys(saved, config)
+    strategy = registry.find(config.strategy)
+    cpu_ranks = strategy.default_cpu_ranks(config.strategy)
+    placement = request.placement or place(config, strategy.distributed, cpu_ranks)
+    notices += advice.unused_settings(strategy, config)
+    check = partial(components.check, overridden=overridden, notices=notices)
+    run_length.fill_limits(config.trainer)
+
+    # What is quick to check goes first, since preparing the data can take hours.
+    components.locate(config.model.get("_target_"), "model")
+    config.task = check("task", builders.mark_loss_function(config.task))
+    task = builders.build_task(config.task)
+    config.optimizer = check("optimizer", config.optimizer, supplied=["params"])
+    config.scheduler = check("scheduler", config.scheduler, supplied=["optimizer", "total_steps"])
+    callbacks = _check_add_ons(config, overridden, notices)
+    if saved is None and config.init_from is not None:
+        config.init_from = weights.pin(config.init_from)
+    if saved is not None and not trains:
+        narrow_to_scored(config, request.overridden, saved.metadata.classes)
+    model, data = check_model_and_data(config, overridden, saved, notices)
+
+    open_keys = search_space.open_keys(config, strategy.pipelined)
+    is_settled, balance = not trains, None
+    if (
+        saved
+        and trains
+        and search_space.restore_choice(config, open_keys, saved.metadata, placement.ranks)
+    ):
+        is_settled, balance = True, saved.metadata.balance
+    # Until the planner has chosen, these have their defaults.
+    config.chunks = None if config.chunks == "auto" else config.chunks
+    config.checkpoint = "never" if config.checkpoint == "auto" else config.checkpoint
+    batch_size = getattr(data.train, "batch_size", None)
+    layout = strategy.split_work(config, placement, model, batch_size, balance)
+    notices += strategy.notices(config, placement, layout)
+    leaner = registry.leaner_than(strategy, model)
+
+    steps = None
+    if trains:
+        run_length.check_limits(config.trainer, data.train, data.val)
+        _check_monitors(callbacks, data.val is not None and config.trainer.limit_val_batches != 0)
+        steps = run_length.total_steps(config.trainer, data.train)
+        _check_optimization(config, model, task, steps)
+        notices += _idle_optimization(config, steps)
+        with components.wrap_build_errors("model", config.model):
+            assets.collect(model, data.source)
+    spec = RunSpec(
+        config=config,
+        placement=placement,
+        layout=layout,
+        total_steps=steps,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        counts_tokens=getattr(task, "counts_tokens", False),
+        classes=data.classes,
+        versions=hardware.versions(),
+        hardware=placement.describe() | hardware.describe_machine(),
+        start=start,
+        open_keys=open_keys,
+        space=None
+        if is_settled
+        else search_space.for_run(config, open_keys, placement, layout, leaner),
+        memory_hints=advice.memory_hints(strategy, config, placement, layout, model),
+        **_fingerprints(config, data, trains, is_shared=request.placement is not None),
+    )
+    return check_against_checkpoint(spec, model, data, notices) if start else spec, model
+
+
+def _check_planning(request: JobRequest, notices: list[str]) -> RunSpec:
+    """Checks a `shoal plan`, whose ranks only measure: plain replicas that write nothing."""
+    asked = request.config
+    strategy = registry.find(asked.strategy)
+    changes = {"chunks": 1, "checkpoint": "never", "schedule": "auto", "timeline": False}
+    changes |= {"callbacks": {}, "logger": {}, "init_from": None}
+    config = asked.model_copy(update=changes, deep=True)
+    config.strategy, config.trainer.profiler = registry.for_measuring(asked.strategy), None
+    if (placement := request.placement) is None:
+        placement, per_machine, present = place_for_planning(asked)
+        ranks, config.trainer.num_nodes = per_machine * asked.trainer.num_nodes, 1
+        on_cuda = placement.accelerator == "cuda"
+        config.trainer.devices = placement.devices if on_cuda else placement.ranks
+    else:
+        ranks, per_machine, present = placement.ranks, placement.local_ranks, placement.ranks
+    spec, model = _check_job(replace(request, config=config, placement=placement), notices)
+    leaner = registry.leaner_than(strategy, model)
+    space = search_space.for_plan_command(asked, request.overridden, ranks, per_machine, leaner)
+    return replace(
+        spec, space=space, only_plans=True, hardware=spec.hardware | {"devices": present}
+    )
+
+
+def preflight(request: JobRequest, send: Send) -> RunSpec:
+    """Checks the job, fills in the settings that depend on others, and sends its notices."""
+    log_capture.forward_warnings(send, keep_others=False)
+    notices: list[str] = []
+    spec = (
+        _check_planning(request, notices) if request.only_plans else _check_job(request, notices)[0]
+    )
+    for text in notices:
+        send(Notice(text))
+    return spec
+
+
+def is_distributed(config: Config, send: Send) -> bool:
+    """Asks the strategy on behalf of a launcher, which imports nobody's code."""
+    return registry.find(config.strategy).distributed

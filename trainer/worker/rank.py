@@ -1,0 +1,108 @@
+"""One rank of a run: builds the job from its plan, and trains."""
+
+import os
+import signal
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.utilities import rank_zero_only
+
+from shoal.strategies.step.seeds import reseed
+from shoal.trainer.checkpoints import assets
+from shoal.trainer.data.loaders import Data, open_data
+from shoal.trainer.parallelism import registry
+from shoal.trainer.protocol.events import Send, Training
+from shoal.trainer.protocol.run_spec import RendezvousInfo, RunSpec
+from shoal.trainer.system import cpu_tuning, signals
+from shoal.trainer.system.network import loopback_interface
+from shoal.trainer.worker import log_capture
+from shoal.trainer.worker.callbacks.meters import Meters
+from shoal.trainer.worker.callbacks.planner import Planner, PlanningDone
+from shoal.trainer.worker.callbacks.restorer import Restorer
+from shoal.trainer.worker.callbacks.saver import Saver, Stopped
+from shoal.trainer.worker.callbacks.timeline import Timeline
+from shoal.trainer.worker.lightning_module import ConfiguredModule
+from shoal.trainer.worker.lightning_trainer import build_trainer
+
+
+def _init_process_group(spec: RunSpec, index: int, rendezvous: RendezvousInfo) -> None:
+    """A lone launcher's ranks meet in a file and talk over loopback, so they open no other port."""
+    placement, timeout = spec.placement, timedelta(seconds=spec.config.strategy.timeout_s)
+    rank = placement.first_rank + index
+    os.environ.update(LOCAL_RANK=str(placement.first_local_rank + index))
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]
+    store: dist.Store
+    if isinstance(rendezvous.store, str):
+        store, interface = dist.FileStore(rendezvous.store, placement.ranks), loopback_interface()
+    else:
+        host, port, prefix = rendezvous.store
+        store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=timeout))
+        interface = rendezvous.interface
+    if interface is not None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    backend = "nccl" if placement.accelerator == "cuda" else "gloo"
+    dist.init_process_group(backend, None, timeout, placement.ranks, rank, store)
+
+
+def _run(
+    spec: RunSpec, trainer: Trainer, module: ConfiguredModule, data: Data, meters: Meters
+) -> None:
+    if spec.trains and data.module is None:
+        trainer.fit(module, data.train, data.val)
+    elif spec.trains:
+        trainer.fit(module, datamodule=data.module)
+    validates = data.val is not None and spec.config.trainer.limit_val_batches != 0
+    if validates and meters.validated_at != trainer.global_step:
+        trainer.validate(module, data.module or data.val, verbose=False)
+
+
+def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send) -> int | None:
+    """`index` counts among this launcher's ranks. Returns the signal, if one stopped the run."""
+    config, placement = spec.config, spec.placement
+    rank = placement.first_rank + index
+    log_capture.redirect_output(Path(rendezvous.folder, "logs", f"rank{rank}.log"))
+    log_capture.forward_warnings(send, keep_others=True)
+    torch.set_num_threads(placement.threads)
+    if config.matmul_precision != "highest":
+        torch.set_float32_matmul_precision(config.matmul_precision)
+    on_cuda = placement.accelerator == "cuda"
+    if on_cuda:
+        torch.cuda.set_device(placement.devices[index])
+    else:
+        cpu_tuning.keep_freed_memory()
+        if spec.layout is not None or spec.only_plans:
+            cpu_tuning.yield_on_waking()
+    if registry.find(config.strategy).distributed:
+        _init_process_group(spec, index, rendezvous)
+
+    saved_files = assets.data_arguments(config.data.node, spec.checkpoint)
+    data = open_data(config, pinned=on_cuda, replaced=saved_files)
+    module, folder = ConfiguredModule(spec), Path(rendezvous.folder)
+    files = assets.collect(module.layers, data.source) if rank == 0 and spec.trains else {}
+    tell: Send = send if rank == 0 else lambda event: None
+    own: list[Callback] = [meters := Meters(spec, tell), *([Restorer(spec)] if spec.start else [])]
+    if spec.space is not None:  # first, so that the others see its choice
+        own.insert(0, Planner(spec, tell))
+    if spec.trains:
+        own.append(Saver(spec, folder, files, meters, tell))
+        own += [Timeline(spec, meters, tell)] if config.timeline else []
+        own.append(LambdaCallback(on_train_start=lambda *_: send(Training())))
+    trainer = build_trainer(spec, index, folder, own)
+    if rank == 0:  # only now, as the checks have shown what building the job prints
+        log_capture.forward_prints(send)
+
+    torch.manual_seed(config.seed)
+    reseed(config.seed, torch.device("cpu"))
+    stopped_by = None
+    try:
+        _run(spec, trainer, module, data, meters)
+    except PlanningDone:
+        return None
+    except Stopped:
+        stopped_by = signals.request.signal or signal.SIGTERM
+    meters.report(trainer)
+    return stopped_by

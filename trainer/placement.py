@@ -13,6 +13,7 @@ from shoal.trainer.system.hardware import usable_cores
 
 
 def _gpus(wanted: Any) -> list[int]:
+    """Returns the indices of the GPUs that `wanted` asks for: a list, a count, or None for all."""
     present = torch.cuda.device_count()
     if not present:
         raise ShoalError("torch sees no CUDA GPU here.\nTry trainer.accelerator=cpu.")
@@ -30,7 +31,8 @@ def _on_cuda(config: Config) -> bool:
     return accelerator != "cpu" and (accelerator != "auto" or torch.cuda.device_count() > 0)
 
 
-def _wanted(config: Config, on_cuda: bool) -> Any:
+def _requested_devices(config: Config, on_cuda: bool) -> Any:
+    """Returns `trainer.devices` as a count or a list of GPUs, or None if it is automatic."""
     wanted = None if config.trainer.devices in ("auto", -1) else config.trainer.devices
     if isinstance(wanted, list) and not on_cuda:
         raise ShoalError(
@@ -41,6 +43,7 @@ def _wanted(config: Config, on_cuda: bool) -> Any:
 
 
 def _threads(ranks: int) -> int:
+    """Returns each rank's threads: OMP_NUM_THREADS, or an equal share of the cores."""
     fixed = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, int(fixed) if fixed.isdigit() else usable_cores() // ranks)
 
@@ -50,9 +53,10 @@ def place(
 ) -> Placement:
     """Places `trainer.devices` ranks, or one if the strategy is not `distributed`.
 
-    `cpu_ranks` is the default count without a GPU. `launchers` share the machine's cores.
+    `cpu_ranks` is the default count without a GPU. `launchers` is the number of launchers that
+    share the machine's cores.
     """
-    wanted = _wanted(config, on_cuda := _on_cuda(config))
+    wanted = _requested_devices(config, on_cuda := _on_cuda(config))
     if not distributed:
         wanted = wanted[:1] if isinstance(wanted, list) else 1
     devices = _gpus(wanted) if on_cuda else list(range(wanted or cpu_ranks or DEFAULT_CPU_RANKS))
@@ -61,11 +65,12 @@ def place(
 
 
 def place_for_planning(config: Config) -> tuple[Placement, int, int]:
-    """Two ranks like those of the config, how many it wants on a machine, and how many there are.
+    """Places the ranks, at most two, that measure for `shoal plan`.
 
-    It may want more than there are.
+    Also returns how many ranks the config wants on a machine, and how many GPUs or cores this one
+    has. The config may want more than that.
     """
-    wanted = _wanted(config, on_cuda := _on_cuda(config))
+    wanted = _requested_devices(config, on_cuda := _on_cuda(config))
     present = len(_gpus(None)) if on_cuda else usable_cores()
     usual = present if on_cuda else config.strategy.stages or DEFAULT_CPU_RANKS
     count = len(wanted) if isinstance(wanted, list) else wanted or usual
@@ -78,8 +83,12 @@ def place_for_planning(config: Config) -> tuple[Placement, int, int]:
 def place_one(
     config: Config, distributed: bool, index: int, started: int, launchers: int, started_by: str
 ) -> Placement:
-    """For a launcher with one rank: number `index` of the `started` on its machine."""
-    wanted = _wanted(config, on_cuda := _on_cuda(config))
+    """Places the single rank of a launcher that torchrun or srun has started.
+
+    `index` is its local rank, and `started` the local world size. `launchers` is the number of
+    launchers that share the machine's cores.
+    """
+    wanted = _requested_devices(config, on_cuda := _on_cuda(config))
     count = len(wanted) if isinstance(wanted, list) else wanted
     if count not in (None, started) and distributed:
         raise ShoalError(

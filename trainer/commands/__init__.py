@@ -1,1 +1,5 @@
-"""A module for each command, whose docstring is its `--help` and whose `main` runs it."""
+"""The commands, and the code that they share.
+
+A command's module has a `main` that runs it. Its docstring is the `--help` text, except for
+`train`, whose help is Hydra's.
+"""

@@ -17,6 +17,6 @@ from shoal.trainer.commands import train
 from shoal.trainer.config.overrides import quote
 
 
-def main(words: Sequence[str]) -> None:
-    sys.argv[:] = ["shoal eval", *words[1:], f"resume={quote(words[0])}"]
+def main(args: Sequence[str]) -> None:
+    sys.argv[:] = ["shoal eval", *args[1:], f"resume={quote(args[0])}"]
     train.run("eval")

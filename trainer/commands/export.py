@@ -59,13 +59,13 @@ def _write_folder(checkpoint: Checkpoint, options: Options, target: Path, path: 
         export(path, of_checkpoint(checkpoint).read)
 
 
-def main(words: Sequence[str]) -> None:
-    options = parse_options(Options, [word for word in words[2:] if "=" in word])
-    if len(words) < 2 or not all("=" in word for word in words[2:]):
+def main(args: Sequence[str]) -> None:
+    options = parse_options(Options, [arg for arg in args[2:] if "=" in arg])
+    if len(args) < 2 or not all("=" in arg for arg in args[2:]):
         raise ShoalError(
             f"shoal export takes a run and a file.\nTry shoal export RUN model{_SUFFIX}"
         )
-    checkpoint, target = catalog.find(words[0]), Path(words[1]).expanduser()
+    checkpoint, target = catalog.find(args[0]), Path(args[1]).expanduser()
     is_file = target.suffix.lower() == _SUFFIX
     if target.suffix in (".pt", ".pth", ".bin", ".ckpt"):
         raise ShoalError(
@@ -82,7 +82,7 @@ def main(words: Sequence[str]) -> None:
         else:
             _write_folder(checkpoint, options, target, partial)
         for file in [partial] if is_file else filter(Path.is_file, partial.rglob("*")):
-            file.chmod(scratch.stat().st_mode & 0o666)  # safetensors makes it private
+            file.chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask
         partial.replace(target)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error

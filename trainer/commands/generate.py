@@ -32,7 +32,11 @@ class GenerateOptions(Options):
 def sample(
     model: Any, tokens: list[int], window: int, vocab_size: int, options: GenerateOptions
 ) -> Iterator[int]:
-    """Each token takes a pass over the last `window` ones: a plain sequence has no cache."""
+    """Yields up to `max_tokens` tokens, by top-k sampling with a temperature.
+
+    Each takes a forward pass over the last `window` tokens: a plain sequence of layers has no KV
+    cache.
+    """
     import torch
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -43,14 +47,14 @@ def sample(
             logits = model(torch.tensor([tokens[-window:]], device=device))[0, -1, :vocab_size]
         count = min(options.top_k or len(logits), len(logits)) if options.temperature else 1
         best = logits.cpu().double().topk(count)
-        chances = ((best.values - best.values[0]) / (options.temperature or 1)).softmax(0)
-        tokens.append(int(best.indices[torch.multinomial(chances, 1, generator=generator)]))
+        probabilities = ((best.values - best.values[0]) / (options.temperature or 1)).softmax(0)
+        tokens.append(int(best.indices[torch.multinomial(probabilities, 1, generator=generator)]))
         yield tokens[-1]
 
 
-def main(words: Sequence[str]) -> None:
-    options = parse_options(GenerateOptions, words[1:])
-    checkpoint = catalog.find(words[0])
+def main(args: Sequence[str]) -> None:
+    options = parse_options(GenerateOptions, args[1:])
+    checkpoint = catalog.find(args[0])
     from shoal.strategies.model.deferred_init import materialize  # these import torch
     from shoal.trainer.checkpoints import assets
     from shoal.trainer.commands.saved_model import build_saved_model
@@ -60,8 +64,8 @@ def main(words: Sequence[str]) -> None:
     named = data.get("tokenizer", "")
     if saved is None and named not in (None, "bytes"):
         raise ShoalError(
-            f"{words[0]} was not trained on data=text, so it has no tokenizer.\n"
-            f"Try shoal eval {words[0]}, or shoal export."
+            f"{args[0]} was not trained on data=text, so it has no tokenizer.\n"
+            f"Try shoal eval {args[0]}, or shoal export."
         )
     tokenizer = load_tokenizer(str(saved) if saved and named != "bytes" else "bytes")
     model = materialize(build_saved_model(checkpoint, options.trust_checkpoint))
@@ -78,14 +82,14 @@ def main(words: Sequence[str]) -> None:
         if token == tokenizer.end:
             break
         tokens.append(token)
-        text = tokenizer.decode(tokens).rstrip("\ufffd")  # a character may be under way
+        text = tokenizer.decode(tokens).rstrip("\ufffd")  # the last character may be incomplete
         print(_printable(text[shown:]), end="", flush=True)
         shown = max(shown, len(text))
     print(_printable(tokenizer.decode(tokens)[shown:]))
 
 
 def _printable(text: str) -> str:
-    """A model's control characters are not for the terminal to obey."""
+    """Replaces control characters, so that a model's output cannot drive the terminal."""
     return "".join(
         "\ufffd" if (c < " " or "\x7f" <= c < "\xa0") and c not in "\n\t" else c for c in text
     )

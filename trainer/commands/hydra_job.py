@@ -1,4 +1,7 @@
-"""The function that Hydra calls for each job. A launcher may pickle it, and call it elsewhere."""
+"""The task function that Hydra calls for each job.
+
+A Hydra launcher plugin may pickle it, and call it in another process or on another machine.
+"""
 
 import math
 import os
@@ -32,19 +35,20 @@ _OBJECTIVES = (
 )
 
 
-def follows() -> bool:
+def is_follower() -> bool:
+    """Whether this is one of several launchers, and not the leader."""
     return (env := detect_launch_env()) is not None and env.index > 0
 
 
 def print_error(message: str) -> None:
-    """In full once on each machine, and in a line from each further launcher there."""
+    """Prints an error in full on each machine's first launcher, and as one line on the others."""
     rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID")
     if rank is None or os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
         print(message, file=sys.stderr, flush=True)
     else:
         sys.stderr.write(f"Rank {rank} stops too: {message.splitlines()[0]}\n")
         with suppress(KeyboardInterrupt):
-            time.sleep(1)  # once one has gone, torchrun ends the others, spoken or not
+            time.sleep(1)  # lets the others print: torchrun kills them once one launcher exits
 
 
 def add_cwd_to_path() -> None:
@@ -57,97 +61,115 @@ def _key(override: str) -> str:
 
 
 def _remove_if_empty(folder: Path) -> None:
-    """Hydra makes the folder before the config can be refused."""
+    """Removes the empty folder of a refused job, which Hydra made before the config was checked."""
     if folder.is_dir() and not any(folder.iterdir()) and folder != Path.cwd():
         folder.rmdir()
 
 
-def _figure(summary: Summary, name: str | None) -> float:
+def _objective_value(summary: Summary, name: str | None) -> float:
+    """Returns the summary's value for an objective; for a per-rank list, the largest.
+
+    The default is the validation loss, or else the training loss, or else NaN.
+    """
     if name is None:
         losses = (summary.get("val_loss"), summary.get("train_loss"), math.nan)
         return float(next(loss for loss in losses if loss is not None))
     largest = {k: max(v, default=None) if isinstance(v, list) else v for k, v in summary.items()}
-    figures = {key: value for key, value in largest.items() if isinstance(value, int | float)}
-    if name not in figures:
+    numbers = {key: value for key, value in largest.items() if isinstance(value, int | float)}
+    if name not in numbers:
         raise ShoalError(
             f"objective={name} is not a figure in this run's summary.json.\n"
-            f"Try objective={closest(name, figures) or 'samples_per_s'}."
+            f"Try objective={closest(name, numbers) or 'samples_per_s'}."
         )
-    return float(figures[name])
+    return float(numbers[name])
 
 
-def _for_sweeper(values: list[float], sweeper: Any) -> list[float]:
-    """A NaN would end Optuna's sweep. The worst value there is steers it away instead."""
-    if (ways := sweeper.get("direction")) is None:
+def _replace_nans(values: list[float], sweeper: Any) -> list[float]:
+    """Replaces each NaN with the worst value for its objective's direction.
+
+    A NaN would end Optuna's sweep. The worst value steers it away instead.
+    """
+    if (directions := sweeper.get("direction")) is None:
         return values
-    ways = list(ways) if OmegaConf.is_list(ways) else [ways] * len(values)
-    worst = (-math.inf if "maximize" in str(way) else math.inf for way in ways)
+    directions = list(directions) if OmegaConf.is_list(directions) else [directions] * len(values)
+    worst = (-math.inf if "maximize" in str(direction) else math.inf for direction in directions)
     return [bad if math.isnan(value) else value for value, bad in zip(values, worst, strict=False)]
 
 
 @dataclass
 class HydraJob:
+    """The task function of one command. It is called once for each job of a sweep."""
+
     action: str  # train, eval or plan
-    words: list[str]  # as they were typed
-    prepared: list[str]  # as Hydra got them
-    launch: str = field(default_factory=lambda: secrets.token_hex(8))
+    args: list[str]  # the arguments, as they were typed
+    prepared: list[str]  # the same, as they were passed to Hydra
+    launch: str = field(default_factory=lambda: secrets.token_hex(8))  # identifies this command
     has_failed: bool = False
 
     def _command(self, job: Any, task_overrides: list[str]) -> Command:
         keys, in_sweep = set(map(_key, task_overrides)), job.mode == RunMode.MULTIRUN
         if job.job.config_name != "config" or job.runtime.config_sources[1].schema != "pkg":
             keys.add(resume_config.WHOLE)
-        swept = {_key(word) for word in task_overrides if in_sweep and word not in self.prepared}
+        swept = {
+            _key(override)
+            for override in task_overrides
+            if in_sweep and override not in self.prepared
+        }
         keys |= {"run_dir"} if in_sweep else set()
-        return Command(keys, swept, self.action, self.words, is_requeued())
+        return Command(keys, swept, self.action, self.args, is_requeued())
 
     def _claim(self, config: DictConfig, task_overrides: list[str], command: Command) -> jobs.Slot:
-        def telling(pairs: Any) -> dict[str, str]:
-            texts = {key: as_text(value) for key, value in pairs}
-            idle = ["run_dir", "objective", "plan"]
-            idle += ["resume"] if config.get("resume") in (None, "auto") else []
-            return {key: text for key, text in texts.items() if key.split(".")[0] not in idle}
+        """Claims a folder for a sweep's job, which its overrides and settings identify."""
 
-        given = ((_key(word), overrides.value_of(word)) for word in task_overrides)
+        def identifying(pairs: Any) -> dict[str, str]:
+            texts = {key: as_text(value) for key, value in pairs}
+            ignored = ["run_dir", "objective", "plan"]
+            ignored += ["resume"] if config.get("resume") in (None, "auto") else []
+            return {key: text for key, text in texts.items() if key.split(".")[0] not in ignored}
+
+        given = ((_key(override), overrides.value_of(override)) for override in task_overrides)
         settings: Any = OmegaConf.to_container(config)
         record = jobs.Record(
-            overrides=telling(given),
-            settings=telling(dotted(settings)),
+            overrides=identifying(given),
+            settings=identifying(dotted(settings)),
             launch=self.launch,
         )
-        swept = command.swept if config.get("resume") == "auto" or command.is_again else None
+        swept = command.swept if config.get("resume") == "auto" or command.is_restart else None
         return jobs.claim(Path(config.run_dir), record, swept)
 
     def __call__(self, config: DictConfig) -> float | list[float]:
-        """The objective. A job that is refused or fails says why, and does not raise."""
-        if signals.request.is_made():  # too late for the job before
+        """Runs one job, and returns its objective, or a list of several.
+
+        A job that is refused or fails prints why and does not raise, so that a sweep goes on.
+        """
+        if signals.request.is_made():  # a signal came too late to stop the previous job
             raise KeyboardInterrupt
-        signals.request.can_wait = False
+        signals.request.can_defer = False
         add_cwd_to_path()
         job, slot = HydraConfig.get(), None
         task_overrides: Any = OmegaConf.to_container(job.overrides.task)
         command, wanted = self._command(job, task_overrides), config.get("objective")
         names = list(wanted) if OmegaConf.is_list(wanted) else [wanted]
         config.run_dir = job.runtime.output_dir
-        is_a_runs = Path(job.runtime.config_sources[1].path, "train.log").exists()
-        if is_a_runs and config.get("resume") and "resume" not in command.keys:
-            config.resume = "auto"  # where that run came from is not one of its settings
-        if job.mode == RunMode.MULTIRUN and not follows():
+        config_is_from_run = Path(job.runtime.config_sources[1].path, "train.log").exists()
+        if config_is_from_run and config.get("resume") and "resume" not in command.keys:
+            config.resume = "auto"  # do not inherit the checkpoint that the saved run started from
+        if job.mode == RunMode.MULTIRUN and not is_follower():
             slot = self._claim(config, task_overrides, command)
             config.run_dir = str(slot.folder)
-            again = command.is_again or slot.is_again
-            command = command._replace(is_again=again, finished=slot.finished)
+            is_restart = command.is_restart or slot.is_restart
+            command = command._replace(is_restart=is_restart, finished=slot.finished)
             shown = [
-                word for word in task_overrides if _key(word) in command.swept
+                override for override in task_overrides if _key(override) in command.swept
             ] or task_overrides
             done = " has finished before." if slot.finished else ""
             print(f"\nJob {slot.folder.name}: {' '.join(shown)}{done}", flush=True)
         summary = None
         try:
             for name in (name for name in names if name and not str(name).startswith("val_")):
-                _figure(dict.fromkeys(_OBJECTIVES, 0), name)  # before the run, as far as can be
+                _objective_value(dict.fromkeys(_OBJECTIVES, 0), name)  # rejects a bad name early
             summary = run_job(config, command, overrides.shadowed_files(job))
-            values = [_figure(summary, name) for name in names]
+            values = [_objective_value(summary, name) for name in names]
         except ShoalError as error:
             print_error(str(error))
             self.has_failed, values = True, [math.nan] * len(names)
@@ -157,5 +179,5 @@ class HydraJob:
         finally:
             if job.mode != RunMode.MULTIRUN:
                 _remove_if_empty(Path(job.runtime.output_dir))
-        values = _for_sweeper(values, job.sweeper)
+        values = _replace_nans(values, job.sweeper)
         return values if OmegaConf.is_list(wanted) else values[0]

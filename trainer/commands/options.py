@@ -10,22 +10,24 @@ from shoal.trainer.config.validation import wrong_value
 
 
 class Options(BaseModel):
+    """The settings that all such commands take. A command adds its own in a subclass."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     trust_checkpoint: bool = False
 
 
-Some = TypeVar("Some", bound=Options)
+OptionsT = TypeVar("OptionsT", bound=Options)
 
 
-def parse_options(kind: type[Some], words: Sequence[str]) -> Some:
-    """Values are taken as they are typed, with none of Hydra's grammar."""
+def parse_options(kind: type[OptionsT], args: Sequence[str]) -> OptionsT:
+    """Parses `key=value` arguments into `kind`. Values are literal, without Hydra's grammar."""
     values = {}
-    for key, sign, value in (word.partition("=") for word in words):
+    for key, sign, value in (arg.partition("=") for arg in args):
         if not sign or key not in kind.model_fields:
-            word = key.lstrip("-").replace("-", "_")
-            longer = (name for name in kind.model_fields if sign and word and word in name)
-            guess = closest(word, kind.model_fields) or next(longer, None)
+            cleaned = key.lstrip("-").replace("-", "_")
+            longer = (name for name in kind.model_fields if sign and cleaned and cleaned in name)
+            guess = closest(cleaned, kind.model_fields) or next(longer, None)
             known = ", ".join(f"{name}=" for name in kind.model_fields)
             fix = f"Try {guess}={value or 'VALUE'}." if guess else "Put quotes round a text."
             raise ShoalError(f"{key} is not one of the settings {known}.\n{fix}")

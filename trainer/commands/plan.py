@@ -22,8 +22,8 @@ from collections.abc import Sequence
 from shoal.trainer.commands import train
 
 
-def main(words: Sequence[str]) -> None:
-    if "-m" in words or "--multirun" in words:
+def main(args: Sequence[str]) -> None:
+    if "-m" in args or "--multirun" in args:
         sys.exit("shoal plan tries every value by itself.\nLeave out -m, and the keys to try.")
-    sys.argv[:] = ["shoal plan", *words]
+    sys.argv[:] = ["shoal plan", *args]
     train.run("plan")

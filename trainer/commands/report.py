@@ -10,21 +10,22 @@ from pathlib import Path
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.units import near
-from shoal.trainer.launcher.display import plain_screen
+from shoal.trainer.launcher.display import plain_console
 from shoal.trainer.sweeps import tables
 from shoal.trainer.sweeps.runs import Run, find_runs
 from shoal.trainer.system.files import write_atomically
 
 
 def report(folder: Path) -> list[Run]:
-    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # of its caches
+    """Prints the table of the runs under `folder`, writes the report, and returns the runs."""
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # hides messages about its caches
     from shoal.trainer.sweeps.html_report import as_html
 
-    runs, screen = find_runs(folder), plain_screen()
-    tables.show(runs, screen)
+    runs, console = find_runs(folder), plain_console()
+    tables.show(runs, console)
     table = tables.as_csv(runs)
     files = {
-        # Excel takes a file for UTF-8 only if it starts with this mark.
+        # Excel reads a file as UTF-8 only if it starts with a byte order mark.
         "report.csv": table if table.isascii() else f"\ufeff{table}",
         "report.html": as_html(f"Shoal report: {folder.resolve().name}", runs),
     }
@@ -35,11 +36,11 @@ def report(folder: Path) -> list[Run]:
             raise ShoalError(
                 f"Cannot write {folder / name}: {error.strerror}.\nMend the folder, or copy it."
             ) from None
-    screen.print(f"\nThe report is in {near(folder / 'report.html')} and .csv", soft_wrap=True)
+    console.print(f"\nThe report is in {near(folder / 'report.html')} and .csv", soft_wrap=True)
     return runs
 
 
-def main(words: Sequence[str]) -> None:
-    if words[1:]:
+def main(args: Sequence[str]) -> None:
+    if args[1:]:
         raise ShoalError("shoal report takes one folder.\nName the one that holds all the runs.")
-    report(Path(words[0]).expanduser())
+    report(Path(args[0]).expanduser())

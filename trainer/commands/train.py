@@ -1,4 +1,4 @@
-"""`shoal train`, and Hydra under it, which `shoal eval` and `shoal plan` go through too."""
+"""The `shoal train` command, and the Hydra entry point that `eval` and `plan` share with it."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 
 import shoal.conf  # noqa: F401 (it gives Hydra the defaults, wherever the primary config is)
 from shoal.trainer.commands import report
-from shoal.trainer.commands.hydra_job import HydraJob, add_cwd_to_path, follows, print_error
+from shoal.trainer.commands.hydra_job import HydraJob, add_cwd_to_path, is_follower, print_error
 from shoal.trainer.config import overrides
 from shoal.trainer.config.hydra_errors import explain
 from shoal.trainer.config.units import near
@@ -23,15 +23,21 @@ from shoal.trainer.launcher import restarts
 from shoal.trainer.sweeps.jobs import NoteFolder
 from shoal.trainer.system import signals
 
-INTERRUPTED = 130
+INTERRUPTED = 130  # the exit code
 
 
-def _hydras_folder(action: str) -> AbstractContextManager[str | None]:
-    """Only the launcher that leads a run makes a folder. Any other's Hydra gets a scratch one."""
-    return TemporaryDirectory(prefix="shoal-") if follows() or action == "plan" else nullcontext()
+def _scratch_folder(action: str) -> AbstractContextManager[str | None]:
+    """Gives Hydra a temporary output folder in a follower or for `shoal plan`, and else None.
+
+    Only the leader of a run creates the run folder.
+    """
+    return (
+        TemporaryDirectory(prefix="shoal-") if is_follower() or action == "plan" else nullcontext()
+    )
 
 
-def _close_sweep(folder: Path, entry: HydraJob) -> None:
+def _report_sweep(folder: Path, entry: HydraJob) -> None:
+    """Writes a finished sweep's report, and records in `entry` whether any job failed."""
     print(flush=True)
     records = (run.record for run in report.report(folder) if run.record)
     entry.has_failed |= any(r.error for r in records if r.launch == entry.launch)
@@ -40,26 +46,26 @@ def _close_sweep(folder: Path, entry: HydraJob) -> None:
 
 
 def _run_hydra(action: str) -> bool:
-    """Whether all went well."""
+    """Runs the job or the sweep under Hydra, and returns whether every job succeeded."""
 
     @hydra.main(config_path="pkg://shoal.conf", config_name="config", version_base="1.3")
     def objective(config: DictConfig) -> Any:
         return entry(config)
 
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that its errors arrive here, instead of on screen
-    words, NoteFolder.folder = sys.argv[1:], None
-    scoring = time.strftime("eval_%Y-%m-%d_%H-%M-%S") if action == "eval" else None
-    if name := scoring or restarts.stable_run_name(words):
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises its errors instead of printing them
+    args, NoteFolder.folder = sys.argv[1:], None
+    eval_name = time.strftime("eval_%Y-%m-%d_%H-%M-%S") if action == "eval" else None
+    if name := eval_name or restarts.stable_run_name(args):
         os.environ["SHOAL_RUN_NAME"] = name
     try:
-        with _hydras_folder(action) as scratch:
-            sys.argv[1:] = overrides.prepare(words, scratch)
-            entry = HydraJob(action, words, sys.argv[1:])
+        with _scratch_folder(action) as scratch:
+            sys.argv[1:] = overrides.prepare(args, scratch)
+            entry = HydraJob(action, args, sys.argv[1:])
             objective()
             if NoteFolder.folder is not None and scratch is None:
-                _close_sweep(NoteFolder.folder, entry)
+                _report_sweep(NoteFolder.folder, entry)
     except KeyboardInterrupt:
-        if signals.request.signal == signal.SIGUSR1 and not follows():
+        if signals.request.signal == signal.SIGUSR1 and not is_follower():
             restarts.requeue()
         sys.exit(INTERRUPTED)
     return not entry.has_failed
@@ -69,17 +75,17 @@ def run(action: str) -> None:
     """Runs the jobs that `sys.argv` describes. `action` is train, eval or plan."""
     add_cwd_to_path()
     try:
-        with signals.in_launcher():
-            went_well = _run_hydra(action)
+        with signals.launcher_handlers():
+            succeeded = _run_hydra(action)
     except Exception as error:
         if (message := explain(error, sys.argv[1:])) is None:
             raise
         print_error(message)
         sys.exit(1)
-    if not went_well:
+    if not succeeded:
         sys.exit(1)
 
 
-def main(words: Sequence[str]) -> None:
-    sys.argv[:] = ["shoal train", *words]
+def main(args: Sequence[str]) -> None:
+    sys.argv[:] = ["shoal train", *args]
     run("train")

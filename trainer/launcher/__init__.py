@@ -1,1 +1,4 @@
-"""The process that the user started. It never imports the user's code, nor torch on one machine."""
+"""The launcher: the process that the user starts, which starts and supervises the ranks.
+
+It never imports the user's code, and imports torch only if the job has several launchers.
+"""

@@ -31,11 +31,12 @@ from shoal.trainer.protocol.run_spec import RunSpec
 _PLAIN_WIDTH = 200
 
 
-def plain_screen() -> Console:
-    screen = Console(markup=False, emoji=False, highlight=False)
-    if not screen.is_terminal:
-        screen.width = _PLAIN_WIDTH
-    return screen
+def plain_console() -> Console:
+    """Returns a console that prints text literally, and is wide when it is not a terminal."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PLAIN_WIDTH
+    return console
 
 
 def _rate(samples_per_s: float, tokens_per_s: float | None) -> str:
@@ -43,8 +44,8 @@ def _rate(samples_per_s: float, tokens_per_s: float | None) -> str:
     return f"{speed(rate)} {unit}/s"
 
 
-def how_to_continue(spec: RunSpec) -> str | None:
-    """The override that continues the run, if it has a checkpoint."""
+def resume_override(spec: RunSpec) -> str | None:
+    """Returns the override that resumes the run, or None if it has no checkpoint."""
     folder = Path(spec.config.run_dir)
     return f"resume={shlex.quote(near(folder))}" if catalog.listed(folder) else None
 
@@ -85,32 +86,38 @@ def _stage_table(stages: list[StageRow]) -> Table:
 
 
 class Display:
-    """Until `begin` there is no log file, and lines for it are kept back."""
+    """Writes a run's events to the terminal and to train.log.
+
+    The log file is opened by `begin`. Earlier lines are buffered until then.
+    """
 
     def __init__(self) -> None:
-        self._screen = plain_screen()
+        self._console = plain_console()
         self._file: TextIO | None = None
         self._backlog: list[Any] = []
-        self._noticed: set[str] = set()
+        self._shown_notices: set[str] = set()
         self._bar: Progress | None = None
         self._spec: RunSpec
 
     def log(self, item: Any) -> None:
+        """Writes to the log only."""
         if self._file is None:
             self._backlog.append(item)
             return
         plain = Console(
             file=self._file, width=_PLAIN_WIDTH, force_terminal=False, markup=False, emoji=False
         )
-        with contextlib.suppress(OSError):  # a full disk is for the next save to report
+        with contextlib.suppress(OSError):  # the next checkpoint save reports a full disk
             plain.print(item, soft_wrap=isinstance(item, str))
 
     def say(self, item: Any, style: str | None = None) -> None:
+        """Writes to the terminal and the log."""
         with contextlib.suppress(OSError):  # a run whose terminal has gone must still save
-            self._screen.print(item, style=style, soft_wrap=isinstance(item, str))
+            self._console.print(item, style=style, soft_wrap=isinstance(item, str))
         self.log(item)
 
     def begin(self, spec: RunSpec) -> None:
+        """Opens the log, and shows the run's heading."""
         self._spec = spec
         path = Path(spec.config.run_dir, "train.log")
         self._file = path.open("a", encoding="utf-8", errors="backslashreplace")
@@ -141,9 +148,9 @@ class Display:
             BarColumn(bar_width=None),
             TimeRemainingColumn(compact=True),
         )
-        figures = TextColumn("{task.description}", markup=False)
+        status = TextColumn("{task.description}", markup=False)
         self._bar = Progress(
-            *columns, figures, console=self._screen, transient=True, refresh_per_second=2
+            *columns, status, console=self._console, transient=True, refresh_per_second=2
         )
         done = self._spec.start.position.step if self._spec.start else 0
         self._bar.add_task("", total=self._spec.total_steps, completed=done)
@@ -151,28 +158,28 @@ class Display:
 
     def show(self, event: Event) -> None:
         match event:
-            case Notice(text) if text not in self._noticed:
-                self._noticed.add(text)
+            case Notice(text) if text not in self._shown_notices:
+                self._shown_notices.add(text)
                 self.say(f"Note: {text}", "yellow")
             case Printed(text):
                 self.say(text)
             case Chosen(best):
-                made = " ".join(f"{k}={getattr(best.choice, k)}" for k in self._spec.open_keys)
+                chosen = " ".join(f"{k}={getattr(best.choice, k)}" for k in self._spec.open_keys)
                 need = f"a predicted {size(max(best.memory))} of tensors on a rank"
-                self.say(f"Chose {made}, with {need}." if made else f"It fits, with {need}.")
+                self.say(f"Chose {chosen}, with {need}." if chosen else f"It fits, with {need}.")
             case Started(stages):
                 self.say(_stage_table(stages))
                 wanted = self._spec.config.trainer.enable_progress_bar and self._spec.trains
-                if self._screen.is_interactive and wanted:
+                if self._console.is_interactive and wanted:
                     self._start_bar()
             case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
-                figures = f"{_rate(samples_per_s, tokens_per_s)}  {self._loss(loss)}"
+                status = f"{_rate(samples_per_s, tokens_per_s)}  {self._loss(loss)}"
                 if self._bar is not None:
-                    self._bar.update(self._bar.task_ids[0], completed=step, description=figures)
+                    self._bar.update(self._bar.task_ids[0], completed=step, description=status)
                 if peaks is not None:
                     total = f"/{self._spec.total_steps}" if self._spec.total_steps else ""
-                    in_lines = self._bar is None and self._spec.config.trainer.enable_progress_bar
-                    (self.say if in_lines else self.log)(f"step {step}{total}  {figures}")
+                    as_lines = self._bar is None and self._spec.config.trainer.enable_progress_bar
+                    (self.say if as_lines else self.log)(f"step {step}{total}  {status}")
             case Saved(step):
                 self.say(f"saved step {step}")
             case Validated(step, scores, _) if self._spec.trains:
@@ -207,11 +214,12 @@ class Display:
         if self._spec.config.trainer.profiler:
             rows["profile"] = near(Path(self._spec.config.run_dir, "profile"))
         rows["run folder"] = near(Path(self._spec.config.run_dir))
-        if summary["status"] == "interrupted" and (override := how_to_continue(self._spec)):
+        if summary["status"] == "interrupted" and (override := resume_override(self._spec)):
             rows["to continue"] = override
         return rows
 
     def end(self, summary: Summary) -> None:
+        """Shows the closing summary, and closes the log."""
         if self._bar is not None:
             self._bar.stop()
         if summary["status"] != "failed":

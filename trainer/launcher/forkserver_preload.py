@@ -1,11 +1,11 @@
-"""The slow imports, done once in the server that workers are forked from. Nothing else uses it."""
+"""Does the slow imports once, in the fork server that starts the workers. Only it imports this."""
 
 import gc
 import importlib
 import signal
 import warnings
 
-from shoal.trainer.system.signals import STOPS
+from shoal.trainer.system.signals import STOP_SIGNALS
 
 _MODULES = (
     "shoal.trainer.cli",
@@ -15,9 +15,9 @@ _MODULES = (
     "torch.utils.tensorboard",
 )
 
-for _number in STOPS:  # if this server ended, its workers would be taken for dead
+for _number in STOP_SIGNALS:  # if the server exited, its workers would appear dead
     signal.signal(_number, signal.SIG_IGN)
-gc.disable()  # collecting would take a third of the time
+gc.disable()  # garbage collection would take a third of the import time
 try:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

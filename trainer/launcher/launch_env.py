@@ -1,4 +1,4 @@
-"""Reads from the environment whether this launcher is one of several, and where they meet."""
+"""Reads from the environment whether this launcher is one of several, and which one it is."""
 
 import os
 from dataclasses import dataclass
@@ -11,12 +11,15 @@ _SLURM_SHELL = "4294967290"  # the step in which salloc runs its shell
 
 @dataclass(frozen=True)
 class LaunchEnv:
+    """This launcher's place among the launchers of a job."""
+
     started_by: Literal["torchrun", "srun", "hand"]
-    index: int  # among the launchers; number 0 leads
-    count: int
+    index: int  # among the launchers; 0 is the leader
+    count: int  # of launchers
 
     @property
     def serves_store(self) -> bool:
+        """Whether this launcher hosts the store: the leader does, unless torchrun's agent does."""
         return self.index == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
@@ -28,14 +31,18 @@ def env_number(name: str, default: int) -> int:
 
 
 def _is_slurm_task() -> bool:
-    """A batch script and an interactive shell have a task's variables, but no peers."""
+    """Whether srun started this process as one of a step's tasks.
+
+    A batch script and an interactive shell have a task's variables too, but no peers.
+    """
     step = os.environ.get("SLURM_STEP_ID")
     is_script = step is None and os.environ.get("ENVIRONMENT") == "BATCH"
     is_shell = step == _SLURM_SHELL or "SLURM_PTY_PORT" in os.environ
     return "SLURM_PROCID" in os.environ and not is_script and not is_shell
 
 
-def _checked(started_by: Literal["torchrun", "srun", "hand"], name: str, count: int) -> LaunchEnv:
+def _read_env(started_by: Literal["torchrun", "srun", "hand"], name: str, count: int) -> LaunchEnv:
+    """Reads the launcher's index from the variable `name`, and checks it against `count`."""
     if (index := env_number(name, 0)) >= count:
         fix = f"Number them from 0 to {count - 1}."
         if started_by == "hand":
@@ -45,17 +52,18 @@ def _checked(started_by: Literal["torchrun", "srun", "hand"], name: str, count: 
 
 
 def detect_launch_env(num_nodes: int | None = None) -> LaunchEnv | None:
-    """None for a launcher that has the job to itself.
+    """Returns this launcher's place in the job, or None if it is the only launcher.
 
-    Before the config is known, a launcher started by hand is taken to be the last.
+    `num_nodes` is None before the config is known. A launcher started by hand is then taken to be
+    the last.
     """
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return _checked("torchrun", "RANK", env_number("WORLD_SIZE", 1))
+        return _read_env("torchrun", "RANK", env_number("WORLD_SIZE", 1))
     tasks = env_number("SLURM_STEP_NUM_TASKS", env_number("SLURM_NTASKS", 1))
     if tasks > 1 and _is_slurm_task():
-        return _checked("srun", "SLURM_PROCID", tasks)
+        return _read_env("srun", "SLURM_PROCID", tasks)
     if "NODE_RANK" in os.environ and (num_nodes != 1 or env_number("NODE_RANK", 0)):
-        return _checked("hand", "NODE_RANK", num_nodes or env_number("NODE_RANK", 0) + 1)
+        return _read_env("hand", "NODE_RANK", num_nodes or env_number("NODE_RANK", 0) + 1)
     if num_nodes not in (None, 1):
         raise ShoalError(
             f"trainer.num_nodes={num_nodes}, but nothing says which machine this is.\n"
@@ -64,8 +72,8 @@ def detect_launch_env(num_nodes: int | None = None) -> LaunchEnv | None:
     return None
 
 
-def unused_allocation() -> list[str]:
-    """A notice if the job seems to have machines that a lone launcher cannot use."""
+def unused_node_notices() -> list[str]:
+    """Returns a notice if the job seems to have machines that a single launcher cannot use."""
     if "NODE_RANK" in os.environ:
         return ["NODE_RANK is set, but trainer.num_nodes is 1, so this machine trains alone."]
     nodes = os.environ.get("SLURM_JOB_NUM_NODES", "1")

@@ -1,4 +1,4 @@
-"""The planner's answer, for the terminal and for a file. Imports no torch."""
+"""Formats the result of `shoal plan`, for the terminal and as JSON. Imports no torch."""
 
 import json
 import shlex
@@ -21,24 +21,24 @@ FORMAT_VERSION = 1
 _REPLACED = ("strategy", "chunks", "checkpoint", "schedule", "strategy.stages", "strategy.balance")
 
 
-def _shown(answer: PlanResult, count: int) -> list[Prediction]:
-    """The best, and the best of each shape of the job that they leave out."""
-    fitting = [prediction for prediction in answer.predictions if prediction.fits]
-    firsts = {prediction.choice.stages: prediction for prediction in reversed(fitting)}
-    return [p for i, p in enumerate(fitting) if i < count or firsts[p.choice.stages] is p]
+def _shown(result: PlanResult, count: int) -> list[Prediction]:
+    """Returns the best `count` choices that fit, plus the best for each other pipeline depth."""
+    fitting = [prediction for prediction in result.predictions if prediction.fits]
+    best_by_stages = {prediction.choice.stages: prediction for prediction in reversed(fitting)}
+    return [p for i, p in enumerate(fitting) if i < count or best_by_stages[p.choice.stages] is p]
 
 
 def _mib(count: int) -> str:
     return f"{count / 2**20:,.{(count < 1e7) + (count < 1e6)}f}"
 
 
-def _table(answer: PlanResult, count: int) -> Table:
-    table, ranks = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0)), answer.space.ranks
-    rate = "samples/s" if answer.tokens is None else "tokens/s"
+def _table(result: PlanResult, count: int) -> Table:
+    table, ranks = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0)), result.space.ranks
+    rate = "samples/s" if result.tokens is None else "tokens/s"
     for name in ("strategy", "schedule", "chunks", "checkpoint", rate, "step", "MiB by rank"):
-        is_figure = name in ("chunks", rate, "step")
-        table.add_column(name, justify="right" if is_figure else "left", overflow="fold")
-    for each in _shown(answer, count):
+        is_numeric = name in ("chunks", rate, "step")
+        table.add_column(name, justify="right" if is_numeric else "left", overflow="fold")
+    for each in _shown(result, count):
         choice, memory = each.choice, [_mib(count) for count in each.memory]
         shape = f" {choice.stages}x{ranks // choice.stages}" if choice.balance else ""
         per_rank = len(choice.balance or ()) // choice.stages
@@ -50,7 +50,7 @@ def _table(answer: PlanResult, count: int) -> Table:
             (choice.schedule or "") + (f"/{per_rank}" if per_rank > 1 else ""),
             str(choice.chunks),
             choice.checkpoint,
-            units.speed((answer.tokens or answer.samples) / each.step_s),
+            units.speed((result.tokens or result.samples) / each.step_s),
             units.duration(each.step_s) if each.step_s < 100 else f"{each.step_s:,.0f} s",
             " ".join(memory),
         )
@@ -58,19 +58,20 @@ def _table(answer: PlanResult, count: int) -> Table:
     return table
 
 
-def command_for(prediction: Prediction, words: Sequence[str]) -> str:
-    """`words` are the arguments of `shoal plan`."""
-    keys = (word.partition("=")[0].lstrip("+") for word in words)
+def command_for(prediction: Prediction, args: Sequence[str]) -> str:
+    """Returns the `shoal train` command for a prediction. `args` are those of `shoal plan`."""
+    keys = (arg.partition("=")[0].lstrip("+") for arg in args)
     kept = [
-        word
-        for word, key in zip(words, keys, strict=True)
+        arg
+        for arg, key in zip(args, keys, strict=True)
         if key not in (*_REPLACED, "memory_limit") and not key.startswith("plan.")
     ]
     return shlex.join(["shoal", "train", *kept, *prediction.choice.overrides()])
 
 
-def describe(answer: PlanResult, spec: RunSpec, words: Sequence[str]) -> Iterator[Any]:
-    space, placement, best = answer.space, spec.placement, answer.predictions[0]
+def describe(result: PlanResult, spec: RunSpec, args: Sequence[str]) -> Iterator[Any]:
+    """Yields the report's lines and its table. Raises ShoalError if no choice fits."""
+    space, placement, best = result.space, spec.placement, result.predictions[0]
     kind = "GPU" if placement.accelerator == "cuda" else "CPU rank"
     where = plural(space.ranks, kind)
     if placement.accelerator == "cpu":
@@ -80,47 +81,47 @@ def describe(answer: PlanResult, spec: RunSpec, words: Sequence[str]) -> Iterato
     yield Text(f"{spec.model_name}, {plural(spec.parameters, 'parameter')}, on {where}", "bold")
     if space.ranks > spec.hardware["devices"]:
         yield "That is more than there are here. The prediction takes each to be like one of these."
-    yield from answer.notes
-    fitting = sum(prediction.fits for prediction in answer.predictions)
+    yield from result.notes
+    fitting = sum(prediction.fits for prediction in result.predictions)
     yield (
-        f"Measured in {units.duration(answer.measuring_s)}. Simulated "
-        f"{plural(len(answer.predictions), 'choice')} in {units.duration(answer.searching_s)}; "
+        f"Measured in {units.duration(result.measuring_s)}. Simulated "
+        f"{plural(len(result.predictions), 'choice')} in {units.duration(result.searching_s)}; "
         f"{fitting:,} fit in {units.size(space.limit or 0)} a rank."
     )
     if not best.fits:
-        raise ShoalError(nothing_fits(answer))
+        raise ShoalError(nothing_fits(result))
     yield Text("\nPredictions, not measurements", "bold")
-    yield _table(answer, spec.config.plan.top)
-    if any(each.choice.balance for each in _shown(answer, spec.config.plan.top)):
+    yield _table(result, spec.config.plan.top)
+    if any(each.choice.balance for each in _shown(result, spec.config.plan.top)):
         yield "\npipe SxR is R pipelines of strategy.stages=S ranks. /2 is two stages a rank."
     yield "Memory counts tensors only" + (
         ". A CPU rank's resident size is about 500 MiB more."
         if placement.accelerator == "cpu"
         else ", without CUDA's context and the allocator's spare blocks."
     )
-    seen = answer.samples * best.choice.stages // (space.ranks * best.choice.chunks)
+    seen = result.samples * best.choice.stages // (space.ranks * best.choice.chunks)
     seen //= spec.config.trainer.accumulate_grad_batches
-    if answer.has_batch_norm and seen < MIN_BATCH_NORM_SAMPLES and not spec.config.strategy.sync_bn:
+    if result.has_batch_norm and seen < MIN_BATCH_NORM_SAMPLES and not spec.config.strategy.sync_bn:
         yield f"BatchNorm would see only {plural(seen, 'sample')} at once, which can cost accuracy."
-    if answer.has_batch_norm and not space.chunks:
+    if result.has_batch_norm and not space.chunks:
         yield "Choices that leave BatchNorm only a few samples come last, however fast."
     how = ", with torchrun or srun on each machine" * (space.ranks > space.per_machine)
     yield Text(f"\nTo run the first{how}", "bold")
-    if spec.config.strategy.sync_bn and not any("sync" in word for word in words):
-        words = [*words, "strategy.sync_bn=true"]  # from an experiment, whose strategy is replaced
-    yield f"  {command_for(best, words)}"
+    if spec.config.strategy.sync_bn and not any("sync" in arg for arg in args):
+        args = [*args, "strategy.sync_bn=true"]  # from an experiment, whose strategy is replaced
+    yield f"  {command_for(best, args)}"
 
 
-def save(answer: PlanResult, path: Path) -> None:
+def save(result: PlanResult, path: Path) -> None:
     choices = [
         asdict(each.choice)
         | {"overrides": each.choice.overrides(), "fits": each.fits, "step_s": each.step_s}
-        | {"samples_per_s": answer.samples / each.step_s, "peak_tensor_bytes": each.memory}
-        for each in answer.predictions
+        | {"samples_per_s": result.samples / each.step_s, "peak_tensor_bytes": each.memory}
+        for each in result.predictions
     ]
-    facts = {"ranks": answer.space.ranks, "memory_limit": answer.space.limit}
-    facts |= {"measuring_s": answer.measuring_s, "searching_s": answer.searching_s}  # type: ignore[dict-item]
-    content = {"format_version": FORMAT_VERSION, **facts, "predictions": choices}
+    metadata = {"ranks": result.space.ranks, "memory_limit": result.space.limit}
+    metadata |= {"measuring_s": result.measuring_s, "searching_s": result.searching_s}  # type: ignore[dict-item]
+    content = {"format_version": FORMAT_VERSION, **metadata, "predictions": choices}
     try:
         write_atomically(path, json.dumps(content, indent=1) + "\n")
     except OSError as error:

@@ -1,7 +1,7 @@
 """Runs a function in fresh processes, and ends them all as soon as one fails.
 
 Lightning's launcher starts each rank by replaying the command line, so in a sweep every rank would
-run the whole sweep. These workers get one finished job instead.
+run the whole sweep. These workers are handed one fully resolved job instead.
 """
 
 import atexit
@@ -28,21 +28,26 @@ from shoal.trainer.system import hang_detection, signals
 from shoal.trainer.system.tracebacks import describe
 
 _WATCH_S = 0.25
-_GRACE_S = 0.5  # for a dead rank to be noticed, once a peer has reported losing it
-_ANSWER_S = 1.0  # for a rank to say where it is
-_FOLLOW_S = 2.5  # for the ranks that only wait to fail too, once one has timed out
-_STOP, _WHERE = "stop", "where"
-# glibc caches the scraps that are left beside an aligned block. The block, once freed, is then just
-# too small for the next tensor of its size, and the heap grows by a third. Read at start-up only.
+_DEATH_GRACE_S = 0.5  # to notice a dead rank, after a peer has reported a broken connection
+_LOCATION_REPLY_S = 1.0  # for a rank to report where its main thread is
+_PEER_TIMEOUT_S = 2.5  # after one rank times out, for the other waiting ranks to time out too
+_STOP, _LOCATE = "stop", "where"  # the launcher's commands to a worker
+# Turns off glibc's caches of small blocks, which keep the fragments beside an aligned block. That
+# block, once freed, is just too small for the next tensor of its size, so the heap grows by a
+# third. glibc reads this at start-up only.
 _TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 
 
 class WorkerFailed(ShoalError):
-    def __init__(self, rank: int, message: str, details: str = "", mistake: bool = False) -> None:
+    """A worker raised or died. `details` is its full traceback, if it raised."""
+
+    def __init__(
+        self, rank: int, message: str, details: str = "", is_user_error: bool = False
+    ) -> None:
         super().__init__(message)
         self.rank = rank
         self.details = details
-        self.mistake = mistake  # the user's, so that the message says all there is to say
+        self.is_user_error = is_user_error  # if so, the message needs no traceback
 
 
 @dataclass(frozen=True)
@@ -54,39 +59,47 @@ class _Returned:
 class _Raised:
     message: str
     details: str
-    mistake: bool
+    is_user_error: bool
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _Location:
+    """A worker's reply to `_LOCATE`."""
+
     stuck_location: str | None
 
 
 class RankStuck(WorkerFailed):
-    def __init__(self, rank: int, sign: str) -> None:
+    """A rank hung, so that the others timed out waiting for it."""
+
+    def __init__(self, rank: int, evidence: str) -> None:
         fix = "If it is only slow, raise strategy.timeout_s."
-        super().__init__(rank, f"The others have waited for it in vain. {sign}\n{fix}")
+        super().__init__(rank, f"The others have waited for it in vain. {evidence}\n{fix}")
 
 
 def process_context(spawn: bool = False) -> Any:
-    """Workers are forked from a server that has done the slow imports once. CUDA needs `spawn`."""
+    """Returns the multiprocessing context for workers, starting the fork server if it is used.
+
+    On Linux, workers are forked from a server that has done the slow imports once. CUDA needs
+    `spawn`.
+    """
     if spawn or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["shoal.trainer.launcher.forkserver_preload"])
-    own = os.environ.get("GLIBC_TUNABLES")
-    os.environ["GLIBC_TUNABLES"] = own or _TUNABLES
+    user_tunables = os.environ.get("GLIBC_TUNABLES")
+    os.environ["GLIBC_TUNABLES"] = user_tunables or _TUNABLES
     try:
         multiprocessing.forkserver.ensure_running()
     finally:
-        if own is None:
+        if user_tunables is None:
             del os.environ["GLIBC_TUNABLES"]
     return context
 
 
 @atexit.register
-def _stop_server() -> None:
-    """It would go by itself, but only after it has finished importing."""
+def _stop_forkserver() -> None:
+    """Kills the fork server, which would exit by itself only after finishing its imports."""
     server = getattr(multiprocessing.forkserver, "_forkserver", None)
     if pid := getattr(server, "_forkserver_pid", None):
         with contextlib.suppress(OSError):
@@ -102,70 +115,72 @@ def _kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def _obey(channel: Connection, send: Callable[[Any], None]) -> None:
-    """Takes the launcher's orders, and does not outlive it."""
+def _serve_commands(channel: Connection, send: Callable[[Any], None]) -> None:
+    """Handles the launcher's commands in a worker, and kills the worker if the launcher dies."""
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     with contextlib.suppress(EOFError, OSError):
         while launcher.sentinel not in wait([launcher.sentinel, channel]):
             if channel.recv() == _STOP:
-                signals.request.note(signal.SIGTERM)
+                signals.request.record(signal.SIGTERM)
             else:
-                send(_Answer(hang_detection.stuck_location()))
+                send(_Location(hang_detection.stuck_location()))
     _kill_tree(os.getpid())
 
 
 def _worker(
     function: str, args: Sequence[Any], channel: Connection, environ: dict[str, str]
 ) -> None:
-    signals.in_worker()
+    signals.install_worker_handlers()
     os.environ.update(environ)
-    if sys.platform == "linux":  # as in a plain script, so that a data set need not pickle
+    if sys.platform == "linux":  # as in a plain script, so that a data set need not be picklable
         multiprocessing.set_start_method("fork", force=True)
     lock, pid = threading.Lock(), os.getpid()
 
     def send(message: Any) -> None:
-        if os.getpid() == pid:  # and not in a loader's worker
+        if os.getpid() == pid:  # not from a forked DataLoader worker
             with lock:
                 channel.send(message)
 
-    threading.Thread(target=_obey, args=(channel, send), daemon=True).start()
+    threading.Thread(target=_serve_commands, args=(channel, send), daemon=True).start()
     try:
-        ending: Any = _Returned(pkgutil.resolve_name(function)(*args, send))
+        outcome: Any = _Returned(pkgutil.resolve_name(function)(*args, send))
     except BaseException as error:
-        message, mistake = describe(error)
-        ending = _Raised(message, traceback.format_exc(), mistake)
+        message, is_user_error = describe(error)
+        outcome = _Raised(message, traceback.format_exc(), is_user_error)
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
         sys.stderr.flush()
-    send(ending)
-    # Leaving now would break the peers' connections, and bury this error under theirs.
+    send(outcome)
+    # Waits to be killed. Exiting would break the peers' connections, and bury this error in theirs.
     threading.Event().wait()
 
 
-def _death(rank: int, code: int | None) -> WorkerFailed:
+def _exit_error(rank: int, code: int | None) -> WorkerFailed:
     if code is None or code >= 0:
         return WorkerFailed(rank, f"It exited early, with the code {code}.")
     return WorkerFailed(rank, f"It was killed by {signal.Signals(-code).name}.")
 
 
 class _Supervisor:
+    """The launcher's loop over its workers: relays events, collects results and detects hangs."""
+
     def __init__(self, processes: list[Any], channels: list[Any], on_event: Send) -> None:
         self._processes, self._channels, self._on_event = processes, channels, on_event
         self._results: dict[int, Any] = {}
         self._failures: dict[int, _Raised] = {}
-        self._answers: dict[int, _Answer] = {}
+        self._locations: dict[int, _Location] = {}
 
-    def _busy(self) -> list[int]:
+    def _running(self) -> list[int]:
         return [r for r in range(len(self._processes)) if r not in self._results | self._failures]
 
-    def _order(self, word: str) -> None:
-        for rank in self._busy():
+    def _broadcast(self, command: str) -> None:
+        for rank in self._running():
             with contextlib.suppress(OSError):
-                self._channels[rank].send(word)
+                self._channels[rank].send(command)
 
     def _listen(self, seconds: float) -> None:
-        """Until the first message. Raises if a rank has died."""
+        """Waits up to `seconds` for messages, and handles them. Raises if a worker has died."""
         ready = wait([*self._channels, *(process.sentinel for process in self._processes)], seconds)
         for rank, (process, channel) in enumerate(
             zip(self._processes, self._channels, strict=True)
@@ -175,52 +190,54 @@ class _Supervisor:
                     raise EOFError
                 message = channel.recv() if channel in ready else None
             except (EOFError, OSError):
-                process.join(_GRACE_S)
-                raise _death(rank, process.exitcode) from None
+                process.join(_DEATH_GRACE_S)
+                raise _exit_error(rank, process.exitcode) from None
             if isinstance(message, _Returned):
                 self._results[rank] = message.value
             elif isinstance(message, _Raised):
                 self._failures[rank] = message
-            elif isinstance(message, _Answer):
-                self._answers[rank] = message
+            elif isinstance(message, _Location):
+                self._locations[rank] = message
             elif message is not None:
                 self._on_event(message)
 
-    def _linger(self, seconds: float, until: Callable[[], bool]) -> None:
+    def _listen_until(self, seconds: float, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
         while not until() and (left := deadline - time.monotonic()) > 0:
             self._listen(left)
 
     def _find_stuck(self) -> None:
-        """Once a rank has timed out, here or elsewhere, raises for the one that it waited for."""
-        self._order(_WHERE)
-        self._linger(_ANSWER_S, lambda: all(rank in self._answers for rank in self._busy()))
-        for rank in self._busy():
-            if sign := self._answers.get(
-                rank, _Answer("It does not answer at all.")
+        """Raises RankStuck for the local rank, if any, that caused a timeout here or elsewhere."""
+        self._broadcast(_LOCATE)
+        self._listen_until(
+            _LOCATION_REPLY_S, lambda: all(rank in self._locations for rank in self._running())
+        )
+        for rank in self._running():
+            if evidence := self._locations.get(
+                rank, _Location("It does not answer at all.")
             ).stuck_location:
-                raise RankStuck(rank, sign)
-        self._linger(_FOLLOW_S, lambda: not self._busy())
-        for rank in self._busy():
+                raise RankStuck(rank, evidence)
+        self._listen_until(_PEER_TIMEOUT_S, lambda: not self._running())
+        for rank in self._running():
             raise RankStuck(rank, "It has neither failed nor gone on.")
 
     def run(self, watch: Callable[[], bool]) -> list[Any]:
-        watched, has_asked, timed_out = time.monotonic(), False, False
-        while self._busy() and not self._failures and not timed_out:
+        last_watch, stop_sent, timed_out = time.monotonic(), False, False
+        while self._running() and not self._failures and not timed_out:
             self._listen(_WATCH_S)
-            if signals.request.is_made() and not has_asked:
-                self._order(_STOP)
-                has_asked = True
-            if time.monotonic() - watched >= _WATCH_S:
-                timed_out, watched = watch(), time.monotonic()
-        if not all(failure.mistake for failure in self._failures.values()):
-            self._linger(_GRACE_S, lambda: not self._busy())
+            if signals.request.is_made() and not stop_sent:
+                self._broadcast(_STOP)
+                stop_sent = True
+            if time.monotonic() - last_watch >= _WATCH_S:
+                timed_out, last_watch = watch(), time.monotonic()
+        if not all(failure.is_user_error for failure in self._failures.values()):
+            self._listen_until(_DEATH_GRACE_S, lambda: not self._running())
         if timed_out or any(
             hang_detection.TIMED_OUT.search(f.message) for f in self._failures.values()
         ):
             self._find_stuck()
         for rank, failure in self._failures.items():
-            raise WorkerFailed(rank, failure.message, failure.details, failure.mistake)
+            raise WorkerFailed(rank, failure.message, failure.details, failure.is_user_error)
         return [self._results[rank] for rank in range(len(self._processes))]
 
 
@@ -231,11 +248,14 @@ def launch(
     spawn: bool = False,
     watch: Callable[[], bool] = lambda: False,
 ) -> list[Any]:
-    """The results of `function(*job, send)`, each from a process of its own.
+    """Runs `function(*job, send)` in a new process for each job, and returns the results.
 
-    `function` is a name, as in "module:function", so that only the workers import it.
-    `watch` is called several times a second, and ends them by raising. It returns whether a rank
-    elsewhere has timed out.
+    `function` is a name, as in "module:function", so that only the workers import it. What a worker
+    passes to `send` reaches `on_event`.
+
+    `watch` is called several times a second, and can abort the workers by raising. It returns
+    whether a rank of another launcher has timed out.
+
     However this ends, no worker is left, nor any process that a worker started.
     """
     context = process_context(spawn)

@@ -1,4 +1,4 @@
-"""How a job that is started again, by SLURM, torchrun or a script, finds its own folder."""
+"""Lets a job that SLURM, torchrun or a script restarts find its run folder, and requeues jobs."""
 
 import os
 import subprocess
@@ -12,16 +12,19 @@ def is_requeued() -> bool:
     return "SLURM_JOB_ID" in os.environ and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
-def _mark(words: Sequence[str]) -> str:
-    return f"{zlib.crc32(os.fsencode(' '.join(sorted(words)))):08x}"
+def _hash_args(args: Sequence[str]) -> str:
+    return f"{zlib.crc32(os.fsencode(' '.join(sorted(args)))):08x}"
 
 
-def stable_run_name(words: Sequence[str]) -> str | None:
-    """For the default run folder, where the time would not lead back to it."""
+def stable_run_name(args: Sequence[str]) -> str | None:
+    """Returns a default name for the run folder that is the same after a restart.
+
+    None means that the job needs none, and its folder is named by the time.
+    """
     if (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal():
-        return f"job_{job}_{_mark(words)}"  # its script may train several times
-    kept = [word for word in words if not word.startswith("trainer.max_")]  # a run can be extended
-    return f"auto_{_mark(kept)}" if "resume=auto" in words else None
+        return f"job_{job}_{_hash_args(args)}"  # one batch script may start several runs
+    kept = [arg for arg in args if not arg.startswith("trainer.max_")]  # a run can be extended
+    return f"auto_{_hash_args(kept)}" if "resume=auto" in args else None
 
 
 def requeue() -> None:

@@ -1,4 +1,4 @@
-"""The run's folder: who owns it, and what it has to continue from. Imports no torch."""
+"""Claims and locks a run's folder, and finds the checkpoint to resume from. Imports no torch."""
 
 import contextlib
 import itertools
@@ -21,15 +21,18 @@ from shoal.trainer.system.files import write_atomically
 _CONFIG, _LOCK = "config.yaml", ".lock"
 
 
-def _unused(path: Path) -> Path:
+def _free_path(path: Path) -> Path:
+    """Returns `path`, or the first of its numbered variants that does not exist."""
     names = (path.with_name(f"{path.stem}-{n}{path.suffix}") for n in itertools.count(2))
     return next(name for name in itertools.chain([path], names) if not name.exists())
 
 
 class RunFolder:
-    """A context manager, which holds the folder against other runs.
+    """A context manager that claims a run's folder, and locks it against other runs.
 
-    Until `begin`, nothing in it is changed, and a new one is given up again on leaving.
+    If `wanted` already holds a run, `may_continue` reuses it, and otherwise `may_rename` takes a
+    numbered folder beside it. Until `begin`, no existing file is changed, and the claim on a new
+    folder is undone on exit.
     """
 
     def __init__(self, wanted: Path, may_rename: bool, may_continue: bool) -> None:
@@ -38,10 +41,10 @@ class RunFolder:
         self._may_rename, self._may_continue = may_rename and not may_continue, may_continue
         self._is_new = self._has_begun = False
         self._damaged: list[Path] = []
-        self._held = contextlib.ExitStack()
+        self._lock_stack = contextlib.ExitStack()
 
     def _claim(self) -> None:
-        """The one who creates config.yaml is the first to have the folder."""
+        """Settles `path`. A new folder belongs to the process that creates its config.yaml."""
         wanted = self.path
         for number in itertools.count(2):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -61,7 +64,7 @@ class RunFolder:
     def __enter__(self) -> "RunFolder":
         self._claim()
         try:
-            self._held.enter_context(filelock.FileLock(self.path / _LOCK, timeout=1))
+            self._lock_stack.enter_context(filelock.FileLock(self.path / _LOCK, timeout=1))
         except filelock.Timeout:
             raise ShoalError(
                 f"Another run is live in {self.path}.\nStop it first, or try another run_dir."
@@ -71,13 +74,16 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._held.close()
+        self._lock_stack.close()
         if self._is_new and not self._has_begun:
             for name in (_CONFIG, _LOCK):
                 (self.path / name).unlink(missing_ok=True)
 
-    def newest_whole(self) -> Checkpoint | None:
-        """None if the run is to start from its first step."""
+    def latest_valid_checkpoint(self) -> Checkpoint | None:
+        """Returns the newest undamaged checkpoint, or None if the run is to start from step 0.
+
+        Raises if there are checkpoints and all are damaged.
+        """
         causes = []
         for folder in catalog.listed(self.path):
             try:
@@ -96,18 +102,20 @@ class RunFolder:
         return None
 
     def earlier_summary(self) -> dict[str, Any]:
+        """Returns the summary.json that an earlier job left here, or an empty dict."""
         with contextlib.suppress(OSError, ValueError, TypeError):
             return dict(json.loads((self.path / "summary.json").read_text()))
         return {}
 
     def earlier_origin(self) -> str | None:
-        """The run that this folder's was branched from."""
+        """Returns the run or checkpoint that this folder's run was branched from, if any."""
         with contextlib.suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError):
             origin: str | None = yaml.safe_load((self.path / _CONFIG).read_bytes())["resume"]
             return None if origin == "auto" else origin
         return None
 
     def _check_unfinished(self) -> None:
+        """Lets a folder without checkpoints start over only if it holds an unfinished Shoal run."""
         status = self.earlier_summary().get("status")
         is_ours = (self.path / "train.log").exists() or not (self.path / _CONFIG).stat().st_size
         if status == "finished" or not is_ours:
@@ -122,19 +130,23 @@ class RunFolder:
         write_atomically(self.path / _CONFIG, text)
 
     def begin(self, config: Config, origin: Checkpoint | None) -> None:
-        """`origin` is the checkpoint that the run continues, in this folder or another."""
+        """Commits the run to the folder: writes the config, and sets aside what is in the way.
+
+        `origin` is the checkpoint that the run resumes, in this folder or another. Its run's
+        TensorBoard events are copied here if there are none yet.
+        """
         self._has_begun = True
         (self.path / "train.log").touch()
         self.write_config(config)
         catalog.clear_leftovers(self.path)
         for folder in self._damaged:
-            folder.rename(_unused(folder.with_name(f"damaged_{folder.name}")))
+            folder.rename(_free_path(folder.with_name(f"damaged_{folder.name}")))
         if (table := self.path / "metrics.csv").exists():  # Lightning's CSV logger would delete it
-            table.rename(_unused(table.with_name("metrics_earlier.csv")))
-        if origin is not None and not any(self._events(self.path)):
-            for file in self._events(origin.folder.absolute().parents[1]):
+            table.rename(_free_path(table.with_name("metrics_earlier.csv")))
+        if origin is not None and not any(self._tensorboard_files(self.path)):
+            for file in self._tensorboard_files(origin.folder.absolute().parents[1]):
                 shutil.copy(file, self.path)
 
     @staticmethod
-    def _events(run: Path) -> Iterator[Path]:
+    def _tensorboard_files(run: Path) -> Iterator[Path]:
         return (file for file in run.glob("events.out.tfevents.*") if file.is_file())

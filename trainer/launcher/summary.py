@@ -1,4 +1,4 @@
-"""`summary.json`: a run's figures, gathered from its events."""
+"""Builds `summary.json`, a run's results, from its events."""
 
 import json
 import math
@@ -24,6 +24,7 @@ Summary = dict[str, Any]
 
 
 def begin(spec: RunSpec) -> Summary:
+    """Returns the initial summary. Its status is "failed" until the run ends otherwise."""
     unknown = ("val_loss", "val_samples", "val_accuracy", "samples_per_s")
     unknown_too = ("tokens_per_s", "step_s", "data_wait_s", "peak_memory_bytes", "balance")
     return {
@@ -62,12 +63,12 @@ def update(summary: Summary, event: Event) -> None:
             summary["val_samples"] = samples
         case Saved(step):
             summary["saved_step"] = step
-        case Measured(figures):
-            summary |= figures
+        case Measured(measurements):
+            summary |= measurements
 
 
-def keep_measured(summary: Summary, earlier: Summary) -> None:
-    """For a job that has added no step to its run."""
+def keep_measurements(summary: Summary, earlier: Summary) -> None:
+    """Fills gaps from the earlier summary, for a resumed job that has trained no new step."""
     speeds = ("samples_per_s", "tokens_per_s", "step_s", "data_wait_s")
     for key in (*speeds, "saved_step", "idle_share", "idle_share_in_theory"):
         summary[key] = summary[key] or earlier.get(key)

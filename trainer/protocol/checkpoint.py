@@ -17,12 +17,12 @@ _FileName = Annotated[str, Field(pattern=rf"^({TENSORS}|{ASSETS})/{ASSET_NAME}$"
 
 
 class Position(BaseModel):
-    """Between two optimizer steps."""
+    """How far a run has trained, at a point between two optimizer steps."""
 
     step: Whole = 0
     epoch: Whole = 0
-    batch: Whole = 0  # done in that epoch
-    batches: Whole = 0  # done in all
+    batch: Whole = 0  # batches done in that epoch
+    batches: Whole = 0  # batches done in all epochs
 
 
 class CheckpointMetadata(BaseModel):
@@ -36,22 +36,25 @@ class CheckpointMetadata(BaseModel):
     classes: list[str] | None
     data_fingerprint: str | None
     val_fingerprint: str | None = None
-    awaits_validation: bool = False  # one was due at this step, and has not ended
+    awaits_validation: bool = False  # a validation was due at this step, and has not finished
     stopped_early: bool = False  # by a callback, or trainer.max_time
-    stages: int | None
-    balance: list[int] | None
-    choice: dict[str, Any] | None = None  # the ranks, and what `auto` came to on them
+    stages: int | None  # ranks in one pipeline
+    balance: list[int] | None  # layers in each stage
+    choice: dict[str, Any] | None = None  # the world size, and the `PLANNED_KEYS` that ran on it
     versions: dict[str, str]
     values: dict[str, Any]  # the state that is not among the tensors, as `json_codec` packs it
     files: dict[_FileName, tuple[int, int]]  # size and CRC-32
 
     def is_validated_as(self, fingerprint: str | None, limit: Any) -> bool:
+        """Whether the run validated on the same data, with the same `limit_val_batches`."""
         own_limit = self.config.get("trainer", {}).get("limit_val_batches")
         return (self.val_fingerprint, own_limit) == (fingerprint, limit)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint on disk, and its parsed metadata."""
+
     folder: Path
     metadata: CheckpointMetadata
 

@@ -1,4 +1,4 @@
-"""What a worker tells the launcher, which alone writes to the terminal and the run's log."""
+"""The events that workers send to the launcher, which alone writes to the terminal and the log."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,38 +8,50 @@ from shoal.trainer.protocol.planning import PlanResult, Prediction
 
 @dataclass(frozen=True)
 class StageRow:
-    rank: int | None
+    """One row of the table of stages."""
+
+    rank: int | None  # None if every rank holds the stage
     layers: tuple[str, ...]
     parameters: int
-    seconds: float | None
+    seconds: float | None  # for one micro-batch, if it was measured
 
 
 @dataclass(frozen=True)
 class Planned:
-    answer: PlanResult
+    """The planner has finished, in `shoal plan`."""
+
+    result: PlanResult
 
 
 @dataclass(frozen=True)
 class Chosen:
+    """The planner has chosen the settings of a training run."""
+
     prediction: Prediction
 
 
 @dataclass(frozen=True)
 class Started:
+    """The model has been set up, with these stages."""
+
     stages: list[StageRow]
 
 
 @dataclass(frozen=True)
 class Stepped:
+    """An optimizer step has finished."""
+
     step: int
     loss: float
     samples_per_s: float
     tokens_per_s: float | None
-    peak_memory_bytes: list[int] | None  # at the steps that are logged
+    peak_memory_bytes: list[int] | None  # by rank; only at the steps that are logged
 
 
 @dataclass(frozen=True)
 class Validated:
+    """A validation has finished."""
+
     step: int
     scores: dict[str, float]
     samples: int
@@ -47,29 +59,33 @@ class Validated:
 
 @dataclass(frozen=True)
 class Training:
-    """From every rank: a request to stop will now be answered with a checkpoint."""
+    """A rank has started training, so a stop signal leads to a checkpoint. Every rank sends it."""
 
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint has been written."""
+
     step: int
 
 
 @dataclass(frozen=True)
 class Measured:
-    """The meters' last word: figures for `summary.json`."""
+    """Final measurements, to merge into `summary.json`."""
 
-    figures: dict[str, object]
+    measurements: dict[str, object]
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A warning or remark for the user. The same text is shown only once."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Printed:
-    """A line from the user's own code."""
+    """A line that the user's own code has printed."""
 
     text: str
 

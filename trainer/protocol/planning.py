@@ -1,4 +1,4 @@
-"""What the planner is asked, and what it answers. Imports no torch."""
+"""The planner's inputs and results. Imports no torch."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from shoal.strategies.pipeline.layout import as_override
 from shoal.trainer.config import units
 
-HEADROOM = 1.05  # for the error in a prediction of memory
-PLANNED_KEYS = ("chunks", "checkpoint", "schedule")  # that a run may leave at `auto`
+HEADROOM = 1.05  # a margin for error in the predicted memory
+PLANNED_KEYS = ("chunks", "checkpoint", "schedule")  # the keys that a run may leave at `auto`
 NOTHING_FITS = "Nothing fits in"
 
 
@@ -23,17 +23,17 @@ class CostModel:
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """The settings that are fixed. None leaves one to the planner."""
+    """The choices that the planner may consider. A setting that is None is left to the planner."""
 
-    ranks: int
-    per_machine: int
+    ranks: int  # the world size
+    per_machine: int  # ranks on each machine
     strategies: tuple[CostModel, ...]  # to choose from
     stages: int | None = None
     chunks: int | None = None
     checkpoint: str | None = None
     schedules: tuple[str, ...] | None = None
     balance: tuple[int, ...] | None = None
-    limit: int | None = None  # bytes on each rank
+    limit: int | None = None  # the memory limit, in bytes on each rank
     leaner_strategy: str | None = None  # to suggest if nothing fits
 
     def cost_model(self, strategy: str) -> CostModel:
@@ -42,45 +42,52 @@ class SearchSpace:
 
 @dataclass(frozen=True)
 class Choice:
+    """One way to split the work: a point in the search space."""
+
     strategy: str
-    chunks: int
-    checkpoint: str
+    chunks: int  # the number of micro-batches
+    checkpoint: str  # the mode of activation checkpointing
     stages: int = 1  # ranks in one pipeline
     schedule: str | None = None
-    balance: tuple[int, ...] | None = None
+    balance: tuple[int, ...] | None = None  # layers in each stage; None without a pipeline
 
     def overrides(self) -> list[str]:
-        words = [f"strategy={self.strategy}", f"chunks={self.chunks}"]
-        words.append(f"checkpoint={self.checkpoint}")
+        """Returns the command-line overrides that select this choice."""
+        args = [f"strategy={self.strategy}", f"chunks={self.chunks}"]
+        args.append(f"checkpoint={self.checkpoint}")
         if self.balance is not None:
-            words += [f"schedule={self.schedule}", f"strategy.stages={self.stages}"]
-            words.append(f"strategy.balance={as_override(self.balance)}")
-        return words
+            args += [f"schedule={self.schedule}", f"strategy.stages={self.stages}"]
+            args.append(f"strategy.balance={as_override(self.balance)}")
+        return args
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The predicted step time and memory of a choice."""
+
     choice: Choice
     step_s: float
     memory: tuple[int, ...]  # peak bytes of tensors, on each rank of one replica
-    fits: bool
+    fits: bool  # within the memory limit
 
 
 @dataclass(frozen=True)
 class PlanResult:
+    """The planner's ranked predictions, and what they rest on."""
+
     space: SearchSpace
     predictions: list[Prediction]  # the best first
-    samples: int  # in a step
-    tokens: float | None
+    samples: int  # in an optimizer step
+    tokens: float | None  # likewise, if the task counts them
     notes: list[str]  # on what was measured, and what was assumed
     measuring_s: float
     searching_s: float
     has_batch_norm: bool
 
 
-def nothing_fits(answer: PlanResult) -> str:
-    """The error message for a memory limit that no choice meets."""
-    space, least = answer.space, answer.predictions[0]
+def nothing_fits(result: PlanResult) -> str:
+    """Returns the error message for a memory limit that no choice meets."""
+    space, least = result.space, result.predictions[0]
     fixed = {"chunks": space.chunks, "checkpoint": space.checkpoint}
     fixes = [" ".join(f"{key}=auto" for key, value in fixed.items() if value)]
     fixes += [f"strategy={space.leaner_strategy}"] if space.leaner_strategy else []

@@ -1,4 +1,4 @@
-"""A job, on its way to the preflight check and from there to the ranks."""
+"""The records that describe a job: the preflight check's input, and what the ranks get."""
 
 import math
 from dataclasses import dataclass
@@ -15,16 +15,16 @@ class Placement:
     """The ranks that one launcher starts, and their place among all of the job's."""
 
     accelerator: str  # cpu or cuda
-    devices: list[int]  # one for each of them
-    threads: int  # for each of them
-    ranks: int  # in the whole job
-    local_ranks: int  # on this machine
+    devices: list[int]  # one for each of this launcher's ranks
+    threads: int  # for each rank
+    ranks: int  # the world size
+    local_ranks: int  # the ranks on this machine
     first_rank: int = 0
     first_local_rank: int = 0
     machines: int = 1
 
     def describe(self) -> dict[str, Any]:
-        """Its part of the `hardware` in `summary.json`."""
+        """Returns the placement's part of `hardware` in `summary.json`."""
         return {
             "accelerator": self.accelerator,
             "ranks": self.ranks,
@@ -35,21 +35,21 @@ class Placement:
 
 @dataclass(frozen=True)
 class RendezvousInfo:
-    """How a launcher's ranks reach the others, and where they write."""
+    """Where a launcher's ranks rendezvous with the others, and where they write."""
 
-    store: Any  # a file's path; or a host, a port and a prefix
-    folder: str  # the run's, or a stand-in on a machine that cannot see that
-    interface: str | None = None
+    store: Any  # a FileStore's path; or a TCPStore's host, port and key prefix
+    folder: str  # the run folder, or a temporary one on a machine that cannot see it
+    interface: str | None = None  # the network interface for gloo
 
 
 @dataclass(frozen=True)
 class StartPoint:
-    """The checkpoint that a job continues, or only scores."""
+    """The checkpoint that a job resumes, or only evaluates."""
 
     checkpoint: Checkpoint
     position: Position
     best_loss: float = math.inf  # of the checkpoints in the job's own folder
-    only_scores: bool = False
+    only_scores: bool = False  # for `shoal eval`
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class JobRequest:
     overridden: frozenset[str] = frozenset()  # the keys that the command line sets
     placement: Placement | None = None  # given where several launchers share the job
     start: StartPoint | None = None
-    only_plans: bool = False
+    only_plans: bool = False  # for `shoal plan`
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,14 @@ class RunSpec:
     classes: list[str] | None
     versions: dict[str, str]
     hardware: dict[str, Any]
-    data_fingerprint: str | None  # where there are other launchers to compare it with
-    train_fingerprint: str | None = None
+    data_fingerprint: str | None  # to compare between launchers; None with a single launcher
+    train_fingerprint: str | None = None  # this and the next are stored in checkpoints
     val_fingerprint: str | None = None
     start: StartPoint | None = None
-    balance: list[int] | None = None  # the saved one, where `auto` is not to measure again
-    open_keys: tuple[str, ...] = ()  # that were `auto`; the config has a default or a choice
-    space: SearchSpace | None = None  # for the planner to answer before the model is built
-    only_plans: bool = False
+    balance: list[int] | None = None  # the checkpoint's, if `balance=auto` is to reuse it
+    open_keys: tuple[str, ...] = ()  # the keys left at `auto`; `config` has a default or a choice
+    space: SearchSpace | None = None  # if set, the planner searches it before the model is built
+    only_plans: bool = False  # for `shoal plan`
     memory_hints: tuple[str, ...] = ()  # overrides to suggest if memory runs out
 
     @property
@@ -92,7 +92,7 @@ class RunSpec:
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """The one that the job resumes or scores."""
+        """The checkpoint that the job resumes or evaluates."""
         return self.start.checkpoint if self.start else None
 
     @property

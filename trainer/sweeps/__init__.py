@@ -1,1 +1,1 @@
-"""Sweeps: which folder each job gets, and the report over them. Imports no torch."""
+"""Sweeps: assigns each job its folder, and reports on the runs. Imports no torch."""

@@ -1,4 +1,4 @@
-"""`report.html`: one file, with no script, that needs nothing beside it."""
+"""Builds `report.html`, a self-contained page with no JavaScript."""
 
 import base64
 import contextlib
@@ -35,13 +35,13 @@ def _image(content: bytes, kind: str, description: str) -> str:
 
 def _table(runs: list[Run]) -> Iterator[str]:
     columns = tables.columns(runs)
-    rates = tables.rate_of(runs)[1]
+    rates = tables.throughputs(runs)[1]
     rates = [
-        r if run.figures.status == "finished" else None for r, run in zip(rates, runs, strict=True)
+        r if run.results.status == "finished" else None for r, run in zip(rates, runs, strict=True)
     ]
 
     def row(tag: str, cells: list[str], kind: str) -> str:
-        marks = (' class="figure"' * column.is_figure for column in columns)
+        marks = (' class="figure"' * column.is_numeric for column in columns)
         parts = (f"<{tag}{m}>{escape(cell)}</{tag}>" for m, cell in zip(marks, cells, strict=True))
         return f'<tr class="{kind}">{"".join(parts)}</tr>'
 
@@ -49,7 +49,7 @@ def _table(runs: list[Run]) -> Iterator[str]:
     yield row("th", [column.name for column in columns], "")
     for i, run in enumerate(runs):
         kind = "fastest" if rates[i] and rates[i] == max(filter(None, rates)) else ""
-        kind = kind if run.figures.status == "finished" else "unfinished"
+        kind = kind if run.results.status == "finished" else "unfinished"
         yield row("td", [column.cells[i] for column in columns], kind)
     yield "</table></div>"
 
@@ -63,7 +63,7 @@ def _timelines(runs: list[Run]) -> Iterator[str]:
 
 
 def _body(title: str, runs: list[Run]) -> Iterator[str]:
-    finished = sum(run.figures.status == "finished" for run in runs)
+    finished = sum(run.results.status == "finished" for run in runs)
     yield f"<h1>{escape(title)}</h1>"
     yield (
         f"<p>{plural(len(runs), 'run')}, {finished} finished. The fastest is shaded. Speed is the "

@@ -1,4 +1,4 @@
-"""Finds a sweep's job its folder: the one that it had before, or else a free one.
+"""Assigns a folder to each job of a sweep: the one that it had before, or else a free one.
 
 Hydra numbers the jobs, and the numbers shift when a sweep gains a value. So each folder has a
 `job.json` that says which job it is, and why that job did not finish.
@@ -24,13 +24,16 @@ RECORD = "job.json"
 
 
 class Record(BaseModel):
+    """The content of `job.json`."""
+
     format_version: int = FORMAT_VERSION
     overrides: dict[str, str]
     settings: dict[str, str]  # the config that they composed, by dotted key
-    launch: str  # of the command that last came to this job
+    launch: str  # identifies the command that last claimed this job
     error: str | None = None
 
     def is_same_job(self, other: "Record", only: Collection[str] | None) -> bool:
+        """Compares the overrides in `only`, or if that is None, all overrides and settings."""
         if only is not None:
             return all(self.overrides.get(key) == other.overrides.get(key) for key in only)
         shared = self.settings.keys() & other.settings.keys()  # a release may add keys
@@ -47,9 +50,11 @@ def read_record(folder: Path) -> Record | None:
 
 @dataclass
 class Slot:
+    """The folder that a job has claimed, and its record."""
+
     folder: Path
     record: Record
-    is_again: bool = False
+    is_restart: bool = False  # an earlier command has started this job here
     finished: dict[str, Any] | None = None  # the summary of a job that need not run
 
     def write(self, error: str | None = None) -> None:
@@ -59,14 +64,16 @@ class Slot:
         )
 
 
-def _finished(folder: Path) -> dict[str, Any] | None:
+def _finished_summary(folder: Path) -> dict[str, Any] | None:
+    """Returns the folder's summary if its run has finished."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         summary = dict(json.loads((folder / "summary.json").read_bytes()))
         return summary if summary.get("status") == "finished" else None
     return None
 
 
-def _names(wanted: Path) -> Iterator[Path]:
+def _candidate_folders(wanted: Path) -> Iterator[Path]:
+    """Yields `wanted`, and then numbered alternatives to it."""
     yield wanted
     for number in itertools.count(2 * (not wanted.name.isdecimal())):
         yield wanted.with_name(
@@ -75,6 +82,7 @@ def _names(wanted: Path) -> Iterator[Path]:
 
 
 def _find(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
+    """Finds the job's earlier folder, by an exact match or else by `swept`; or a free one."""
     folders = [wanted, *sorted(path.parent for path in wanted.parent.glob(f"*/{RECORD}"))]
     earlier = {f: old for f in folders if (old := read_record(f)) and old.launch != record.launch}
     if swept is not None:
@@ -85,16 +93,23 @@ def _find(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
         for folder, old in earlier.items():
             if old.is_same_job(record, only):
                 is_done = only is None and old.error is None
-                return Slot(folder, record, True, _finished(folder) if is_done else None)
-    if swept is not None and not (wanted / RECORD).exists():  # whatever is there goes by number
+                return Slot(folder, record, True, _finished_summary(folder) if is_done else None)
+    if swept is not None and not (wanted / RECORD).exists():  # no record: match by job number
         return Slot(wanted, record)
     taken = (RECORD, "config.yaml", "checkpoints")
-    return Slot(next(f for f in _names(wanted) if not any((f / n).exists() for n in taken)), record)
+    return Slot(
+        next(f for f in _candidate_folders(wanted) if not any((f / n).exists() for n in taken)),
+        record,
+    )
 
 
 def claim(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
-    """Under `resume=auto` only the keys that are or were swept identify a job."""
-    with contextlib.ExitStack() as held:  # a launcher may run several jobs at once
+    """Finds the job's folder, and writes its record there. `wanted` is the one that Hydra chose.
+
+    `swept` is given under `resume=auto` and after a requeue. The keys that are or were swept are
+    then enough to identify a job.
+    """
+    with contextlib.ExitStack() as held:  # a Hydra launcher plugin may run jobs in parallel
         with contextlib.suppress(NotImplementedError):
             held.enter_context(filelock.FileLock(wanted.parent / ".sweep.lock"))
         slot = _find(wanted, record, swept)
@@ -106,7 +121,10 @@ def claim(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
 
 
 class NoteFolder(Callback):
-    """Tells the command where its sweep is. The jobs themselves may run on other machines."""
+    """A Hydra callback that records the sweep's folder, for the report at its end.
+
+    The jobs cannot do that, since they may run on other machines.
+    """
 
     folder: Path | None = None
 

@@ -17,14 +17,14 @@ from shoal.trainer.launcher import oom_hints, summary
 from shoal.trainer.protocol.planning import NOTHING_FITS, PLANNED_KEYS
 from shoal.trainer.sweeps.jobs import RECORD, Record, read_record
 
-Curve = dict[int, float]  # by step
+Curve = dict[int, float]  # loss by step
 
 _TAGS = ("train/loss", "val/loss")
-_INCIDENTAL = re.compile(r"run_dir|resume|(logger|plan)\..*")
+_IGNORED_KEYS = re.compile(r"run_dir|resume|(logger|plan)\..*")
 
 
-class Figures(BaseModel):
-    """What a report takes from `summary.json`."""
+class Results(BaseModel):
+    """The fields of `summary.json` that a report uses."""
 
     format_version: int
     status: str
@@ -45,24 +45,27 @@ class Figures(BaseModel):
 
 @dataclass
 class Run:
+    """One run of a report."""
+
     name: str
     folder: Path
-    figures: Figures
+    results: Results
     record: Record | None
-    keys: dict[str, str] = field(default_factory=dict)  # those that differ between the runs
+    keys: dict[str, str] = field(default_factory=dict)  # its values of the keys that vary
 
     @property
     def peak(self) -> int | None:
-        return max(self.figures.peak_memory_bytes or (), default=None)
+        """The largest peak memory of any rank, in bytes."""
+        return max(self.results.peak_memory_bytes or (), default=None)
 
     @property
     def reason(self) -> str:
-        """On one line, without the frames of a traceback."""
-        lines = (self.figures.error or "").partition("\nMore is in ")[0].splitlines()
+        """Why the run did not finish, on one line and without the frames of a traceback."""
+        lines = (self.results.error or "").partition("\nMore is in ")[0].splitlines()
         return " ".join(line for line in lines if not line.startswith((" ", "Traceback")))
 
     def curves(self) -> dict[str, Curve]:
-        """From TensorBoard's events, or else from the CSV logger's table."""
+        """Reads the training and validation loss, from TensorBoard's events and metrics.csv."""
         from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
         curves: dict[str, Curve] = {tag: {} for tag in _TAGS}
@@ -79,28 +82,30 @@ class Run:
         return curves
 
 
-def _figures(folder: Path, record: Record | None) -> Figures:
-    def lacking(status: str, error: str | None) -> Figures:
-        return Figures(format_version=summary.FORMAT_VERSION, status=status, error=error)
+def _read_results(folder: Path, record: Record | None) -> Results:
+    """Reads a run's results. Without a usable summary.json, their status says why."""
+
+    def placeholder(status: str, error: str | None) -> Results:
+        return Results(format_version=summary.FORMAT_VERSION, status=status, error=error)
 
     error = record and record.error
     try:
-        figures = Figures.model_validate(json.loads((folder / "summary.json").read_bytes()))
+        results = Results.model_validate(json.loads((folder / "summary.json").read_bytes()))
     except FileNotFoundError:
-        return lacking(
+        return placeholder(
             "refused" if error else "unfinished", error or "It is running, or was killed."
         )
     except (OSError, ValueError):
-        return lacking("unreadable", "Its summary.json is damaged, or is not one of Shoal's.")
-    if figures.format_version > summary.FORMAT_VERSION:
-        return lacking("unreadable", "A newer Shoal wrote it. Upgrade to read it.")
-    if error and figures.status != "failed":
-        return lacking("refused", error)
-    if figures.status == "failed" and oom_hints.RAN_OUT in (figures.error or ""):
-        figures.status = "out of memory"
-    if (figures.error or "").startswith(NOTHING_FITS):
-        figures.status = "refused"
-    return figures
+        return placeholder("unreadable", "Its summary.json is damaged, or is not one of Shoal's.")
+    if results.format_version > summary.FORMAT_VERSION:
+        return placeholder("unreadable", "A newer Shoal wrote it. Upgrade to read it.")
+    if error and results.status != "failed":
+        return placeholder("refused", error)
+    if results.status == "failed" and oom_hints.OUT_OF_MEMORY in (results.error or ""):
+        results.status = "out of memory"
+    if (results.error or "").startswith(NOTHING_FITS):
+        results.status = "refused"
+    return results
 
 
 def _settings(run: Run) -> dict[str, str]:
@@ -110,24 +115,32 @@ def _settings(run: Run) -> dict[str, str]:
     return run.record.settings if run.record else {}
 
 
-def _vary(runs: list[Run]) -> None:
-    """By the sweep's own overrides if all have them, and else by the configs."""
+def _fill_varied_keys(runs: list[Run]) -> None:
+    """Fills each run's `keys` with the settings that differ between the runs.
+
+    It compares the sweep's overrides if every run has them, and else the configs.
+    """
     is_sweep = all(run.record for run in runs)
     every = [run.record.overrides if run.record and is_sweep else _settings(run) for run in runs]
     known = [own for own in every if own or is_sweep]
     for key in dict.fromkeys(key for own in known for key in own):
         values = {own.get(key) for own in known}
         # Among configs, the keys that only some models have would bury the rest.
-        if len(values) > 1 and (is_sweep or not (None in values or _INCIDENTAL.fullmatch(key))):
+        if len(values) > 1 and (is_sweep or not (None in values or _IGNORED_KEYS.fullmatch(key))):
             short = key if is_sweep else re.sub(r"\._target_$|(?<=^strategy)\.name", "", key)
             for run, own in zip(runs, every, strict=True):
                 value = own.get(key, "")
-                if value == "auto" and key in PLANNED_KEYS and (made := getattr(run.figures, key)):
-                    value = f"auto ({made})"
+                if (
+                    value == "auto"
+                    and key in PLANNED_KEYS
+                    and (chosen := getattr(run.results, key))
+                ):
+                    value = f"auto ({chosen})"
                 run.keys[short] = value.rpartition(".")[2] if "_target_" in key else value
 
 
 def find_runs(root: Path) -> list[Run]:
+    """Returns the runs under `root`, in natural order of their names. Raises if there is none."""
     if not root.is_dir():
         raise ShoalError(f"{root} is not a folder.\nName a sweep's run_dir, or one that has runs.")
     runs = []
@@ -135,10 +148,10 @@ def find_runs(root: Path) -> list[Run]:
         if RECORD in files or "summary.json" in files or {"config.yaml", "train.log"} <= {*files}:
             folder, record = Path(path), read_record(Path(path))
             name = folder.relative_to(root).as_posix() if folder != root else root.resolve().name
-            runs.append(Run(name, folder, _figures(folder, record), record))
+            runs.append(Run(name, folder, _read_results(folder, record), record))
         children[:] = (name for name in children if name != "checkpoints" and name[0] != ".")
     if not runs:
         raise ShoalError(f"There is no run in {root}.\nName a sweep's run_dir, such as runs/DATE.")
     runs.sort(key=lambda run: re.sub(r"\d+", lambda digits: digits[0].zfill(12), run.name))
-    _vary(runs)
+    _fill_varied_keys(runs)
     return runs

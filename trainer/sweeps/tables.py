@@ -1,4 +1,4 @@
-"""One row for each run: rounded for people, and in full for `report.csv`."""
+"""The report's table, with a row for each run: rounded for display, and in full for the CSV."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ from rich.text import Text
 from shoal.trainer.config import units
 from shoal.trainer.sweeps.runs import Run
 
-_WIDE = 150  # columns, from which a reason has room in its row
+_WIDE = 150  # the terminal width from which a failure's reason fits in its row
 _NUMBER = re.compile(r"[+-]?\d*\.?\d+([eE][+-]?\d+)?")
 
 
@@ -21,14 +21,15 @@ _NUMBER = re.compile(r"[+-]?\d*\.?\d+([eE][+-]?\d+)?")
 class Column:
     name: str
     cells: list[str]
-    is_figure: bool = False
+    is_numeric: bool = False
 
 
-def rate_of(runs: list[Run]) -> tuple[str, list[float | None]]:
-    timed = [run.figures for run in runs if run.figures.samples_per_s]
-    if timed and all(figures.tokens_per_s for figures in timed):
-        return "tokens/s", [run.figures.tokens_per_s for run in runs]
-    return "samples/s", [run.figures.samples_per_s for run in runs]
+def throughputs(runs: list[Run]) -> tuple[str, list[float | None]]:
+    """Returns a unit and each run's throughput: tokens/s if every timed run has that."""
+    timed = [run.results for run in runs if run.results.samples_per_s]
+    if timed and all(results.tokens_per_s for results in timed):
+        return "tokens/s", [run.results.tokens_per_s for run in runs]
+    return "samples/s", [run.results.samples_per_s for run in runs]
 
 
 def _loss(loss: float) -> str:
@@ -36,20 +37,20 @@ def _loss(loss: float) -> str:
 
 
 def columns(runs: list[Run]) -> list[Column]:
-    """Without those that no run has a figure for."""
+    """Returns the table's columns, without those that are empty for every run."""
 
-    def figure(name: str, values: list[float | None], text: Callable[[float], str]) -> Column:
+    def numeric(name: str, values: list[float | None], text: Callable[[float], str]) -> Column:
         return Column(name, ["" if value is None else text(value) for value in values], True)
 
-    own = [run.figures for run in runs]
+    own = [run.results for run in runs]
     found = [
         Column("run", [run.name for run in runs]),
         *(Column(key, [run.keys[key] for run in runs]) for key in runs[0].keys),
-        figure(*rate_of(runs), units.speed),
-        figure("peak memory", [run.peak for run in runs], units.size),
-        figure("idle", [max(f.idle_share or (), default=None) for f in own], "{:.0%}".format),
-        figure("loss", [f.train_loss for f in own], _loss),
-        figure("val loss", [f.val_loss for f in own], _loss),
+        numeric(*throughputs(runs), units.speed),
+        numeric("peak memory", [run.peak for run in runs], units.size),
+        numeric("idle", [max(f.idle_share or (), default=None) for f in own], "{:.0%}".format),
+        numeric("loss", [f.train_loss for f in own], _loss),
+        numeric("val loss", [f.val_loss for f in own], _loss),
         Column("status", ["" if f.status == "finished" else f.status for f in own]),
         Column("reason", [run.reason for run in runs]),
     ]
@@ -60,25 +61,26 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def show(runs: list[Run], screen: Console) -> None:
+def show(runs: list[Run], console: Console) -> None:
+    """Prints the table. On a narrow terminal, the reasons for failures go below it."""
     shown = columns(runs)
-    is_apart = any(run.reason for run in runs) and screen.width < _WIDE
-    table = Table(box=None, pad_edge=False, padding=(0, 1 if screen.width < 100 else 2, 0, 0))
-    for column in (shown := shown[:-1] if is_apart else shown):
-        side = "right" if column.is_figure else "left"
+    reasons_below = any(run.reason for run in runs) and console.width < _WIDE
+    table = Table(box=None, pad_edge=False, padding=(0, 1 if console.width < 100 else 2, 0, 0))
+    for column in (shown := shown[:-1] if reasons_below else shown):
+        side = "right" if column.is_numeric else "left"
         table.add_column(Text(_printable(column.name)), justify=side, overflow="fold")  # type: ignore[arg-type]
-        if column.is_figure:
+        if column.is_numeric:
             table.columns[-1].min_width = max(map(len, column.cells))
     for row in zip(*(column.cells for column in shown), strict=True):
         table.add_row(*(Text(_printable(cell)) for cell in row))
-    screen.print(table)
-    for run in runs if is_apart else ():
+    console.print(table)
+    for run in runs if reasons_below else ():
         if run.reason:
-            screen.print(Text(_printable(f"{run.name}: {run.reason}")))
+            console.print(Text(_printable(f"{run.name}: {run.reason}")))
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_formula(cell: object) -> object:
+    """Quotes text that starts like a formula, which a spreadsheet would otherwise run."""
     is_risky = isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@")
     return f"'{cell}" if is_risky and not _NUMBER.fullmatch(str(cell)) else cell
 
@@ -86,11 +88,11 @@ def _inert(cell: object) -> object:
 def as_csv(runs: list[Run]) -> str:
     rows = []
     for run in runs:
-        figures = run.figures.model_dump(exclude={"format_version", "error", *run.keys})
-        figures["peak_memory_bytes"] = run.peak
-        figures["idle_share"] = max(run.figures.idle_share or (), default=None)
-        rows.append({"run": run.name} | run.keys | figures | {"reason": run.reason})
+        results = run.results.model_dump(exclude={"format_version", "error", *run.keys})
+        results["peak_memory_bytes"] = run.peak
+        results["idle_share"] = max(run.results.idle_share or (), default=None)
+        rows.append({"run": run.name} | run.keys | results | {"reason": run.reason})
     text = io.StringIO()
     lines = [list(rows[0]), *(row.values() for row in rows)]
-    csv.writer(text).writerows(map(_inert, line) for line in lines)
+    csv.writer(text).writerows(map(_escape_formula, line) for line in lines)
     return text.getvalue()

@@ -10,7 +10,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks. By default it unmaps them, and each step faults them in."""
+    """Makes glibc keep large freed blocks for reuse.
+
+    By default it unmaps them, and each step page-faults them in again.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
@@ -18,9 +21,10 @@ def keep_freed_memory() -> None:
 
 
 def yield_on_waking() -> None:
-    """For this thread, and those that it starts from now on.
+    """Sets SCHED_BATCH for this thread and those that it starts, so that waking preempts nothing.
 
-    Or gloo's thread wakes on the core of one that is sending, and spins there for that one's lock.
+    Otherwise gloo's thread wakes on the core of a thread that is sending, and spins there waiting
+    for that thread's lock.
     """
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with contextlib.suppress(OSError):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def sync(path: Path) -> None:
-    """Makes a file, or the names in a folder, outlast a power cut."""
+    """Calls fsync on a file or a folder, so that its content or its entries survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Tells a rank that is stuck from one that only waits for it. Imports no torch."""
+"""Tells a rank that hangs from one that only waits for it in a collective. Imports no torch."""
 
 import re
 import sys
@@ -8,11 +8,14 @@ import traceback
 from shoal.trainer.system.tracebacks import is_users
 
 TIMED_OUT = re.compile(r"(?i)timed out waiting|timeout caused|did not reach a synchronised")
-_WAITING = ("/torch/distributed/", "/strategies/")
+_COMMUNICATION_PATHS = ("/torch/distributed/", "/strategies/")
 
 
 def stuck_location() -> str | None:
-    """Where this process's main thread is, if that is in the user's code or in loading data."""
+    """Describes where the main thread is, if that is in the user's code or in data loading.
+
+    Returns None anywhere else, as when it waits for another rank.
+    """
     frames = sys._current_frames()  # noqa: SLF001 (documented, despite its name)
     stack = traceback.extract_stack(frames[threading.main_thread().ident or 0])
     for frame in reversed(stack):
@@ -20,6 +23,6 @@ def stuck_location() -> str | None:
             return f"It is at:\n{''.join(traceback.format_list([frame])).rstrip()}"
         if "/torch/utils/data/" in frame.filename:
             return "It is waiting for its data."
-        if any(part in frame.filename for part in _WAITING):
+        if any(part in frame.filename for part in _COMMUNICATION_PATHS):
             break
     return None

@@ -14,7 +14,7 @@ import shoal
 
 
 def usable_cores() -> int:
-    """Physical cores, within the process's affinity and its container's quota."""
+    """Counts the physical cores, capped by the process's affinity and its container's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
         limits.append(len(os.sched_getaffinity(0)))

@@ -17,15 +17,15 @@ def reset_peak_memory(device: torch.device) -> None:
     elif platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
         with contextlib.suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes: the allocator's peak on CUDA, and the peak resident size on a CPU."""
+    """Returns the peak in bytes: the allocator's on CUDA, and the resident size's on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # There `getrusage` can give the parent's peak, from before this process began.
+    # On Linux, `getrusage` can give the parent's peak, from before this process began.
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024

@@ -17,9 +17,9 @@ def loopback_interface() -> str | None:
 
 
 def interface_towards(peers: Iterable[str]) -> str | None:
-    """The network interface that leads to the first of these addresses that it can.
+    """Returns the network interface that routes to the first routable address in `peers`.
 
-    gloo would go by the host's name, which on many systems stands for a loopback address.
+    gloo would go by the host's name, which on many systems resolves to a loopback address.
     """
     for peer in peers:
         family = socket.AF_INET6 if ":" in peer else socket.AF_INET

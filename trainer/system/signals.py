@@ -1,7 +1,7 @@
-"""Ctrl-C, SIGTERM, SIGHUP and SLURM's SIGUSR1: each asks a run to save, and stop.
+"""Handles Ctrl-C, SIGTERM, SIGHUP and SLURM's SIGUSR1: each asks a run to save, and stop.
 
-A terminal and SLURM send them to every process of a job, so the ranks and their loader workers
-must outlive them too. Imports no torch.
+A terminal and SLURM send them to every process of a job, so the ranks and their DataLoader workers
+must survive them too. Imports no torch.
 """
 
 import contextlib
@@ -13,42 +13,44 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-_ECHO_S = 1.0  # wrappers such as `timeout` pass on a Ctrl-C that has arrived already
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_DUPLICATE_S = 1.0  # wrappers such as `timeout` forward a Ctrl-C that has arrived already
 _PR_SET_PDEATHSIG = 1
 
 
-class _Request:
-    """This process's wish to stop."""
+class _StopRequest:
+    """Records whether a signal has asked this process to stop, and which came first."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
-        self.can_wait = False  # before training there is nothing to save
+        self.can_defer = False  # whether to stop only after a checkpoint; not before training
         self._time = 0.0
 
-    def note(self, number: int, frame: Any = None) -> None:
+    def record(self, number: int, frame: Any = None) -> None:
         if self.signal is None:
             self.signal, self._time = number, time.monotonic()
 
-    def note_or_raise(self, number: int, frame: Any) -> None:
-        self.note(number)
-        insists = number == signal.SIGINT and time.monotonic() - self._time > _ECHO_S
-        if insists or not self.can_wait:
+    def record_or_raise(self, number: int, frame: Any) -> None:
+        """Records the signal. Raises on a second Ctrl-C, or if the stop cannot be deferred."""
+        self.record(number)
+        is_repeated = number == signal.SIGINT and time.monotonic() - self._time > _DUPLICATE_S
+        if is_repeated or not self.can_defer:
             raise KeyboardInterrupt
 
     def is_made(self) -> bool:
         return self.signal is not None
 
 
-request = _Request()
+request = _StopRequest()
 
 
 @contextlib.contextmanager
-def in_launcher() -> Iterator[None]:
-    request.signal, request.can_wait = None, False
+def launcher_handlers() -> Iterator[None]:
+    """Installs the launcher's signal handlers for the block. Under nohup, SIGHUP stays ignored."""
+    request.signal, request.can_defer = None, False
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    heard = (number for number in STOPS if not (under_nohup and number == signal.SIGHUP))
-    before = {number: signal.signal(number, request.note_or_raise) for number in heard}
+    handled = (number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP))
+    before = {number: signal.signal(number, request.record_or_raise) for number in handled}
     try:
         yield
     finally:
@@ -56,17 +58,21 @@ def in_launcher() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def in_worker() -> None:
-    for number in STOPS:
-        signal.signal(number, request.note)
+def install_worker_handlers() -> None:
+    """Makes a worker only record stop signals, so that it can save before it stops."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, request.record)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # only the launcher knows about nohup
     # The user's own subprocesses must still end when they are told to.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def in_loader_worker(own_init: Callable[[int], None] | None, worker: int) -> None:
-    """A `worker_init_fn`. The worker ends with its rank, and not before."""
-    for number in STOPS:
+    """A `worker_init_fn` that makes a DataLoader worker ignore stop signals, and die with its rank.
+
+    `own_init` is the loader's original `worker_init_fn`.
+    """
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Shortens a traceback to the frames that its reader wrote."""
+"""Shortens a traceback to the frames of the user's own code."""
 
 import sysconfig
 import traceback
@@ -17,19 +17,21 @@ _LIBRARIES = (
 
 
 def is_users(filename: str) -> bool:
+    """Whether a file is the user's code, and not Python's, an installed package's or Shoal's."""
     return not filename.startswith(_LIBRARIES)
 
 
 def for_user(error: BaseException) -> str:
+    """Formats an exception with only the user's frames."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
     lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
     return "".join(lines).rstrip()
 
 
 def describe(error: BaseException) -> tuple[str, bool]:
-    """The error in few words, and whether it is a mistake that those words fully explain."""
+    """Returns a short message for an error, and whether it is a user error that needs no more."""
     if isinstance(error, ShoalError):
-        # A loader's worker wraps the message in the text of its traceback.
+        # A DataLoader worker wraps the message in the text of its traceback.
         return str(error).rpartition("errors.ShoalError: ")[2].strip(), True
     if type(error).__name__ == "MisconfigurationException":
         return f"Lightning refuses these settings: {error}", True

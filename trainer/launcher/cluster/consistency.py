@@ -1,4 +1,4 @@
-"""Refuses launchers that are not running the same job. They would hang, or train on a mixture."""
+"""Checks that all launchers run the same job. Otherwise they would hang, or train on a mixture."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +9,12 @@ from shoal.trainer.config.values import as_text, dotted
 from shoal.trainer.launcher.cluster.coordinator import Coordinator
 from shoal.trainer.protocol.run_spec import RunSpec
 
-_OWN_TO_A_MACHINE = [name for name, key in KEYS.items() if key.per_machine]
+_PER_MACHINE_KEYS = [name for name, key in KEYS.items() if key.per_machine]
 
 
 def _difference(coordinator: Coordinator, values: Mapping[str, str]) -> tuple[str, str] | None:
-    """The first key that differs from the leader's, and words for how."""
-    first, *others = coordinator.share(values)
+    """Returns the first key whose value differs from the leader's, and a description of how."""
+    first, *others = coordinator.all_gather(values)
     for index, theirs in enumerate(others, 1):
         for key in (key for key in first | theirs if first.get(key) != theirs.get(key)):
             here, there = (each.get(key, "not set") for each in (first, theirs))
@@ -26,7 +26,8 @@ def _difference(coordinator: Coordinator, values: Mapping[str, str]) -> tuple[st
 
 
 def check_configs(coordinator: Coordinator, config: Config) -> None:
-    values = {k: as_text(v) for k, v in dotted(config.model_dump()) if k not in _OWN_TO_A_MACHINE}
+    """Raises if the launchers' configs differ in a key that is not per machine."""
+    values = {k: as_text(v) for k, v in dotted(config.model_dump()) if k not in _PER_MACHINE_KEYS}
     if found := _difference(coordinator, values):
         raise ShoalError(
             f"The configs differ: {found[0]} is {found[1]}.\n"
@@ -34,8 +35,8 @@ def check_configs(coordinator: Coordinator, config: Config) -> None:
         )
 
 
-def check_plans(coordinator: Coordinator, spec: RunSpec) -> list[str]:
-    """Returns notices, of differences that a job can live with."""
+def check_specs(coordinator: Coordinator, spec: RunSpec) -> list[str]:
+    """Raises if the launchers' `RunSpec`s conflict. Returns notices of harmless differences."""
     same: dict[str, tuple[Any, str]] = {
         "Shoal's version": (spec.versions["shoal"], "Install the same version"),
         "The accelerator": (spec.placement.accelerator, "Set trainer.accelerator alike"),

@@ -1,6 +1,6 @@
-"""The launchers' connection to the store at the meeting point, with a deadline on every call.
+"""The launchers' client for the rendezvous store, with a deadline on every call.
 
-torch's client can wait for many minutes on a link that has been cut, whatever its time-out.
+torch's client can wait for many minutes on a link that has been cut, whatever its timeout.
 """
 
 import functools
@@ -20,15 +20,16 @@ from shoal.strategies.errors import ShoalError
 Address = tuple[str, int]
 
 _RETRY_S = 0.25
-_KNOCK_S = 5.0
+_CONNECT_TIMEOUT_S = 5.0
 
 
 class StoreUnreachable(Exception):
-    pass
+    """A call to the store failed, or missed its deadline."""
 
 
-@functools.cache  # it serves all the jobs of a sweep
+@functools.cache  # one server for all the jobs of a sweep
 def serve(port: int) -> dist.TCPStore:
+    """Starts the store's server in this process."""
     try:
         return dist.TCPStore("localhost", port, is_master=True, wait_for_workers=False)
     except RuntimeError as error:
@@ -39,12 +40,12 @@ def serve(port: int) -> dist.TCPStore:
 
 
 def wait_for_store(address: Address, seconds: float, on_wait: Callable[[], None]) -> str:
-    """Waits for the meeting point to answer, and returns this machine's address towards it."""
+    """Waits until the store accepts connections, and returns this machine's address towards it."""
     deadline = time.monotonic() + seconds
     while True:
         try:
-            patience = max(_RETRY_S, min(_KNOCK_S, deadline - time.monotonic()))
-            with socket.create_connection(address, patience) as connection:
+            timeout_s = max(_RETRY_S, min(_CONNECT_TIMEOUT_S, deadline - time.monotonic()))
+            with socket.create_connection(address, timeout_s) as connection:
                 return str(connection.getsockname()[0])
         except OSError as error:
             if time.monotonic() >= deadline:
@@ -58,44 +59,48 @@ def wait_for_store(address: Address, seconds: float, on_wait: Callable[[], None]
 
 
 class StoreClient:
-    """Stores JSON values. After one failed or late call, every call raises `StoreUnreachable`."""
+    """A `TCPStore` client for JSON values.
 
-    def __init__(self, address: Address, patience: float) -> None:
+    After one failed or late call, every call raises `StoreUnreachable`.
+    """
+
+    def __init__(self, address: Address, timeout_s: float) -> None:
         self.prefix = ""
-        self._patience = patience
-        self._down: str | None = None
-        timeout = timedelta(seconds=patience)
+        self._timeout_s = timeout_s
+        self._failure: str | None = None
+        timeout = timedelta(seconds=timeout_s)
         self._store = self._call(lambda: dist.TCPStore(*address, timeout=timeout))
 
     def _call(self, function: Callable[[], Any]) -> Any:
-        answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        """Runs `function` in a thread, which is abandoned if it misses the deadline."""
+        results: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
-        def ask() -> None:
+        def run() -> None:
             try:
-                answers.put(function())
+                results.put(function())
             except Exception as error:
-                answers.put(error)
+                results.put(error)
 
-        if self._down is None:
-            threading.Thread(target=ask, daemon=True).start()
+        if self._failure is None:
+            threading.Thread(target=run, daemon=True).start()
             try:
-                if not isinstance(answer := answers.get(timeout=self._patience), Exception):
-                    return answer
-                self._down = self._down or "it closed the connection"
+                if not isinstance(result := results.get(timeout=self._timeout_s), Exception):
+                    return result
+                self._failure = self._failure or "it closed the connection"
             except queue.Empty:
-                self._down = f"it has not answered for {self._patience:g} s"
-        raise StoreUnreachable(self._down)
+                self._failure = f"it has not answered for {self._timeout_s:g} s"
+        raise StoreUnreachable(self._failure)
 
     def put(self, key: str, value: Any) -> None:
         self._call(lambda: self._store.set(self.prefix + key, json.dumps(value)))
 
-    def put_first(self, key: str, value: Any) -> Any:
-        """The value of whoever got there first."""
+    def put_if_absent(self, key: str, value: Any) -> Any:
+        """Sets the key unless it is set already, and returns the value that it then has."""
         text = json.dumps(value)
         return json.loads(self._call(lambda: self._store.compare_set(self.prefix + key, "", text)))
 
     def get_all(self, keys: Iterable[str]) -> list[Any] | None:
-        """None until every one of them is there."""
+        """Returns the keys' values, or None if any is not set yet. It does not wait for them."""
         names = [self.prefix + key for key in keys]
         texts = self._call(lambda: self._store.check(names) and self._store.multi_get(names))
         return None if texts is False else [json.loads(text) for text in texts]
@@ -103,5 +108,6 @@ class StoreClient:
     def get(self, key: str) -> Any:
         return (self.get_all([key]) or [None])[0]
 
-    def count(self, key: str, more: int = 0) -> int:
-        return int(self._call(lambda: self._store.add(self.prefix + key, more)))
+    def count(self, key: str, increment: int = 0) -> int:
+        """Adds `increment` to a counter, and returns its value."""
+        return int(self._call(lambda: self._store.add(self.prefix + key, increment)))

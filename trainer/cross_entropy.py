@@ -1,8 +1,8 @@
-"""Cross-entropy that needs one tensor of the logits' size, where torch's makes three.
+"""Cross-entropy that allocates one tensor of the logits' size, where torch's allocates three.
 
 With a large vocabulary those tensors are much of a language model's memory, and on a CPU writing
-them is a tenth of its time. torch fills one with zeros only to put one number in each row. Here the
-saved probabilities are turned into the gradient where they lie.
+them takes a tenth of its time. torch fills one with zeros only to set one number in each row. Here
+the backward pass turns the saved probabilities into the gradient in place.
 """
 
 from typing import Any
@@ -14,22 +14,28 @@ from torch import Tensor
 IGNORED = -100  # a target that does not count, as in torch
 
 
-def _surely(conditions: Tensor) -> bool:
-    """Whether all hold. A GPU is not asked, since that would wait for it."""
+def _known_true(conditions: Tensor) -> bool:
+    """Whether all the conditions are known to hold. False on a GPU, to avoid a host sync."""
     return conditions.is_cpu and bool(conditions.all())
 
 
 def _losses(logits: Tensor, probabilities: Tensor, target: Tensor) -> Tensor:
-    """Of each row. A target's probability can underflow, and the greatest one cannot."""
+    """Returns each row's loss.
+
+    The target's probability can underflow. If it may have, the loss is computed from the logits and
+    the row's largest probability, which cannot.
+    """
     ignored = target == IGNORED
-    own = -F.nll_loss(probabilities, target, reduction="none")
-    if _surely(ignored | (own > torch.finfo(own.dtype).tiny)):
-        return -own.log().masked_fill(ignored, 0)
-    below_greatest = logits.amax(1).to(own.dtype) + F.nll_loss(logits, target, reduction="none")
+    of_target = -F.nll_loss(probabilities, target, reduction="none")
+    if _known_true(ignored | (of_target > torch.finfo(of_target.dtype).tiny)):
+        return -of_target.log().masked_fill(ignored, 0)
+    below_greatest = logits.amax(1).to(of_target.dtype) + F.nll_loss(
+        logits, target, reduction="none"
+    )
     return (below_greatest - probabilities.amax(1).log()).masked_fill(ignored, 0)
 
 
-class _Summed(torch.autograd.Function):
+class _SummedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor) -> Tensor:
         probabilities = logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
@@ -41,12 +47,12 @@ class _Summed(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         result, target = ctx.saved_tensors
         weights = ((target != IGNORED) * grad)[:, None]
-        if not _surely(weights == 1):
+        if not _known_true(weights == 1):
             result.mul_(weights)
         return result.scatter_add_(1, target.clamp(min=0)[:, None], -weights), None
 
 
 def summed_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    """Of logits (N, classes) and labels (N). It can be differentiated once."""
+    """Sums the loss of logits (N, classes) and labels (N). Allows only one backward pass."""
     with torch.autocast(logits.device.type, enabled=False):  # or nll_loss would copy the logits
-        return _Summed.apply(logits, target)
+        return _SummedCrossEntropy.apply(logits, target)

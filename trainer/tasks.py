@@ -1,6 +1,6 @@
-"""Tasks: what a model's output is scored by.
+"""Tasks: the loss and the metrics for each kind of problem.
 
-A loss or a metric is a sum with its count of targets, so that any split of a batch gives one mean.
+Each is returned as (sum, count of targets), so that the mean is the same however a batch is split.
 """
 
 from typing import Annotated
@@ -61,7 +61,7 @@ class LanguageModel:
         return Classification().loss(output, target)
 
     def lean_loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The same in less time and memory, for a caller that differentiates it just once."""
+        """Computes `loss` in less time and memory, but allows only one backward pass."""
         _check_labels(output, target)
         total = summed_cross_entropy(output.flatten(0, -2), target.flatten().long())
         return total, (target != IGNORED).sum()
@@ -81,15 +81,15 @@ class Segmentation:
         return total, (target != IGNORED).sum()
 
     def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
-        """`iou` is the mean over each image's classes, true or predicted, and over the images."""
+        """Returns pixel accuracy and IoU, averaged over each image's true or predicted classes."""
         labels = target.flatten(1)[:, None]  # B, 1, pixels
         classes = torch.arange(output.shape[1], device=output.device)[:, None]
         true = labels == classes  # B, classes, pixels
-        found = (output.argmax(1).flatten(1)[:, None] == classes) & (labels != IGNORED)
-        both, either = (true & found).sum(2), (true | found).sum(2)
+        predicted = (output.argmax(1).flatten(1)[:, None] == classes) & (labels != IGNORED)
+        intersection, union = (true & predicted).sum(2), (true | predicted).sum(2)
         return {
-            "accuracy": (both.sum(), true.sum()),
-            "iou": ((both.double() / either.clamp(min=1)).sum(), (either > 0).sum()),
+            "accuracy": (intersection.sum(), true.sum()),
+            "iou": ((intersection.double() / union.clamp(min=1)).sum(), (union > 0).sum()),
         }
 
 

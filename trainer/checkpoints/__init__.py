@@ -1,4 +1,4 @@
-"""A run's saved states. docs/checkpoints.md gives the format. Importing this imports no torch."""
+"""Saves and loads checkpoints. docs/checkpoints.md gives the format. Imports no torch."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def load_weights(run: str | Path) -> "dict[str, Tensor]":
-    """The unsplit model's state dict, from a checkpoint or from a run's newest one."""
+    """Returns the whole model's state dict, from a checkpoint or from a run's newest one."""
     from shoal.trainer.checkpoints.weights import of_checkpoint
 
     saved = of_checkpoint(catalog.find(run))

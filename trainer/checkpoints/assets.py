@@ -1,4 +1,4 @@
-"""The small files that a checkpoint keeps beside its tensors, so that it can be used alone.
+"""Assets: the small files, such as a tokenizer, that make a checkpoint self-contained.
 
 A model or a data set lists its own with the optional method `assets()`.
 """
@@ -15,7 +15,7 @@ from shoal.trainer.data.tokenizer import TOKENIZER_FILE
 from shoal.trainer.protocol.checkpoint import ASSET_NAME, ASSETS, Checkpoint
 
 
-def _of(owner: object) -> dict[str, str | None]:
+def _assets_of(owner: object) -> dict[str, str | None]:
     method = optional_method(owner, "assets")
     files = method() if method else {}
     is_valid = isinstance(files, Mapping) and all(
@@ -32,14 +32,14 @@ def _of(owner: object) -> dict[str, str | None]:
 
 def collect(model: object, data: object) -> dict[str, str]:
     """Returns the text of each file, by its name. The data's tokenizer wins over the model's."""
-    of_model, of_data = _of(model), _of(data)
+    of_model, of_data = _assets_of(model), _assets_of(data)
     if TOKENIZER_FILE in of_data and of_data[TOKENIZER_FILE] != of_model.get(TOKENIZER_FILE):
         of_model = {name: text for name, text in of_model.items() if name not in TOKENIZER_FILES}
     return {name: text for name, text in (of_model | of_data).items() if text is not None}
 
 
 def folder_of(checkpoint: Checkpoint | None) -> Path | None:
-    """None if the checkpoint has no assets, or this machine cannot see them."""
+    """Returns the checkpoint's assets folder, or None if there is none on this machine."""
     folder = checkpoint.folder.absolute() / ASSETS if checkpoint else None
     return folder if folder and folder.is_dir() else None
 
@@ -50,9 +50,10 @@ def file_of(checkpoint: Checkpoint, name: str) -> Path | None:
 
 
 def data_arguments(node: Node, checkpoint: Checkpoint | None) -> Node:
-    """Points the data's arguments at the checkpoint's copies, unless the command has changed them.
+    """Returns the data's arguments that are to point at the checkpoint's copies of their files.
 
-    The target's optional `asset_arguments` say which argument names which file.
+    An argument that the command has changed is left out. The target's optional `asset_arguments`
+    say which argument names which file.
     """
     if checkpoint is None:
         return {}

@@ -1,7 +1,7 @@
-"""Which checkpoints a run has, and whether they are whole. Imports no torch.
+"""Finds, verifies and prunes a run's checkpoints. Imports no torch.
 
 A checkpoint is written under a hidden name and renamed when it is complete. It is renamed again
-before it is deleted. So whatever is called step_N was once whole, and its checksums say if it is.
+before it is deleted. So any step_N was once complete, and its checksums show whether it still is.
 """
 
 import contextlib
@@ -26,18 +26,21 @@ from shoal.trainer.protocol.checkpoint import (
 from shoal.trainer.system.files import write_atomically
 
 FOLDER, METADATA = "checkpoints", "checkpoint.json"
-PARTIAL, _DOOMED = ".partial", ".doomed"
+PARTIAL, _TRASH = ".partial", ".doomed"
 _NAME = re.compile(r"step_(\d+)")
 _BLOCK = 8 << 20
 
 
 class CheckpointDamaged(ShoalError):
+    """A checkpoint has a file that is missing, changed or not in the expected format."""
+
     def __init__(self, folder: Path, reason: str) -> None:
         self.cause = f"The checkpoint {folder} is damaged: {reason}."
         super().__init__(f"{self.cause}\nCopy it again, or name an earlier one.")
 
 
 def measure(file: Path) -> tuple[int, int]:
+    """Returns the file's size and CRC-32."""
     size = checksum = 0
     with file.open("rb") as stream:
         while block := stream.read(_BLOCK):
@@ -50,13 +53,14 @@ def _checksum(values: Any) -> int:
 
 
 def write_metadata(folder: Path, metadata: CheckpointMetadata) -> None:
+    """Writes `checkpoint.json` atomically, with a checksum of its own contents."""
     values = json.loads(json.dumps(metadata.model_dump()))  # as it will be read
     text = json.dumps(values | {"checksum": _checksum(values)}, indent=1)
     write_atomically(folder / METADATA, text + "\n")
 
 
 def read(folder: Path) -> Checkpoint:
-    """With no look at the other files."""
+    """Reads and checks `checkpoint.json`, without looking at the other files."""
     try:
         values = json.loads((folder / METADATA).read_bytes())
         is_newer = values["format_version"] > FORMAT_VERSION
@@ -77,6 +81,7 @@ def read(folder: Path) -> Checkpoint:
 
 
 def verified(folder: Path) -> Checkpoint:
+    """Reads a checkpoint's metadata, and checks the size and checksum of each of its files."""
     checkpoint = read(folder)
 
     def check(name: str) -> None:
@@ -101,13 +106,17 @@ def folder_for(run: Path, step: int) -> Path:
 
 
 def listed(run: Path) -> list[Path]:
-    """The newest first."""
+    """Returns the run's checkpoint folders, the newest first."""
     found = (folder for folder in run.glob(f"{FOLDER}/step_*") if _NAME.fullmatch(folder.name))
     return sorted(found, key=lambda folder: -int(folder.name.removeprefix("step_")))
 
 
 def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
-    """The one with the lowest validation loss, of those validated as the newest such one was."""
+    """Returns the checkpoint with the lowest validation loss, at or before step `up_to`.
+
+    Only those with the same validation data and `limit_val_batches` as the newest validated one are
+    compared.
+    """
     scored = []
     for folder in listed(run):
         with contextlib.suppress(ShoalError):
@@ -118,13 +127,16 @@ def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
     if not scored:
         return None
     newest = scored[0].metadata
-    way = (newest.val_fingerprint, newest.config.get("trainer", {}).get("limit_val_batches"))
-    alike = (each for each in scored if each.metadata.is_validated_as(*way))
-    return min(alike, key=lambda each: each.metadata.val_loss or 0.0)
+    validation = (newest.val_fingerprint, newest.config.get("trainer", {}).get("limit_val_batches"))
+    comparable = (each for each in scored if each.metadata.is_validated_as(*validation))
+    return min(comparable, key=lambda each: each.metadata.val_loss or 0.0)
 
 
 def find(named: str | Path) -> Checkpoint:
-    """From the name of a run, of one of its checkpoints, or RUN/checkpoints/best."""
+    """Finds and verifies a checkpoint, given its folder, its run's, or RUN/checkpoints/best.
+
+    A run's folder means its newest checkpoint.
+    """
     path = Path(named).expanduser()
     if path.parts[-2:] == (FOLDER, "best") and not path.exists():
         if (lowest := best(path.parents[1])) is None:
@@ -149,22 +161,23 @@ def find(named: str | Path) -> Checkpoint:
 
 
 def prune(run: Path, keep: int) -> None:
-    """Leaves the newest `keep`, and the best."""
+    """Deletes all the checkpoints but the newest `keep` and the best."""
     lowest = best(run)
     for folder in listed(run)[keep:]:
         if lowest is None or folder != lowest.folder:
-            shutil.rmtree(doomed := run / FOLDER / _DOOMED, ignore_errors=True)
-            with contextlib.suppress(OSError):  # no reason to end a run
-                folder.unlink() if folder.is_symlink() else shutil.rmtree(folder.rename(doomed))
+            shutil.rmtree(trash := run / FOLDER / _TRASH, ignore_errors=True)
+            with contextlib.suppress(OSError):  # a failed deletion must not end the run
+                folder.unlink() if folder.is_symlink() else shutil.rmtree(folder.rename(trash))
 
 
 def clear_leftovers(run: Path) -> None:
-    for name in (PARTIAL, _DOOMED):
+    """Deletes what an interrupted save or deletion has left."""
+    for name in (PARTIAL, _TRASH):
         shutil.rmtree(run / FOLDER / name, ignore_errors=True)
 
 
 def is_here(checkpoint: Checkpoint) -> bool:
-    """Whether this machine sees that very checkpoint at its path."""
+    """Whether this machine sees the same checkpoint at the checkpoint's path."""
     try:
         return read(checkpoint.folder).metadata.files == checkpoint.metadata.files
     except ShoalError:

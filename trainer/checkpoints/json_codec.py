@@ -1,4 +1,4 @@
-"""Small state as JSON, so that nothing has to be pickled.
+"""Encodes small pieces of state as JSON, so that nothing has to be pickled.
 
 An object with one key stands for what JSON lacks: {"tuple": [...]}, {"dict": [[key, value], ...]},
 {"float": "inf"} and {"tensor": [dtype, shape, values]}.
@@ -13,7 +13,7 @@ import torch
 
 
 def pack(value: Any) -> Any:
-    """Raises TypeError for anything else than these types."""
+    """Returns `value` in a form that JSON can hold. Raises TypeError for an unsupported type."""
     match value:
         case np.generic():
             return pack(value.item())

@@ -1,4 +1,4 @@
-"""The config of a run that continues: the saved one, with the command line laid over it."""
+"""The config of a resumed run: the saved one, with the command line's overrides applied."""
 
 import copy
 from collections.abc import Collection, Iterator
@@ -12,7 +12,7 @@ from shoal.trainer.protocol.checkpoint import Checkpoint
 
 Values = dict[str, Any]
 
-WHOLE = "experiment"  # among the keys, it says that the command gives every setting
+WHOLE = "experiment"  # if the command sets this key, its config replaces the saved one
 
 
 def _keys(rule: OnResume) -> tuple[str, ...]:
@@ -20,7 +20,7 @@ def _keys(rule: OnResume) -> tuple[str, ...]:
 
 
 def _rule(name: str) -> OnResume:
-    """A component's argument has the rule of its group, unless it has one of its own."""
+    """Returns a key's resume rule. A component's argument defaults to its group's rule."""
     return (KEYS.get(name) or KEYS.get(name.partition(".")[0]) or Key("")).on_resume
 
 
@@ -28,7 +28,7 @@ _LOADER_KEYS = tuple(f"data.{name}" for name in LOADER_KEYS)
 
 
 def copy_key(key: str, source: Values, target: Values) -> None:
-    """Makes the dotted key in `target` what it is in `source`, absent included."""
+    """Copies a dotted key from `source` to `target`, or deletes it if `source` lacks it."""
     name, _, rest = key.partition(".")
     if rest and isinstance(source.get(name), dict) and isinstance(target.get(name), dict):
         copy_key(rest, source[name], target[name])
@@ -39,7 +39,10 @@ def copy_key(key: str, source: Values, target: Values) -> None:
 
 
 def overlay(saved: Values, given: Values, keys: Collection[str]) -> Values:
-    """`given` is what the command composes by itself, and `keys` are those that it sets."""
+    """Returns the saved config with the command's settings applied.
+
+    `given` is the config that the command composes by itself, and `keys` are those that it sets.
+    """
     if WHOLE in keys:
         return given
     taken = [*keys, *_keys(OnResume.LAUNCH)]
@@ -58,52 +61,59 @@ def overlay(saved: Values, given: Values, keys: Collection[str]) -> Values:
 
 
 def _changed(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[str, str]]:
-    then, now = dict(dotted(checkpoint.metadata.config)), dict(dotted(config.model_dump()))
-    pairs = {key: (as_text(then[key]), as_text(now[key])) for key in then if key in now}
+    """Returns the saved and the current value, as text, of each key that has changed."""
+    before, after = dict(dotted(checkpoint.metadata.config)), dict(dotted(config.model_dump()))
+    pairs = {key: (as_text(before[key]), as_text(after[key])) for key in before if key in after}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def refuse_changes(checkpoint: Checkpoint, config: Config) -> None:
-    for key, (then, now) in _changed(checkpoint, config).items():
+    """Raises if a key that cannot change on resume differs from the checkpoint's."""
+    for key, (before, after) in _changed(checkpoint, config).items():
         if _rule(key) is OnResume.FIXED:
             raise ShoalError(
-                f"{key}={now} cannot change in the course of a run.\n"
-                f"Try {key}={then}, or start a new run with init_from={checkpoint.folder}."
+                f"{key}={after} cannot change in the course of a run.\n"
+                f"Try {key}={before}, or start a new run with init_from={checkpoint.folder}."
             )
 
 
 def notices(checkpoint: Checkpoint, config: Config, within: str = "") -> Iterator[str]:
-    """Yields a notice for each changed key that starts with `within`, and calls for one."""
-    for key, (then, now) in _changed(checkpoint, config).items():
+    """Yields a notice for each changed key that starts with `within`, if its rule asks for one."""
+    for key, (before, after) in _changed(checkpoint, config).items():
         if key.startswith(within) and _rule(key) in (
             OnResume.NOTICE,
             OnResume.LIMIT,
             OnResume.FIXED,
         ):
-            yield f"{key} was {then}, and is {now} from here on."
+            yield f"{key} was {before}, and is {after} from here on."
 
 
 def kept_keys(checkpoint: Checkpoint, config: Config) -> set[str]:
+    """Returns the saved keys that have not changed, apart from the data loader's."""
     saved = dict(dotted(checkpoint.metadata.config))
     return saved.keys() - _changed(checkpoint, config).keys() - set(_LOADER_KEYS)
 
 
 def stays_stopped(checkpoint: Checkpoint, config: Config) -> bool:
-    """Whether a callback or the clock has ended the run, and would again."""
-    then = checkpoint.metadata.config
-    is_alike = (then.get("callbacks"), then["trainer"].get("max_time")) == (
+    """Whether a callback or `max_time` stopped the run early, and those settings are unchanged."""
+    before = checkpoint.metadata.config
+    is_unchanged = (before.get("callbacks"), before["trainer"].get("max_time")) == (
         config.callbacks,
         config.trainer.max_time,
     )
-    return checkpoint.metadata.stopped_early and is_alike
+    return checkpoint.metadata.stopped_early and is_unchanged
 
 
 def refuse_other_job(checkpoint: Checkpoint, config: Config, swept: Collection[str]) -> None:
-    """A sweep's folders go by number, so with other values they would continue each other."""
-    for key, (then, now) in _changed(checkpoint, config).items():
+    """Raises if the checkpoint belongs to a job with other values of the `swept` keys.
+
+    A sweep's folders are numbered, so with its values in another order a job would resume another
+    job's checkpoint.
+    """
+    for key, (before, after) in _changed(checkpoint, config).items():
         if key.removesuffix(".name").removesuffix("._target_") in swept or key in swept:
             raise ShoalError(
-                f"{checkpoint.folder.parents[1]} is the job with {key}={then}, and not {now}.\n"
+                f"{checkpoint.folder.parents[1]} is the job with {key}={before}, and not {after}.\n"
                 "Keep the sweep's values in their order, and add new ones at the end."
             )
 
@@ -120,8 +130,12 @@ def overlay_for_scoring(saved: Values, given: Values, keys: Collection[str]) -> 
     for key in ("tokenizer", "seq_len", "image_size"):  # these belong to the model
         if key in data and key in saved["data"] and f"data.{key}" not in keys:
             data[key] = saved["data"][key]
-    is_other = any(key in keys for key in ("data", "data.path", "data.val_path", "data._target_"))
-    if "trainer.limit_val_batches" not in keys and (is_other or not trainer["limit_val_batches"]):
+    is_other_data = any(
+        key in keys for key in ("data", "data.path", "data.val_path", "data._target_")
+    )
+    if "trainer.limit_val_batches" not in keys and (
+        is_other_data or not trainer["limit_val_batches"]
+    ):
         trainer["limit_val_batches"] = None
     trainer["fast_dev_run"] = False
     return values

@@ -1,11 +1,11 @@
-"""What one rank holds of a run's state, under keys that do not depend on the split.
+"""Collects and loads one rank's training state, under keys that do not depend on the strategy.
 
     model/NAME, task/NAME          the state dicts
     optimizer/model/NAME/FIELD     such as exp_avg
-    optimizer_groups               the rate and the other settings
+    optimizer_groups               the learning rate and the other settings
     callbacks/KEY
 
-No random state is needed: every draw is seeded from `seed` and the position.
+No RNG state is saved: every random draw is seeded from `seed` and the position in the run.
 """
 
 import warnings
@@ -27,7 +27,7 @@ _OPTIMIZER, _GROUPS, _CALLBACKS = "optimizer/", "optimizer_groups", "callbacks/"
 
 
 def key_for(name: str) -> str:
-    """From a name in the LightningModule."""
+    """Returns the checkpoint's key for a name in the LightningModule's state dict."""
     owner, _, rest = name.partition(".")
     return f"{'model' if owner == 'layers' else owner}/{rest}"
 
@@ -51,7 +51,7 @@ def _callback_entries(trainer: Trainer) -> Iterator[tuple[str, Any]]:
 def collect(
     trainer: Trainer, only_callbacks: bool = False
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """This rank's tensors, and its other values in their packed form."""
+    """Returns this rank's tensors, and its other values as `json_codec` packs them."""
     tensors, values = {}, {}
     for key, value in (*(() if only_callbacks else _entries(trainer)), *_callback_entries(trainer)):
         if isinstance(value, Tensor):
@@ -66,12 +66,15 @@ def collect(
 
 
 def first_nonfinite(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
-    """A tensor that is not finite. One that is not trained may hold infinities, as masks do."""
+    """Returns the key of the first tensor that is not finite, or None.
+
+    One that is neither trained nor optimizer state may hold infinities, as masks do, but no NaN.
+    """
     named = trainer.lightning_module.named_parameters()
     trained = {key_for(name) for name, parameter in named if parameter.requires_grad}
     for key, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
-            ends = torch.stack(tensor.aminmax())  # which takes no memory, and passes on a NaN
+            ends = torch.stack(tensor.aminmax())  # needs no large temporary, and propagates NaN
             strict = key in trained or key.startswith(_OPTIMIZER)
             if not ends.isfinite().all() if strict else ends.isnan().any():
                 return key
@@ -79,16 +82,20 @@ def first_nonfinite(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
 
 
 def load_model(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> None:
+    """Loads this rank's part of the model's and the task's state dicts."""
     own = strategy_of(trainer).local_state_dict()
     names = {key_for(name): name for name in own}
     state = {names[key]: json_codec.unpack(values[key]) for key in names if key in values}
     wanted = [key for key, name in names.items() if isinstance(own[name], Tensor)]
     state |= {names[key]: tensor for key, tensor in fetch([k for k in wanted if k not in values])}
-    trainer.lightning_module.load_state_dict(state, strict=False)  # the others' layers are absent
+    trainer.lightning_module.load_state_dict(state, strict=False)  # it lacks other ranks' layers
 
 
-def _laid_out_as(parameter: nn.Parameter, tensor: Tensor) -> Tensor:
-    """Fused optimizers take a moment to have its parameter's memory format, without checking."""
+def _in_memory_format_of(parameter: nn.Parameter, tensor: Tensor) -> Tensor:
+    """Returns an optimizer state tensor in its parameter's memory format.
+
+    Fused optimizers assume that the two match, without checking.
+    """
     if tensor.shape != parameter.shape or not tensor.dim():
         return tensor
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
@@ -97,24 +104,28 @@ def _laid_out_as(parameter: nn.Parameter, tensor: Tensor) -> Tensor:
 def load_optimizer(
     trainer: Trainer, fetch: Fetch, keys: Collection[str], values: dict[str, Any], groups: bool
 ) -> None:
-    """`groups` says whether its saved settings still hold. The rate is the scheduler's to set."""
+    """Loads the optimizer state of this rank's parameters.
+
+    `keys` name all the checkpoint's tensors. With `groups`, it also restores the parameter groups'
+    settings, except the learning rate, which the scheduler sets.
+    """
     [optimizer] = trainer.optimizers
     held = strategy_of(trainer).local_state_dict()
     named = trainer.lightning_module.named_parameters
     own = {parameter for name, parameter in named(remove_duplicate=False) if name in held}
     owners = {_OPTIMIZER + key_for(name): p for name, p in named() if p in own}
-    numbers = {p: i for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])}
+    indices = {p: i for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])}
 
-    def mine(keys: Iterable[str]) -> list[str]:
-        return [key for key in keys if owners.get(key.rpartition("/")[0]) in numbers]
+    def local_keys(keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if owners.get(key.rpartition("/")[0]) in indices]
 
     state: dict[int, dict[str, Any]] = defaultdict(dict)
-    for key, tensor in fetch(mine(keys)):
+    for key, tensor in fetch(local_keys(keys)):
         owner, _, field = key.rpartition("/")
-        state[numbers[owners[owner]]][field] = _laid_out_as(owners[owner], tensor)
-    for key in mine(values):
+        state[indices[owners[owner]]][field] = _in_memory_format_of(owners[owner], tensor)
+    for key in local_keys(values):
         owner, _, field = key.rpartition("/")
-        state[numbers[owners[owner]]][field] = json_codec.unpack(values[key])
+        state[indices[owners[owner]]][field] = json_codec.unpack(values[key])
     settings = optimizer.state_dict()["param_groups"]
     if groups and _GROUPS in values:
         for group, saved in zip(settings, json_codec.unpack(values[_GROUPS]), strict=False):

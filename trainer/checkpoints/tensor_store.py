@@ -1,7 +1,7 @@
-"""A checkpoint's tensors, as torch.distributed.checkpoint stores them.
+"""Writes and reads a checkpoint's tensors, with torch.distributed.checkpoint.
 
 torch's reader unpickles its index, and any value that is not a tensor, without restriction. This
-one lets the index name only torch's own record types, and refuses such values.
+one lets the index name only torch's own metadata classes, and refuses any value but a tensor.
 """
 
 import pathlib
@@ -21,7 +21,7 @@ from shoal.trainer.protocol.checkpoint import TENSORS
 
 MODEL = "model/"
 _INDEX = ".metadata"
-_RECORDS = {
+_ALLOWED_GLOBALS = {
     "torch": {"Size"},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
@@ -32,17 +32,18 @@ _RECORDS = {
 }
 
 
-def _unaccompanied(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def _without_dist(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Calls `dcp.save` or `dcp.load` in this process alone, without torch's warning about that."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         function(*args, **kwargs, no_dist=True)
 
 
 def write(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
-    """Every rank of `group`, if there is one, calls it with the tensors that it holds."""
-    # The lowest rank, because replicas' buffers can differ, and the first's are the model's.
+    """Saves this rank's tensors. Every rank of `group`, if there is one, must call it."""
+    # Replicas' buffers can differ. The lowest rank's are the ones that count, so it saves them.
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
-    save = partial(_unaccompanied, dcp.save) if group is None else dcp.save
+    save = partial(_without_dist, dcp.save) if group is None else dcp.save
     save(
         tensors,
         storage_writer=dcp.FileSystemWriter(folder / TENSORS),
@@ -51,22 +52,24 @@ def write(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
     )
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name == "PosixPath":
             return pathlib.PurePosixPath
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
-        if name not in _RECORDS.get(module, ()):
+        if name not in _ALLOWED_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}")
         return super().find_class(module, name)
 
 
-class _Files(dcp.FileSystemReader):
+class _CheckedFileReader(dcp.FileSystemReader):
+    """A reader that loads the index with the restricted unpickler, and checks it."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         with (folder / _INDEX).open("rb") as file:
-            self.index: dcp.Metadata = _Unpickler(file).load()
+            self.index: dcp.Metadata = _RestrictedUnpickler(file).load()
         sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
         for place in self.index.storage_data.values():
             if place.relative_path not in sizes or place.transform_descriptors:
@@ -81,14 +84,17 @@ class _Files(dcp.FileSystemReader):
 
 
 class Reader(Mapping[str, Tensor]):
-    """Reads each tensor when it is asked for."""
+    """A checkpoint's tensors by key, each read on demand.
+
+    `meta_tensors` gives their shapes and dtypes without reading them.
+    """
 
     def __init__(self, checkpoint: Path) -> None:
         self._folder = checkpoint
         try:
-            self._files = _Files(checkpoint / TENSORS)
+            self._files = _CheckedFileReader(checkpoint / TENSORS)
             entries: Any = self._files.index.state_dict_metadata
-            self.outlines = {
+            self.meta_tensors = {
                 key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
                 for key, entry in entries.items()
             }
@@ -98,16 +104,16 @@ class Reader(Mapping[str, Tensor]):
             ) from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.outlines)
+        return iter(self.meta_tensors)
 
     def __len__(self) -> int:
-        return len(self.outlines)
+        return len(self.meta_tensors)
 
     def __getitem__(self, key: str) -> Tensor:
-        wanted = {key: torch.empty_like(self.outlines[key], device="cpu")}
+        wanted = {key: torch.empty_like(self.meta_tensors[key], device="cpu")}
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         try:
-            _unaccompanied(dcp.load, wanted, storage_reader=self._files, planner=planner)
+            _without_dist(dcp.load, wanted, storage_reader=self._files, planner=planner)
         except dcp.CheckpointException:
             raise CheckpointDamaged(self._folder, f"{key} cannot be read as a tensor") from None
         return wanted[key]

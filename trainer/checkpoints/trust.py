@@ -1,4 +1,4 @@
-"""Which code a checkpoint's config may name.
+"""Restricts the code that a checkpoint's config may name.
 
 A `_target_` is any callable, so someone else's config could run anything. One is accepted if the
 command line names it too, if it is a known part of Shoal, torch or Lightning, or if it is defined
@@ -20,7 +20,7 @@ from shoal.trainer.config.built_in import CONF_DIR
 from shoal.trainer.protocol.checkpoint import Checkpoint
 from shoal.trainer.system.tracebacks import is_users
 
-_HARMLESS = re.compile(
+_SAFE_TARGETS = re.compile(
     r"torch\.(nn|optim|optim\.lr_scheduler)\.[A-Z]\w+|torch\.nn\.functional\.\w+_(loss|entropy)"
     r"|lightning\.pytorch\.callbacks\.[A-Z]\w+"
 )
@@ -45,8 +45,11 @@ def _defines(file: Path, name: str) -> bool:
     return any(isinstance(n, ast.ClassDef | ast.FunctionDef) and n.name == name for n in body)
 
 
-def _is_own(target: str, run: Path) -> bool:
-    """A folder without an __init__.py does not count: it may have come with the checkpoint."""
+def _is_user_code(target: str, run: Path) -> bool:
+    """Whether the target is defined in the user's own code, outside the folder `run`.
+
+    A package without an __init__.py does not count: it may have come with the checkpoint.
+    """
     if not re.fullmatch(r"\w+(\.\w+)+", target):
         return False
     *packages, module, name = target.split(".")
@@ -62,13 +65,20 @@ def _is_own(target: str, run: Path) -> bool:
 
 
 def check(config: Mapping[str, Any], checkpoint: Checkpoint, given: Any = None) -> None:
-    """`config` has been made from the checkpoint's, and `given` from the command line alone."""
+    """Refuses a `_target_` in `config` that is not trusted.
+
+    `config` is derived from the checkpoint's, and `given` from the command line alone.
+    """
     built_in = [yaml.safe_load(file.read_text()) for file in CONF_DIR.glob("*/*.yaml")]
     known = {target for _, target in _targets([given, built_in])}
     folder = checkpoint.folder.resolve()
     run = folder.parents[1] if folder.parent.name == FOLDER else folder
     for key, target in _targets(config):
-        if target not in known and not _HARMLESS.fullmatch(target) and not _is_own(target, run):
+        if (
+            target not in known
+            and not _SAFE_TARGETS.fullmatch(target)
+            and not _is_user_code(target, run)
+        ):
             raise ShoalError(
                 f"{checkpoint.folder} wants to call {target} ({key}), which is neither Shoal's nor "
                 "defined in your working folder.\nRun from the folder that has that code, with an "

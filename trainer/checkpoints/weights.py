@@ -24,12 +24,15 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass
 class Weights:
+    """Saved weights by name, each read on demand."""
+
     shapes: Shapes
     read: Callable[[str], Tensor]
     classes: list[str] | None
     extras: dict[str, Any] = field(default_factory=dict)  # from `get_extra_state`
 
     def give_to(self, model: nn.Module, but: Collection[str] = ()) -> None:
+        """Makes these the model's initial weights, apart from the names in `but`."""
         set_initial_weights(model, {n: partial(self.read, n) for n in self.shapes if n not in but})
         for name, value in self.extras.items():
             with contextlib.suppress(AttributeError):  # the model has no such module
@@ -38,15 +41,18 @@ class Weights:
 
 def of_checkpoint(checkpoint: Checkpoint) -> Weights:
     reader = Reader(checkpoint.folder)
-    own = {k.removeprefix(MODEL): v for k, v in reader.outlines.items() if k.startswith(MODEL)}
-    shapes = {name: tuple(outline.shape) for name, outline in own.items()}
+    own = {k.removeprefix(MODEL): v for k, v in reader.meta_tensors.items() if k.startswith(MODEL)}
+    shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
     values = checkpoint.metadata.values.items()
     extras = {k.removeprefix(MODEL): json_codec.unpack(v) for k, v in values if k.startswith(MODEL)}
     return Weights(shapes, lambda name: reader[MODEL + name], checkpoint.metadata.classes, extras)
 
 
-def pin(named: str) -> str:
-    """Names one verified checkpoint, since a live run could give each rank another."""
+def resolve_init_from(named: str) -> str:
+    """Resolves `init_from` to a file, or to one verified checkpoint.
+
+    A run that is still training could otherwise give each rank a different checkpoint.
+    """
     path = Path(named).expanduser()
     if (path / "config.json").is_file():
         raise ShoalError(
@@ -72,7 +78,10 @@ def _open(named: str) -> Weights:
 
 
 def mismatches(model: nn.Module, shapes: Shapes) -> Iterator[tuple[str, str]]:
-    """Each name at which the saved weights do not fit the model, and how. A tie needs one name."""
+    """Yields each name at which the saved weights do not match the model, and the reason.
+
+    Tied weights need to be saved under only one of their names.
+    """
     own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
     covered = {tensor for name, tensor in own.items() if name in shapes}
     for name, tensor in own.items():
@@ -83,24 +92,27 @@ def mismatches(model: nn.Module, shapes: Shapes) -> Iterator[tuple[str, str]]:
     yield from ((name, f"the model has no {name}") for name in shapes if name not in own)
 
 
-def _does_not_fit(source: object, faults: list[str]) -> ShoalError:
-    more = f", and {len(faults) - 1:,} more" if faults[1:] else ""
+def _mismatch_error(source: object, problems: list[str]) -> ShoalError:
+    more = f", and {len(problems) - 1:,} more" if problems[1:] else ""
     return ShoalError(
-        f"The weights in {source} do not fit the model: {faults[0]}{more}.\n"
+        f"The weights in {source} do not fit the model: {problems[0]}{more}.\n"
         "Give model.* the values that they were trained with."
     )
 
 
 def fitting(model: nn.Module, checkpoint: Checkpoint) -> Weights:
-    """Returns the checkpoint's weights, unless their names or shapes are not the model's."""
+    """Returns the checkpoint's weights. Raises if their names or shapes are not the model's."""
     saved = of_checkpoint(checkpoint)
-    if faults := [how for _, how in mismatches(model, saved.shapes)]:
-        raise _does_not_fit(checkpoint.folder, faults)
+    if problems := [how for _, how in mismatches(model, saved.shapes)]:
+        raise _mismatch_error(checkpoint.folder, problems)
     return saved
 
 
 def _head(model: nn.Module) -> tuple[str, list[str]]:
-    """The last module with parameters, and their names. A tied one cannot be new by itself."""
+    """Returns the name of the last module with parameters, and the names of those.
+
+    The list is empty if any is tied, since the head cannot then be initialised on its own.
+    """
     name, last = [(n, m) for n, m in model.named_modules() if list(m.parameters(False))][-1]
     uses = [parameter for _, parameter in model.named_parameters(remove_duplicate=False)]
     own = dict(last.named_parameters(name, recurse=False))
@@ -109,13 +121,16 @@ def _head(model: nn.Module) -> tuple[str, list[str]]:
 
 
 def initialise(model: nn.Module, named: str, classes: list[str] | None) -> None:
-    """From `init_from`, once that is pinned."""
+    """Sets the model's initial weights from `init_from`, once `resolve_init_from` has resolved it.
+
+    The head keeps its fresh weights if its shape or the classes differ.
+    """
     weights, (head, in_head) = _open(named), _head(model)
-    faults = dict(mismatches(model, weights.shapes))
-    if elsewhere := [how for name, how in faults.items() if name not in in_head]:
-        raise _does_not_fit(named, elsewhere)
-    renamed = None not in (classes, weights.classes) and classes != weights.classes
-    fresh = in_head if faults or renamed else []
+    problems = dict(mismatches(model, weights.shapes))
+    if outside_head := [how for name, how in problems.items() if name not in in_head]:
+        raise _mismatch_error(named, outside_head)
+    classes_differ = None not in (classes, weights.classes) and classes != weights.classes
+    fresh = in_head if problems or classes_differ else []
     weights.give_to(model, but=fresh)
     if fresh:
         text = f"The classes differ from those of {named}, so {head} starts anew."

@@ -1,4 +1,4 @@
-"""Finds labelled images in a tree with a folder for each class, and says what it passes over."""
+"""Finds labelled images in a tree with a folder for each class, and warns of what it skips."""
 
 import unicodedata
 import warnings
@@ -13,16 +13,16 @@ from shoal.trainer.data.image_io import SUFFIXES
 
 _TRAIN_NAMES = ("train", "training", "train_set", "training_set")
 _VAL_NAMES = ("val", "valid", "validation", "val_set", "validation_set")
-_LAYOUT = "Put each class's images in a folder of its own, as in train/cat/1.jpg."
+_LAYOUT_HINT = "Put each class's images in a folder of its own, as in train/cat/1.jpg."
 
 Classes = dict[str, list[Path]]  # by name, in the order of their labels
 
 
-def _note(text: str) -> None:
+def _warn(text: str) -> None:
     warnings.warn(text, ShoalWarning, stacklevel=1)
 
 
-def _some(names: Sequence[object]) -> str:
+def _brief(names: Sequence[object]) -> str:
     return ", ".join(map(str, names[:3])) + (f" and {len(names) - 3:,} more" if names[3:] else "")
 
 
@@ -35,7 +35,7 @@ def _folder(path: str, key: str) -> Path:
     if not folder.exists():
         raise missing(path, key)
     if not folder.is_dir():
-        raise ShoalError(f"{key}={path} is a file, not a folder.\nUnpack it. {_LAYOUT}")
+        raise ShoalError(f"{key}={path} is a file, not a folder.\nUnpack it. {_LAYOUT_HINT}")
     return folder
 
 
@@ -46,47 +46,47 @@ def _read_classes(folder: Path, apart_from: Path | None = None) -> Classes:
         if not entry.is_dir():
             strays.append(entry)
         elif apart_from is None or entry.resolve() != apart_from.resolve():
-            # macOS spells an accent as a character of its own, and other systems do not.
+            # macOS stores accents in file names decomposed (NFD), and other systems do not.
             images = classes.setdefault(unicodedata.normalize("NFC", entry.name), [])
             for file in walk(entry, {folder.resolve()}):
                 (images if file.suffix.lower() in SUFFIXES else strays).append(file)
-    kinds = _some([kind or "no extension" for kind in Counter(f.suffix.lower() for f in strays)])
+    kinds = _brief([kind or "no extension" for kind in Counter(f.suffix.lower() for f in strays)])
     if not any(classes.values()):
         found = f" It has only other files ({kinds})." if strays and classes else ""
-        raise ShoalError(f"{folder} has no folder with images in it.{found}\n{_LAYOUT}")
+        raise ShoalError(f"{folder} has no folder with images in it.{found}\n{_LAYOUT_HINT}")
     if strays:
-        _note(
+        _warn(
             f"Left out of {folder}: {plural(len(strays), 'file')} ({kinds}) of another type, or in "
             f"no class's folder, such as {strays[0]}."
         )
     if empty := [name for name, images in classes.items() if not images]:
-        _note(f"Folders in {folder} with no images are not classes: {_some(empty)}.")
+        _warn(f"Folders in {folder} with no images are not classes: {_brief(empty)}.")
     return {name: images for name, images in sorted(classes.items()) if images}
 
 
-def _split(classes: Classes, share: float, seed: int) -> tuple[Classes, Classes]:
-    """The same share of each class, by the files' names, so that the tree can be moved."""
+def _split(classes: Classes, val_fraction: float, seed: int) -> tuple[Classes, Classes]:
+    """Holds out the same fraction of each class, by file name, so that the tree can be moved."""
     train: Classes = {}
     val: Classes = {}
     for name, images in classes.items():
         order = sorted(images, key=lambda image: derive_seed(seed, name, image.name))
-        held = min(len(order) - 1, max(1, round(len(order) * share))) if share else 0
+        held = min(len(order) - 1, max(1, round(len(order) * val_fraction))) if val_fraction else 0
         train[name], val[name] = sorted(order[held:]), sorted(order[:held])
     return train, val
 
 
-def _match(train: Classes, val: Classes, where: Path) -> Classes:
-    """Labels go by name, never by a folder's place among the others."""
+def _align_classes(train: Classes, val: Classes, where: Path) -> Classes:
+    """Returns `val` with the classes of `train`, in their order, so that labels match by name."""
     if unknown := [name for name in val if name not in train]:
         absent = {name.lower(): name for name in train if name not in val}
         guess = closest(unknown[0], absent)
         fix = f"Rename {unknown[0]} to {absent[guess]}" if guess else "Add them there"
         raise ShoalError(
-            f"{where} has classes that the training images do not: {_some(unknown)}.\n"
+            f"{where} has classes that the training images do not: {_brief(unknown)}.\n"
             f"{fix}, or remove them."
         )
     if lacking := [name for name in train if name not in val]:
-        _note(f"{where} has no images of {_some(lacking)}, so validation leaves that out.")
+        _warn(f"{where} has no images of {_brief(lacking)}, so validation leaves that out.")
     return {name: val.get(name, []) for name in train}
 
 
@@ -108,16 +108,19 @@ def _refuse_splits_as_classes(root: Path, val: Path | None) -> None:
     if len(first) > 1 and others and all(folders == first for folders in others):
         if splits := [name for name in inner if "train" in name.lower()]:
             raise ShoalError(
-                f"The folders in {root} look like splits of the classes {_some(sorted(first))}.\n"
+                f"The folders in {root} look like splits of the classes {_brief(sorted(first))}.\n"
                 f"Try data.path={root / splits[0]}, with another as data.val_path."
             )
-        _note(f"The classes are {_some(list(inner))}, not their folders: {_some(sorted(first))}.")
+        _warn(f"The classes are {_brief(list(inner))}, not their folders: {_brief(sorted(first))}.")
 
 
 def find_images(
-    path: str, val_path: str | None, share: float, seed: int
+    path: str, val_path: str | None, val_fraction: float, seed: int
 ) -> tuple[Classes, Classes]:
-    """Training and validation images, under the same class names in the same order."""
+    """Returns the training and validation images, with the same classes in the same order.
+
+    If there is no validation folder, `val_fraction` of each class is held out.
+    """
     with listing():
         root = _folder(path, "data.path")
         parts = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
@@ -126,7 +129,7 @@ def find_images(
         # A folder with no folders in it is a class called "train", beside "car" and "bus".
         if train is None or not any(entry.is_dir() for entry in _entries(train)):
             if train is not None and parts.keys() <= {*_TRAIN_NAMES, *_VAL_NAMES, "test"}:
-                raise ShoalError(f"{train} has no folder with images in it.\n{_LAYOUT}")
+                raise ShoalError(f"{train} has no folder with images in it.\n{_LAYOUT_HINT}")
             train = root
             _refuse_splits_as_classes(root, val)
         else:
@@ -134,22 +137,25 @@ def find_images(
             used = {folder.resolve() for folder in (train, val) if folder is not None}
             for folder in (folder for folder in parts.values() if folder.resolve() not in used):
                 fix = " To validate on it, name it as data.val_path." if val is None else ""
-                _note(f"{folder} is not used, as {train.name}/ holds the classes.{fix}")
+                _warn(f"{folder} is not used, as {train.name}/ holds the classes.{fix}")
         classes = _read_classes(train, apart_from=val)
         if len(classes) < 2:
             [name] = classes
-            fix = f"Try data.path={train / name}." if _folders_in(train / name) else _LAYOUT
+            fix = f"Try data.path={train / name}." if _folders_in(train / name) else _LAYOUT_HINT
             raise ShoalError(f"{train} has only one class, {name}.\n{fix}")
         if val is None:
-            return _split(classes, share, seed)
-        return classes, _match(classes, _read_classes(val), val)
+            return _split(classes, val_fraction, seed)
+        return classes, _align_classes(classes, _read_classes(val), val)
 
 
 def find_images_to_score(path: str, names: Sequence[str] | None) -> Classes:
-    """Under the labels that a model was trained with. Of a split tree, the held-out part."""
+    """Returns the images for `shoal eval`, under the class `names` that the model was trained on.
+
+    If the tree has a validation or test folder, only that is used.
+    """
     with listing():
         root = _folder(path, "data.path")
         parts = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
         splits = (n for n in (*_VAL_NAMES, "test") if n in parts and n not in (names or ()))
         found = _read_classes(root := parts.get(next(splits, ""), root))
-    return _match({name: [] for name in names}, found, root) if names else found
+    return _align_classes({name: [] for name in names}, found, root) if names else found

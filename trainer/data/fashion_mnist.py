@@ -23,14 +23,14 @@ from shoal.trainer.data.files import cache_folder, missing
 
 _URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 _DEBIAN = Path("/usr/share/datasets/fashion-mnist")
-# Of the unpacked files, since mirrors compress them differently.
+# Checksums of the unpacked files, since mirrors compress them differently.
 _SHA256 = {
     "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
     "t10k-images-idx3-ubyte": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
     "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
-_LARGEST = 1 << 26  # bytes; more than any of them
+_MAX_BYTES = 1 << 26  # more than any of the files has
 _CLASSES = (
     "top",
     "trouser",
@@ -49,6 +49,8 @@ Array = np.ndarray[Any, Any]
 
 
 class Clothes(Dataset[tuple[Tensor, int]]):
+    """One split of Fashion-MNIST, as RGB images of `size` pixels a side."""
+
     modality = "images"
     classes = _CLASSES
     num_classes = len(_CLASSES)
@@ -74,7 +76,7 @@ def _download(name: str, url: str, folder: Path) -> None:
     fix = "Put the four IDX files in a folder, and name it as data.path."
     try:
         with urllib.request.urlopen(source, timeout=30) as response, gzip.open(response) as stream:
-            content = stream.read(_LARGEST)
+            content = stream.read(_MAX_BYTES)
     except (*_UNPACKING_ERRORS, ValueError, http.client.HTTPException) as error:
         raise ShoalError(f"Cannot download {source}: {error}.\n{fix}") from error
     if hashlib.sha256(content).hexdigest() != _SHA256[name]:
@@ -91,7 +93,7 @@ def _download(name: str, url: str, folder: Path) -> None:
 
 
 def _find(folder: Path, name: str) -> Path:
-    """Also where torchvision keeps it, and as some unpackers rename it."""
+    """Finds an IDX file, also in torchvision's folders or as some unpackers rename it."""
     places = (folder, folder / "raw", folder / "FashionMNIST" / "raw")
     stems = (name, name.replace("-idx", ".idx"))
     paths = (place / f"{stem}{end}" for place in places for stem in stems for end in ("", ".gz"))
@@ -135,7 +137,10 @@ def load_fashion_mnist(
     url: str | None = None,
     cache_dir: str | None = None,
 ) -> tuple[Clothes, Clothes]:
-    """The training set, and the test set to validate on."""
+    """Returns the training set, and the test set to validate on.
+
+    Without `path`, it uses Debian's copy if there is one and no `url`, or else a cached download.
+    """
     if path is not None:
         if not (folder := Path(path).expanduser()).exists():
             raise missing(path, "data.path")

@@ -8,14 +8,16 @@ from pathlib import Path
 
 from shoal.strategies.errors import ShoalError, closest
 
-_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _CLUTTER
+    """Whether a name is that of a hidden, backup or system file."""
+    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _SYSTEM_FILES
 
 
 def walk(folder: Path, seen: set[Path]) -> list[Path]:
+    """Lists a tree's files in sorted order, without hidden ones or the folders in `seen`."""
     if folder.resolve() in seen:  # a link back up the tree
         return []
     seen.add(folder.resolve())
@@ -26,6 +28,7 @@ def walk(folder: Path, seen: set[Path]) -> list[Path]:
 
 
 def missing(pattern: str, key: str) -> ShoalError:
+    """Returns the error for a path that does not exist, with a similar name if there is one."""
     if glob.has_magic(pattern):
         return ShoalError(f"{key}={pattern} matches no file in {Path.cwd()}.\nCheck the pattern.")
     path = Path(pattern).expanduser()
@@ -46,7 +49,10 @@ def listing(fix: str = "Mend that.") -> Iterator[None]:
 
 
 def find_files(patterns: str | list[str], key: str) -> list[Path]:
-    """In a fixed order, each once. Hidden files count only if they are named outright."""
+    """Returns the files that `patterns` name, each once and in a fixed order.
+
+    Hidden files count only if they are named explicitly. `key` is the config key, for errors.
+    """
     found: list[Path] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         expanded = os.path.expanduser(pattern)

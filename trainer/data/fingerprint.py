@@ -1,4 +1,4 @@
-"""A few words that are the same for two copies of the data if, as far as can be told, they are."""
+"""Fingerprints: short descriptions of a data set, to tell whether two copies of it differ."""
 
 import zlib
 from collections.abc import Sized
@@ -14,11 +14,11 @@ from shoal.strategies.step.sharded_loader import unwrap_subsets
 _CPU = torch.device("cpu")
 
 
-def _sampled_checksum(samples: Any, collate: Any, most: int) -> int:
+def _sampled_checksum(samples: Any, collate: Any, max_samples: int) -> int:
     checksum = 0
     with isolated(_CPU):
         reseed(0, _CPU)
-        for index in range(0, len(samples), len(samples) // most + 1):
+        for index in range(0, len(samples), len(samples) // max_samples + 1):
             checksum = zlib.crc32(
                 batches.fingerprint(collate([samples[index]])).to_bytes(4), checksum
             )
@@ -32,10 +32,11 @@ class Fingerprint:
         self._loader = loader
         self._own: int | None = None
 
-    def describe(self, most: int) -> str:
-        """Returns the data's length and a checksum, of up to `most` samples spread over it.
+    def describe(self, max_samples: int) -> str:
+        """Returns the data's length and a checksum of up to `max_samples` spread over it.
 
-        A stream is not read, as that might use it up. The ranks compare its batches as they come.
+        An iterable data set is not read, as that might exhaust it. The ranks compare its batches
+        during training instead.
         """
         loader, samples = self._loader, getattr(self._loader, "dataset", None)
         by_index = getattr(loader, "batch_sampler", None) is not None
@@ -47,5 +48,5 @@ class Fingerprint:
             self._own = zlib.crc32(str(own()).encode())
         checksum = self._own
         if checksum is None:
-            checksum = _sampled_checksum(samples, loader.collate_fn, most)
+            checksum = _sampled_checksum(samples, loader.collate_fn, max_samples)
         return f"{len(samples):,} samples with the checksum {checksum:08x}"

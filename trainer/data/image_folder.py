@@ -23,12 +23,17 @@ from shoal.trainer.data import image_io
 from shoal.trainer.data.class_folders import Classes, find_images, find_images_to_score
 from shoal.trainer.data.files import cache_folder
 
-_CHECKS = "checked-images-v1"
-_AT_ONCE = 1024
-_NAMED = 10
+_CHECKED_FOLDER = "checked-images-v1"
+_CHECK_BATCH = 1024
+_MAX_REPORTED = 10
 
 
 class Images(Dataset[tuple[Tensor, int]]):
+    """Labelled image files, each decoded and cropped when it is read.
+
+    With `min_crop=None` there is no augmentation: each image gives its largest central square.
+    """
+
     modality = "images"
 
     def __init__(
@@ -42,7 +47,7 @@ class Images(Dataset[tuple[Tensor, int]]):
     ) -> None:
         self.classes = list(classes)
         self.num_classes = len(classes)
-        # Arrays, as each loader worker would come to copy a list of a million objects.
+        # Arrays, since reference counting would make each forked loader worker copy a list.
         self.paths = np.array([os.fsencode(path) for paths in classes.values() for path in paths])
         self.labels = np.repeat(range(len(classes)), [len(paths) for paths in classes.values()])
         self.size, self.max_pixels = size, max_pixels
@@ -52,13 +57,13 @@ class Images(Dataset[tuple[Tensor, int]]):
         return len(self.paths)
 
     def fingerprint(self) -> str:
-        """Of the labels and the files' sizes, as decoders can differ in the last bit."""
+        """Hashes the labels and the file sizes. Decoded pixels can differ between machines."""
         sizes = np.array([os.stat(path).st_size for path in self.paths], np.int64)
         return hashlib.sha256(sizes.tobytes() + self.labels.tobytes()).hexdigest()
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        least_side = math.ceil(self.size / math.sqrt(min(self.min_crop or 1, 0.75)))
-        image = image_io.read_image(os.fsdecode(self.paths[index]), self.max_pixels, least_side)
+        min_side = math.ceil(self.size / math.sqrt(min(self.min_crop or 1, 0.75)))
+        image = image_io.read_image(os.fsdecode(self.paths[index]), self.max_pixels, min_side)
         if self.training and self.min_crop is not None:
             image = image_io.random_crop(image, self.size, self.min_crop, self.flip)
         else:
@@ -66,7 +71,8 @@ class Images(Dataset[tuple[Tensor, int]]):
         return image_io.to_tensor(image), int(self.labels[index])
 
 
-def _stamp(paths: Sequence[Path], max_pixels: int) -> str:
+def _cache_key(paths: Sequence[Path], max_pixels: int) -> str:
+    """Hashes the files' paths, sizes and times, to recognise images that have been checked."""
     digest = hashlib.sha256(str(max_pixels).encode())
     for path in paths:
         with contextlib.suppress(OSError):  # reading it will say what is wrong
@@ -78,13 +84,13 @@ def _stamp(paths: Sequence[Path], max_pixels: int) -> str:
 
 def _check_all(paths: Sequence[Path], max_pixels: int, cache: Path) -> None:
     """Decodes each image once, so that a bad one ends a run before its first step, not hours in."""
-    mark = cache / _CHECKS / _stamp(paths, max_pixels)
-    if mark.exists():
+    marker = cache / _CHECKED_FOLDER / _cache_key(paths, max_pixels)
+    if marker.exists():
         return
 
-    def fault(path: Path) -> str | None:
+    def error_of(path: Path) -> str | None:
         try:
-            image_io.read_image(path, max_pixels, least_side=1)
+            image_io.read_image(path, max_pixels, min_side=1)
         except ShoalError as error:
             return str(error)
         return None
@@ -93,19 +99,23 @@ def _check_all(paths: Sequence[Path], max_pixels: int, cache: Path) -> None:
     if not console.is_terminal:
         print(f"Checking {plural(len(paths), 'image')}.", flush=True)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        groups = (paths[start : start + _AT_ONCE] for start in range(0, len(paths), _AT_ONCE))
-        results = (result for group in groups for result in pool.map(fault, group))
+        groups = (
+            paths[start : start + _CHECK_BATCH] for start in range(0, len(paths), _CHECK_BATCH)
+        )
+        results = (result for group in groups for result in pool.map(error_of, group))
         shown = track(
             results, "Checking images", len(paths), console=console, disable=not console.is_terminal
         )
-        faults = [text.rpartition("\n") for text in shown if text is not None]
-    if faults:
-        lines = [cause for cause, _, _ in faults[:_NAMED]]
-        lines += [f"... and {len(faults) - _NAMED:,} more."] if faults[_NAMED:] else []
-        raise ShoalError("\n".join([*lines, *dict.fromkeys(fix for _, _, fix in faults)]))
-    with contextlib.suppress(OSError):  # with nowhere to note it, the check is merely repeated
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
+        errors = [text.rpartition("\n") for text in shown if text is not None]
+    if errors:
+        lines = [cause for cause, _, _ in errors[:_MAX_REPORTED]]
+        lines += (
+            [f"... and {len(errors) - _MAX_REPORTED:,} more."] if errors[_MAX_REPORTED:] else []
+        )
+        raise ShoalError("\n".join([*lines, *dict.fromkeys(fix for _, _, fix in errors)]))
+    with contextlib.suppress(OSError):  # without the marker, the next run just checks again
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
 
 def images_to_score(
@@ -117,7 +127,10 @@ def images_to_score(
     check: bool = True,
     cache_dir: str | None = None,
 ) -> tuple[Images, Images]:
-    """All of the images as validation data, twice. `augment` says how the model was trained."""
+    """Loads all the images for `shoal eval`, as both the training and the validation set.
+
+    `augment` says how the model was trained, which decides the crop.
+    """
     found = find_images_to_score(path, classes)
     if check:
         every = sorted(image for paths in found.values() for image in paths)
@@ -140,6 +153,7 @@ def load_image_folder(
     val_fraction: float = 0.1,
     seed: int = 0,
 ) -> tuple[Images, Images]:
+    """Returns the training and validation images. With `check`, each is decoded once first."""
     if path is None:
         raise ShoalError(
             "data=image_folder needs data.path.\nTry data.path=FOLDER, with a folder per class."

@@ -1,4 +1,4 @@
-"""From an image file, as cameras and editors save them, to the tensor that a model takes."""
+"""Decodes, crops and normalises images."""
 
 import contextlib
 import math
@@ -19,12 +19,12 @@ SUFFIXES = frozenset(
 )
 _MEAN = np.array([0.485, 0.456, 0.406], np.float32) * 255  # ImageNet's, as is usual
 _STD = np.array([0.229, 0.224, 0.225], np.float32) * 255
-_CENTRE = 0.875  # of the shorter side, in validation
-_WIDEST = 4 / 3  # aspect ratio of a random crop
+_CENTRE_FRACTION = 0.875  # of the shorter side, in validation
+_MAX_ASPECT = 4 / 3  # of a random crop
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips, which turns a 16-bit image white."""
+    """Rescales an image to 8 bits. Pillow's conversion clips, which turns a 16-bit image white."""
     values = np.nan_to_num(np.asarray(image, np.float32))
     top = 65535.0
     if image.mode in ("I", "F"):  # these declare no range
@@ -42,8 +42,8 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def read_image(path: str | Path, max_pixels: int, least_side: int) -> Image.Image:
-    """Upright and in RGB. A JPEG may come scaled down, but not below `least_side`."""
+def read_image(path: str | Path, max_pixels: int, min_side: int) -> Image.Image:
+    """Reads an image, upright and in RGB. A JPEG may be scaled down, but not below `min_side`."""
     Image.init()
     formats = [name for name in FORMATS if name in Image.OPEN]
     Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, max_pixels)
@@ -52,11 +52,11 @@ def read_image(path: str | Path, max_pixels: int, least_side: int) -> Image.Imag
         "Scale it down, or raise that limit."
     )
     try:
-        # Given a name instead of a file, Pillow maps a plain TIFF, and garbles it if it is turned.
+        # Given a path, Pillow memory-maps an uncompressed TIFF, and garbles it if it is rotated.
         with open(path, "rb") as file, Image.open(file, formats=formats) as image:
             if image.width * image.height > max_pixels:
                 raise too_large
-            image.draft(None, (least_side, least_side))
+            image.draft(None, (min_side, min_side))
             image.load()
             with contextlib.suppress(Exception):  # damaged metadata does not spoil the pixels
                 ImageOps.exif_transpose(image, in_place=True)
@@ -75,9 +75,9 @@ def read_image(path: str | Path, max_pixels: int, least_side: int) -> Image.Imag
 
 
 def random_crop(image: Image.Image, size: int, min_crop: float, flip: bool) -> Image.Image:
-    """A random part of at least `min_crop` of the area, scaled to a square."""
+    """Crops at random to at least `min_crop` of the area, and resizes to a square."""
     area = image.width * image.height * random.uniform(min_crop, 1)
-    aspect = _WIDEST ** random.uniform(-1, 1)
+    aspect = _MAX_ASPECT ** random.uniform(-1, 1)
     width, height = (
         min(image.width, math.sqrt(area * aspect)),
         min(image.height, math.sqrt(area / aspect)),
@@ -89,7 +89,8 @@ def random_crop(image: Image.Image, size: int, min_crop: float, flip: bool) -> I
 
 
 def centre_crop(image: Image.Image, size: int, whole: bool) -> Image.Image:
-    side = min(image.size) * (1 if whole else _CENTRE)
+    """Crops and resizes a central square: the largest if `whole`, or else 87.5% of its side."""
+    side = min(image.size) * (1 if whole else _CENTRE_FRACTION)
     left, top = (image.width - side) / 2, (image.height - side) / 2
     return image.resize(
         (size, size), Image.Resampling.BILINEAR, (left, top, left + side, top + side)
@@ -97,5 +98,5 @@ def centre_crop(image: Image.Image, size: int, whole: bool) -> Image.Image:
 
 
 def to_tensor(image: Image.Image) -> Tensor:
-    """Normalised, of shape (3, height, width)."""
+    """Returns a tensor (3, height, width), normalised with ImageNet's statistics."""
     return torch.from_numpy((np.asarray(image, np.float32) - _MEAN) / _STD).permute(2, 0, 1)

@@ -19,6 +19,8 @@ MODEL_ARGUMENTS = ("vocab_size", "num_classes", "max_len")  # that a data set's 
 
 @dataclass
 class Data:
+    """The training and validation loaders, and what the model needs to know of the data."""
+
     train: Any
     val: Any  # None if there is nothing to validate on
     model_arguments: dict[str, int]  # those of MODEL_ARGUMENTS that it has
@@ -38,6 +40,7 @@ def _model_arguments(*owners: Any) -> dict[str, int]:
 
 
 def _hold_out(whole: Any, config: Config) -> tuple[Any, Any]:
+    """Splits off a random `data.val_fraction` of a map-style data set, for validation."""
     if isinstance(whole, IterableDataset) or len(whole) < 2 or not config.data.val_fraction:
         return whole, None
     held = min(len(whole) - 1, max(1, round(len(whole) * config.data.val_fraction)))
@@ -61,7 +64,7 @@ def _loader(samples: Any, config: Config, training: bool, pinned: bool) -> Any:
         ),
         pin_memory=pinned,
         drop_last=training and settings.drop_last,
-        # A stream's workers would carry their random state from one epoch into the next.
+        # An iterable data set's workers would carry their RNG state into the next epoch.
         persistent_workers=by_index and settings.num_workers > 0,
     )
 
@@ -99,10 +102,10 @@ def open_data(
 ) -> Data:
     """Builds the data that the config names, with any `replaced` arguments, and its loaders.
 
-    `prepare` is for the one process that runs before the ranks.
+    `prepare` calls a data module's `prepare_data`. Only the preflight check sets it.
     """
     node, name = config.data.node | (replaced or {}), config.data.node["_target_"]
-    reseed(config.seed, torch.device("cpu"))  # data that is drawn at random is the same everywhere
+    reseed(config.seed, torch.device("cpu"))  # so that random data is the same on every rank
     with wrap_build_errors("data", node):
         made = factory(node, "data")()
         if hasattr(made, "train_dataloader"):

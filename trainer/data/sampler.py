@@ -1,4 +1,4 @@
-"""The order of the samples, from nothing but the seed and the epoch.
+"""Shuffles samples into an order that depends only on the seed and the epoch.
 
 `torch.randperm` would keep eight bytes for each sample in every rank, which a corpus larger than
 memory cannot afford. A Feistel network gives any part of a permutation without the rest.
@@ -23,7 +23,7 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def permute(positions: range, size: int, seed: int) -> list[int]:
-    """Those entries of the permutation of `range(size)` that `seed` names."""
+    """Returns the entries at `positions` of the permutation of `range(size)` for `seed`."""
     half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = [np.uint64(derive_seed(seed, number)) for number in range(_ROUNDS)]
@@ -39,6 +39,8 @@ def permute(positions: range, size: int, seed: int) -> list[int]:
 
 
 class ShuffleSampler(Sampler[int]):
+    """A sampler that shuffles anew in each epoch, in constant memory."""
+
     def __init__(self, size: int, seed: int) -> None:
         self.size = size
         self.seed = seed

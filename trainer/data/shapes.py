@@ -1,6 +1,6 @@
-"""Eight shapes in random places, sizes and colours, which are quick to learn.
+"""Synthetic images of eight shapes in random places, sizes and colours: quick to learn.
 
-`data=shapes` has one in each image, to be named. `data=segmentation` has several, to be outlined.
+`data=shapes` has one in each image, to classify. `data=segmentation` has several, to segment.
 """
 
 import math
@@ -27,18 +27,20 @@ _SHAPES = {
 }
 
 
-def _inside(name: str, size: int, scale: float, draw: np.random.Generator) -> NDArray[np.bool_]:
-    turn, line = draw.uniform(-0.25, 0.25), np.linspace(-1, 1, size)
-    x, y = np.meshgrid(*((line - at) / scale for at in draw.uniform(scale - 1, 1 - scale, 2)))
-    cos, sin = math.cos(turn), math.sin(turn)
+def _inside(name: str, size: int, scale: float, rng: np.random.Generator) -> NDArray[np.bool_]:
+    angle, line = rng.uniform(-0.25, 0.25), np.linspace(-1, 1, size)
+    x, y = np.meshgrid(*((line - at) / scale for at in rng.uniform(scale - 1, 1 - scale, 2)))
+    cos, sin = math.cos(angle), math.sin(angle)
     return _SHAPES[name](cos * x + sin * y, cos * y - sin * x)
 
 
-def _with_noise(image: NDArray[np.float64], draw: np.random.Generator) -> Tensor:
-    return torch.from_numpy(image + draw.normal(0, 0.1, image.shape)).float()
+def _with_noise(image: NDArray[np.float64], rng: np.random.Generator) -> Tensor:
+    return torch.from_numpy(image + rng.normal(0, 0.1, image.shape)).float()
 
 
 class Shapes(Dataset[tuple[Tensor, Any]]):
+    """Images of one shape each, labelled with its class."""
+
     modality = "images"
     classes = tuple(_SHAPES)
     num_classes = len(classes)
@@ -51,29 +53,32 @@ class Shapes(Dataset[tuple[Tensor, Any]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         label = self.indices[index] % self.num_classes
-        draw = np.random.default_rng([self.seed, self.indices[index]])
-        inside = _inside(self.classes[label], self.size, draw.uniform(0.55, 0.8), draw)
+        rng = np.random.default_rng([self.seed, self.indices[index]])
+        inside = _inside(self.classes[label], self.size, rng.uniform(0.55, 0.8), rng)
         image = np.where(
-            inside, draw.uniform(0.2, 1.5, (3, 1, 1)), draw.uniform(-1.5, -0.2, (3, 1, 1))
+            inside, rng.uniform(0.2, 1.5, (3, 1, 1)), rng.uniform(-1.5, -0.2, (3, 1, 1))
         )
-        return _with_noise(image, draw), label
+        return _with_noise(image, rng), label
 
 
 class Scenes(Shapes):
-    """Colour says nothing of a pixel's class, so a model has to see the shape round it."""
+    """Images of three shapes each, with a label for every pixel.
+
+    Colour does not tell the shapes apart, so a model has to use a pixel's surroundings.
+    """
 
     classes = ("background", "disc", "frame", "cross")
     num_classes = len(classes)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Any]:
-        draw = np.random.default_rng([self.seed, self.indices[index]])
+        rng = np.random.default_rng([self.seed, self.indices[index]])
         labels = np.zeros((self.size, self.size), np.int64)
-        image = draw.uniform(-1.5, -0.2, (3, 1, 1))
-        for label in draw.integers(1, self.num_classes, 3):
-            inside = _inside(self.classes[label], self.size, draw.uniform(0.25, 0.45), draw)
-            image = np.where(inside, draw.uniform(0.2, 1.5, (3, 1, 1)), image)
+        image = rng.uniform(-1.5, -0.2, (3, 1, 1))
+        for label in rng.integers(1, self.num_classes, 3):
+            inside = _inside(self.classes[label], self.size, rng.uniform(0.25, 0.45), rng)
+            image = np.where(inside, rng.uniform(0.2, 1.5, (3, 1, 1)), image)
             labels[inside] = label
-        return _with_noise(image, draw), torch.from_numpy(labels)
+        return _with_noise(image, rng), torch.from_numpy(labels)
 
 
 def shapes(

@@ -9,6 +9,8 @@ from shoal.trainer.config.schema import Count, Whole
 
 
 class RandomTokens(Dataset[tuple[Tensor, Tensor]]):
+    """Uniformly random token sequences, each determined by the seed and its index."""
+
     modality = "tokens"
 
     def __init__(self, vocab_size: int, seq_len: int, indices: range, seed: int) -> None:
@@ -40,6 +42,8 @@ def synthetic_tokens(
 
 
 class RandomImages(Dataset[tuple[Tensor, int]]):
+    """Images of uniform noise with random labels, each determined by the seed and its index."""
+
     modality = "images"
 
     def __init__(self, num_classes: int, size: int, indices: range, seed: int) -> None:

@@ -18,7 +18,7 @@ from shoal.trainer.data.files import cache_folder, find_files
 from shoal.trainer.data.token_cache import TokenCache, Tokens
 from shoal.trainer.data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 
-_MOST_HELD_OUT = 1 << 20  # tokens: enough for a steady figure, and quick beside a large corpus
+_MAX_HELD_OUT = 1 << 20  # tokens: enough for a stable loss, and still quick to validate on
 
 _BLOCK = 1 << 20  # tokens
 _ASSET_ARGUMENTS = {"tokenizer": TOKENIZER_FILE}
@@ -27,7 +27,10 @@ Paths = str | list[str]
 
 
 class Windows(Dataset[tuple[Tensor, Tensor]]):
-    """Makes every token of `span` but the first a target once. The last window is padded."""
+    """Consecutive windows of `seq_len` tokens, as (input, target) pairs.
+
+    Every token of `span` but the first is a target once. The last window is padded.
+    """
 
     modality = "tokens"
 
@@ -42,11 +45,11 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
         return len(self.span[: -1 : self.max_len])
 
     def assets(self) -> dict[str, str | None]:
-        """The tokenizer's file, for checkpoints to keep. None says that the tokens are bytes."""
+        """Returns the tokenizer's file, for checkpoints to keep. None means byte tokens."""
         return {TOKENIZER_FILE: self._definition}
 
     def fingerprint(self) -> int:
-        """Of all the tokens, or of 256 blocks spread over a large corpus."""
+        """Returns a CRC-32 of all the tokens, or of 256 blocks spread over a large corpus."""
         checksum = 0
         for start in range(0, len(self.span), max(_BLOCK, len(self.span) // 256)):
             block = self.tokens.read(self.span[start : start + _BLOCK])
@@ -96,7 +99,7 @@ def text_to_score(
     encoding: str | None = None,
     cache_dir: str | None = None,
 ) -> tuple[Windows, Windows]:
-    """All of the text as validation windows, twice."""
+    """Loads all of the text for `shoal eval`, as both the training and the validation set."""
     files, coder = find_files(path, "data.path"), load_tokenizer(tokenizer)
     cache = TokenCache(cache_folder(cache_dir), coder)
     _check_scorable(path, tokens := cache.of_files(files, field, _check_encoding(encoding)))
@@ -115,7 +118,11 @@ def load_text(
     cache_dir: str | None = None,
     val_fraction: float = 0.1,
 ) -> tuple[Windows, Windows]:
-    """Training and validation windows. Without `val_path`, the end of the text is held out."""
+    """Returns the training and validation windows.
+
+    Without `val_path`, the end of the text is held out. Without `path`, the text is Python's
+    built-in help.
+    """
     files = None if path is None else find_files(path, "data.path")
     val_files = None if val_path is None else find_files(val_path, "data.val_path")
     if files and val_files:  # validation files that lie among the others are not trained on
@@ -136,7 +143,7 @@ def load_text(
         span, val_span = whole, range(len(val_tokens))
         _check_scorable(val_path, val_tokens)
     else:
-        held = min(_MOST_HELD_OUT, max(2, round(len(whole) * val_fraction))) if val_fraction else 0
+        held = min(_MAX_HELD_OUT, max(2, round(len(whole) * val_fraction))) if val_fraction else 0
         cut = max(0, len(whole) - held)
         val_tokens, span, val_span = tokens, whole[:cut], whole[cut:]
     if len(span) <= seq_len:

@@ -1,4 +1,4 @@
-"""Reads text files as people save them, a block at a time."""
+"""Reads text and JSON Lines files, gzipped or not and in any encoding, a block at a time."""
 
 import codecs
 import gzip
@@ -13,21 +13,21 @@ from typing import IO, Any
 from shoal.strategies.errors import ShoalError
 
 _BLOCK = 1 << 18  # characters
-_SNIFFED = 4096  # bytes
+_HEAD_BYTES = 4096  # read to detect the encoding
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
+_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_DOCUMENTS = (b"%PDF-", b"PAR1", b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
-_ARCHIVES = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
+_DOCUMENT_MAGIC = (b"%PDF-", b"PAR1", b"\x89PNG", b"\xff\xd8\xff", b"GIF8")
+_ARCHIVE_MAGIC = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
 
 
 class NotText(ShoalError):
-    """An empty or a binary file, which a folder of text may well have lying about."""
+    """The file is empty or binary. Among other files, it is skipped with a warning."""
 
 
 def _looks_like_text(head: bytes, encoding: str) -> bool:
@@ -38,14 +38,15 @@ def _looks_like_text(head: bytes, encoding: str) -> bool:
     return all(c.isprintable() or c.isspace() or c in "\u200b\u200c\u200d\xad" for c in text)
 
 
-def _detect(head: bytes, fallback: str | None, path: Path) -> str:
-    for mark, encoding in _MARKS:
+def _detect_encoding(head: bytes, fallback: str | None, path: Path) -> str:
+    """Returns the encoding of a file that starts with `head`. Raises `NotText` if it is binary."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
-    if not head.startswith(_DOCUMENTS + _ARCHIVES):
+    if not head.startswith(_DOCUMENT_MAGIC + _ARCHIVE_MAGIC):
         if b"\0" not in head or (fallback or "").lower().startswith(("utf-16", "utf-32")):
             return fallback or "utf-8"
-        # With no mark, the zero halves of spaces and Latin letters give the byte order away.
+        # With no byte-order mark, the zero bytes of spaces and Latin letters show the byte order.
         order = "le" if head[1::2].count(0) >= head[::2].count(0) else "be"
         for encoding in (f"utf-16-{order}", "utf-32-le", "utf-32-be"):
             if _looks_like_text(head, encoding):
@@ -62,7 +63,7 @@ def _opened(path: Path, fallback: str | None) -> Iterator[tuple[IO[str], IO[byte
             stream: Any = raw
             if raw.peek(2).startswith(b"\x1f\x8b"):
                 stream = stack.enter_context(gzip.GzipFile(fileobj=raw))
-            encoding = _detect(stream.read(_SNIFFED), fallback, path)
+            encoding = _detect_encoding(stream.read(_HEAD_BYTES), fallback, path)
             stream.seek(0)
             yield io.TextIOWrapper(stream, encoding, newline=None), raw
     except UnicodeError as error:
@@ -82,8 +83,11 @@ def _opened(path: Path, fallback: str | None) -> Iterator[tuple[IO[str], IO[byte
         ) from error
 
 
-def _cut(text: str) -> int:
-    """A place near the end where a tokenizer would cut too: after a lone line end, or a word."""
+def _split_point(text: str) -> int:
+    """Returns an index near the end at which a tokenizer would split the text too.
+
+    That is after a single line break, or else after a word.
+    """
     at = len(text) - 1
     while (at := text.rfind("\n", 1, at)) > 0:
         if not text[at - 1].isspace() and not text[at + 1].isspace():
@@ -94,7 +98,7 @@ def _cut(text: str) -> int:
 def _blocks(stream: IO[str]) -> Iterator[str]:
     text = stream.read(_BLOCK).removeprefix("\ufeff")
     while more := stream.read(_BLOCK):
-        cut = _cut(text)
+        cut = _split_point(text)
         yield text[:cut]
         text = text[cut:] + more
     yield text
@@ -125,7 +129,7 @@ def _record_text(line: str, field: str, where: str) -> str:
 def read_pieces(
     path: Path, field: str, encoding: str | None, on_progress: Callable[[int], None]
 ) -> Iterator[tuple[str, bool]]:
-    """The file's text with Unix line ends, in pieces, each with whether it starts a document.
+    """Yields the file's text in pieces, with Unix line ends, and whether each starts a document.
 
     A plain file is one document, and a JSON Lines file has one on each line. `encoding` is for
     files that have no byte-order mark. `on_progress` gets the bytes read so far.

@@ -1,6 +1,6 @@
 """Tokenises a corpus once, into a file that every rank reads a window at a time.
 
-An entry is the tokens alone, as little-endian unsigned integers of the least width that holds the
+An entry holds only the tokens, as the narrowest little-endian unsigned integers that fit the
 vocabulary. Its name is a hash of all that the tokens depend on, the format's version included.
 """
 
@@ -25,7 +25,7 @@ from shoal.trainer.data.text_files import NotText, read_pieces
 from shoal.trainer.data.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
-_BATCH = 1 << 21  # characters that the tokenizer gets at once
+_BATCH_CHARACTERS = 1 << 21  # characters that the tokenizer gets at once
 
 Pieces = Iterable[tuple[str, bool]]  # text, and whether it starts a document
 
@@ -50,7 +50,7 @@ class Tokens:
         return descriptor
 
     def read(self, span: range) -> np.ndarray[Any, Any]:
-        """Not through a memory map, whose pages would add the corpus to each rank's memory."""
+        """Reads the tokens in `span`. A memory map would add the corpus to each rank's memory."""
         width = self.dtype.itemsize
         content = os.pread(self._descriptor, len(span) * width, span.start * width)
         return np.frombuffer(content, self.dtype)
@@ -62,7 +62,7 @@ def _batches(pieces: Pieces) -> Iterator[list[tuple[str, bool]]]:
     for piece in pieces:
         batch.append(piece)
         size += len(piece[0])
-        if size >= _BATCH:
+        if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:
@@ -70,6 +70,8 @@ def _batches(pieces: Pieces) -> Iterator[list[tuple[str, bool]]]:
 
 
 class TokenCache:
+    """A folder of tokenised corpora. A corpus that it lacks is tokenised on demand."""
+
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self._folder = folder / f"tokens-v{FORMAT_VERSION}"
         self._tokenizer = tokenizer
@@ -100,7 +102,7 @@ class TokenCache:
         if not path.exists():
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                # Renamed when whole, so that neither a crash nor a second run can leave half.
+                # Renamed when complete, so that no crash or concurrent run leaves a partial file.
                 with tempfile.TemporaryDirectory(prefix="partial-", dir=self._folder) as scratch:
                     with Path(scratch, name).open("wb") as file:
                         self._write(pieces(), file)

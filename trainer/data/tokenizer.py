@@ -1,4 +1,4 @@
-"""Text to token numbers: UTF-8 bytes, or a Hugging Face tokenizer."""
+"""Tokenizers: UTF-8 bytes, or one from Hugging Face."""
 
 import hashlib
 from pathlib import Path
@@ -11,10 +11,12 @@ from shoal.models import hf_files
 from shoal.strategies.errors import ShoalError
 
 TOKENIZER_FILE = "tokenizer.json"
-_END_MARKS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]")
+_EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]")
 
 
 class Tokenizer(Protocol):
+    """What the token cache and `shoal generate` need of a tokenizer."""
+
     identity: str  # changes whenever the tokens would
     definition: str | None  # the text of its file
     vocab_size: int
@@ -27,6 +29,8 @@ class Tokenizer(Protocol):
 
 
 class Bytes:
+    """Makes each UTF-8 byte a token."""
+
     def __init__(self) -> None:
         self.identity = "bytes"
         self.definition: str | None = None
@@ -49,6 +53,8 @@ def _read_definition(name: str) -> str:
 
 
 class HuggingFace:
+    """A `tokenizers` tokenizer, from a tokenizer.json, a folder or a model's name."""
+
     def __init__(self, name: str) -> None:
         try:
             import tokenizers
@@ -76,10 +82,10 @@ class HuggingFace:
         self._tokenizer = tokenizer
         self.identity = hashlib.sha256(definition.encode()).hexdigest()
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
-        marks = [n for mark in _END_MARKS if (n := tokenizer.token_to_id(mark)) is not None]
+        eos_ids = [n for mark in _EOS_TOKENS if (n := tokenizer.token_to_id(mark)) is not None]
         self.definition: str | None = definition
-        self.end: int | None = marks[0] if marks else None
-        self.separator = marks[:1] or list(tokenizer.encode("\n", **self._options).ids)
+        self.end: int | None = eos_ids[0] if eos_ids else None
+        self.separator = eos_ids[:1] or list(tokenizer.encode("\n", **self._options).ids)
 
     def encode(self, texts: list[str]) -> list[ArrayLike]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch(texts, **self._options)]

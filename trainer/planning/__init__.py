@@ -1,1 +1,1 @@
-"""Measures the layers and the link, and predicts what each way to split the work would cost."""
+"""The planner: profiles the layers and the links, and predicts each choice's time and memory."""

@@ -1,4 +1,4 @@
-"""The memory that one layer needs for one chunk, in each of the ways that it may be run."""
+"""Measures the memory that one layer needs for one micro-batch, in each way that it may run."""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -18,34 +18,35 @@ from shoal.strategies.step.metrics import Objective
 
 
 class Footprint(NamedTuple):
-    """Bytes. The peaks are over what was there before the forward pass: weights, and the input."""
+    """A layer's memory, in bytes.
 
-    made: float  # of the output, without what is only passed on
+    Peaks exclude what exists before the forward pass: the weights and the input.
+    """
+
+    new_output: float  # the output, without tensors that are only passed through
     inner: float  # saved for the backward pass, apart from input and output
-    holds_output: float  # saved of what it made
-    holds_input: float  # saved or passed on
-    queued: float  # waiting for the weight gradients, if they are put off
-    plain_inner: float  # outside a pipeline, where autocast's copies of weights are saved too
+    saved_output: float  # the part of `new_output` that is saved for the backward pass
+    saved_input: float  # the part of the input that is saved, or passed through
+    queued: float  # kept for the weight gradients, if those are deferred
+    unpipelined_inner: float  # `inner` outside a pipeline, with autocast's copies of the weights
     forward_peak: float
-    plain_peak: float  # of the backward pass, outside a pipeline
-    full_peak: float  # in a pipeline
-    split_peak: float  # with the weight gradients put off
-    weights_peak: float  # of making those later, which takes copies under autocast
+    unpipelined_peak: float  # of the backward pass, outside a pipeline
+    full_peak: float  # of the backward pass in a pipeline, weight gradients included
+    split_peak: float  # the same, with the weight gradients deferred
+    weights_peak: float  # of computing the deferred ones, which takes copies under autocast
 
 
 class _Sink(torch.autograd.Function):
-    """Stands in for the later layers: it makes gradients, and holds neither them nor its inputs."""
+    """Replaces the later layers: it produces gradients, and keeps neither them nor its inputs."""
 
     @staticmethod
     def forward(ctx: Any, *outputs: Tensor) -> Tensor:
-        ctx.outlines = [
-            (torch.empty_like(output, device="meta"), output.device) for output in outputs
-        ]
+        ctx.metas = [(torch.empty_like(output, device="meta"), output.device) for output in outputs]
         return outputs[0].new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
-        return tuple(torch.ones_like(outline, device=device) for outline, device in ctx.outlines)
+        return tuple(torch.ones_like(meta, device=device) for meta, device in ctx.metas)
 
 
 def _sizes(value: Any) -> dict[int, int]:
@@ -56,14 +57,18 @@ def _total(sizes: dict[int, int], keys: Iterable[int]) -> int:
     return sum(sizes.get(key, 0) for key in set(keys))
 
 
-def _episode(
+def _measure_passes(
     runner: LayerRunner,
     value: Any,
     chunk: Microbatch,
     objective: Objective | None,
     queue: Callable[[Product], None] | None,
 ) -> tuple[list[float], int, int]:
-    """The first four figures of a footprint, and the peaks of the two passes."""
+    """Runs a forward and a backward pass under the memory tracker.
+
+    Returns the first four fields of a `Footprint`, and the peak of each pass. `queue` takes the
+    weight gradients' work, as in a pipeline; with None, autograd does it as usual.
+    """
     value, weight_grads, rows = as_leaves(value), WeightGrads(), PendingRows()
     saved: list[torch.UntypedStorage] = []
 
@@ -80,8 +85,8 @@ def _episode(
         output = [output["loss"].total] if objective else tensors_in(output)
         given, passed, held = _sizes(value), _sizes(output), set(map(id, saved))
         saved.clear()
-        made = _total(passed, passed.keys() - given.keys())
-        kept = [made, max(0, tracker.level - made), _total(passed, held - given.keys())]
+        new_output = _total(passed, passed.keys() - given.keys())
+        kept = [new_output, max(0, tracker.level - new_output), _total(passed, held - given.keys())]
         kept.append(_total(given, held | passed.keys()))
         forward_peak = tracker.peak
         roots = [root for root in tensors_in(output) if root.grad_fn is not None]
@@ -98,16 +103,22 @@ def _episode(
 def footprint(
     runner: LayerRunner, value: Any, chunk: Microbatch, objective: Objective | None
 ) -> Footprint:
+    """Measures the one layer of `runner` on the input `value`."""
     products: list[Product] = []
-    kept, forward_peak, split_peak = _episode(runner, value, chunk, objective, products.append)
+    kept, forward_peak, split_peak = _measure_passes(
+        runner, value, chunk, objective, products.append
+    )
     queued = sum(_sizes([product[1:] for product in products]).values())
-    plain, plain_peak, full_peak, weights_peak = kept, split_peak, split_peak, 0
-    if products or any(type(m) is nn.Embedding for m in runner.layers[0].modules()):  # else alike
+    unpipelined, unpipelined_peak, full_peak, weights_peak = kept, split_peak, split_peak, 0
+    # Any other layer runs the same in all three ways.
+    if products or any(type(m) is nn.Embedding for m in runner.layers[0].modules()):
         with MemoryTracker() as tracker:
             add_products(products)
         weights_peak = tracker.peak
-        full_peak = _episode(runner, value, chunk, objective, add_product)[2]
-        plain, plain_forward, plain_peak = _episode(runner, value, chunk, objective, None)
-        forward_peak = max(forward_peak, plain_forward)
-    peaks = (forward_peak, plain_peak, full_peak, split_peak, weights_peak)
-    return Footprint._make([*kept, queued, plain[1], *peaks])
+        full_peak = _measure_passes(runner, value, chunk, objective, add_product)[2]
+        unpipelined, unpipelined_forward, unpipelined_peak = _measure_passes(
+            runner, value, chunk, objective, None
+        )
+        forward_peak = max(forward_peak, unpipelined_forward)
+    peaks = (forward_peak, unpipelined_peak, full_peak, split_peak, weights_peak)
+    return Footprint._make([*kept, queued, unpipelined[1], *peaks])

@@ -1,4 +1,4 @@
-"""The links that a plan counts on: measured, given in the config, or assumed."""
+"""The bandwidth and latency that the planner uses: measured, given in the config, or assumed."""
 
 from typing import Any
 
@@ -11,9 +11,10 @@ _ASSUMED = {"cuda": "100Gbit/s", "cpu": "10Gbit/s"}
 _ASSUMED_LATENCY_S = 50e-6
 
 
-def _settled(
+def _resolve_link(
     measured: Link | None, rate: str | None, latency_s: float | None, accelerator: str
 ) -> tuple[Link, str]:
+    """Returns a link and its description. Given values win over measured, then assumed ones."""
     link = measured or Link(_ASSUMED_LATENCY_S)
     if rate or measured is None:
         each = 1 / units.bytes_per_s(rate or _ASSUMED[accelerator])
@@ -26,23 +27,26 @@ def _settled(
 
 
 def find_links(strategy: Any, spec: RunSpec, space: SearchSpace) -> tuple[Link, Link, list[str]]:
-    """Within a machine and between machines, with a line on each that counts. All ranks call it."""
+    """Returns the links within and between machines, and a note on each one that is used.
+
+    Every rank must call it.
+    """
     placement, kind = spec.placement, spec.placement.accelerator
     given, nothing = (spec.config.plan.link, spec.config.plan.latency_s), (None, None)
 
-    def to(rank: int, exists: bool) -> Link | None:
+    def measure_to(rank: int, exists: bool) -> Link | None:
         is_there = exists and placement.ranks > 1
         return (
             measure_link(0, rank, strategy.root_device, strategy.host_group) if is_there else None
         )
 
-    near = to(1, strategy.gather_objects(placement.local_ranks)[0] > 1)
-    far = to(placement.ranks - 1, placement.machines > 1)
-    spans = space.ranks > space.per_machine
-    inside, on_inside = _settled(near, *(nothing if spans else given), kind)
-    between, on_between = _settled(far, *(given if spans else nothing), kind)
+    near = measure_to(1, strategy.gather_objects(placement.local_ranks)[0] > 1)
+    far = measure_to(placement.ranks - 1, placement.machines > 1)
+    multi_machine = space.ranks > space.per_machine
+    inside, inside_note = _resolve_link(near, *(nothing if multi_machine else given), kind)
+    between, between_note = _resolve_link(far, *(given if multi_machine else nothing), kind)
     lines = {
-        f"Between ranks{' of a machine' * spans}: {on_inside}": space.per_machine > 1,
-        f"Between machines: {on_between}": spans,
+        f"Between ranks{' of a machine' * multi_machine}: {inside_note}": space.per_machine > 1,
+        f"Between machines: {between_note}": multi_machine,
     }
-    return inside, between, [line for line, counts in lines.items() if counts]
+    return inside, between, [line for line, is_used in lines.items() if is_used]

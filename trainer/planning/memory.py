@@ -1,4 +1,4 @@
-"""Predicts each rank's peak of live tensor bytes, by following its order of work."""
+"""Predicts a rank's peak of live tensor bytes, by stepping through its schedule."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -11,48 +11,62 @@ from shoal.trainer.planning.messages import DELIVERED, GRADIENT, INPUT
 
 
 class Layer(NamedTuple):
+    """One layer's memory for one micro-batch, in bytes."""
+
     footprint: Footprint
-    sent: float
-    gradients: float = 0.0  # that its backward pass is the first on its rank to make
-    waiting: float = 0.0  # parts of shared weights' gradients, which autograd has yet to add up
+    sent: float  # passed to the next layer, skip connections included
+    gradients: float = 0.0  # parameter gradients that its backward pass is the first to allocate
+    waiting: float = 0.0  # contributions to tied weights' gradients that autograd has yet to sum
 
 
-class _Needs(NamedTuple):
-    """Of one chunk in one stage, beyond its input and the gradient of its output."""
+class _StageMemory(NamedTuple):
+    """One stage's bytes for one micro-batch, beyond its input and its output's gradient."""
 
     held: float  # from its forward pass to its backward pass
     forward_peak: float
     backward_peak: float
-    first_backward_peak: float  # which also makes the parameters' gradients
-    queued: float  # from there to its weight gradients
+    first_backward_peak: float  # of the one that also allocates the parameters' gradients
+    queued: float  # from its backward pass to its deferred weight gradients
     weights_peak: float
 
 
-def _needs(layers: Sequence[Layer], taken: float, peak_name: str, recompute: bool) -> _Needs:
-    prints = [layer.footprint for layer in layers]
-    wanted = [*(each.holds_input for each in prints[1:]), prints[-1].made]
-    inners = [own.plain_inner if peak_name == "plain_peak" else own.inner for own in prints]
+def _stage_memory(
+    layers: Sequence[Layer], input_bytes: float, peak_name: str, recompute: bool
+) -> _StageMemory:
+    """Combines the footprints of a stage's layers.
+
+    `input_bytes` is the size of its input, and `peak_name` the field of `Footprint` that holds the
+    peak of its kind of backward pass.
+    """
+    footprints = [layer.footprint for layer in layers]
+    wanted = [*(each.saved_input for each in footprints[1:]), footprints[-1].new_output]
+    inners = [
+        own.unpipelined_inner if peak_name == "unpipelined_peak" else own.inner
+        for own in footprints
+    ]
     kept = [
-        own.made if recompute else inner + min(own.made, own.holds_output + later)
-        for own, inner, later in zip(prints, inners, wanted, strict=True)
+        own.new_output if recompute else inner + min(own.new_output, own.saved_output + later)
+        for own, inner, later in zip(footprints, inners, wanted, strict=True)
     ]
     levels = list(itertools.accumulate(kept, initial=0.0))
-    forward_peak = max(level + own.forward_peak for level, own in zip(levels, prints, strict=False))
+    forward_peak = max(
+        level + own.forward_peak for level, own in zip(levels, footprints, strict=False)
+    )
     peak = first_peak = queued = gradients = 0.0
-    output = older = layers[-1].sent  # it outlasts the pass; `level` has only its older part
+    output = older = layers[-1].sent  # outlives the pass; `level` counts only its older part
     for level, (own, sent, own_gradients, waiting) in zip(
         levels[-2::-1], layers[::-1], strict=True
     ):
-        need = max(getattr(own, peak_name), own.forward_peak + own.made if recompute else 0)
-        passed_on = max(0.0, sent - own.made)
+        need = max(getattr(own, peak_name), own.forward_peak + own.new_output if recompute else 0)
+        passed_on = max(0.0, sent - own.new_output)
         older = min(older, passed_on)
         need += level + queued + waiting + (output - older) + (passed_on - older)
         peak, first_peak = max(peak, need), max(first_peak, need + gradients)
         gradients += own_gradients
         queued += own.queued if peak_name == "split_peak" else 0
-    at_end = taken + queued + output - older
+    at_end = input_bytes + queued + output - older
     peaks = (forward_peak, max(peak, at_end), max(first_peak, at_end + gradients))
-    return _Needs(levels[-1], *peaks, queued, max(own.weights_peak for own in prints))
+    return _StageMemory(levels[-1], *peaks, queued, max(own.weights_peak for own in footprints))
 
 
 def peak_of_passes(
@@ -62,36 +76,42 @@ def peak_of_passes(
     in_pipeline: bool,
     has_gradients: bool,
 ) -> float:
-    """Activations and gradients. `stages` are this rank's, each with the bytes that it takes."""
+    """Returns the peak bytes of activations and gradients over one rank's `events`.
+
+    `stages` gives the layers and the input bytes of each of its stages. `has_gradients` says that
+    the parameters' gradients already exist, as they do with gradient accumulation.
+    """
     name = "split_peak" if any(event.kind == "W" for event in events) else "full_peak"
-    name = name if in_pipeline else "plain_peak"
+    name = name if in_pipeline else "unpipelined_peak"
     chunks = 1 + max(event.chunk for event in events)
-    needs, recomputed, missing = {}, {}, {}
+    needs, recomputed, unallocated = {}, {}, {}
     level = 0.0
-    for stage, (layers, taken) in stages.items():
-        needs[stage] = [_needs(layers, taken, name, recompute) for recompute in (False, True)]
+    for stage, (layers, input_bytes) in stages.items():
+        needs[stage] = [
+            _stage_memory(layers, input_bytes, name, recompute) for recompute in (False, True)
+        ]
         exempt = first_backward((events,), stage) if in_pipeline else chunks - 1
         recomputed[stage] = recomputed_chunks(checkpoint, chunks, exempt)
-        missing[stage] = sum(layer.gradients for layer in layers)
-        level += missing.pop(stage) if has_gradients else 0
+        unallocated[stage] = sum(layer.gradients for layer in layers)
+        level += unallocated.pop(stage) if has_gradients else 0
     peak = level
     for stage, kind, chunk in events:
-        own, (layers, taken) = needs[stage][chunk in recomputed[stage]], stages[stage]
+        own, (layers, input_bytes) = needs[stage][chunk in recomputed[stage]], stages[stage]
         if kind == "F":
             peak, level = max(peak, level + own.forward_peak), level + own.held
         elif kind == "W":
             peak, level = max(peak, level + own.weights_peak), level - own.queued
         elif kind == INPUT:
-            level += taken
+            level += input_bytes
         elif kind == GRADIENT:
             level += layers[-1].sent
         elif kind == DELIVERED:
-            level -= taken
+            level -= input_bytes
         else:
             level -= own.held
-            need = own.first_backward_peak if stage in missing else own.backward_peak
-            peak, level = max(peak, level + need), level + missing.pop(stage, 0) + own.queued
+            need = own.first_backward_peak if stage in unallocated else own.backward_peak
+            peak, level = max(peak, level + need), level + unallocated.pop(stage, 0) + own.queued
             # The input's gradient takes the input's place, unless that is a stage's output here.
-            level += taken * (stage - 1 in stages) - layers[-1].sent
+            level += input_bytes * (stage - 1 in stages) - layers[-1].sent
         peak = max(peak, level)
     return peak

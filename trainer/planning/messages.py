@@ -1,7 +1,9 @@
-"""When a rank's message buffers come and go. With skip connections they weigh as much as a stage.
+"""Predicts when a pipeline rank allocates and frees its point-to-point buffers.
 
-torch's runtime goes round the ranks, gives each one piece of work if its input is there, and posts
-a receive as soon as the sender has had its turn. That is often a piece or two before it is needed.
+With skip connections those can take as much memory as a stage.
+
+torch's runtime goes round the ranks, gives each one action if its input is ready, and posts a
+receive as soon as the sender has had its turn. That is often an action or two before it is needed.
 """
 
 import functools
@@ -10,18 +12,19 @@ from collections import deque
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.schedules import Action, Order, acknowledged_grads, order_for
 
+# Kinds of action: an input's or a gradient's receive is posted, or a sent gradient is freed.
 INPUT, GRADIENT, DELIVERED = "RECV_F", "RECV_B", "SENT_B"
 
 
 @functools.lru_cache(maxsize=64)
 def with_messages(layout: Layout) -> Order:
-    """The order of work, with each receive, and each moment that a sent gradient is let go."""
+    """Returns each rank's actions, with its receives and the freeing of its sent gradients."""
     order = order_for(layout, layout.chunks)
-    homes = {stage: layout.rank_of(stage) for stage in range(layout.stages)}
+    stage_ranks = {stage: layout.rank_of(stage) for stage in range(layout.stages)}
     delivered = {
-        stage: acknowledged_grads((order[homes[stage - 1]],), stage)
-        for stage in homes
-        if homes.get(stage - 1, homes[stage]) != homes[stage]
+        stage: acknowledged_grads((order[stage_ranks[stage - 1]],), stage)
+        for stage in stage_ranks
+        if stage_ranks.get(stage - 1, stage_ranks[stage]) != stage_ranks[stage]
     }
     events: list[list[Action]] = [[] for _ in order]
     queues, done = list(map(deque, order)), set()
@@ -30,14 +33,20 @@ def with_messages(layout: Layout) -> Order:
             if not queue:
                 continue
             stage, kind, chunk = queue[0]
-            way = 1 if kind == "F" else -1
-            if kind != "W" and stage - way in homes and (stage - way, way, chunk) not in done:
+            direction = 1 if kind == "F" else -1
+            if (
+                kind != "W"
+                and stage - direction in stage_ranks
+                and (stage - direction, direction, chunk) not in done
+            ):
                 continue
             if kind == "F" and stage in delivered:
                 events[rank] += [Action(stage, DELIVERED, old) for old in delivered[stage][chunk]]
             events[rank].append(queue.popleft())
             if kind != "W":
-                done.add((stage, way, chunk))
-                if (peer := homes.get(stage + way, rank)) != rank:
-                    events[peer].append(Action(stage + way, INPUT if way > 0 else GRADIENT, chunk))
+                done.add((stage, direction, chunk))
+                if (peer := stage_ranks.get(stage + direction, rank)) != rank:
+                    events[peer].append(
+                        Action(stage + direction, INPUT if direction > 0 else GRADIENT, chunk)
+                    )
     return tuple(map(tuple, events))

@@ -17,27 +17,29 @@ from shoal.trainer.planning.messages import with_messages
 from shoal.trainer.planning.profile import Profile, Weights
 from shoal.trainer.protocol.planning import HEADROOM, Choice, Prediction, SearchSpace
 
-_BUCKET_BYTES = 25 << 20  # torch's DDP's
-_FLAT_BYTES = 64 << 20  # that a pipeline's replicas copy gradients into, at most
-_LOOP_S = 0.003  # Lightning's loop and the meters, for a batch
-_SMALL_EXCHANGES = 2  # in a batch: its checksum and its loss
+_BUCKET_BYTES = 25 << 20  # the default bucket size of torch's DDP
+_FLAT_BYTES = 64 << 20  # the largest flat buffer for a pipeline's gradient all-reduce
+_LOOP_S = 0.003  # the overhead of Lightning's loop and the meters, per batch
+_SMALL_COLLECTIVES = 2  # per batch: one for its checksum, and one for its loss
 
 
 @dataclass
 class Predictor:
+    """Predicts any choice in a search space, for one model and one batch size."""
+
     profile: Profile
     space: SearchSpace
-    inside: Link  # a machine
-    between: Link  # machines
-    batch: int
-    accumulated: int
+    inside: Link  # between the ranks of one machine
+    between: Link  # between machines
+    batch: int  # samples, over all the replicas
+    accumulated: int  # batches in one optimizer step
     on_cpu: bool  # where the cores that compute also move the bytes within a machine
     sync_bn: bool = False
 
     def __post_init__(self) -> None:
         self._layers = functools.cache(self._layers_at)
         self._costs = functools.cache(self.profile.costs)
-        self._shared = [(key, w.trained) for key, w in self.profile.weights.items() if key[1:]]
+        self._tied = [(key, w.trained) for key, w in self.profile.weights.items() if key[1:]]
 
     def layout(self, choice: Choice) -> Layout:
         per_rank = len(choice.balance) // choice.stages if choice.balance else 1
@@ -45,23 +47,26 @@ class Predictor:
         return Layout(choice.schedule or "1f1b", choice.stages, per_rank, replicas, choice.chunks)
 
     def _layers_at(self, parts: int) -> list[Layer]:
-        """For a batch in so many parts. Memory goes by the largest, and time by their mean."""
+        """Returns each layer's memory for the largest of `parts` micro-batches of the batch."""
         largest = math.ceil(self.batch / parts)
         costs, footprints = self._costs(largest, 0), self.profile.footprints(largest)
         trained = {layers: weights.trained for layers, weights in self.profile.weights.items()}
         return [Layer(own, costs[i].sent, trained.get((i,), 0)) for i, own in enumerate(footprints)]
 
-    def _sharing(self, layers: list[Layer], own: Sequence[range], in_pipeline: bool) -> list[Layer]:
-        """With the gradients of weights that several layers share, as the rank with `own` has them.
+    def _with_tied_gradients(
+        self, layers: list[Layer], own: Sequence[range], in_pipeline: bool
+    ) -> list[Layer]:
+        """Adds tied weights' gradients to `layers`, for the rank that holds the ranges `own`.
 
-        A pipeline adds each part as it comes. Autograd holds them, and sums into a new tensor.
+        A pipeline accumulates each layer's contribution at once. Otherwise autograd holds the
+        contributions, and sums them into a new tensor.
         """
         layers = list(layers)
 
         def add(index: int, field: str, size: int) -> None:
             layers[index] = layers[index]._replace(**{field: getattr(layers[index], field) + size})
 
-        for holders, size in self._shared:
+        for holders, size in self._tied:
             if here := [i for i in holders if any(i in part for part in own)]:
                 add(here[-1 if in_pipeline else 0], "gradients", size)
                 for i in () if in_pipeline else range(here[0], here[-1]):
@@ -69,7 +74,7 @@ class Predictor:
         return layers
 
     def costs(self, choice: Choice) -> list[Cost]:
-        """Of each layer, with its recomputation."""
+        """Returns each layer's cost per micro-batch, with activation checkpointing and SyncBN."""
         replicas, chunks = self.space.ranks // choice.stages, choice.chunks
         share = {"always": 1, "except_last": 1 - 1 / chunks, "never": 0}[choice.checkpoint]
         costs = self._costs(self.batch / (replicas * chunks), share)
@@ -85,18 +90,21 @@ class Predictor:
         size = self.space.per_machine
         return self.inside if first // size == second // size else self.between
 
-    def _held(self, layout: Layout, ranges: Sequence[range]) -> dict[tuple[int, ...], Weights]:
-        """By the positions in the pipeline that hold them."""
-        homes = [layout.rank_of(stage) for stage, layers in enumerate(ranges) for _ in layers]
+    def _weights_by_rank(
+        self, layout: Layout, ranges: Sequence[range]
+    ) -> dict[tuple[int, ...], Weights]:
+        """Sums the weights, grouped by the ranks of one pipeline that hold them."""
+        owner_ranks = [layout.rank_of(stage) for stage, layers in enumerate(ranges) for _ in layers]
         held: dict[tuple[int, ...], Weights] = {}
         for layers, weights in self.profile.weights.items():
-            places = tuple(sorted({homes[layer] for layer in layers}))
+            places = tuple(sorted({owner_ranks[layer] for layer in layers}))
             held[places] = Weights._make(
                 map(sum, zip(weights, held.get(places, (0, 0, 0)), strict=True))
             )
         return held
 
-    def _exchange(self, choice: Choice, places: tuple[int, ...], size: int) -> float:
+    def _all_reduce_s(self, choice: Choice, places: tuple[int, ...], size: int) -> float:
+        """Returns the seconds to all-reduce `size` bytes of gradients held by `places`."""
         ranks, per_machine = self.space.ranks, self.space.per_machine
         replicas, machines = ranks // choice.stages, math.ceil(ranks / per_machine)
         link = self._link(places[0], places[-1] + ranks - choice.stages)
@@ -107,38 +115,44 @@ class Predictor:
         return link.all_reduce(size, len(places) * replicas) if size else 0.0
 
     def step_s(self, choice: Choice) -> float:
+        """Predicts the seconds of one optimizer step, with its gradient accumulation."""
         layout, costs, optimizer = self.layout(choice), self.costs(choice), self.profile.optimizer
         balance = choice.balance or (len(costs),)
         order, stages = order_for(layout, choice.chunks), stage_costs(costs, balance)
         widest = self._link(0, self.space.ranks - 1)
-        homes = map(layout.rank_of, range(layout.stages))
-        batch = simulate(order, stages, [self._link(*pair) for pair in itertools.pairwise(homes)])
+        owner_ranks = map(layout.rank_of, range(layout.stages))
+        batch = simulate(
+            order, stages, [self._link(*pair) for pair in itertools.pairwise(owner_ranks)]
+        )
         batch += _LOOP_S + self.profile.loading_s / layout.replicas
-        batch += _SMALL_EXCHANGES * widest.latency * (self.space.ranks > 1)
-        closing = [0.0] * layout.ranks
-        for places, (_, size, tensors) in self._held(layout, layer_ranges(balance)).items():
-            exchange = self._exchange(choice, places, size)
+        batch += _SMALL_COLLECTIVES * widest.latency * (self.space.ranks > 1)
+        update_s = [0.0] * layout.ranks
+        for places, (_, size, tensors) in self._weights_by_rank(
+            layout, layer_ranges(balance)
+        ).items():
+            exchange = self._all_reduce_s(choice, places, size)
             overlaps = self.space.cost_model(choice.strategy).ddp_buckets
             if overlaps and size and not (self.on_cpu and widest is self.inside):
-                hidden = stages[0].backward + stages[0].weights  # all but the last bucket can be
+                hidden = stages[0].backward + stages[0].weights  # overlaps all but the last bucket
                 exchange = max(exchange - hidden, exchange * min(1, _BUCKET_BYTES / size))
             for place in places:
-                closing[place] += exchange + size * optimizer.byte_s + tensors * optimizer.tensor_s
-        return self.accumulated * batch + max(closing)
+                update_s[place] += exchange + size * optimizer.byte_s + tensors * optimizer.tensor_s
+        return self.accumulated * batch + max(update_s)
 
     def memory(self, choice: Choice) -> tuple[int, ...]:
+        """Predicts the peak bytes of tensors on each rank of one replica."""
         layout, optimizer = self.layout(choice), self.profile.optimizer
         every = self._layers(layout.replicas * choice.chunks)
         ranges = layer_ranges(choice.balance or (len(every),))
-        held, in_pipeline = self._held(layout, ranges), choice.balance is not None
+        held, in_pipeline = self._weights_by_rank(layout, ranges), choice.balance is not None
         is_ddp = self.space.cost_model(choice.strategy).ddp_buckets
         peaks = []
         for place, events in enumerate(with_messages(layout)):
             own = [weights for places, weights in held.items() if place in places]
             size, trained = sum(w.size for w in own), sum(w.trained for w in own)
             parts = {i: part for i, part in enumerate(ranges) if layout.rank_of(i) == place}
-            layers = self._sharing(every, list(parts.values()), in_pipeline)
-            if is_ddp and choice.chunks * self.accumulated == 1:  # each goes straight to its bucket
+            layers = self._with_tied_gradients(every, list(parts.values()), in_pipeline)
+            if is_ddp and choice.chunks * self.accumulated == 1:  # gradients go straight to buckets
                 layers = [layer._replace(gradients=0) for layer in layers]
             stages = {
                 stage: (layers[part.start : part.stop], layers[part.start - 1].sent if stage else 0)
@@ -147,23 +161,23 @@ class Predictor:
             mode: Any = choice.checkpoint
             passes = peak_of_passes(events, stages, mode, in_pipeline, self.accumulated > 1)
             flat = min(trained, _FLAT_BYTES) if in_pipeline and layout.replicas > 1 else 0
-            closing = trained * (not is_ddp) + max(flat, trained * optimizer.scratch)
+            at_update = trained * (not is_ddp) + max(flat, trained * optimizer.scratch)
             fixed = size + trained * (optimizer.state + is_ddp)
             fixed += self.profile.sample_bytes * math.ceil(self.batch / layout.replicas)
-            peaks.append(round(fixed + max(passes, closing)))
+            peaks.append(round(fixed + max(passes, at_update)))
         return tuple(peaks)
 
-    def starves_norms(self, choice: Choice) -> bool:
-        """Whether BatchNorm would see only a few samples, and fewer than it need."""
+    def has_small_norm_batches(self, choice: Choice) -> bool:
+        """Whether BatchNorm would see too few samples, and fewer than another choice allows."""
         shares = 1 if self.sync_bn else self.space.ranks // choice.stages
         most = self.batch // (1 if self.sync_bn else self.space.ranks)
         seen = self.batch // (shares * choice.chunks)
         return any(self.profile.norms) and seen < min(MIN_BATCH_NORM_SAMPLES, most)
 
-    def fullness(self, memory: Sequence[int]) -> float:
-        """Over 1 if that does not fit."""
+    def memory_ratio(self, memory: Sequence[int]) -> float:
+        """Returns the peak, with headroom, as a fraction of the limit. Over 1 does not fit."""
         return max(memory) * HEADROOM / self.space.limit if self.space.limit else 0.0
 
     def predict(self, choice: Choice) -> Prediction:
         memory = self.memory(choice)
-        return Prediction(choice, self.step_s(choice), memory, self.fullness(memory) <= 1)
+        return Prediction(choice, self.step_s(choice), memory, self.memory_ratio(memory) <= 1)

@@ -1,4 +1,4 @@
-"""What a model's layers cost at any size of chunk, from trials of one layer at a time."""
+"""Profiles a model one layer at a time, to give its costs at any micro-batch size."""
 
 import contextlib
 import statistics
@@ -22,30 +22,32 @@ from shoal.strategies.pipeline.layer_timing import LayerBench, typical
 from shoal.strategies.step.batches import tensors_in
 from shoal.trainer.planning.footprints import Footprint, footprint
 
-_MOST_ROUNDS = 15
+_MAX_ROUNDS = 15
 _CACHE_BYTES = 24 << 20
-_LEAST_SLOPE = 0.9  # of a time's growth in proportion to the samples
-_STEADY_ROUNDS = 3
+_MIN_SLOPE = 0.9  # extrapolated times change at least this fast, where 1 is proportional
+_OPTIMIZER_ROUNDS = 3
 _OPTIMIZER_VALUES, _OPTIMIZER_TENSORS = 1 << 21, 32
 
 
 class Weights(NamedTuple):
-    """The parameters and buffers that the same layers hold."""
+    """The size of a group of parameters and buffers that the same layers hold."""
 
     size: int  # bytes
-    trained: int  # of those
-    tensors: int  # that are trained
+    trained: int  # bytes that require gradients
+    tensors: int  # how many tensors require gradients
 
 
 class Optimizer(NamedTuple):
-    state: float = 2.0  # for each byte of the parameters
-    scratch: float = 0.0  # the same, during a step
-    byte_s: float = 0.0
-    tensor_s: float = 0.0
+    """The optimizer's cost in memory and in time."""
+
+    state: float = 2.0  # bytes of state per byte of parameters
+    scratch: float = 0.0  # temporary bytes during a step, likewise
+    byte_s: float = 0.0  # seconds per byte of parameters
+    tensor_s: float = 0.0  # seconds per parameter tensor
 
 
-def _along_line(table: dict[int, Any], samples: float) -> Any:
-    """Through the two nearest sizes, or through zero if there is only one."""
+def _interpolate(table: dict[int, Any], samples: float) -> Any:
+    """Interpolates or extrapolates from the two nearest sizes, or from zero and the only one."""
     sizes = sorted(table)
     if len(sizes) == 1:
         return np.array(table[sizes[0]]) * samples / sizes[0]
@@ -57,36 +59,42 @@ def _along_line(table: dict[int, Any], samples: float) -> Any:
 
 @dataclass
 class Profile:
+    """The measured time and memory of a model's layers, and of its optimizer."""
+
     weights: dict[tuple[int, ...], Weights]  # by the layers that hold them
     norms: list[int]  # BatchNorm layers within each layer
     sample_bytes: float
     optimizer: Optimizer
-    # By the samples in a chunk. The times list the layers twice: without recomputation, and with.
+    # By micro-batch size. `times` lists the layers twice: without activation checkpointing,
+    # then with it.
     times: dict[int, list[Cost]] = field(default_factory=dict)
     sizes: dict[int, list[Footprint]] = field(default_factory=dict)
-    targets: float = 0.0  # in a sample
-    loading_s: float = 0.0  # for a whole batch
+    targets: float = 0.0  # per sample
+    loading_s: float = 0.0  # to load a whole batch
 
     def costs(self, samples: float, recomputed: float) -> list[Cost]:
-        """`recomputed` is the share of the chunks that are."""
+        """Returns each layer's cost for a micro-batch of `samples`.
+
+        `recomputed` is the fraction of the micro-batches that use activation checkpointing.
+        """
         nearest = min(max(samples, min(self.times)), max(self.times))
-        table, growth = _along_line(self.times, nearest), samples / nearest
-        # Past the sizes that were tried, a line through two noisy times could lead anywhere.
-        line = _along_line(self.times, samples)[:, :3].sum() / table[:, :3].sum()
-        low, high = sorted((growth, 1 + _LEAST_SLOPE * (growth - 1)))
+        table, growth = _interpolate(self.times, nearest), samples / nearest
+        # Outside the measured sizes the slope is bounded: a line through two noisy times is unsafe.
+        line = _interpolate(self.times, samples)[:, :3].sum() / table[:, :3].sum()
+        low, high = sorted((growth, 1 + _MIN_SLOPE * (growth - 1)))
         table[:, :3] *= min(max(line, low), high)
         table[:, 3] *= growth
-        kept, again = np.split(table, 2)
-        again = np.maximum(again, kept)
-        return list(map(Cost._make, (kept + recomputed * (again - kept)).tolist()))
+        stored, checkpointed = np.split(table, 2)
+        checkpointed = np.maximum(checkpointed, stored)
+        return list(map(Cost._make, (stored + recomputed * (checkpointed - stored)).tolist()))
 
     def footprints(self, samples: int) -> list[Footprint]:
-        return list(map(Footprint._make, _along_line(self.sizes, samples).tolist()))
+        return list(map(Footprint._make, _interpolate(self.sizes, samples).tolist()))
 
 
-def _weights(bench: LayerBench, dtype: torch.dtype | None) -> dict[tuple[int, ...], Weights]:
+def _weights(profiler: LayerBench, dtype: torch.dtype | None) -> dict[tuple[int, ...], Weights]:
     holders: dict[Tensor, list[int]] = defaultdict(list)
-    for index, layer in enumerate(bench.layers):
+    for index, layer in enumerate(profiler.layers):
         for _, tensor in named_tensors(layer):
             holders[tensor].append(index)
     groups: dict[tuple[int, ...], Weights] = {}
@@ -100,10 +108,13 @@ def _weights(bench: LayerBench, dtype: torch.dtype | None) -> dict[tuple[int, ..
     return groups
 
 
-def _try_optimizer(
+def _measure_optimizer(
     build: Callable[[list[nn.Parameter]], Any], trained: int, dtype: Any, device: torch.device
 ) -> Optimizer:
-    """On stand-ins: a few large tensors for the cost of a byte, and small ones for the rest."""
+    """Measures the optimizer on dummy parameters.
+
+    A few large tensors give the cost per byte, and many small ones the cost per tensor.
+    """
 
     def attempt(count: int, rows: int) -> tuple[float, float, float]:
         tensors = [torch.ones(rows, 64, dtype=dtype, device=device) for _ in range(count)]
@@ -114,7 +125,7 @@ def _try_optimizer(
         with MemoryTracker() as tracker:
             optimizer.step()
             state, scratch = tracker.level / size, (tracker.peak - tracker.level) / size
-        for _ in range(_STEADY_ROUNDS):
+        for _ in range(_OPTIMIZER_ROUNDS):
             start = clock(device)
             foreach_div_([p.grad for p in parameters], 1.0)
             optimizer.step()
@@ -128,8 +139,8 @@ def _try_optimizer(
     return Optimizer()
 
 
-def _ladder(wanted: Sequence[int]) -> list[int]:
-    """Some of the sizes, from the least to the greatest, each about twice the one before."""
+def _sizes_to_profile(wanted: Sequence[int]) -> list[int]:
+    """Picks the sizes to profile, from the least to the greatest, each about double the last."""
     sizes = [min(wanted)]
     for size in sorted(wanted):
         if size >= 2 * sizes[-1] or size == max(wanted) != sizes[-1]:
@@ -138,7 +149,7 @@ def _ladder(wanted: Sequence[int]) -> list[int]:
 
 
 def measure_model(
-    bench_for: Callable[[int], LayerBench],
+    profiler_for: Callable[[int], LayerBench],
     wanted: Sequence[int],
     build_optimizer: Callable[[list[nn.Parameter]], Any],
     limit: int,
@@ -146,36 +157,44 @@ def measure_model(
     modes: Sequence[bool],
     gather: Callable[[Any], list[Any]],
 ) -> Profile:
-    """Tries the `wanted` sizes of chunk, as far as `limit` bytes and about `seconds` allow.
+    """Profiles the `wanted` micro-batch sizes, within `limit` bytes and about `seconds`.
 
-    `modes` are those that the choices need: without recomputation, with it, or both. `gather`
-    gives a value as each rank that is measuring has it.
+    `modes` says whether to time with activation checkpointing: [False], [True] or both. `gather`
+    collects a value from every rank that is profiling.
     """
-    ladder = _ladder(wanted)
-    bench = bench_for(ladder[0])
-    dtype = {"64-true": torch.float64, "bf16-true": torch.bfloat16}.get(bench.precision.precision)
-    weights, chunk = _weights(bench, dtype), bench.chunk
+    to_profile = _sizes_to_profile(wanted)
+    profiler = profiler_for(to_profile[0])
+    dtype = {"64-true": torch.float64, "bf16-true": torch.bfloat16}.get(
+        profiler.precision.precision
+    )
+    weights, chunk = _weights(profiler, dtype), profiler.chunk
     trained = sum(group.trained for group in weights.values())
     profile = Profile(
         weights,
-        [len([norm for norm in batch_norms_in(layer) if norm.training]) for layer in bench.layers],
+        [
+            len([norm for norm in batch_norms_in(layer) if norm.training])
+            for layer in profiler.layers
+        ],
         sum(tensor.nbytes for tensor in tensors_in((chunk.input, chunk.target))) / chunk.samples,
-        _try_optimizer(build_optimizer, trained, dtype, bench.device),
+        _measure_optimizer(build_optimizer, trained, dtype, profiler.device),
     )
     deadline, took = time.perf_counter() + seconds, 0.0
-    profile.sizes[ladder[0]] = bench.each(footprint)
-    profile.targets = float(bench.objective.sums.loss.targets) / chunk.samples
-    # In a run, the other layers push a layer's weights out of the caches between two of its calls.
-    stale = torch.zeros(min(_CACHE_BYTES, 16 * trained) // 4 * (bench.device.type == "cpu"))
+    profile.sizes[to_profile[0]] = profiler.each(footprint)
+    profile.targets = float(profiler.objective.sums.loss.targets) / chunk.samples
+    # Rewritten before each timing, to evict a layer's weights from the CPU's caches, as the other
+    # layers do in training.
+    cache_flush = torch.zeros(
+        min(_CACHE_BYTES, 16 * trained) // 4 * (profiler.device.type == "cpu")
+    )
 
     def time_round(size: int) -> list[Cost]:
-        """As the slowest rank had it, since a step waits for that one."""
-        own = bench_for(size).time_round(modes, stale.neg_)
+        """Times every layer once, and returns the slowest rank's costs: a step waits for it."""
+        own = profiler_for(size).time_round(modes, cache_flush.neg_)
         return list(max(gather(own), key=lambda costs: sum(cost.seconds for cost in costs)))
 
     rounds: list[list[Cost]] = [[]]
     sizes: list[int] = []
-    for size in ladder:
+    for size in to_profile:
         need = max(max(each) for each in profile.footprints(size))
         need += 2 * max((group.size for group in weights.values()), default=0)
         if sizes and (need > limit or (sizes[1:] and took * size / sizes[-1] > seconds / 4)):
@@ -185,11 +204,11 @@ def measure_model(
         took = max(gather(time.perf_counter() - start))
         sizes.append(size)
     if sizes[1:]:
-        profile.sizes[sizes[-1]] = bench_for(sizes[-1]).each(footprint)
-    # The sizes take turns, so that a machine that drifts favours none of them.
-    while len(rounds) < _MOST_ROUNDS and all(gather(time.perf_counter() < deadline)):
+        profile.sizes[sizes[-1]] = profiler_for(sizes[-1]).each(footprint)
+    # The sizes take turns, so that drift in the machine's speed favours none of them.
+    while len(rounds) < _MAX_ROUNDS and all(gather(time.perf_counter() < deadline)):
         rounds.append([cost for size in sizes for cost in time_round(size)])
-    costs, count = typical(rounds), len(bench.layers) * len(modes)
+    costs, count = typical(rounds), len(profiler.layers) * len(modes)
     for i, size in enumerate(sizes):
         profile.times[size] = costs[i * count : (i + 1) * count] * (2 // len(modes))
     return profile

@@ -1,4 +1,4 @@
-"""Lists the ways to split the work, finds a balance for each, and ranks them."""
+"""Lists the choices in a search space, balances each pipeline, and ranks the results."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,14 +18,14 @@ STAGES_PER_RANK = {
     "1f1b": (1,),
     "gpipe": (1,),
 }
-_CHUNKS_PER_RANK = 64  # at most: by then the pipeline idles for less than 2% of a step
-_EFFORT = 2_500_000  # pieces of simulated work for all the balances together: some seconds
-_ALIKE = 1.02  # times that differ by less are told apart by memory
+_MAX_CHUNKS_PER_RANK = 64  # by then the pipeline bubble is less than 2% of a step
+_SIMULATION_BUDGET = 2_500_000  # simulated actions, for all the balances together: some seconds
+_TIE_RATIO = 1.02  # step times within this ratio of the best are ranked by memory
 
 
 def _chunk_counts(samples: int, ranks: int) -> list[int]:
-    """Those that cut evenly; and where they are far apart, the powers of two between them."""
-    most = min(samples, _CHUNKS_PER_RANK * ranks)
+    """Returns the micro-batch counts to try: divisors of `samples`, and powers of two in gaps."""
+    most = min(samples, _MAX_CHUNKS_PER_RANK * ranks)
     even = [n for n in range(1, most + 1) if samples % n == 0]
     powers = (1 << k for k in range(most.bit_length()))
     return sorted({*even, *(n for n in powers if not any(n / 1.5 < e < n * 1.5 for e in even))})
@@ -40,7 +40,7 @@ def _balances(space: SearchSpace, ranks: int, schedule: str, layers: int) -> lis
     return [space.balance] if not left_over and (per_rank in counts or takes_more) else []
 
 
-def _depths(space: SearchSpace, can_cut: bool) -> list[tuple[str, int | None]]:
+def _pipeline_depths(space: SearchSpace, can_pipeline: bool) -> list[tuple[str, int | None]]:
     """Pairs each strategy with the ranks in one pipeline, or None if it has no pipelines."""
     asks_for_pipeline = len(space.strategies) > 1 and bool(
         space.stages or space.schedules or space.balance
@@ -52,13 +52,13 @@ def _depths(space: SearchSpace, can_cut: bool) -> list[tuple[str, int | None]]:
     ]
     divisors = [n for n in range(2, space.ranks + 1) if space.ranks % n == 0]
     depths = [space.stages] if space.stages else divisors or ([] if found else [1])
-    pipelines = [model.strategy for model in space.strategies if model.pipelined and can_cut]
+    pipelines = [model.strategy for model in space.strategies if model.pipelined and can_pipeline]
     return [*found, *itertools.product(pipelines, depths)]
 
 
-def candidates(space: SearchSpace, layers: int, batch: int, can_cut: bool) -> Iterator[Choice]:
-    """Each pipeline has an even balance, unless the question fixes one."""
-    for name, ranks in _depths(space, can_cut):
+def candidates(space: SearchSpace, layers: int, batch: int, can_pipeline: bool) -> Iterator[Choice]:
+    """Yields every choice in the search space, with an even balance unless the space fixes one."""
+    for name, ranks in _pipeline_depths(space, can_pipeline):
         samples = batch * (ranks or 1) // space.ranks
         if space.ranks % (ranks or 1) or samples < (space.chunks or 1):
             continue
@@ -76,57 +76,77 @@ def candidates(space: SearchSpace, layers: int, batch: int, can_cut: bool) -> It
                     yield Choice(name, chunks, mode, ranks, schedule, balance)
 
 
-def _badness(predictor: Predictor, choice: Choice) -> float:
-    """The time of one that fits, and for any other, a greater figure that grows with its memory."""
-    fullness = predictor.fullness(predictor.memory(choice))
-    return 1e12 * fullness if fullness > 1 else predictor.step_s(choice)
+def _score(predictor: Predictor, choice: Choice) -> float:
+    """Returns the score to minimise: the step time if the choice fits in memory.
+
+    If it does not, the score is larger than any time, and grows with the memory.
+    """
+    memory_ratio = predictor.memory_ratio(predictor.memory(choice))
+    return 1e12 * memory_ratio if memory_ratio > 1 else predictor.step_s(choice)
 
 
-def _levelled(predictor: Predictor, choice: Choice) -> Choice:
+def _equalised(predictor: Predictor, choice: Choice) -> Choice:
+    """Returns the choice with stages of about equal time, unless its own balance is better."""
     if choice.balance is None or predictor.space.balance:
         return choice
     seconds = [cost.seconds for cost in predictor.costs(choice)]
-    level = replace(choice, balance=tuple(level_balance(seconds, len(choice.balance))))
-    return min(level, choice, key=lambda each: _badness(predictor, each))
+    equal = replace(choice, balance=tuple(level_balance(seconds, len(choice.balance))))
+    return min(equal, choice, key=lambda each: _score(predictor, each))
 
 
 def _refined(predictor: Predictor, choice: Choice, tries: int) -> Choice:
+    """Improves the choice's balance by a local search of up to `tries` simulations."""
+
     def score(balance: list[int]) -> float:
-        return _badness(predictor, replace(choice, balance=tuple(balance)))
+        return _score(predictor, replace(choice, balance=tuple(balance)))
 
     return replace(choice, balance=tuple(improve(list(choice.balance or ()), score, tries)))
 
 
 def _ranked(predictor: Predictor, predictions: list[Prediction]) -> list[Prediction]:
-    """Those that fit, by speed, unless they would cost accuracy; then the others, by memory."""
+    """Sorts the predictions: those that fit in memory by speed, then the others by memory.
 
-    def harm(p: Prediction) -> float:
+    Among those that fit, choices that leave BatchNorm too few samples come last, as they would cost
+    accuracy. Of those about as fast as the best, the one with the least memory comes first.
+    """
+
+    def norm_penalty(p: Prediction) -> float:
         is_open = predictor.space.chunks is None
-        return p.choice.chunks / p.choice.stages * (is_open and predictor.starves_norms(p.choice))
+        return (
+            p.choice.chunks
+            / p.choice.stages
+            * (is_open and predictor.has_small_norm_batches(p.choice))
+        )
 
-    fitting = sorted((p for p in predictions if p.fits), key=lambda p: (harm(p), p.step_s))
-    alike = [
-        p for p in fitting if harm(p) == harm(fitting[0]) and p.step_s <= fitting[0].step_s * _ALIKE
+    fitting = sorted((p for p in predictions if p.fits), key=lambda p: (norm_penalty(p), p.step_s))
+    tied = [
+        p
+        for p in fitting
+        if norm_penalty(p) == norm_penalty(fitting[0])
+        and p.step_s <= fitting[0].step_s * _TIE_RATIO
     ]
-    first = sorted(alike, key=lambda p: max(p.memory))[:1]
+    first = sorted(tied, key=lambda p: max(p.memory))[:1]
     others = sorted((p for p in predictions if not p.fits), key=lambda p: max(p.memory))
     return [*first, *(p for p in fitting if p is not first[0]), *others]
 
 
 def search(predictor: Predictor, choices: list[Choice]) -> list[Prediction]:
-    """The balances of the most promising get the most care."""
-    found = [predictor.predict(_levelled(predictor, choice)) for choice in choices]
-    effort = _EFFORT
+    """Balances and predicts every choice, and returns the predictions, the best first.
 
-    def promise(p: Prediction) -> float:
-        return p.step_s * max(1, predictor.fullness(p.memory)) ** 2
+    The most promising choices get most of the budget for refining balances.
+    """
+    found = [predictor.predict(_equalised(predictor, choice)) for choice in choices]
+    budget = _SIMULATION_BUDGET
 
-    found.sort(key=promise)
+    def priority(p: Prediction) -> float:
+        return p.step_s * max(1, predictor.memory_ratio(p.memory)) ** 2
+
+    found.sort(key=priority)
     for i, choice in enumerate(prediction.choice for prediction in list(found)):
         if choice.balance is not None and not predictor.space.balance:
             stages = len(choice.balance)
             work = 3 * stages * choice.chunks + 10 * sum(choice.balance)
-            tries = min(effort // 4 // work, 5 * stages**2)
+            tries = min(budget // 4 // work, 5 * stages**2)
             found[i] = predictor.predict(_refined(predictor, choice, tries)) if tries else found[i]
-            effort -= tries * work
+            budget -= tries * work
     return _ranked(predictor, found)

@@ -1,4 +1,4 @@
-"""What a config leaves to the planner, and when an earlier choice still holds."""
+"""Builds the planner's search space from a config, and reuses a checkpoint's earlier choice."""
 
 from collections.abc import Collection
 from typing import Any
@@ -13,12 +13,13 @@ from shoal.trainer.protocol.checkpoint import CheckpointMetadata
 from shoal.trainer.protocol.planning import PLANNED_KEYS, CostModel, SearchSpace
 from shoal.trainer.protocol.run_spec import Placement
 
-# All but gpipe, whose reversed backward pass would make the rounding depend on a timing.
-_FOR_A_RUN = ("zero_bubble", "zbv", "interleaved", "1f1b")
+# The schedules that a training run chooses from. gpipe runs its backward passes in reverse order,
+# so allowing it would make the gradients' rounding depend on a timing measurement.
+_AUTO_SCHEDULES = ("zero_bubble", "zbv", "interleaved", "1f1b")
 
 
 def open_keys(config: Config, pipelined: bool) -> tuple[str, ...]:
-    """The keys that are `auto`, of those that the strategy has."""
+    """Returns the keys that are set to `auto`, of those that apply to the strategy."""
     keys = PLANNED_KEYS if pipelined else PLANNED_KEYS[:2]
     return tuple(key for key in keys if getattr(config, key) == "auto")
 
@@ -26,24 +27,27 @@ def open_keys(config: Config, pipelined: bool) -> tuple[str, ...]:
 def restore_choice(
     config: Config, keys: Collection[str], metadata: CheckpointMetadata, ranks: int
 ) -> bool:
-    """Fills in what a checkpoint's run chose, if it was chosen for these very circumstances."""
-    then, saved = metadata.choice, metadata.config
-    if then is None or then["ranks"] != ranks or not keys:
+    """Sets the `auto` keys to what the checkpoint's run chose. Returns whether it has.
+
+    The world size, the memory limit, the strategy and the keys that are not `auto` must match.
+    """
+    chosen, saved = metadata.choice, metadata.config
+    if chosen is None or chosen["ranks"] != ranks or not keys:
         return False
     settings = config.strategy.model_dump(include={"name", "stages", "balance"})
     if (
         saved.get("memory_limit") != config.memory_limit
         or any(saved["strategy"].get(key) != value for key, value in settings.items())
-        or any(getattr(config, key) not in ("auto", None, then[key]) for key in PLANNED_KEYS)
+        or any(getattr(config, key) not in ("auto", None, chosen[key]) for key in PLANNED_KEYS)
     ):
         return False
     for key in keys:
-        setattr(config, key, then[key])
+        setattr(config, key, chosen[key])
     return True
 
 
 def _fixed(config: Config, keys: Collection[str]) -> dict[str, Any]:
-    """The values of those keys that are not `auto`."""
+    """Returns the fields of `SearchSpace` that `keys` fix, leaving those that are `auto` open."""
     values = {
         "chunks": config.chunks,
         "checkpoint": config.checkpoint,
@@ -76,15 +80,18 @@ def for_run(
     layout: Layout | None,
     leaner_strategy: str | None,
 ) -> SearchSpace | None:
-    """The choices left to a run whose open `keys` these are. None if they would change nothing."""
-    can_recut = layout is not None and layout.ranks > 1 and config.strategy.balance == "auto"
-    if not (config.memory_limit or {*keys} - {"schedule"} or (keys and can_recut)):
+    """Returns the search space of a training run, or None if there is nothing to plan.
+
+    `keys` are those that are set to `auto`.
+    """
+    can_rebalance = layout is not None and layout.ranks > 1 and config.strategy.balance == "auto"
+    if not (config.memory_limit or {*keys} - {"schedule"} or (keys and can_rebalance)):
         return None
     fixed = _fixed(config, {*PLANNED_KEYS, "strategy.balance"} - set(keys))
     if layout is None:
         fixed |= {"schedules": None, "balance": None}
     elif "schedule" in keys:
-        fixed["schedules"] = _FOR_A_RUN if layout.ranks > 1 else (layout.schedule,)
+        fixed["schedules"] = _AUTO_SCHEDULES if layout.ranks > 1 else (layout.schedule,)
     asked = dict.fromkeys(keys, "auto")
     fixes = {
         key: layout.schedule if layout and key == "schedule" else getattr(config, key)
@@ -107,7 +114,7 @@ def for_run(
 def for_plan_command(
     config: Config, keys: Collection[str], ranks: int, per_machine: int, leaner_strategy: str | None
 ) -> SearchSpace:
-    """The choices of `shoal plan`. Only the command line's `keys` narrow them."""
+    """Returns the search space of `shoal plan`. Only the command line's `keys` narrow it."""
     fixed = _fixed(config, keys)
     stages = config.strategy.stages if "strategy.stages" in keys else None
     if "strategy" not in keys:

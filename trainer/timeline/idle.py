@@ -1,4 +1,4 @@
-"""Finds the waiting in a recording, and what the schedule alone would account for."""
+"""Measures each rank's idle time in a recording, and the theoretical pipeline bubble."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ PASSES = ("forward", "backward", "weight gradients")
 
 
 def extents(spans: Iterable[Span]) -> dict[int, tuple[float, float]]:
-    """By step, from the first span's start to the last one's end."""
+    """Returns each step's first start and last end, by step."""
     found: dict[int, tuple[float, float]] = {}
     for span in spans:
         start, end = found.get(span.step, (span.start, span.end))
@@ -27,7 +27,10 @@ def _windows(ranks: Recording) -> dict[int, tuple[float, float]]:
 
 
 def with_waiting(ranks: Recording) -> list[list[Span]]:
-    """Fills each rank's gaps, from a step's first pass on any rank to its last. Sorted by time."""
+    """Returns each rank's spans, sorted by time, with a "waiting" span in every gap.
+
+    Gaps count from a step's first pass on any rank to its last.
+    """
     filled, windows = [], _windows(ranks)
     for spans in ranks:
         gaps = []
@@ -40,8 +43,8 @@ def with_waiting(ranks: Recording) -> list[list[Span]]:
     return filled
 
 
-def _computing(spans: Sequence[Span]) -> dict[str, float]:
-    """Seconds by kind. A backward pass that ends by waiting for the exchange counts without it."""
+def _compute_seconds(spans: Sequence[Span]) -> dict[str, float]:
+    """Returns the seconds of each kind of pass, less a backward pass's wait for the all-reduce."""
     seconds: dict[str, float] = defaultdict(float)
     for span in spans:
         seconds[span.kind] += span.end - span.start
@@ -51,15 +54,16 @@ def _computing(spans: Sequence[Span]) -> dict[str, float]:
 
 
 def measured(ranks: Recording) -> list[float]:
+    """Returns the fraction of the recorded steps that each rank did not spend in a pass."""
     length = sum(end - start for start, end in _windows(ranks).values())
-    return [max(0.0, 1 - sum(_computing(spans).values()) / length) for spans in ranks]
+    return [max(0.0, 1 - sum(_compute_seconds(spans).values()) / length) for spans in ranks]
 
 
 def in_theory(ranks: Recording, layout: Layout | None) -> float:
-    """If all the stages shared the measured work equally, and messages took no time."""
+    """Returns the pipeline bubble, as a fraction, for equal stages and free communication."""
     if layout is None:
         return 0.0
-    stage = Cost(*_computing([span for spans in ranks for span in spans]).values())
+    stage = Cost(*_compute_seconds([span for spans in ranks for span in spans]).values())
     chunks = 1 + max(span.chunk or 0 for spans in ranks for span in spans)
     length = simulate(order_for(layout, chunks), [stage] * layout.stages)
     return max(0.0, 1 - stage.seconds * chunks * layout.stages_per_rank / length)

@@ -19,17 +19,19 @@ _COLOURS = {
     "gradient exchange": "#CC79A7",
     "optimizer": "#009E73",
 }
-_WIDTH, _ROW, _MOST_ROWS = 12.0, 0.62, 28.0  # inches
-_DIGIT = 1 / 130  # of the width
+_WIDTH, _ROW_HEIGHT, _MAX_ROWS_HEIGHT = 12.0, 0.62, 28.0  # inches
+_DIGIT_WIDTH = 1 / 130  # as a fraction of the plot's width
 
 
 def draw(ranks: Recording, idle: Sequence[float], title: str, path: Path) -> None:
-    """Shows the step of median length."""
+    """Draws the step of median length. `idle` is each rank's idle fraction."""
     steps = extents(span for spans in ranks for span in spans)
     step = sorted(steps, key=lambda number: steps[number][1] - steps[number][0])[len(steps) // 2]
     origin, end = steps[step]
     scale, unit = (1, "s") if end - origin >= 10 else (1000, "ms")
-    figure = Figure((_WIDTH, 1.3 + min(_ROW * len(ranks), _MOST_ROWS)), layout="constrained")
+    figure = Figure(
+        (_WIDTH, 1.3 + min(_ROW_HEIGHT * len(ranks), _MAX_ROWS_HEIGHT)), layout="constrained"
+    )
     axes, seen = figure.subplots(), set()
     for rank, spans in enumerate(ranks):
         shown = [span for span in spans if span.step == step]
@@ -48,7 +50,7 @@ def draw(ranks: Recording, idle: Sequence[float], title: str, path: Path) -> Non
                 )
         for span in (span for span in shown if span.kind in PASSES):
             label = str(span.chunk) + "'" * (stages.index(span.stage) if span.stage else 0)
-            if span.end - span.start > (end - origin) * _DIGIT * len(label):
+            if span.end - span.start > (end - origin) * _DIGIT_WIDTH * len(label):
                 middle = ((span.start + span.end) / 2 - origin) * scale
                 axes.text(middle, rank, label, ha="center", va="center", fontsize=9)
     axes.set_yticks(range(len(ranks)), [f"rank {r}\n{s:.0%} idle" for r, s in enumerate(idle)])

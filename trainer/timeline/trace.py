@@ -20,7 +20,7 @@ def write(ranks: Recording, path: Path) -> None:
         for span in spans:
             # Whole microseconds, so that rounding cannot make neighbours overlap.
             start, end = (round((time - origin) * 1e6) for time in (span.start, span.end))
-            facts = {"rank": rank, "step": span.step, "chunk": span.chunk, "stage": span.stage}
+            details = {"rank": rank, "step": span.step, "chunk": span.chunk, "stage": span.stage}
             events.append(
                 {
                     "name": span.kind if span.chunk is None else f"{span.kind} {span.chunk}",
@@ -29,7 +29,7 @@ def write(ranks: Recording, path: Path) -> None:
                     "ts": start,
                     "dur": end - start,
                     **where,
-                    "args": {key: value for key, value in facts.items() if value is not None},
+                    "args": {key: value for key, value in details.items() if value is not None},
                 }
             )
     trace = {"traceEvents": events, "metadata": {"format_version": FORMAT_VERSION}}

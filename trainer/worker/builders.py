@@ -1,4 +1,4 @@
-"""Builds the parts that a checked config names: once to try them, and once to train."""
+"""Builds the components that a config names: in the preflight check, and again on each rank."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -26,9 +26,9 @@ from shoal.trainer.protocol.checkpoint import Checkpoint
 
 
 def build_deferred_model(node: Node, seed: int, saved: Checkpoint | None = None) -> nn.Module:
-    """Builds the model with weights that take no memory until a strategy asks for them.
+    """Builds the model with deferred initialisation: its weights take no memory until needed.
 
-    One that has the class method `from_assets` is built from the files that `saved` has kept.
+    If its class has `from_assets`, it is built from the asset files of the checkpoint `saved`.
     """
     from_assets = optional_method(locate(node["_target_"], "model"), "from_assets")
     folder = assets.folder_of(saved)
@@ -67,13 +67,15 @@ def build_model(config: Config, classes: list[str] | None, saved: Checkpoint | N
 
 
 class _BareLoss(nn.Module):
+    """A task made from a loss function or a loss module."""
+
     def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
         super().__init__()
         self.loss = loss
 
 
 def mark_loss_function(node: Node) -> Node:
-    """Marks a target that is itself a loss function, and so is not to be called to get one."""
+    """Adds `_partial_` to a task whose target is the loss function itself, and not a factory."""
     target = locate(node.get("_target_"), "task")
     if not inspect.isfunction(target):
         return node
@@ -83,6 +85,7 @@ def mark_loss_function(node: Node) -> Node:
 
 
 def build_task(node: Node) -> Any:
+    """Builds the task. A target that gives a bare loss is wrapped in one."""
     with wrap_build_errors("task", node):
         task = factory(node, "task")()
     if callable(getattr(task, "loss", None)):
@@ -107,6 +110,7 @@ def build_optimizer(config: Config, parameters: Iterable[nn.Parameter]) -> Optim
 
 
 def needs_total_steps(config: Config) -> bool:
+    """Whether the scheduler takes a `total_steps` that the config does not give."""
     target = locate(config.scheduler["_target_"], "scheduler")
     return "total_steps" in parameters_of(target) and "total_steps" not in config.scheduler
 
@@ -136,9 +140,9 @@ def build_callbacks(config: Config) -> list[Any]:
 
 
 def build_loggers(config: Config, first_step: int = 0) -> list[Any]:
-    """A logger with no `save_dir` of its own writes to the run's folder.
+    """Builds the loggers. One with no `save_dir` of its own writes to the run's folder.
 
-    TensorBoard is told to forget what an earlier attempt logged from `first_step` on.
+    TensorBoard purges what an earlier attempt logged from `first_step` on.
     """
     nodes = {}
     for name, node in config.logger.items():

@@ -1,4 +1,4 @@
-"""The checks of a planned job against the checkpoint that it starts from."""
+"""The preflight checks of a job against the checkpoint that it resumes or evaluates."""
 
 import math
 from dataclasses import replace
@@ -14,18 +14,25 @@ from shoal.trainer.worker import run_length
 
 
 def _saved_balance(spec: RunSpec) -> list[int] | None:
-    """Timing the layers again could move a cut, and with it the order of some sums."""
+    """Returns the checkpoint's balance if `balance=auto` and the pipeline has the same shape.
+
+    Timing the layers again could move a stage boundary, and so change the order of some sums.
+    """
     assert spec.start is not None
     metadata, layout = spec.start.checkpoint.metadata, spec.layout
     if layout is None or spec.config.strategy.balance != "auto" or metadata.balance is None:
         return None
-    is_alike = (metadata.stages, len(metadata.balance)) == (layout.ranks, layout.stages)
-    return metadata.balance if is_alike else None
+    same_shape = (metadata.stages, len(metadata.balance)) == (layout.ranks, layout.stages)
+    return metadata.balance if same_shape else None
 
 
 def check_against_checkpoint(
     spec: RunSpec, model: nn.Module, data: Data, notices: list[str]
 ) -> RunSpec:
+    """Refuses a job that does not match its checkpoint, and adds notices of what has changed.
+
+    Returns the spec with its start point adjusted, and with the saved balance if that applies.
+    """
     assert spec.start is not None
     config, checkpoint, position = spec.config, spec.start.checkpoint, spec.start.position
     metadata = checkpoint.metadata

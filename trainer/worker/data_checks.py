@@ -12,10 +12,11 @@ from shoal.trainer.data.loaders import Data, open_data
 from shoal.trainer.protocol.checkpoint import Checkpoint
 
 
-def narrow_to_scored(config: Config, keys: Collection[str], classes: list[str] | None) -> None:
-    """For `shoal eval`: scores all of the data that is named, instead of a held-out part.
+def use_evaluation_data(config: Config, keys: Collection[str], classes: list[str] | None) -> None:
+    """Rewrites `config.data` so that `shoal eval` scores all the named data, not a held-out part.
 
-    The target's optional `for_scoring` is another target, which takes that data as `path`.
+    It switches to the target's optional `for_scoring`: another target, which takes that data as
+    `path`.
     """
     node = config.data.node
     scorer = getattr(components.locate(node.get("_target_"), "data"), "for_scoring", None)
@@ -34,7 +35,7 @@ def narrow_to_scored(config: Config, keys: Collection[str], classes: list[str] |
 def check_data(
     config: Config, overridden: Collection[str], saved: Checkpoint | None, notices: list[str]
 ) -> Data:
-    """Checks the data's arguments, which it completes in `config`, and prepares and opens it."""
+    """Checks the data's arguments, completes them in `config`, and prepares and opens the data."""
     settings = config.data
     offered = {key: getattr(settings, key) for key in LOADER_KEYS} | {"seed": config.seed}
     offered["val_batch_size"] = settings.val_batch_size or settings.batch_size

@@ -1,4 +1,4 @@
-"""Makes an epoch's batches depend on the seed and the epoch alone, so a run can rejoin it."""
+"""Makes an epoch's batches depend only on the seed and the epoch, so a run can resume mid-epoch."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -20,10 +20,10 @@ _END = object()
 
 
 class EpochLoader(LoaderWrapper):
-    """A training loader with a random stream of its own, which nothing else draws from.
+    """A training loader with its own RNG state, which nothing else draws from.
 
-    In the epoch of `start`, the batches before it are left out. An indexed loader passes over them,
-    and any other has to read them again.
+    In the epoch of `start`, it skips the batches that are already done. A map-style loader skips
+    them without loading them; any other has to read them again.
     """
 
     def __init__(self, loader: Any, seed: int, epoch: Callable[[], int], start: Position) -> None:
@@ -54,6 +54,10 @@ class EpochLoader(LoaderWrapper):
 
 
 def wrap_loaders(trainer: Trainer, seed: int, start: Position) -> None:
+    """Patches the strategy's `process_dataloader` to wrap training loaders in `EpochLoader`.
+
+    It also sets up signal handling in the workers of every `DataLoader`.
+    """
     process = trainer.strategy.process_dataloader
 
     def prepare(loader: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Carries files to rank 0 from ranks that do not share its file system, a block at a time."""
+"""Sends files to rank 0 from ranks that do not share its file system, a block at a time."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -21,14 +21,14 @@ def _receive(size: int, rank: int, strategy: DistributedStrategy) -> Iterator[me
 
 
 def send_files(files: Sequence[Path], folder: Path, strategy: DistributedStrategy) -> None:
-    """Every rank calls it with its own files, if any. They arrive in rank 0's `folder`."""
+    """Copies each rank's `files`, if any, into rank 0's `folder`. Every rank must call it."""
     listings = strategy.gather_objects([(file.name, file.stat().st_size) for file in files])
     for file in files:
         with file.open("rb") as source:
             while block := source.read(_BLOCK):
                 values = torch.frombuffer(bytearray(block), dtype=torch.uint8)
                 dist.send(values, 0, strategy.host_group)
-    faults = []
+    errors = []
     for rank, listing in enumerate(listings if strategy.is_global_zero else ()):
         for name, size in listing:
             blocks = _receive(size, rank, strategy)
@@ -37,7 +37,7 @@ def send_files(files: Sequence[Path], folder: Path, strategy: DistributedStrateg
                     stream.writelines(blocks)
                 sync(target)
             except OSError as error:
-                faults.append(error)
-                deque(blocks, 0)  # or the sender would wait for ever
-    if faults:
-        raise faults[0]
+                errors.append(error)
+                deque(blocks, 0)  # receives the rest, or the sender would wait for ever
+    if errors:
+        raise errors[0]

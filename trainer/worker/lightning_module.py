@@ -11,7 +11,10 @@ from shoal.trainer.worker import builders
 
 
 def loss_method(task: object) -> str:
-    """Returns "lean_loss" if the task has one, unless a subclass has since overridden `loss`."""
+    """Returns the name of the task's loss method.
+
+    That is "lean_loss" if the task has one, unless a subclass overrides only `loss`.
+    """
     for owner in (task, *type(task).__mro__):
         for name in ("lean_loss", "loss"):
             if name in getattr(owner, "__dict__", ()):
@@ -20,6 +23,8 @@ def loss_method(task: object) -> str:
 
 
 class ConfiguredModule(LightningModule):
+    """The LightningModule of every run. The strategy runs its steps, and calls `loss`."""
+
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
         self.config = spec.config
@@ -32,7 +37,7 @@ class ConfiguredModule(LightningModule):
         return getattr(self.task, "split_batch", batches.split_batch)(batch)
 
     def loss(self, output: Any, target: Any) -> MetricSum:
-        """Always a sum and a count, so that accumulated batches weigh by their size too."""
+        """Returns the loss as a sum and a count, so gradient accumulation weights by size."""
         loss = getattr(self.task, self._loss_method)(output, target)
         if isinstance(loss, tuple | list):
             return as_metric_sum(loss, samples=0)

@@ -24,8 +24,11 @@ from shoal.trainer.worker.epoch_loader import wrap_loaders
 _PROFILERS = {"pytorch": PyTorchProfiler, "simple": SimpleProfiler, "advanced": AdvancedProfiler}
 
 
-class _KnownRanks(LightningEnvironment):
-    """Lightning would work the ranks out again, and take all machines to have as many."""
+class _PlacementEnvironment(LightningEnvironment):
+    """A cluster environment that reports the ranks of the launcher's `Placement`.
+
+    Lightning would compute them itself, and assume that every machine has the same number.
+    """
 
     def __init__(self, placement: Placement, index: int) -> None:
         super().__init__()
@@ -61,7 +64,7 @@ def _build_strategy(spec: RunSpec, index: int) -> MicrobatchStrategy:
         device = torch.device("cuda", placement.devices[index]) if on_cuda else torch.device("cpu")
         arguments |= {
             "timeout": timedelta(seconds=config.strategy.timeout_s),
-            "cluster_environment": _KnownRanks(placement, index),
+            "cluster_environment": _PlacementEnvironment(placement, index),
             "parallel_devices": [device] * placement.local_ranks,  # a rank reads only its own entry
         }
     strategy = strategy_spec.build(spec, **arguments)
@@ -77,10 +80,15 @@ def _build_profiler(name: str | None, folder: Path, rank: int) -> Profiler | Non
     return _PROFILERS[name](folder / "profile", f"rank{rank}") if name else None
 
 
-def build_trainer(spec: RunSpec, index: int, folder: Path, own: list[Callback]) -> Trainer:
-    """`index` counts among this launcher's ranks, and `own` are Shoal's own callbacks."""
+def build_trainer(
+    spec: RunSpec, index: int, folder: Path, shoal_callbacks: list[Callback]
+) -> Trainer:
+    """Builds the Trainer, with `shoal_callbacks` ahead of the user's callbacks.
+
+    `index` is the rank's position among those that this launcher started.
+    """
     config, placement = spec.config, spec.placement
-    callbacks = [*own, StopOnEmptyEpoch(), *builders.build_callbacks(config)]
+    callbacks = [*shoal_callbacks, StopOnEmptyEpoch(), *builders.build_callbacks(config)]
     position = spec.start.position if spec.start else Position()
     settings: dict[str, Any] = config.trainer.model_dump() | {
         "accelerator": placement.accelerator,

@@ -1,4 +1,4 @@
-"""Keeps the libraries' chatter off the terminal, and passes on what is meant for the user."""
+"""Sends libraries' output to a log file, and forwards what is meant for the user."""
 
 import io
 import logging
@@ -13,7 +13,7 @@ from shoal.trainer.protocol.events import Notice, Printed, Send
 from shoal.trainer.system.tracebacks import is_users
 
 # Where torch's warnings about a model, a loss or an optimizer are raised or reported.
-_ABOUT_THE_MODEL = (
+_MODEL_WARNING_PATHS = (
     "/torch/nn/modules/",
     "/torch/nn/functional",
     "/torch/optim/",
@@ -22,7 +22,7 @@ _ABOUT_THE_MODEL = (
 
 
 def redirect_output(path: Path) -> None:
-    """By descriptor, to catch what C++ code writes too."""
+    """Appends stdout and stderr to `path`, by file descriptor so as to catch C++ output too."""
     path.parent.mkdir(exist_ok=True)
     with path.open("ab") as file:
         for stream in (sys.stdout, sys.stderr):
@@ -33,7 +33,11 @@ def redirect_output(path: Path) -> None:
 
 
 def forward_warnings(send: Send, keep_others: bool) -> None:
-    """Shoal's warnings, and those about the user's code, become notices."""
+    """Sends Shoal's warnings, and those about the user's code, to the launcher as notices.
+
+    Other warnings are shown as usual if `keep_others`. If not, they are dropped, and so is
+    Lightning's logging below the error level.
+    """
     show_other = warnings.showwarning
 
     def show(message: Any, category: type[Warning], filename: str, line: int, *rest: Any) -> None:
@@ -41,7 +45,7 @@ def forward_warnings(send: Send, keep_others: bool) -> None:
             send(Notice(str(message)))
         elif is_users(filename):
             send(Notice(f"{filename}:{line}: {message}"))
-        elif category is UserWarning and any(part in filename for part in _ABOUT_THE_MODEL):
+        elif category is UserWarning and any(part in filename for part in _MODEL_WARNING_PATHS):
             send(Notice(f"torch warns: {message}"))
         elif keep_others:
             show_other(message, category, filename, line, *rest)
@@ -68,4 +72,5 @@ class _Forwarder(io.TextIOBase):
 
 
 def forward_prints(send: Send) -> None:
+    """Sends each line that is printed to the launcher, as well as to stdout."""
     sys.stdout = _Forwarder(send)

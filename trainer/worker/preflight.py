@@ -1,4 +1,7 @@
-"""The checks that need the data, the model or the devices. They run once, before the ranks."""
+"""The preflight check: all that needs the data, the model or the devices to be checked.
+
+It runs once, in a process of its own, before the ranks start.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -21,10 +24,11 @@ from shoal.trainer.protocol.run_spec import JobRequest, RunSpec
 from shoal.trainer.system import hardware
 from shoal.trainer.worker import builders, log_capture, run_length
 from shoal.trainer.worker.compatibility import check_against_checkpoint
-from shoal.trainer.worker.data_checks import narrow_to_scored
+from shoal.trainer.worker.data_checks import use_evaluation_data
 from shoal.trainer.worker.model_checks import check_model_and_data
 
-_STORED, _COMPARED = 16, 256  # samples in a fingerprint
+# Samples in a fingerprint that a checkpoint stores, and in one that launchers compare.
+_STORED, _COMPARED = 16, 256
 
 
 def _check_optimization(config: Config, model: nn.Module, task: Any, steps: int | None) -> None:
@@ -41,7 +45,9 @@ def _check_optimization(config: Config, model: nn.Module, task: Any, steps: int 
     builders.build_scheduler(config, builders.build_optimizer(config, parameters), steps)
 
 
-def _check_add_ons(config: Config, overridden: Collection[str], notices: list[str]) -> list[Any]:
+def _check_callbacks_and_loggers(
+    config: Config, overridden: Collection[str], notices: list[str]
+) -> list[Any]:
     for group, nodes in (("callbacks", config.callbacks), ("logger", config.logger)):
         for name, node in nodes.items():
             nodes[name] = components.check(
@@ -59,7 +65,8 @@ def _check_monitors(callbacks: list[Any], validates: bool) -> None:
             )
 
 
-def _idle_optimization(config: Config, steps: int | None) -> Iterator[str]:
+def _optimization_notices(config: Config, steps: int | None) -> Iterator[str]:
+    """Yields a notice for each clipping or warm-up setting that will not work as meant."""
     if config.trainer.gradient_clip_algorithm != "norm" and not config.trainer.gradient_clip_val:
         yield "trainer.gradient_clip_algorithm has no effect without trainer.gradient_clip_val."
     if steps and isinstance(warmup := config.scheduler.get("warmup_steps"), int) and warmup > steps:
@@ -67,7 +74,11 @@ def _idle_optimization(config: Config, steps: int | None) -> Iterator[str]:
 
 
 def _fingerprints(config: Config, data: Data, trains: bool, is_shared: bool) -> dict[str, Any]:
-    """Those that checkpoints keep, and a closer one if there are other machines to compare with."""
+    """Returns the data's fingerprints, as fields of `RunSpec`.
+
+    Checkpoints store two. If several launchers share the job, they compare a third, which covers
+    more samples.
+    """
     train, val = Fingerprint(data.train), Fingerprint(data.val)
     validates = config.trainer.limit_val_batches != 0
     with components.wrap_build_errors("data", config.data.node):
@@ -80,10 +91,11 @@ def _fingerprints(config: Config, data: Data, trains: bool, is_shared: bool) -> 
 
 
 def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Module]:
+    """Checks a training or evaluation job. Returns its spec and its deferred model."""
     config, start = request.config, request.start
     saved, trains = start.checkpoint if start else None, start is None or not start.only_scores
     overridden = set(request.overridden)
-    if saved is not None:  # a value that the run has had is no default to be replaced
+    if saved is not None:  # the checkpoint's values count as set, so no default replaces them
         overridden |= resume_config.kept_keys(saved, config)
     strategy = registry.find(config.strategy)
     cpu_ranks = strategy.default_cpu_ranks(config.strategy)
@@ -98,21 +110,21 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     task = builders.build_task(config.task)
     config.optimizer = check("optimizer", config.optimizer, supplied=["params"])
     config.scheduler = check("scheduler", config.scheduler, supplied=["optimizer", "total_steps"])
-    callbacks = _check_add_ons(config, overridden, notices)
+    callbacks = _check_callbacks_and_loggers(config, overridden, notices)
     if saved is None and config.init_from is not None:
-        config.init_from = weights.pin(config.init_from)
+        config.init_from = weights.resolve_init_from(config.init_from)
     if saved is not None and not trains:
-        narrow_to_scored(config, request.overridden, saved.metadata.classes)
+        use_evaluation_data(config, request.overridden, saved.metadata.classes)
     model, data = check_model_and_data(config, overridden, saved, notices)
 
     open_keys = search_space.open_keys(config, strategy.pipelined)
-    is_settled, balance = not trains, None
+    skips_planner, balance = not trains, None
     if (
         saved
         and trains
         and search_space.restore_choice(config, open_keys, saved.metadata, placement.ranks)
     ):
-        is_settled, balance = True, saved.metadata.balance
+        skips_planner, balance = True, saved.metadata.balance
     # Until the planner has chosen, these have their defaults.
     config.chunks = None if config.chunks == "auto" else config.chunks
     config.checkpoint = "never" if config.checkpoint == "auto" else config.checkpoint
@@ -127,7 +139,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         _check_monitors(callbacks, data.val is not None and config.trainer.limit_val_batches != 0)
         steps = run_length.total_steps(config.trainer, data.train)
         _check_optimization(config, model, task, steps)
-        notices += _idle_optimization(config, steps)
+        notices += _optimization_notices(config, steps)
         with components.wrap_build_errors("model", config.model):
             assets.collect(model, data.source)
     spec = RunSpec(
@@ -143,7 +155,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         start=start,
         open_keys=open_keys,
         space=None
-        if is_settled
+        if skips_planner
         else search_space.for_run(config, open_keys, placement, layout, leaner),
         memory_hints=advice.memory_hints(strategy, config, placement, layout, model),
         **_fingerprints(config, data, trains, is_shared=request.placement is not None),
@@ -152,23 +164,23 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
 
 
 def _check_planning(request: JobRequest, notices: list[str]) -> RunSpec:
-    """Checks a `shoal plan`, whose ranks only measure: plain replicas that write nothing."""
-    asked = request.config
-    strategy = registry.find(asked.strategy)
+    """Checks a `shoal plan`, whose ranks only profile: they are replicas that write nothing."""
+    requested = request.config
+    strategy = registry.find(requested.strategy)
     changes = {"chunks": 1, "checkpoint": "never", "schedule": "auto", "timeline": False}
     changes |= {"callbacks": {}, "logger": {}, "init_from": None}
-    config = asked.model_copy(update=changes, deep=True)
-    config.strategy, config.trainer.profiler = registry.for_measuring(asked.strategy), None
+    config = requested.model_copy(update=changes, deep=True)
+    config.strategy, config.trainer.profiler = registry.for_measuring(requested.strategy), None
     if (placement := request.placement) is None:
-        placement, per_machine, present = place_for_planning(asked)
-        ranks, config.trainer.num_nodes = per_machine * asked.trainer.num_nodes, 1
+        placement, per_machine, present = place_for_planning(requested)
+        ranks, config.trainer.num_nodes = per_machine * requested.trainer.num_nodes, 1
         on_cuda = placement.accelerator == "cuda"
         config.trainer.devices = placement.devices if on_cuda else placement.ranks
     else:
         ranks, per_machine, present = placement.ranks, placement.local_ranks, placement.ranks
     spec, model = _check_job(replace(request, config=config, placement=placement), notices)
     leaner = registry.leaner_than(strategy, model)
-    space = search_space.for_plan_command(asked, request.overridden, ranks, per_machine, leaner)
+    space = search_space.for_plan_command(requested, request.overridden, ranks, per_machine, leaner)
     return replace(
         spec, space=space, only_plans=True, hardware=spec.hardware | {"devices": present}
     )
@@ -187,5 +199,5 @@ def preflight(request: JobRequest, send: Send) -> RunSpec:
 
 
 def is_distributed(config: Config, send: Send) -> bool:
-    """Asks the strategy on behalf of a launcher, which imports nobody's code."""
+    """Returns whether the strategy is distributed, for a launcher, which imports no user code."""
     return registry.find(config.strategy).distributed

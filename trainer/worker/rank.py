@@ -1,4 +1,4 @@
-"""One rank of a run: builds the job from its plan, and trains."""
+"""The entry point of one rank: builds the job from its `RunSpec`, and runs it."""
 
 import os
 import signal
@@ -30,7 +30,11 @@ from shoal.trainer.worker.lightning_trainer import build_trainer
 
 
 def _init_process_group(spec: RunSpec, index: int, rendezvous: RendezvousInfo) -> None:
-    """A lone launcher's ranks meet in a file and talk over loopback, so they open no other port."""
+    """Joins the default process group.
+
+    With a single launcher, the ranks rendezvous through a file and communicate over loopback, so
+    they open no port to the network.
+    """
     placement, timeout = spec.placement, timedelta(seconds=spec.config.strategy.timeout_s)
     rank = placement.first_rank + index
     os.environ.update(LOCAL_RANK=str(placement.first_local_rank + index))
@@ -61,7 +65,10 @@ def _run(
 
 
 def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send) -> int | None:
-    """`index` counts among this launcher's ranks. Returns the signal, if one stopped the run."""
+    """Trains, evaluates or plans on one rank. Returns the signal, if one stopped the run.
+
+    `index` is the rank's position among those that this launcher started.
+    """
     config, placement = spec.config, spec.placement
     rank = placement.first_rank + index
     log_capture.redirect_output(Path(rendezvous.folder, "logs", f"rank{rank}.log"))
@@ -83,16 +90,19 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     data = open_data(config, pinned=on_cuda, replaced=saved_files)
     module, folder = ConfiguredModule(spec), Path(rendezvous.folder)
     files = assets.collect(module.layers, data.source) if rank == 0 and spec.trains else {}
-    tell: Send = send if rank == 0 else lambda event: None
-    own: list[Callback] = [meters := Meters(spec, tell), *([Restorer(spec)] if spec.start else [])]
-    if spec.space is not None:  # first, so that the others see its choice
-        own.insert(0, Planner(spec, tell))
+    send_on_rank0: Send = send if rank == 0 else lambda event: None
+    callbacks: list[Callback] = [
+        meters := Meters(spec, send_on_rank0),
+        *([Restorer(spec)] if spec.start else []),
+    ]
+    if spec.space is not None:  # first, so that the other callbacks see its choice
+        callbacks.insert(0, Planner(spec, send_on_rank0))
     if spec.trains:
-        own.append(Saver(spec, folder, files, meters, tell))
-        own += [Timeline(spec, meters, tell)] if config.timeline else []
-        own.append(LambdaCallback(on_train_start=lambda *_: send(Training())))
-    trainer = build_trainer(spec, index, folder, own)
-    if rank == 0:  # only now, as the checks have shown what building the job prints
+        callbacks.append(Saver(spec, folder, files, meters, send_on_rank0))
+        callbacks += [Timeline(spec, meters, send_on_rank0)] if config.timeline else []
+        callbacks.append(LambdaCallback(on_train_start=lambda *_: send(Training())))
+    trainer = build_trainer(spec, index, folder, callbacks)
+    if rank == 0:  # not earlier: the preflight check has shown what building the job prints
         log_capture.forward_prints(send)
 
     torch.manual_seed(config.seed)

@@ -8,13 +8,15 @@ from shoal.trainer.config.schema import DEFAULT_STEPS, TrainerConfig
 
 
 def fill_limits(trainer: TrainerConfig) -> None:
+    """Sets a default `max_steps` if there is no limit, and lets validation span epochs."""
     if (trainer.max_steps, trainer.max_epochs, trainer.max_time) == (None, None, None):
         trainer.max_steps = max(DEFAULT_STEPS, trainer.min_steps or 0)
     if type(trainer.val_check_interval) is int and trainer.check_val_every_n_epoch == 1:
-        trainer.check_val_every_n_epoch = None  # so that the count runs on across epochs
+        trainer.check_val_every_n_epoch = None  # Lightning then counts batches across epochs
 
 
 def count_batches(loader: Any, limit: float | None) -> float:
+    """Returns the batches in an epoch under a `limit_*_batches`, or infinity if unknown."""
     try:
         batches: float = len(loader)
     except (TypeError, NotImplementedError):
@@ -25,7 +27,10 @@ def count_batches(loader: Any, limit: float | None) -> float:
 
 
 def total_steps(trainer: TrainerConfig, loader: Any) -> int | None:
-    """None if only the clock, or the end of a stream, will tell."""
+    """Returns the run's length in optimizer steps, or None if it is not known in advance.
+
+    That is so when only `max_time`, or the end of an iterable data set, ends the run.
+    """
     if trainer.fast_dev_run:
         return int(trainer.fast_dev_run)
     limits = [trainer.max_steps] if trainer.max_steps not in (None, -1) else []
@@ -37,6 +42,7 @@ def total_steps(trainer: TrainerConfig, loader: Any) -> int | None:
 
 
 def check_limits(trainer: TrainerConfig, train: Any, val: Any) -> None:
+    """Refuses batch limits, validation intervals and minimum lengths that cannot be met."""
     for key, loader in (("limit_train_batches", train), ("limit_val_batches", val)):
         if (
             loader is not None

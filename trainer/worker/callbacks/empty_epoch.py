@@ -8,7 +8,10 @@ from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 
 
 class StopOnEmptyEpoch(Callback):
-    """Lightning would go through empty epochs for ever, waiting for `max_steps`."""
+    """Stops training after an epoch with no optimizer step.
+
+    Lightning would loop over empty epochs for ever, waiting for `max_steps`.
+    """
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._steps_before = trainer.global_step

@@ -1,4 +1,4 @@
-"""Gives the loggers a run's settings, at its start, so that a run that fails has them too."""
+"""Logs a run's hyperparameters at its start, so that a run that fails has them too."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -29,8 +29,8 @@ def log(loggers: Iterable[Logger], spec: RunSpec) -> None:
     settings = _settings(spec)
     for logger in loggers:
         if isinstance(logger, TensorBoardLogger):
-            # Its own method also lists the columns, and TensorBoard would then take one run's list
-            # for all. With none, it shows every run's keys, and puts those that differ first.
+            # `log_hyperparams` also writes a list of columns, and TensorBoard would use one run's
+            # list for all. With none, it shows every run's keys, those that differ first.
             logger.hparams = settings
             _, start, _ = hparams(settings, {})
             logger.experiment.file_writer.add_summary(start)

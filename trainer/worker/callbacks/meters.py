@@ -1,4 +1,4 @@
-"""Measures speed, memory and scores, for the loggers and for the launcher's display."""
+"""Measures speed, memory and metrics, for the loggers and for the launcher's display."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ from shoal.trainer.system.memory import peak_memory
 from shoal.trainer.worker.callbacks import hyperparameters
 
 WARMUP_STEPS = 2  # these allocate the gradients and the optimizer's state
-_REMEMBERED_STEPS = 10_000
+_HISTORY_STEPS = 10_000
 
 
 @dataclass
@@ -35,7 +35,10 @@ class _Step:
 
 
 class Meters(Callback):
-    """A step's time runs from the end of the one before, less any validation or save in between."""
+    """Times each step, and reports the training and validation metrics.
+
+    A step's time runs from the end of the one before, less any validation or save in between.
+    """
 
     def __init__(self, spec: RunSpec, send: Send) -> None:
         self.validated_at: int | None = None
@@ -45,9 +48,9 @@ class Meters(Callback):
         self._send = send
         self._step = _Step()
         self._steps_done = spec.start.position.step if spec.start else 0
-        self._history: deque[_Step] = deque(maxlen=_REMEMBERED_STEPS)
+        self._history: deque[_Step] = deque(maxlen=_HISTORY_STEPS)
         self._unlogged: list[_Step] = []
-        self._mark = 0.0
+        self._timer_start = 0.0
         self._val_sums, self._val_samples = MetricSums(), 0
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
@@ -58,11 +61,11 @@ class Meters(Callback):
         self._send(Started([StageRow(**asdict(row)) for row in strategy_of(trainer).stage_table]))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._mark = time.perf_counter()
+        self._timer_start = time.perf_counter()
 
     def exclude(self, seconds: float) -> None:
-        """Leaves time that has just passed out of the current step."""
-        self._mark += seconds
+        """Leaves `seconds` that were just spent on something else out of this step's time."""
+        self._timer_start += seconds
 
     def _is_logged(self, step: int) -> bool:
         every = self._spec.config.trainer.log_every_n_steps
@@ -81,9 +84,9 @@ class Meters(Callback):
         step, now = self._step, time.perf_counter()
         step.sums.add(outputs["tally"].scores)
         step.samples += outputs["samples"]
-        step.seconds += now - self._mark
-        step.data_wait += max(0.0, strategy_of(trainer).batch_arrived - self._mark)
-        self._mark = now
+        step.seconds += now - self._timer_start
+        step.data_wait += max(0.0, strategy_of(trainer).batch_arrived - self._timer_start)
+        self._timer_start = now
         if not math.isfinite(loss := step.sums.loss.mean):
             raise ShoalError(
                 f"The loss is {loss} at step {self._steps_done + 1}.\nTry a lower optimizer.lr or "
@@ -98,7 +101,7 @@ class Meters(Callback):
         self._finish_step(trainer, self._is_logged(self._steps_done))
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._unlogged:  # the run has ended before its plan said
+        if self._unlogged:  # the run has ended on a step that was not due to be logged
             self._finish_step(trainer, logged=True)
 
     def _rates(self, steps: list[_Step]) -> dict[str, Any]:
@@ -153,9 +156,10 @@ class Meters(Callback):
             if is_new or (start and start.checkpoint.metadata.val_loss is None):
                 self._log(trainer, {f"val/{name}": value for name, value in scores.items()})
             self._send(Validated(trainer.global_step, scores, self._val_samples))
-        self._mark = time.perf_counter()
+        self._timer_start = time.perf_counter()
 
     def report(self, trainer: Trainer) -> None:
+        """Sends the figures for `summary.json`. Every rank must call it."""
         device = trainer.strategy.root_device
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         gathered = strategy_of(trainer).gather_objects((peak_memory(device), name))

@@ -1,4 +1,4 @@
-"""Runs the planner on a job's own ranks, after they have met and before the model is built."""
+"""Runs the planner on a job's ranks, after the rendezvous and before the weights are allocated."""
 
 import math
 import time
@@ -29,7 +29,7 @@ from shoal.trainer.system.memory import reset_peak_memory
 from shoal.trainer.worker import builders
 
 _THOROUGH_SECONDS = 10.0
-_USABLE = 0.9  # of a device's memory: the rest is for its libraries, and for fragments
+_USABLE_MEMORY = 0.9  # of a device: the rest is for libraries and fragmentation
 
 
 class PlanningDone(Exception):
@@ -37,6 +37,11 @@ class PlanningDone(Exception):
 
 
 class Planner(Callback):
+    """Profiles the model, searches the run's search space, and applies the best choice.
+
+    For `shoal plan` it sends the predictions instead, and raises `PlanningDone`.
+    """
+
     def __init__(self, spec: RunSpec, send: Send) -> None:
         assert spec.space is not None
         self._spec, self._space, self._send = spec, spec.space, send
@@ -48,28 +53,30 @@ class Planner(Callback):
         strategy, began = strategy_of(trainer), time.perf_counter()
         with seeds.isolated(strategy.root_device):
             loader = sample_batch.first_loader(trainer)
-            batch = sample_batch.first_batch(
-                loader
-            )  # on every rank, in case looking changes the loader
+            # On every rank, in case reading a batch changes the loader's state.
+            batch = sample_batch.first_batch(loader)
             if batch is None:
-                return self._give_up()
-            answer, seconds = self._answer(trainer, loader, batch, began)
+                return self._report_no_batch()
+            plan, seconds = self._plan(trainer, loader, batch, began)
         if self._spec.only_plans:
-            self._send(Planned(answer))
+            self._send(Planned(plan))
             raise PlanningDone
-        self._apply(trainer, answer, seconds)
+        self._apply(trainer, plan, seconds)
 
-    def _give_up(self) -> None:
+    def _report_no_batch(self) -> None:
         text = "The data is empty or can be read only once, so there is no batch to plan with."
         if self._spec.only_plans:
             raise ShoalError(f"{text}\nMake each __iter__ start anew, or plan with synthetic data.")
         if self._spec.open_keys != ("schedule",) or self._space.limit:
             self._send(Notice(f"{text} The run takes the defaults."))
 
-    def _room(self, device: torch.device) -> int:
+    def _usable_memory(self, device: torch.device) -> int:
+        """Returns the bytes that one rank can use."""
         if device.type == "cuda":
-            return int(_USABLE * torch.cuda.get_device_properties(device).total_memory)
-        return int(_USABLE * psutil.virtual_memory().total / self._spec.placement.local_ranks)
+            return int(_USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory)
+        return int(
+            _USABLE_MEMORY * psutil.virtual_memory().total / self._spec.placement.local_ranks
+        )
 
     def _profile(self, trainer: Trainer, batch: Any, sizes: list[int], limit: int) -> Profile:
         config, strategy = self._spec.config, strategy_of(trainer)
@@ -78,24 +85,27 @@ class Planner(Callback):
         modes = {"never": [False], "always": [True]}.get(self._space.checkpoint or "")
         seconds = config.plan.seconds or usual
         gather = strategy.gather_objects if self._spec.only_plans else lambda value: [value]
-        with trial(strategy, layers, batch) as bench_for:
+        with trial(strategy, layers, batch) as profiler_for:
             build = partial(builders.build_optimizer, config)
             return measure_model(
-                bench_for, sizes, build, limit, seconds, modes or [False, True], gather
+                profiler_for, sizes, build, limit, seconds, modes or [False, True], gather
             )
 
-    def _answer(
+    def _plan(
         self, trainer: Trainer, loader: Any, batch: Any, began: float
     ) -> tuple[PlanResult, list[float]]:
-        """With the seconds of each stage of the best choice."""
+        """Returns the planner's result, and the seconds of each stage of the best choice.
+
+        Every rank must call it. The last rank searches, and shares what it finds.
+        """
         spec, strategy, config = self._spec, strategy_of(trainer), self._spec.config
         model, rank = strategy.module.get_submodule("layers"), trainer.global_rank
-        room = min(strategy.gather_objects(self._room(strategy.root_device)))
+        usable = min(strategy.gather_objects(self._usable_memory(strategy.root_device)))
         per_machine = strategy.gather_objects(self._space.per_machine)[0]
         space = self._space = replace(self._space, per_machine=per_machine)
-        space = replace(space, limit=space.limit or room)
+        space = replace(space, limit=space.limit or usable)
         samples = sample_batch.samples_in(strategy.split_batch, loader, batch)
-        if not spec.only_plans:  # a run takes ready-made batches that are too short for its chunks
+        if not spec.only_plans:  # a run accepts pre-made batches with fewer samples than `chunks`
             replicas = space.ranks // (space.stages or 1)
             samples = max(samples, replicas * (space.chunks or 1))
         choices = list(candidates(space, len(named_layers(model)), samples, is_sequential(model)))
@@ -107,14 +117,14 @@ class Planner(Callback):
             )
         if not is_sequential(model) and space.ranks > 1:
             self._notes.append("The model is not an nn.Sequential, so it cannot be pipelined.")
-        inside, between, on_links = find_links(strategy, spec, space)
-        self._notes += on_links
+        inside, between, link_notes = find_links(strategy, spec, space)
+        self._notes += link_notes
         sizes = sorted({math.ceil(samples * c.stages / space.ranks / c.chunks) for c in choices})
-        # A survey keeps all its ranks busy, as a run would. A run spares all but the last one the
-        # memory of the loss.
+        # `shoal plan` profiles on every rank, to load the machine as training would. A training run
+        # profiles only on the last, so that the others never need the memory of the loss.
         result, last = None, trainer.world_size - 1
         if spec.only_plans or rank == last:
-            profile = self._profile(trainer, batch, sizes, min(room, space.limit or room))
+            profile = self._profile(trainer, batch, sizes, min(usable, space.limit or usable))
         if spec.only_plans:
             profile.loading_s = sample_batch.loading_seconds(loader)
         if rank == last:
@@ -125,13 +135,13 @@ class Planner(Callback):
                 profile, space, inside, between, samples, accumulated, on_cpu, sync_bn
             )
             if not spec.only_plans and any(layers[1:] for layers in profile.weights):
-                # With both ends of a tie on one rank, its gradient is summed in another order.
+                # zbv puts tied weights on one rank, which sums their gradient in another order.
                 choices = [choice for choice in choices if choice.schedule != "zbv"] or choices
             predictions = search(predictor, choices)
             if max(profile.times) < sizes[-1]:
                 most = plural(max(profile.times), "sample")
                 self._notes.append(f"Chunks of more than {most} are extrapolated.")
-            answer = PlanResult(
+            plan = PlanResult(
                 space,
                 predictions,
                 samples * accumulated,
@@ -143,14 +153,14 @@ class Planner(Callback):
             )
             best = predictions[0].choice
             stages = stage_costs(predictor.costs(best), best.balance) if best.balance else []
-            result = answer, [stage.seconds for stage in stages]
+            result = plan, [stage.seconds for stage in stages]
         shared: tuple[PlanResult, list[float]] = strategy.gather_objects(result)[last]
         return shared
 
-    def _apply(self, trainer: Trainer, answer: PlanResult, seconds: list[float]) -> None:
-        best, config, strategy = answer.predictions[0], self._spec.config, strategy_of(trainer)
+    def _apply(self, trainer: Trainer, plan: PlanResult, seconds: list[float]) -> None:
+        best, config, strategy = plan.predictions[0], self._spec.config, strategy_of(trainer)
         if not best.fits and self._space.limit:
-            raise ShoalError(nothing_fits(answer))
+            raise ShoalError(nothing_fits(plan))
         choice: Choice = best.choice
         mode: Any = choice.checkpoint
         strategy.chunks = config.chunks = choice.chunks
@@ -160,5 +170,5 @@ class Planner(Callback):
             config.schedule = schedule
             strategy.settle(schedule, list(choice.balance or ()), seconds)
         if {"chunks", "checkpoint"} & set(self._spec.open_keys) or self._space.limit:
-            reset_peak_memory(strategy.root_device)  # of trials with chunks that were not chosen
+            reset_peak_memory(strategy.root_device)  # forgets the peaks of profiling
         self._send(Chosen(best))

@@ -1,6 +1,6 @@
-"""Puts a Trainer where a checkpoint left off. Each rank reads only the tensors that it holds.
+"""Restores a Trainer from a checkpoint. Each rank reads only the tensors that it holds.
 
-Lightning's own restoring needs the whole state on every rank, and starts the epoch's data anew.
+Lightning's own restoring needs the whole state on every rank, and restarts the epoch's data.
 """
 
 import warnings
@@ -23,15 +23,15 @@ from shoal.trainer.protocol.run_spec import RunSpec
 
 
 @dataclass
-class _Source:
-    """Ranks that cannot see the checkpoint get their tensors from rank 0, one at a time."""
+class _TensorSource:
+    """Reads a checkpoint's tensors. A rank that cannot see it gets them from rank 0, one by one."""
 
     strategy: Any
     reader: Reader | None
-    outlines: dict[str, Tensor]
+    meta_tensors: dict[str, Tensor]
 
     def fetch(self, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
-        """Every rank calls it."""
+        """Yields the tensors that `keys` name. Every rank must call it, with its own keys."""
         requests = self.strategy.gather_objects([] if self.reader is not None else keys)
         for rank, wanted in enumerate(requests if self.strategy.is_global_zero else ()):
             assert self.reader is not None
@@ -41,19 +41,21 @@ class _Source:
             if self.reader is not None:
                 yield key, self.reader[key]
             else:
-                tensor = torch.empty_like(self.outlines[key], device="cpu")
+                tensor = torch.empty_like(self.meta_tensors[key], device="cpu")
                 dist.recv(tensor, 0, self.strategy.host_group)
                 yield key, tensor
 
 
 class Restorer(Callback):
+    """Loads the training state before `fit`, or only the weights before `validate`."""
+
     def __init__(self, spec: RunSpec) -> None:
         assert spec.start is not None
         self._spec, self._start = spec, spec.start
         self._metadata = spec.start.checkpoint.metadata
         self._done = False
 
-    def _load_model(self, trainer: Trainer) -> _Source:
+    def _load_model(self, trainer: Trainer) -> _TensorSource:
         checkpoint, strategy = self._start.checkpoint, strategy_of(trainer)
         reader = Reader(checkpoint.folder) if is_here(checkpoint) else None
         if reader is None and trainer.is_global_zero:
@@ -61,22 +63,22 @@ class Restorer(Callback):
                 f"{checkpoint.folder} has gone, as a live run's older checkpoints do.\n"
                 "Try again, or name a copy of it."
             )
-        own = reader.outlines if reader is not None and trainer.is_global_zero else None
-        source = _Source(strategy, reader, strategy.gather_objects(own)[0])
+        on_rank0 = reader.meta_tensors if reader is not None and trainer.is_global_zero else None
+        source = _TensorSource(strategy, reader, strategy.gather_objects(on_rank0)[0])
         state.load_model(trainer, source.fetch, self._metadata.values)
         self._done = True
         return source
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         source, values = self._load_model(trainer), self._metadata.values
-        now, then = self._spec.config.model_dump(), self._metadata.config
-        unchanged = all(now[group] == then.get(group) for group in ("optimizer", "scheduler"))
-        # The schedule is run again up to this step, so that a new rate or length takes effect.
+        current, saved = self._spec.config.model_dump(), self._metadata.config
+        unchanged = all(current[group] == saved.get(group) for group in ("optimizer", "scheduler"))
+        # The scheduler is replayed up to this step, so that a new rate or length takes effect.
         with warnings.catch_warnings(action="ignore"):
             for schedule in trainer.lr_scheduler_configs:
                 for _ in range(self._start.position.step):
                     schedule.scheduler.step()  # type: ignore[call-arg]
-        state.load_optimizer(trainer, source.fetch, source.outlines, values, unchanged)
+        state.load_optimizer(trainer, source.fetch, source.meta_tensors, values, unchanged)
         state.load_callbacks(trainer, values)
         position = self._start.position
         compat.set_progress(trainer, position.step, position.epoch, position.batches)

@@ -1,4 +1,4 @@
-"""When a run saves, and how its ranks write one checkpoint together."""
+"""Decides when a run saves, and has its ranks write one checkpoint together."""
 
 import contextlib
 import math
@@ -27,11 +27,11 @@ from shoal.trainer.worker.file_transfer import send_files
 
 
 class Stopped(Exception):
-    """Raised on all the ranks at once, when one was asked to stop and the run is saved."""
+    """Raised on all the ranks at once, after a request to stop and the save that follows it."""
 
 
-def _reason(error: BaseException) -> str:
-    """The system's words for a failed write, which torch buries under its own."""
+def _failure_reason(error: BaseException) -> str:
+    """Returns the operating system's reason for a failed write, which torch's errors wrap."""
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
     cause: BaseException | None = error
@@ -45,17 +45,19 @@ def _reason(error: BaseException) -> str:
 
 
 def _flush_loggers(trainer: Trainer) -> None:
-    """So that the curves reach this step, whatever comes next."""
+    """Flushes the loggers, so that their curves reach this step even if the run then dies."""
     for logger in trainer.loggers:
         logger.save()
         getattr(getattr(logger, "experiment", None), "flush", lambda: None)()
 
 
 class Saver(Callback):
-    """`folder` is the run's, or this rank's stand-in for it.
+    """Saves a checkpoint periodically, at a new best validation loss, on a stop and at the end.
 
-    A step is saved before its validation, which could fail. The loss, and what callbacks have made
-    of it, are added at the start of the next batch. A new best is saved only then.
+    `folder` is the run's, or a local substitute on a machine that cannot see that.
+
+    A step is saved before its validation, which could fail. The validation loss and the callbacks'
+    updated state are added at the start of the next batch. A new best is saved only then.
     """
 
     def __init__(
@@ -76,7 +78,7 @@ class Saver(Callback):
         if self._between_steps and self._val_loss is not None:
             if self._is_best:
                 self._save(trainer)
-            self._amend(trainer)
+            self._update_metadata(trainer)
         self._between_steps = False
 
     def on_train_batch_end(
@@ -109,15 +111,18 @@ class Saver(Callback):
         self._val_loss, self._awaits_validation = loss, False
         self._is_best, self._best = loss < self._best, min(self._best, loss)
         if trainer.state.fn != "fit":
-            self._amend(trainer)
+            self._update_metadata(trainer)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._between_steps:
             self._save(trainer)
-            self._amend(trainer)
+            self._update_metadata(trainer)
 
-    def _amend(self, trainer: Trainer) -> None:
-        """Adds to this step's checkpoint, if it has one, which is whole without that too."""
+    def _update_metadata(self, trainer: Trainer) -> None:
+        """Adds the validation loss and the callbacks' state to this step's checkpoint, if any.
+
+        Errors are ignored, since the checkpoint is valid without them.
+        """
         keep, folder = (
             self._spec.config.keep_checkpoints,
             catalog.folder_for(self._folder, self._position.step),
@@ -141,13 +146,16 @@ class Saver(Callback):
             self._save(trainer)
             raise Stopped
 
-    def _together(self, trainer: Trainer, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result. If one cannot write, all raise, and nothing is left of the save."""
+    def _run_on_all_ranks(self, trainer: Trainer, work: Callable[[], Any]) -> list[Any]:
+        """Runs `work` on every rank, and returns all their results.
+
+        If any rank cannot write, the partial checkpoint is deleted and every rank raises.
+        """
         result, reason = None, None
         try:
             result = work()
         except (OSError, dcp.CheckpointException) as error:
-            reason = _reason(error)
+            reason = _failure_reason(error)
         results, reasons = zip(*strategy_of(trainer).gather_objects((result, reason)), strict=True)
         if any(reasons):
             if trainer.is_global_zero:
@@ -163,12 +171,12 @@ class Saver(Callback):
         if self._position.step == self._saved_step or not self._spec.config.keep_checkpoints:
             return
         start, strategy = time.perf_counter(), strategy_of(trainer)
-        own, values = state.collect(trainer)
-        if spoilt := next(
-            filter(None, strategy.gather_objects(state.first_nonfinite(trainer, own))), 0
+        tensors, values = state.collect(trainer)
+        if nonfinite := next(
+            filter(None, strategy.gather_objects(state.first_nonfinite(trainer, tensors))), 0
         ):
             raise ShoalError(
-                f"{spoilt} is not finite after step {self._position.step}, so that step is not "
+                f"{nonfinite} is not finite after step {self._position.step}, so that step is not "
                 "saved.\nTry a lower optimizer.lr, and check the data and the model's gradients."
             )
         partial = self._folder / catalog.FOLDER / catalog.PARTIAL
@@ -176,11 +184,11 @@ class Saver(Callback):
         shards: list[Path] = []
 
         def write() -> tuple[dict[str, tuple[int, int]], dict[str, Any]]:
-            tensor_store.write(own, partial, group)
+            tensor_store.write(tensors, partial, group)
             shards.extend(partial.glob(f"{TENSORS}/__{trainer.global_rank}_*"))
             return {f"{TENSORS}/{file.name}": catalog.measure(file) for file in shards}, values
 
-        parts = self._together(trainer, write)
+        parts = self._run_on_all_ranks(trainer, write)
 
         def finish() -> None:
             if isinstance(strategy, DistributedStrategy):
@@ -188,19 +196,23 @@ class Saver(Callback):
             if self._is_remote:
                 shutil.rmtree(partial, ignore_errors=True)
             elif trainer.is_global_zero:
-                self._seal(trainer, partial, parts)
+                self._commit(trainer, partial, parts)
 
-        self._together(trainer, finish)
+        self._run_on_all_ranks(trainer, finish)
         self._saved_step = self._position.step
         self._send(Saved(self._saved_step))
         self._meters.exclude(time.perf_counter() - start)
 
-    def _seal(self, trainer: Trainer, partial: Path, parts: list[Any]) -> None:
+    def _commit(self, trainer: Trainer, partial: Path, parts: list[Any]) -> None:
+        """Adds the assets and the metadata to `partial`, and renames it to `step_N`.
+
+        It runs on rank 0. `parts` holds each rank's file checksums and non-tensor values.
+        """
         for name, text in self._assets.items():
             (partial / ASSETS).mkdir(exist_ok=True)
             (partial / ASSETS / name).write_text(text, encoding="utf-8")
             sync(partial / ASSETS / name)
-        files = {name: sums for own, _ in parts for name, sums in own.items()}
+        files = {name: sums for of_rank, _ in parts for name, sums in of_rank.items()}
         for file in partial.glob("*/*"):
             if (name := file.relative_to(partial).as_posix()) not in files:
                 files[name] = catalog.measure(file)
@@ -219,7 +231,7 @@ class Saver(Callback):
             stages=spec.layout.ranks if spec.layout else None,
             balance=[len(row.layers) for row in rows] if spec.layout else None,
             versions=spec.versions,
-            values={key: value for _, own in reversed(parts) for key, value in own.items()},
+            values={key: value for _, of_rank in reversed(parts) for key, value in of_rank.items()},
             files=dict(sorted(files.items())),
         )
         catalog.write_metadata(partial, metadata)

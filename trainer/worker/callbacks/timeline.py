@@ -1,4 +1,4 @@
-"""Turns the strategy's recorder on for a few steps, and writes down what it saw."""
+"""Turns the strategy's recorder on for a few steps, and writes the timeline files."""
 
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -18,13 +18,15 @@ from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS, Meters
 
 
 def _draw(*arguments: Any) -> None:
-    """For a process of its own, so that matplotlib does not add to a rank's peak memory."""
+    """Draws the picture. A subprocess runs it, so matplotlib adds nothing to a rank's memory."""
     from shoal.trainer.timeline.picture import draw
 
     draw(*arguments)
 
 
 class Timeline(Callback):
+    """Records `timeline_steps` steps after the warm-up, then has rank 0 write them out."""
+
     def __init__(self, spec: RunSpec, meters: Meters, send: Send) -> None:
         self._spec, self._meters, self._send = spec, meters, send
         first = (spec.start.position.step if spec.start else 0) + WARMUP_STEPS + 1
@@ -33,24 +35,25 @@ class Timeline(Callback):
         self._steps = range(min(first, last), last + 1)
         self._is_over = False
 
-    def _arm(self, trainer: Trainer) -> None:
+    def _set_recording(self, trainer: Trainer) -> None:
+        """Turns the recorder on if the next step is to be recorded, and otherwise off."""
         strategy, step = strategy_of(trainer), trainer.global_step + 1
         strategy.recorder.step = step if step in self._steps and not self._is_over else None
         strategy.loading_since = strategy.recorder.mark()
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._arm(trainer)
+        self._set_recording(trainer)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         strategy_of(trainer).recorder.step = None
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._arm(trainer)
+        self._set_recording(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         if trainer.global_step >= self._steps[-1]:
             self._finish(trainer)
-        self._arm(trainer)
+        self._set_recording(trainer)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._finish(trainer)
@@ -66,9 +69,9 @@ class Timeline(Callback):
         elif trainer.is_global_zero:
             try:
                 self._write(trainer, ranks)
-            except Exception as error:  # no picture is worth the run
+            except Exception as error:  # a timeline that fails must not end the run
                 self._send(Notice(f"Cannot write the timeline: {error}"))
-        strategy.gather_objects(None)  # or the others would count this wait in their next step
+        strategy.gather_objects(None)  # a barrier, to keep the write out of every rank's next step
         self._meters.exclude(time.perf_counter() - start)
 
     def _write(self, trainer: Trainer, ranks: idle.Recording) -> None:

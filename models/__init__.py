@@ -1,4 +1,4 @@
-"""Plain networks. None of them knows that it may be split."""
+"""The built-in models: plain `nn.Sequential`s, with no code for any kind of parallelism."""
 
 from shoal.models.hf_causal_lm import HFCausalLM
 from shoal.models.mobile import EfficientNet, MobileNetV2

@@ -21,7 +21,7 @@ from shoal.models.sequence import NamedSequence
 
 _FINE_TUNING_LR = 5e-5  # a rate that suits a new model would undo the pretraining
 _DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout")
-# How our names start, and how transformers' do.
+# Prefixes of parameter names: from Shoal's to transformers'.
 _NAMES = {
     "gpt2": {
         "embed.tokens.": "transformer.wte.",
@@ -44,6 +44,8 @@ def _positions(x: Tensor) -> Tensor:
 
 
 class Embedding(nn.Module):
+    """Token embeddings and, for GPT-2, learned position embeddings and dropout."""
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         learned, dim = config.model_type == "gpt2", config.hidden_size
@@ -57,7 +59,10 @@ class Embedding(nn.Module):
 
 
 class _Rotary:
-    """Kept out of the module tree, where bf16-true would round its frequencies."""
+    """Computes Llama's rotary position embeddings.
+
+    It is not an `nn.Module`, so that bf16-true does not round its frequencies.
+    """
 
     def __init__(self, config: Any) -> None:
         self._config = config
@@ -72,6 +77,8 @@ class _Rotary:
 
 
 class Block(nn.Module):
+    """Wraps one of transformers' decoder layers, to take and return only the hidden states."""
+
     def __init__(self, inner: nn.Module, rotary: _Rotary | None = None) -> None:
         super().__init__()
         self.inner = inner
@@ -123,7 +130,7 @@ def _load_config(name: str | None) -> Any:
         ) from None
     is_gpt2 = values["model_type"] == "gpt2"
     family = transformers.GPT2Model if is_gpt2 else transformers.LlamaModel
-    # Given in the file, this could name a kernel to fetch and run.
+    # An `*_implementation` key in the file could name a kernel to download and run.
     values = {key: value for key, value in values.items() if "_implementation" not in key}
     return family.config_class.from_dict(values, attn_implementation="sdpa")
 
@@ -147,7 +154,8 @@ class HFCausalLM(NamedSequence):
         max_len: int | None = None,
     ) -> None:
         source = str(self.saved_files) if self.saved_files else name
-        # This may be running on the meta device, where no import should. Another thread is not.
+        # Import transformers on another thread: this one may be under `torch.device("meta")`, which
+        # must not apply to an import.
         with ThreadPoolExecutor(1) as pool:
             config = pool.submit(_load_config, source).result()
         if dropout is not None and not 0 <= dropout < 1:
@@ -180,7 +188,7 @@ class HFCausalLM(NamedSequence):
         with torch.no_grad():
             for parameter in (p for p in self.parameters() if p.dim() > 1 and not pretrained):
                 parameter.normal_(std=config.initializer_range)
-            is_real = out.weight.is_cpu or out.weight.is_cuda  # on the meta device, they come later
+            is_real = out.weight.is_cpu or out.weight.is_cuda  # if deferred, weights load later
             if is_real and not self.saved_files:
                 for key, read in self.pretrained_weights().items():
                     self.get_parameter(key).copy_(read())
@@ -208,7 +216,7 @@ class HFCausalLM(NamedSequence):
         return None
 
     def their_name(self, key: str) -> str:
-        """What transformers calls a parameter."""
+        """Returns transformers' name for the parameter `key`."""
         if (name := self._their_name(key)) is None:
             raise ValueError(
                 f"transformers' {self.config.model_type} has no place for {key}. "
@@ -223,7 +231,7 @@ class HFCausalLM(NamedSequence):
         """
         if not self.pretrained:
             return {}
-        places = hf_files.locate_weights(self.name)
+        files = hf_files.locate_weights(self.name)
         readers: dict[str, Callable[[], Tensor]] = {}
         aliases: dict[Tensor, list[str]] = {}
         for key, parameter in self.named_parameters(remove_duplicate=False):
@@ -233,13 +241,13 @@ class HFCausalLM(NamedSequence):
             if not (names := aliases.get(parameter)):
                 continue
             names += [name.partition(".")[2] for name in names]  # as a bare GPT2Model saves them
-            if (found := next((name for name in names if name in places), None)) is None:
+            if (found := next((name for name in names if name in files), None)) is None:
                 raise ValueError(f"{self.name} has no weight {names[0]}. Try fetching it again.")
-            readers[key] = partial(hf_files.read_tensor, places[found], found)
+            readers[key] = partial(hf_files.read_tensor, files[found], found)
         return readers
 
     def assets(self) -> dict[str, str]:
-        """The text of each small file that makes a folder of these weights a whole model."""
+        """Returns the text of the config and tokenizer files, by name, to save with the weights."""
         source, files = (
             str(self.saved_files or self.name),
             ("config.json", *hf_files.TOKENIZER_FILES),

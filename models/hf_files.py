@@ -1,4 +1,4 @@
-"""The files of a Hugging Face model, from a folder or the hub. None of them is ever run."""
+"""Reads and writes a Hugging Face model's files, in a folder or from the hub. None is ever run."""
 
 import json
 from pathlib import Path
@@ -47,7 +47,10 @@ def find(name: str, file: str) -> Path | None:
 
 
 def find_optional(name: str, file: str) -> Path | None:
-    """Offline, or through a mirror, a file that is absent looks like one that is out of reach."""
+    """As `find`, but returns None on any failure.
+
+    Offline, or through a mirror, a file that is absent looks like one that is out of reach.
+    """
     try:
         return find(name, file)
     except ValueError:
@@ -55,11 +58,11 @@ def find_optional(name: str, file: str) -> Path | None:
 
 
 def locate_weights(name: str) -> dict[str, Path]:
-    """The file of each tensor."""
+    """Returns the safetensors file that holds each tensor, by the tensor's name."""
     single = find_optional(name, _SINGLE)
     index = None if single else find_optional(name, _INDEX)
     if not single and not index:
-        single = find(name, _SINGLE)  # for its reason, if it was out of reach
+        single = find(name, _SINGLE)  # raises with the cause, if the hub was out of reach
     files = [single] if single else []
     if index:
         parts = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
@@ -69,14 +72,14 @@ def locate_weights(name: str) -> dict[str, Path]:
             f"model.name={name} has no {_SINGLE}, and pickled weights are not read. "
             "Try saving it again with save_pretrained."
         )
-    places: dict[str, Path] = {}
+    locations: dict[str, Path] = {}
     for path in files:
         try:
             with safetensors.safe_open(path, "pt") as file:
-                places |= dict.fromkeys(file.keys(), path)
+                locations |= dict.fromkeys(file.keys(), path)
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is damaged: {error}. Try fetching it again.") from error
-    return places
+    return locations
 
 
 def read_tensor(path: Path, key: str) -> Tensor:
@@ -89,7 +92,7 @@ def write_folder(folder: Path, tensors: dict[str, Tensor], assets: dict[str, str
     """Writes weights and small files as `from_pretrained` expects them."""
     save_file(tensors, folder / _SINGLE, {"format": "pt"})
     for name, text in assets.items():
-        if name == "config.json":  # or from_pretrained would round the weights to the old type
+        if name == "config.json":  # with a stale dtype, from_pretrained would round the weights
             values = {k: v for k, v in json.loads(text).items() if k != "torch_dtype"}
             dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
             text = json.dumps(values | {"dtype": dtype}, indent=2) + "\n"

@@ -58,6 +58,8 @@ def _conv(
 
 
 class ConvNorm(nn.Module):
+    """A convolution, BatchNorm and an activation, in channels-last layout."""
+
     def __init__(self, conv: nn.Conv2d, activation: type[nn.Module] = nn.Identity) -> None:
         super().__init__()
         self.conv = conv
@@ -71,6 +73,8 @@ class ConvNorm(nn.Module):
 
 
 class SqueezeExcitation(nn.Module):
+    """Scales each channel by a gate that is computed from all the channels' means."""
+
     def __init__(self, channels: int, squeezed: int) -> None:
         super().__init__()
         self.squeeze = _conv(channels, squeezed, bias=True)
@@ -82,7 +86,10 @@ class SqueezeExcitation(nn.Module):
 
 
 class Block(nn.Module):
-    """Widens, filters each channel alone, and narrows. `drop_path` skips that for some samples."""
+    """An inverted residual block: 1x1 expansion, depthwise convolution and 1x1 projection.
+
+    `excites` adds squeeze-and-excitation. `drop_path` is the rate of stochastic depth.
+    """
 
     def __init__(
         self,
@@ -115,6 +122,8 @@ class Block(nn.Module):
 
 
 class Head(nn.Module):
+    """Global average pooling, dropout and a linear classifier."""
+
     def __init__(self, channels: int, num_classes: int, dropout: float) -> None:
         super().__init__()
         self.dropout = nn.Dropout(dropout)
@@ -127,7 +136,7 @@ class Head(nn.Module):
 
 
 def _scaled(channels: int, width: float) -> int:
-    """To the nearest multiple of 8 that is not more than a tenth too small."""
+    """Scales a channel count by `width`, to the nearest multiple of 8 that is at most 10% under."""
     nearest = max(8, int(channels * width + 4) // 8 * 8)
     return nearest + 8 * (nearest < 0.9 * channels * width)
 
@@ -144,9 +153,9 @@ def _layers(
 ) -> OrderedDict[str, nn.Module]:
     if num_classes < 1:
         raise ValueError(f"model.num_classes={num_classes} is too small. It must be 1 or more.")
-    for name, share in (("dropout", dropout), ("drop_path", drop_path)):
-        if not 0 <= share < 1:
-            raise ValueError(f"model.{name}={share} is not from 0 up to 1. Try model.{name}=0.2.")
+    for name, rate in (("dropout", dropout), ("drop_path", drop_path)):
+        if not 0 <= rate < 1:
+            raise ValueError(f"model.{name}={rate} is not from 0 up to 1. Try model.{name}=0.2.")
     shapes = [
         (_scaled(channels, width), expansion, kernel, 1 if repeat else stride)
         for expansion, kernel, stride, channels, repeats in stages
@@ -168,7 +177,8 @@ def _layers(
 class EfficientNet(NamedSequence):
     """Maps images (B, 3, H, W) of any size to logits (B, classes).
 
-    `dropout` defaults to the variant's own. `drop_path` is what the last block's rate rises to.
+    `dropout` defaults to the variant's own. The rate of stochastic depth rises linearly over the
+    blocks, from 0 towards `drop_path`.
     """
 
     modality = "images"

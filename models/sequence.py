@@ -6,7 +6,7 @@ from torch import nn
 
 
 class NamedSequence(nn.Sequential):
-    """A base for sequences whose constructor takes settings, and not layers."""
+    """An `nn.Sequential` that can be sliced although its constructor takes settings, not layers."""
 
     def __getitem__(self, index: slice | int) -> nn.Module:
         # nn.Sequential would build a slice by calling the subclass with a dict of layers.

@@ -1,6 +1,6 @@
 """A causal transformer language model, as a flat sequence of layers.
 
-Attention and feed-forward are separate layers, so that a cut may fall in the middle of a block.
+Attention and feed-forward are separate layers, so that a stage boundary may fall inside a block.
 Shapes are noted as B (batch), T (time), D (width), H (heads) and V (vocabulary).
 """
 
@@ -16,7 +16,10 @@ from shoal.models.sequence import NamedSequence
 
 
 def _init_std(dim: int) -> float:
-    """Close to GPT-2's 0.02 at its width of 768. A narrow model learns slowly from 0.02."""
+    """The standard deviation of initial weights, scaled to the width.
+
+    It is close to GPT-2's 0.02 at its width of 768. A narrow model learns slowly from 0.02.
+    """
     return math.sqrt(0.4 / dim)
 
 
@@ -36,7 +39,7 @@ def _sinusoids(length: int, dim: int, like: Tensor) -> Tensor:
 
 
 class Embedding(nn.Module):
-    """Tokens and their positions: learned up to `max_len`, or sinusoidal if that is None."""
+    """Embeds tokens and positions: learned up to `max_len`, or sinusoidal if that is None."""
 
     def __init__(self, vocab_size: int, dim: int, max_len: int | None, dropout: float) -> None:
         super().__init__()
@@ -80,6 +83,8 @@ class _Residual(nn.Module):
 
 
 class Attention(_Residual):
+    """Causal multi-head self-attention, with its residual connection and norm."""
+
     def __init__(self, dim: int, heads: int, dropout: float, pre_norm: bool, std: float) -> None:
         super().__init__(dim, dropout, pre_norm)
         self.heads = heads
@@ -95,6 +100,8 @@ class Attention(_Residual):
 
 
 class FeedForward(_Residual):
+    """A two-layer MLP, with its residual connection and norm."""
+
     def __init__(
         self, dim: int, ffn: int, activation: str, dropout: float, pre_norm: bool, std: float
     ) -> None:
@@ -108,6 +115,8 @@ class FeedForward(_Residual):
 
 
 class Head(nn.Module):
+    """The final norm (pre-norm models only), and the projection to logits."""
+
     def __init__(self, dim: int, vocab_size: int, pre_norm: bool) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(dim) if pre_norm else nn.Identity()

@@ -1,7 +1,7 @@
 """A U-Net, as a flat sequence of layers.
 
 Each layer takes and passes on a tuple: the features, and then the skip connections that are still
-open, the oldest first. So a skip can cross any cut. Activations are channels-last.
+open, the oldest first. So a skip can cross any stage boundary. Activations are channels-last.
 """
 
 import math
@@ -17,7 +17,10 @@ State = tuple[Tensor, ...]
 
 
 class Convolve(nn.Module):
-    """GroupNorm sees one sample at a time, so that no split of a batch changes the result."""
+    """A 3x3 convolution, GroupNorm and ReLU. Skip connections pass through unchanged.
+
+    GroupNorm sees one sample at a time, so that no split of a batch changes the result.
+    """
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -33,7 +36,7 @@ class Convolve(nn.Module):
 
 
 class Down(Convolve):
-    """Opens a skip, and halves the size."""
+    """Saves its input as a skip connection, halves the resolution, and convolves."""
 
     def forward(self, state: Tensor | State) -> State:
         x, *skips = state
@@ -41,7 +44,7 @@ class Down(Convolve):
 
 
 class Up(Convolve):
-    """Closes the newest skip, at its size."""
+    """Upsamples to the size of the newest skip connection, concatenates that, and convolves."""
 
     def forward(self, state: Tensor | State) -> State:
         x, *skips, skip = state
@@ -49,6 +52,8 @@ class Up(Convolve):
 
 
 class Head(nn.Module):
+    """A 1x1 convolution to each pixel's logits."""
+
     def __init__(self, channels: int, num_classes: int) -> None:
         super().__init__()
         self.out = nn.Conv2d(channels, num_classes, 1)

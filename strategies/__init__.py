@@ -33,7 +33,7 @@ __all__ = [
     "revert_sync_batchnorm",
 ]
 
-_HOMES = {
+_MODULES = {
     "DataParallelStrategy": "ddp",
     "Herring": "herring.hook",
     "PipelineStrategy": "pipeline.strategy",
@@ -47,6 +47,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,8 +1,8 @@
-"""What the strategies share: a step made of chunks, inside Lightning's automatic optimisation.
+"""The base of all strategies: runs a step as micro-batches, in Lightning's automatic optimisation.
 
-Lightning expects `training_step` to return a loss and then differentiates it. With chunks, forward
-and backward passes interleave, so both happen in `training_step`. Manual optimisation would allow
-that too, but gives up accumulation and clipping.
+Lightning expects `training_step` to return a loss, and then calls backward on it. With
+micro-batches, forward and backward passes interleave, so both happen in `training_step`. Manual
+optimisation would allow that too, but gives up gradient accumulation and clipping.
 """
 
 import time
@@ -47,19 +47,19 @@ from shoal.strategies.step.sharded_loader import Shard, ShardedLoader, can_shard
 
 @dataclass(frozen=True)
 class StageInfo:
-    """One row of the stage table."""
+    """One row of a strategy's `stage_table`: a stage's rank, layers, parameter count and time."""
 
-    rank: int | None  # None if every rank has it
+    rank: int | None  # None if every rank holds the stage
     layers: tuple[str, ...]
     parameters: int
-    seconds: float | None = None  # forward and backward for one chunk, where it was measured
+    seconds: float | None = None  # forward and backward of one micro-batch, if measured
 
 
-class Part(NamedTuple):
-    """This rank's samples of one chunk."""
+class LocalRows(NamedTuple):
+    """The samples of one micro-batch that this rank runs."""
 
-    rows: range  # of what this rank has loaded
-    first: int  # the first one's place in the global batch
+    rows: range  # indices into the tensors that this rank has loaded
+    first: int  # the first sample's index in the global batch
 
 
 def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Tensor:
@@ -69,11 +69,13 @@ def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Te
 
 
 class MicrobatchStrategy(Strategy):
-    """Subclasses say how the chunks run, and how the ranks combine what they found.
+    """A strategy that splits each batch into `chunks` micro-batches, and runs the layers itself.
 
-    Each step returns, on every rank, a dict with the batch's `loss`, its `samples`, and its
-    `tally` of sums and counts. It is what callbacks get as `outputs`. Where ranks send nothing
-    while they accumulate, the last batch's tally covers the others too.
+    Subclasses say how the micro-batches run, and how the ranks reduce gradients and metrics.
+
+    Each step returns, on every rank, a dict with the batch's `loss`, its number of `samples`, and
+    its `tally`, a `MetricSums`. Callbacks get it as `outputs`. Where ranks do not communicate
+    during gradient accumulation, the last batch's `tally` covers the earlier batches too.
     """
 
     def __init__(
@@ -86,27 +88,28 @@ class MicrobatchStrategy(Strategy):
         self.checkpoint = checkpoint
         self.stage_table: list[StageInfo] = []
         self.recorder = Recorder()
-        self.loading_since: Any = None  # a mark of the recorder's
-        self.batch_arrived = 0.0  # on `time.perf_counter`, before any wait for other ranks
-        # What one rank wishes, and whether any did at the last exchange, which all know alike.
+        self.loading_since: Any = None  # the `Recorder.mark` at which loading the batch began
+        self.batch_arrived = 0.0  # by `time.perf_counter`, before any wait for other ranks
+        # Whether this rank asks to stop, and whether any rank did when metrics were last reduced.
+        # `stop_agreed` is the same on all ranks.
         self.wants_to_stop: Callable[[], bool] = lambda: False
         self.stop_agreed = False
         self._logger = logger
         self._seed = 0
-        self._pending: MetricSums | None = None  # of the batches since the last optimizer step
+        self._accumulated: MetricSums | None = None  # since the last optimizer step
         self._norm_kernel: Kernel = local_kernel
         self._norms_checked = False
-        self._set_aside: list[tuple[nn.Parameter, Tensor | None]] = []
+        self._stashed_grads: list[tuple[nn.Parameter, Tensor | None]] = []
 
     @abstractmethod
-    def _run_microbatches(self, chunks: list[Microbatch], objective: Objective) -> None:
+    def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
         """Runs forward and, in training, backward, adding to the parameters' gradients."""
 
     def _check_batch(self, batch: Any) -> None:
-        """Refuses a batch that is not the one that the other ranks have."""
+        """Checks that this rank has the same global batch as the others."""
 
     def gather_objects(self, value: Any) -> list[Any]:
-        """Every rank's value, with no wait for a device. Every rank must call it."""
+        """All-gathers a Python object, without waiting for a GPU. Every rank must call it."""
         return [value]
 
     def local_state_dict(self) -> dict[str, Any]:
@@ -114,31 +117,32 @@ class MicrobatchStrategy(Strategy):
         return self.module.state_dict()
 
     def _loader_shard(self) -> tuple[int, int]:
-        """This rank loads every n-th sample of a batch: from which one on, and n."""
+        """Returns `(i, n)`: this rank loads the samples i, i + n, ... of each batch."""
         return 0, 1
 
-    def _note_shard(self, shard: Shard) -> None:
-        """Hears of a batch that a loader has taken this rank's share of."""
+    def _on_shard_loaded(self, shard: Shard) -> None:
+        """Called by the `ShardedLoader` each time that it yields this rank's shard of a batch."""
 
-    def _cut(self, loaded: int) -> tuple[int, list[Part]]:
-        """The samples in the global batch, and this rank's part of each chunk."""
-        chunks = batches.even_ranges(range(loaded), min(self.chunks or 1, loaded)) if loaded else []
-        return loaded, [Part(chunk, chunk.start) for chunk in chunks]
+    def _partition_batch(self, loaded: int) -> tuple[int, list[LocalRows]]:
+        """Returns the size of the global batch, and this rank's rows of each micro-batch."""
+        ranges = batches.even_ranges(range(loaded), min(self.chunks or 1, loaded)) if loaded else []
+        return loaded, [LocalRows(rows, rows.start) for rows in ranges]
 
     def _norm_samples(self, samples: int) -> int:
         """How many of a batch's samples BatchNorm sees together."""
         return samples // (self.chunks or 1)
 
     def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
+        """Sums the metrics over the ranks, and sets `stop_agreed`."""
         self.stop_agreed = self.wants_to_stop()
         return sums.on_host()
 
     def _reduce_gradients(self) -> int:
-        """Sums the gradients that several ranks hold. Returns what the sums are divided by."""
+        """Reduces the gradients over the ranks. Returns what their sums are already divided by."""
         return 1
 
     def _squared_grad_norm(self) -> Tensor:
-        return squared_norm(self._optimized(), self.root_device)
+        return squared_norm(self._optimized_parameters(), self.root_device)
 
     @property
     def module(self) -> LightningModule:
@@ -149,13 +153,13 @@ class MicrobatchStrategy(Strategy):
         check_precision(self.precision_plugin.precision)
         module_contract.install_step_methods(model, type(self).__name__)
         warnings.filterwarnings("ignore", "You defined a `validation_step` but have no")
-        # `LightningModule.clip_gradients` ends in the plug-in, which sees one rank's parameters.
+        # `LightningModule.clip_gradients` calls the plug-in, which sees only one rank's parameters.
         vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
         super().connect(model)
 
     def setup(self, trainer: Trainer) -> None:
         self._seed = self.broadcast(torch.initial_seed())
-        self._pending = None
+        self._accumulated = None
         self.recorder.device = self.root_device
         self._norms = batch_norms_in(self.module)
         super().setup(trainer)
@@ -164,7 +168,7 @@ class MicrobatchStrategy(Strategy):
         if self.lightning_module is not None:
             module_contract.remove_step_methods(self.lightning_module)
             if any(tensor.is_meta for _, tensor in named_tensors(self.lightning_module)):
-                return  # set-up failed, and moving unmade weights would hide why
+                return  # set-up failed, and moving meta tensors would raise and hide the cause
         super().teardown()
 
     def process_dataloader(self, dataloader: Any) -> Any:
@@ -178,7 +182,7 @@ class MicrobatchStrategy(Strategy):
                 self._seed, "data", trainer.current_epoch if training else "held out"
             )
 
-        return ShardedLoader(dataloader, *self._loader_shard(), seed, self._note_shard)
+        return ShardedLoader(dataloader, *self._loader_shard(), seed, self._on_shard_loaded)
 
     def batch_to_device(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
@@ -189,11 +193,18 @@ class MicrobatchStrategy(Strategy):
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def split_batch(self, batch: Any) -> tuple[Any, Any]:
+        """Splits a batch into input and target, with the module's `split_batch` if it has one."""
         input, target = getattr(self.module, "split_batch", batches.split_batch)(batch)
         return positional(input) if is_sequential(self.module.layers) else input, target
 
-    def _norm_context(self, chunks: list[Microbatch], samples: int) -> AbstractContextManager[None]:
-        """A chunk is normalised by its own statistics, but the running ones are the batch's."""
+    def _norm_context(
+        self, microbatches: list[Microbatch], samples: int
+    ) -> AbstractContextManager[None]:
+        """Patches the BatchNorm layers for one training batch.
+
+        Each micro-batch is normalised by its own statistics, but the running statistics are updated
+        once, from the whole batch.
+        """
         norms = [norm for norm in self._norms if norm.training]
         seen = max(1, self._norm_samples(samples))
         if norms and not self._norms_checked and seen < min(samples, MIN_BATCH_NORM_SAMPLES):
@@ -205,28 +216,30 @@ class MicrobatchStrategy(Strategy):
             )
         self._norms_checked = True
         pooled = self.chunks != 1
-        is_ordinary = self._norm_kernel is local_kernel and not pooled and chunks[0].samples > 1
+        is_ordinary = (
+            self._norm_kernel is local_kernel and not pooled and microbatches[0].samples > 1
+        )
         return patch_batch_norms([] if is_ordinary else norms, self._norm_kernel, pooled)
 
     def _step(self, batch: Any, batch_idx: int, kind: str) -> dict[str, Any]:
         training = kind == "train"
         input, target = self.split_batch(batch)
-        samples, parts = self._cut(batches.count_samples(input, target))
+        samples, parts = self._partition_batch(batches.count_samples(input, target))
         objective = Objective(self.module, training, samples)
         step = self.module.global_step if training else 0
-        chunks = [
+        microbatches = [
             Microbatch(
-                batches.take(input, rows or range(1)),  # a stand-in, where there are no samples
+                batches.take(input, rows or range(1)),  # a dummy sample, if this rank has none
                 batches.take(target, rows or range(1)),
                 len(rows),
                 derive_seed(self._seed, kind, step, batch_idx, first),
             )
             for rows, first in parts
         ]
-        if chunks:
-            norms = self._norm_context(chunks, samples) if training else nullcontext()
+        if microbatches:
+            norms = self._norm_context(microbatches, samples) if training else nullcontext()
             with isolated(self.root_device), norms:
-                self._run_microbatches(chunks, objective)
+                self._run_microbatches(microbatches, objective)
         sums = self._reduce_metrics(objective.sums, training)
         for name, score in sums.scores.items():
             if score.targets:
@@ -244,12 +257,12 @@ class MicrobatchStrategy(Strategy):
         return {"loss": loss, "samples": samples, "tally": sums}
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
-        if self._pending is None:
+        if self._accumulated is None:
             self.module.zero_grad()
         outputs = self._step(batch, batch_idx, "train")
-        self._pending = MetricSums.merge([self._pending or MetricSums(), outputs["tally"]])
+        self._accumulated = MetricSums.merge([self._accumulated or MetricSums(), outputs["tally"]])
         # Lightning zeroes the gradients between here and `backward`, which puts them back.
-        self._set_aside = [(p, p.grad) for p in self.module.parameters()]
+        self._stashed_grads = [(p, p.grad) for p in self.module.parameters()]
         self.module.zero_grad()
         return outputs
 
@@ -260,15 +273,17 @@ class MicrobatchStrategy(Strategy):
         return self._step(batch, batch_idx, "test")
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Restores the gradients that `training_step` computed, and runs the backward hooks."""
         self.precision_plugin.pre_backward(closure_loss, self.module)
-        for parameter, grad in self._set_aside:
+        for parameter, grad in self._stashed_grads:
             parameter.grad = grad
-        self._set_aside = []
+        self._stashed_grads = []
         return self.precision_plugin.post_backward(closure_loss, self.module)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
+        """Reduces the gradients, turns the accumulated sums into means, and steps the optimizer."""
         start = None
 
         def finish_gradients() -> Any:
@@ -276,9 +291,9 @@ class MicrobatchStrategy(Strategy):
             loss = closure()
             divided_by = self._reduce_gradients()
             start = self.recorder.mark()
-            pending, self._pending = self._pending or MetricSums(), None
-            count = pending.loss.targets
-            if pending.loss_is_mean:
+            accumulated, self._accumulated = self._accumulated or MetricSums(), None
+            count = accumulated.loss.targets
+            if accumulated.loss_is_mean:
                 count = self.module.trainer.accumulate_grad_batches
             grads = [p.grad for p in self.module.parameters() if p.grad is not None]
             if grads and count not in (0, divided_by):
@@ -293,7 +308,7 @@ class MicrobatchStrategy(Strategy):
         """The norm of the whole model's gradient. Every rank must call it."""
         return self._squared_grad_norm().sqrt()
 
-    def _optimized(self) -> list[nn.Parameter]:
+    def _optimized_parameters(self) -> list[nn.Parameter]:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         return [p for group in groups for p in group["params"] if p.grad is not None]
 
@@ -305,7 +320,7 @@ class MicrobatchStrategy(Strategy):
     ) -> None:
         if clip_val <= 0:
             return
-        parameters = self._optimized()
+        parameters = self._optimized_parameters()
         if gradient_clip_algorithm == GradClipAlgorithmType.NORM:
             nn.utils.clip_grads_with_norm_(parameters, clip_val, self.grad_norm())
         elif parameters:

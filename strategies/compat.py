@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from shoal.strategies.errors import ShoalError
 
 
-def _gone(name: str) -> ShoalError:
+def _missing(name: str) -> ShoalError:
     versions = " and ".join(f"{each} {metadata.version(each)}" for each in ("torch", "lightning"))
     return ShoalError(
         f"Shoal needs {name}, which {versions} do not have.\n"
@@ -29,11 +29,11 @@ def private(owner: Any, name: str) -> Any:
     try:
         return getattr(owner, name)
     except AttributeError:
-        raise _gone(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+        raise _missing(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
 
 
 def set_private(owner: Any, name: str, value: Any) -> None:
-    """Replaces an attribute. A plain assignment would do nothing, silently, once it is gone."""
+    """Replaces an attribute that must exist. A plain assignment would hide that it has gone."""
     private(owner, name)
     setattr(owner, name, value)
 
@@ -43,7 +43,7 @@ def import_private(path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
-        raise _gone(path.replace(":", ".")) from error
+        raise _missing(path.replace(":", ".")) from error
 
 
 # torch: dispatch and autograd
@@ -63,7 +63,7 @@ in_functorch_transform = import_private("torch._C:_are_functorch_transforms_acti
 # False in a backward pass that asks for only some gradients, as `torch.autograd.grad` does.
 is_whole_backward = import_private("torch.autograd:_is_checkpoint_valid")
 _graph_task_id = import_private("torch._C:_current_graph_task_id")
-private(torch.ops.aten.add.Tensor, "_schema")  # now, as `build_deferred` would swallow the error
+private(torch.ops.aten.add.Tensor, "_schema")  # checked here: `build_deferred` would hide the error
 
 
 def in_backward_pass() -> bool:
@@ -71,7 +71,7 @@ def in_backward_pass() -> bool:
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
-    """Has the running backward pass call `callback` as it ends."""
+    """Queues `callback` to run at the end of the current backward pass."""
     private(torch.autograd.Variable, "_execution_engine").queue_callback(callback)
 
 
@@ -81,7 +81,7 @@ def op_arguments(op: Any) -> list[Any]:
 
 
 def version_counter(tensor: Tensor) -> int:
-    """A number that every in-place operation on the tensor raises."""
+    """The tensor's version, which every in-place operation increments."""
     return int(private(tensor, "_version"))
 
 
@@ -105,7 +105,7 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
 
 
 def without_children(module: nn.Module) -> nn.Module:
-    """A new module with the same tables of parameters and buffers, so that moving it moves them."""
+    """A childless module that shares `module`'s parameters and buffers. Moving it moves them."""
     shell = nn.Module()
     for table in ("_parameters", "_buffers"):
         set_private(shell, table, private(module, table))
@@ -137,7 +137,7 @@ def pipeline_runtime_class() -> Any:
             private(self, "_prepare_schedule_with_comms")(self.pipeline_order)
 
         def _initialize_stages(self, *args: Any, **kwargs: Any) -> None:
-            """Does nothing: Shoal's stages learn each shape as it comes."""
+            """Does nothing: Shoal's stages learn their shapes at run time."""
 
     return Runtime
 

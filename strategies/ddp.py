@@ -1,7 +1,7 @@
 """Data parallelism that gives the result of one process, on torch's DistributedDataParallel.
 
-Lightning's own DDP multiplies the batch by the ranks, averages the ranks' mean losses whatever
-their sizes, and counts some validation samples twice.
+Lightning's own DDP multiplies the batch size by the world size, averages the ranks' mean losses
+whatever their sample counts, and counts some validation samples twice.
 """
 
 import zlib
@@ -29,10 +29,11 @@ from shoal.strategies.step.metrics import MetricSums, Objective
 from shoal.strategies.step.module_contract import layers_of
 
 
-class _Pass(nn.Module):
-    """What torch's DDP wraps: the parameters, and any computation of a loss from them.
+class _LossModule(nn.Module):
+    """The module that torch's DDP wraps: it holds the parameters, and calls any loss function.
 
-    Through the anchor every loss reaches some parameter, so a rank with no samples can take part.
+    `anchor` is a dummy parameter that every loss depends on, so that a rank with no samples can
+    still run a backward pass and join the all-reduce.
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -45,15 +46,15 @@ class _Pass(nn.Module):
 
 
 class DataParallelStrategy(DistributedStrategy):
-    """Runs a module's `layers`, any `nn.Module`, and its `loss` on each rank's share of a batch.
+    """Runs a module's `layers`, any `nn.Module`, and its `loss` on each rank's shard of a batch.
 
-    A loader's batch is the global batch. Rank r takes its samples r, r + ranks, and so on.
+    A loader's batch is the global batch. Rank r takes its samples r, r + world size, and so on.
 
     Args:
-        chunks: Parts to cut each batch into. They run one after another, each on all the ranks.
-        checkpoint: Which chunks' activations to recompute instead of keeping.
+        chunks: The number of micro-batches. They run one after another, each over all the ranks.
+        checkpoint: Which micro-batches use activation checkpointing.
         sync_bn: Whether BatchNorm layers take their statistics over the ranks.
-        sync_bn_group_size: Over how many neighbouring ranks. By default, all.
+        sync_bn_group_size: How many neighbouring ranks share statistics. By default, all.
         reduce: How gradients are summed: "allreduce", "herring", or a `Herring` with settings.
         logger: Whether `train_loss`, `val_loss` and the metrics go to the Trainer's loggers.
         **kwargs: `timeout`, `bucket_cap_mb`, `ddp_comm_hook` and the like, as for `DDPStrategy`.
@@ -79,10 +80,10 @@ class DataParallelStrategy(DistributedStrategy):
                 ddp_comm_hook=herring_hook, ddp_comm_state=herring
             )
         self._accumulating = False
-        self._unshared = MetricSums()
+        self._unreduced = MetricSums()
 
     def setup(self, trainer: Trainer) -> None:
-        self._align_loaders(trainer)
+        self._synchronise_loaders(trainer)
         model = layers_of(self.module)
         self._check_norms(self.world_size)
         materialize(self.module)
@@ -91,9 +92,9 @@ class DataParallelStrategy(DistributedStrategy):
             self._synchronise_norms(ranks=1)
         named = named_layers(model)
         precision = self.precision_plugin.forward_context
-        layers, replaying = list(named.values()), self.recorder.recomputing
+        layers, recompute_context = list(named.values()), self.recorder.recomputing
         self._runner = LayerRunner(
-            layers, 0, self.root_device, precision, replaying, self._enter_microbatch
+            layers, 0, self.root_device, precision, recompute_context, self._enter_microbatch
         )
         self.stage_table = [
             StageInfo(None, tuple(named), sum(p.numel() for p in model.parameters()))
@@ -101,80 +102,92 @@ class DataParallelStrategy(DistributedStrategy):
 
     def configure_ddp(self) -> None:
         self._trainable = [p.requires_grad for p in self.module.parameters()]
-        # Looking for unused parameters also keeps the buckets, and so the order of sums, fixed.
+        # `find_unused_parameters` also keeps the buckets, and so the order of summation, fixed.
         options: dict[str, Any] = {"gradient_as_bucket_view": True} | self._settings.ddp_kwargs
         options["find_unused_parameters"] = True
-        self._ddp = DistributedDataParallel(_Pass(self.module.parameters()), **options)
+        self._ddp = DistributedDataParallel(_LossModule(self.module.parameters()), **options)
         state, wrapper = self._settings.ddp_comm_state, self._settings.ddp_comm_wrapper
         if isinstance(state, Herring):
             state.connect()
         if (hook := self._settings.ddp_comm_hook) is not None:  # Lightning skips this on a CPU
             self._ddp.register_comm_hook(state, wrapper(hook) if wrapper else hook)
-        self._align_buffers()
+        self._broadcast_buffers()
 
-    def _align_buffers(self) -> None:
+    def _broadcast_buffers(self) -> None:
         broadcast_all(self.module.buffers(), 0)
 
     def _replica(self) -> tuple[int, int]:
         return self.global_rank, self.world_size
 
     def _check_batch(self, batch: Any) -> None:
+        """Adds the batch to a checksum, which the ranks compare when they next reduce metrics."""
         checksum = batches.fingerprint(batch) if self._shard is None else self._shard.checksum
         self._checksum = zlib.crc32(checksum.to_bytes(4), self._checksum)
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        """Lightning puts this round the batches that do not end an optimizer step."""
+        """Skips the all-reduce. Lightning enters this during gradient accumulation."""
         self._accumulating = True
         try:
             yield
         finally:
             self._accumulating = False
 
-    def _run_microbatches(self, chunks: list[Microbatch], objective: Objective) -> None:
+    def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
         if not objective.training:
-            for chunk in (chunk for chunk in chunks if chunk.samples):
-                objective.record(self._runner(chunk.input, chunk, objective))
+            for microbatch in (microbatch for microbatch in microbatches if microbatch.samples):
+                objective.record(self._runner(microbatch.input, microbatch, objective))
             return
         if self._trainable != [p.requires_grad for p in self.module.parameters()]:
-            self.configure_ddp()  # torch's would never reduce a layer that has been unfrozen
-        recomputed = recomputed_chunks(self.checkpoint, len(chunks), exempt=len(chunks) - 1)
-        # Reducing overlaps the last backward pass, if every rank has one.
-        overlaps = not self._accumulating and objective.samples // len(chunks) >= self.world_size
-        for i, chunk in enumerate(chunks):
-            if chunk.samples:
-                reduces = overlaps and i == len(chunks) - 1
+            self.configure_ddp()  # the existing DDP would never reduce an unfrozen layer
+        recomputed = recomputed_chunks(
+            self.checkpoint, len(microbatches), exempt=len(microbatches) - 1
+        )
+        # The all-reduce overlaps the last backward pass, if every rank has samples for that pass.
+        overlaps = (
+            not self._accumulating and objective.samples // len(microbatches) >= self.world_size
+        )
+        for i, microbatch in enumerate(microbatches):
+            if microbatch.samples:
+                reduces = overlaps and i == len(microbatches) - 1
                 with nullcontext() if reduces else self._ddp.no_sync():
                     with self.recorder.span("forward", i):
-                        loss = self._forward(chunk, objective, i in recomputed)
+                        loss = self._forward(microbatch, objective, i in recomputed)
                     with self.recorder.span("backward", i), self._timing_exchange(loss, i, reduces):
                         loss.backward()
             elif self.sync_kernel is not None:
-                self._keep_in_step(chunk, objective, i in recomputed)
+                self._run_dummy_batch(microbatch, objective, i in recomputed)
         if not self._accumulating and not overlaps:
             with self.recorder.span("gradient exchange"):
                 self._ddp(lambda: 0.0).backward()
 
-    def _forward(self, chunk: Microbatch, objective: Objective, recompute: bool) -> Tensor:
+    def _forward(self, microbatch: Microbatch, objective: Objective, recompute: bool) -> Tensor:
         def loss() -> Tensor:
-            return objective.record(self._runner(chunk.input, chunk, objective, recompute))
+            return objective.record(
+                self._runner(microbatch.input, microbatch, objective, recompute)
+            )
 
         return self._ddp(loss)
 
     @contextmanager
-    def _timing_exchange(self, loss: Tensor, chunk: int, reduces: bool) -> Iterator[None]:
-        """Torch's DDP waits for its buckets in a callback of the backward pass, after this one."""
+    def _timing_exchange(self, loss: Tensor, index: int, reduces: bool) -> Iterator[None]:
+        """Records how long the backward pass waits for the gradient all-reduce.
+
+        torch's DDP waits for its buckets in an autograd callback, which runs after the one here.
+        """
         marks: list[Any] = []
         if reduces and self.recorder.step is not None:
             queue = compat.after_backward_pass
             loss.register_hook(lambda _: queue(lambda: marks.append(self.recorder.mark())))
         yield
         for mark in marks:
-            self.recorder.add("gradient exchange", mark, chunk=chunk)
+            self.recorder.add("gradient exchange", mark, chunk=index)
 
-    def _keep_in_step(self, chunk: Microbatch, objective: Objective, recompute: bool) -> None:
-        """Meets the others at each BatchNorm layer, and leaves the gradients as they are."""
-        loss = self._runner(chunk.input, chunk, objective, recompute)["loss"].total
+    def _run_dummy_batch(
+        self, microbatch: Microbatch, objective: Objective, recompute: bool
+    ) -> None:
+        """Runs a dummy batch to join SyncBatchNorm's collectives, without changing any gradient."""
+        loss = self._runner(microbatch.input, microbatch, objective, recompute)["loss"].total
         if loss.requires_grad:
             trainable = [p for p in self.module.parameters() if p.requires_grad]
             torch.autograd.grad(loss, trainable, allow_unused=True)
@@ -182,10 +195,10 @@ class DataParallelStrategy(DistributedStrategy):
     def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
         if not training:
             return super()._reduce_metrics(sums, training)
-        self._unshared = MetricSums.merge([self._unshared, sums])
+        self._unreduced = MetricSums.merge([self._unreduced, sums])
         if self._accumulating:
             return MetricSums()
-        sums, self._unshared = self._unshared, MetricSums()
+        sums, self._unreduced = self._unreduced, MetricSums()
         return super()._reduce_metrics(sums, training)
 
     def _reduce_gradients(self) -> int:

@@ -1,4 +1,4 @@
-"""What the strategies with several ranks share: one global batch, and small facts about it."""
+"""The base of the multi-rank strategies: shards each global batch, and reduces its metrics."""
 
 import os
 from abc import abstractmethod
@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.base import MicrobatchStrategy, Part
+from shoal.strategies.base import LocalRows, MicrobatchStrategy
 from shoal.strategies.batchnorm.convert import is_synchronised
 from shoal.strategies.batchnorm.exchange import Exchange
 from shoal.strategies.batchnorm.patching import batch_norms_in
@@ -29,6 +29,7 @@ from shoal.strategies.step.sharded_loader import Shard
 
 
 def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
+    """Raises unless the batch checksums of ranks `first`, `first + 1`, ... are all equal."""
     if len(set(checksums)) > 1:
         other = next(rank for rank, value in enumerate(checksums) if value != checksums[0])
         raise ShoalError(
@@ -39,6 +40,7 @@ def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
 
 
 def refuse_synchronised(model: nn.Module) -> None:
+    """Raises if the model has SyncBatchNorm layers. For a strategy without `sync_bn`."""
     if any(map(is_synchronised, batch_norms_in(model))):
         raise ShoalError(
             "The model has SyncBatchNorm layers, but the strategy does not synchronise them.\n"
@@ -56,10 +58,10 @@ def broadcast_all(tensors: Iterable[Tensor], source: int, group: Any = None) -> 
 
 
 class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
-    """Takes launching and the process group from Lightning's DDP, and not its wrapper.
+    """Uses Lightning's `DDPStrategy` for launching and the process group, but not to wrap a model.
 
-    The ranks form replicas of the model, of one rank or of a pipeline each. Of a batch, replica r
-    takes the samples r, r + replicas, and so on.
+    The ranks form replicas of the model, each of one rank or one pipeline. Replica r takes the
+    samples r, r + replicas, and so on of each batch.
     """
 
     def __init__(
@@ -80,34 +82,37 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         self.sync_kernel: SyncKernel | None = None
         self._shard: Shard | None = None
         self.host_group: Any = None
-        self._checksum = 0  # of batches that the ranks have yet to compare
+        self._checksum = 0  # of the batches since the ranks last compared checksums
 
     @abstractmethod
     def _replica(self) -> tuple[int, int]:
         """Which replica this rank belongs to, and how many there are."""
 
     @abstractmethod
-    def _align_buffers(self) -> None:
-        """Replicas that saw different samples must still validate, and leave, the first's model."""
+    def _broadcast_buffers(self) -> None:
+        """Copies the first replica's buffers to the others.
+
+        Replicas that saw different samples must still validate, and end with, the same model.
+        """
 
     def on_validation_start(self) -> None:
-        self._align_buffers()
+        self._broadcast_buffers()
 
     def on_train_end(self) -> None:
-        self._align_buffers()
+        self._broadcast_buffers()
 
     def setup_distributed(self) -> None:
         super().setup_distributed()
-        # Small facts that the host acts on go over gloo, so that nobody waits for a GPU.
+        # Small values that the host needs (metrics, checksums) use gloo, to avoid GPU syncs.
         self.host_group = group_for("facts", range(self.world_size), self._settings.timeout, "gloo")
 
-    def _align_loaders(self, trainer: Trainer) -> None:
-        """All ranks read the same batches: no sampler shards them, and all shuffle alike."""
+    def _synchronise_loaders(self, trainer: Trainer) -> None:
+        """Makes all ranks read the same batches: no DistributedSampler, and the same RNG state."""
         compat.disable_distributed_sampler(trainer)
         seeds.set_host_state(self.broadcast(seeds.host_state()))
 
     def configure_ddp(self) -> None:
-        """The LightningModule is not wrapped."""
+        """Does nothing: the LightningModule is not wrapped in DistributedDataParallel."""
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -123,15 +128,18 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
     def _loader_shard(self) -> tuple[int, int]:
         return self._replica()
 
-    def _note_shard(self, shard: Shard) -> None:
+    def _on_shard_loaded(self, shard: Shard) -> None:
         self._shard = shard
 
-    def _cut(self, loaded: int) -> tuple[int, list[Part]]:
-        """Chunks first, replicas second, so that a chunk is the same samples as in one process."""
+    def _partition_batch(self, loaded: int) -> tuple[int, list[LocalRows]]:
+        """Splits the global batch into micro-batches, and then each of those over the replicas.
+
+        In that order, a micro-batch has the same samples as it would in one process.
+        """
         shard, self._shard = self._shard, None
         index, count = self._replica()
         if count == 1:
-            return super()._cut(loaded)
+            return super()._partition_batch(loaded)
         samples = loaded if shard is None else shard.samples
         if shard is not None and loaded != (expected := len(range(index, samples, count)) or 1):
             raise ShoalError(
@@ -139,13 +147,16 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
                 "Keep one row for each sample, or make the batches in an IterableDataset."
             )
         parts = []
-        for chunk in batches.even_ranges(range(samples), min(self.chunks or 1, samples)):
-            own = chunk[(index - chunk.start) % count :: count]
+        for microbatch in batches.even_ranges(range(samples), min(self.chunks or 1, samples)):
+            own = microbatch[(index - microbatch.start) % count :: count]
             start = own.start // count
-            parts.append(Part(own if shard is None else range(start, start + len(own)), own.start))
+            parts.append(
+                LocalRows(own if shard is None else range(start, start + len(own)), own.start)
+            )
         return samples, parts
 
     def _check_norms(self, replicas: int) -> None:
+        """Takes over `Trainer(sync_batchnorm=True)`, and checks the SyncBatchNorm settings."""
         if (plugin := compat.take_layer_sync(self)) is not None:  # Trainer(sync_batchnorm=True)
             size = getattr(plugin, "group_size", None)
             self.sync_bn_group_size = self.sync_bn_group_size or size
@@ -155,14 +166,17 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             refuse_synchronised(self.module)
 
     def _synchronise_norms(self, ranks: int) -> None:
-        """Over the replicas, of so many ranks each."""
+        """Sets up SyncBatchNorm over the replicas, which have `ranks` ranks each."""
         group = norm_group(self.sync_bn_group_size, ranks, self._settings.timeout)
         self._norm_kernel = self.sync_kernel = SyncKernel(Exchange(group, self._settings.timeout))
 
-    def _enter_microbatch(self, chunk: Microbatch) -> None:
-        """A replica with none of a chunk's samples runs a stand-in: many models fail on none."""
+    def _enter_microbatch(self, microbatch: Microbatch) -> None:
+        """Tells SyncBatchNorm whether the micro-batch is a dummy, to leave out of the statistics.
+
+        A replica with none of its samples runs a dummy, as many models fail on an empty batch.
+        """
         if self.sync_kernel is not None:
-            self.sync_kernel.absent = not chunk.samples
+            self.sync_kernel.is_dummy = not microbatch.samples
 
     def _norm_samples(self, samples: int) -> int:
         replicas = self._replica()[1]
@@ -170,7 +184,10 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         return samples * together // (replicas * (self.chunks or 1))
 
     def _gather_numbers(self, *numbers: float) -> list[tuple[float, ...]]:
-        """Each number as every rank has it. All-to-all is gloo's one collective of a single hop."""
+        """All-gathers some numbers. Returns, for each, a tuple of every rank's value.
+
+        It uses all-to-all, which is gloo's only collective that takes a single hop.
+        """
         own = torch.tensor([numbers] * self.world_size, dtype=torch.float64, device="cpu")
         rows = torch.empty_like(own)
         dist.all_to_all_single(rows, own, group=self.host_group)

@@ -1,11 +1,11 @@
-"""The error for a user's mistake, and the wording that its messages share."""
+"""The error and the warning for a user's mistakes, and helpers that word their messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
 
 class ShoalError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A mistake that the user can fix. The message names the cause and the fix."""
 
 
 class ShoalWarning(UserWarning):
@@ -19,6 +19,7 @@ def closest(word: object, candidates: Iterable[str]) -> str | None:
 
 
 def not_a_choice(key: str, value: object, choices: Sequence[str]) -> ShoalError:
+    """Builds the error for a value that is not among `choices`, and suggests the closest one."""
     guess = closest(value, choices) or choices[0]
     return ShoalError(f"{key}={value} is not one of {', '.join(choices)}.\nTry {key}={guess}.")
 

@@ -8,7 +8,7 @@ CheckpointMode = Literal["always", "except_last", "never"]
 Servers = Literal["per_machine", "per_device"]
 Reduce = Literal["allreduce", "herring"]
 
-MIN_BATCH_NORM_SAMPLES = 8  # samples, under which BatchNorm costs accuracy
+MIN_BATCH_NORM_SAMPLES = 8  # with fewer samples at a time, BatchNorm can cost accuracy
 
 
 def check_servers(servers: str) -> None:
@@ -22,10 +22,10 @@ def check_checkpoint(mode: str) -> None:
 
 
 def recomputed_chunks(mode: CheckpointMode, chunks: int, exempt: int) -> frozenset[int]:
-    """The chunks whose activations are dropped, and computed again in the backward pass.
+    """Returns the indices of the micro-batches that use activation checkpointing.
 
-    `exempt` is the chunk that `except_last` keeps: the one whose backward pass comes first, and
-    whose activations would therefore be rebuilt before any other chunk's.
+    `exempt` is the one that `except_last` leaves out: the micro-batch whose backward pass comes
+    first, and whose activations would therefore be recomputed before any other's.
     """
     every = frozenset(range(chunks))
     return {"always": every, "except_last": every - {exempt}, "never": frozenset[int]()}[mode]
@@ -34,7 +34,7 @@ def recomputed_chunks(mode: CheckpointMode, chunks: int, exempt: int) -> frozens
 def check_chunks(
     chunks: object, batch_size: int | None = None, replicas: int = 1, key: str = "batch_size"
 ) -> None:
-    """Refuses a count of chunks that a full batch cannot be cut into. None is the default."""
+    """Refuses a number of micro-batches that a full batch cannot be split into. None is allowed."""
     if chunks is None:
         return
     if not isinstance(chunks, int) or chunks < 1:
@@ -55,6 +55,7 @@ def check_chunks(
 
 
 def check_group_size(size: int | None, replicas: int, key: str = "sync_bn_group_size") -> None:
+    """Refuses a SyncBatchNorm group size that does not divide the number of replicas."""
     if size is not None and (size < 1 or replicas % size):
         fits = max(n for n in range(1, max(size, 2)) if replicas % n == 0)
         raise ShoalError(

@@ -1,7 +1,7 @@
-"""Process groups that are made once in a job, however many Trainers and fits it has.
+"""Caches process groups, so that a job creates each once, however many Trainers and fits it has.
 
-torch keeps every group until the job ends, and each of gloo's has threads that wake a hundred times
-a second. So a new group for each fit would slow a long process down more and more.
+torch keeps every group until the job ends, and each gloo group has threads that wake a hundred
+times a second. So a new group for each fit would slow a long process down more and more.
 """
 
 import weakref
@@ -11,14 +11,19 @@ from typing import Any
 
 import torch.distributed as dist
 
-_made: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()  # by job
+# Keyed by the default process group, so that a new job starts with an empty cache.
+_cache: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def group_for(
     purpose: str, ranks: Iterable[int], timeout: timedelta | None, backend: str | None = None
 ) -> Any:
-    """Every rank of the job must ask, in the same order. Purposes do not share a queue."""
-    members, groups = list(ranks), _made.setdefault(dist.group.WORLD, {})
+    """Returns the process group of `ranks`, and creates it on first use.
+
+    Every rank of the job must make the same calls in the same order. Each `purpose` gets its own
+    group, so that its messages do not queue behind another's.
+    """
+    members, groups = list(ranks), _cache.setdefault(dist.group.WORLD, {})
     key = (purpose, *members, timeout, backend)
     if key not in groups:
         groups[key] = dist.new_group(members, timeout, backend)
@@ -26,7 +31,11 @@ def group_for(
 
 
 def norm_group(replicas: int | None, ranks: int, timeout: timedelta | None) -> Any:
-    """This rank and its like in so many neighbouring replicas, which have `ranks` ranks each."""
+    """Returns this rank's SyncBatchNorm group.
+
+    It spans `replicas` neighbouring replicas (None for all) of `ranks` ranks each, and has the rank
+    at this rank's position in each of them.
+    """
     world = dist.get_world_size()
     span = replicas * ranks if replicas else world
     parts = (range(i + j, i + span, ranks) for i in range(0, world, span) for j in range(ranks))

@@ -1,4 +1,4 @@
-"""One device, with the same chunks and recomputation as every other strategy."""
+"""The single-device strategy, with the others' micro-batches and activation checkpointing."""
 
 from typing import Any
 
@@ -17,9 +17,10 @@ from shoal.strategies.step.module_contract import layers_of
 
 
 class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
-    """Runs a module's `layers` and `loss` on one device, one chunk after another.
+    """Runs a module's `layers` and `loss` on one device, one micro-batch after another.
 
-    It takes the same modules as `PipelineStrategy`, and `layers` may be any `nn.Module`.
+    It takes the same modules as `PipelineStrategy`, and `layers` may be any `nn.Module`. `chunks`
+    is the number of micro-batches, and `checkpoint` says which use activation checkpointing.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
-        return True  # deferred weights do not exist before
+        return True  # with deferred initialisation, the weights do not exist before set-up
 
     def setup(self, trainer: Trainer) -> None:
         model = layers_of(self.module)
@@ -47,16 +48,18 @@ class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
         super().setup(trainer)
         named = named_layers(model)
         precision = self.precision_plugin.forward_context
-        layers, replaying = list(named.values()), self.recorder.recomputing
-        self._runner = LayerRunner(layers, 0, self.root_device, precision, replaying)
+        layers, recompute_context = list(named.values()), self.recorder.recomputing
+        self._runner = LayerRunner(layers, 0, self.root_device, precision, recompute_context)
         self.stage_table = [StageInfo(0, tuple(named), sum(p.numel() for p in model.parameters()))]
 
-    def _run_microbatches(self, chunks: list[Microbatch], objective: Objective) -> None:
-        recomputed = recomputed_chunks(self.checkpoint, len(chunks), exempt=len(chunks) - 1)
-        for i, chunk in enumerate(chunks):
+    def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
+        recomputed = recomputed_chunks(
+            self.checkpoint, len(microbatches), exempt=len(microbatches) - 1
+        )
+        for i, microbatch in enumerate(microbatches):
             with self.recorder.span("forward", i):
                 loss = objective.record(
-                    self._runner(chunk.input, chunk, objective, i in recomputed)
+                    self._runner(microbatch.input, microbatch, objective, i in recomputed)
                 )
             if loss.requires_grad:
                 with self.recorder.span("backward", i):

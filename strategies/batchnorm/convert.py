@@ -18,7 +18,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class _Connection:
-    """Connects on first use, so that a model can be converted before the ranks have met."""
+    """A SyncBatchNorm kernel that connects on first use.
+
+    A model can therefore be converted before `torch.distributed` is initialised.
+    """
 
     def __init__(self, group: Any = None, timeout: timedelta | None = None) -> None:
         self._group, self._timeout = group, timeout
@@ -44,7 +47,7 @@ class _Connection:
 def convert_sync_batchnorm(
     model: Model, process_group: Any = None, timeout: timedelta | None = None
 ) -> Model:
-    """Has the model's BatchNorm layers train on the statistics of the whole group, in place.
+    """Makes the model's BatchNorm layers train on the statistics of the whole group, in place.
 
     The layers keep their classes, parameters and state-dict keys. In eval mode they send nothing.
     """
@@ -57,6 +60,7 @@ def convert_sync_batchnorm(
 
 
 def revert_sync_batchnorm(model: Model) -> Model:
+    """Undoes `convert_sync_batchnorm`, in place."""
     for layer in batch_norms_in(model):
         if isinstance(forward := vars(layer).get("forward"), PatchedForward):
             del vars(layer)["forward"]
@@ -72,7 +76,10 @@ def is_synchronised(layer: nn.Module) -> bool:
 
 
 class SyncBatchNormPlugin(LayerSync):
-    """For a module with a `training_step` of its own: `Trainer(strategy="ddp", plugins=...)`."""
+    """Applies `convert_sync_batchnorm` under Lightning's own strategies.
+
+    It suits a module with a `training_step` of its own: `Trainer(strategy="ddp", plugins=...)`.
+    """
 
     def __init__(self, group_size: int | None = None, timeout: timedelta | None = None) -> None:
         self.group_size, self._timeout = group_size, timeout

@@ -1,7 +1,7 @@
-"""How a group of ranks shares a layer's statistics. The messages are tiny, so latency is all.
+"""Exchanges a BatchNorm layer's statistics among ranks. They are tiny, so only latency matters.
 
-Every rank gathers all the parts and adds them up in rank order. That takes one hop, where a
-reduction takes several, and it gives every rank the same bits.
+Every rank gathers all the ranks' values and sums them in rank order. That takes one hop, where an
+all-reduce takes several, and it gives every rank the same bits.
 """
 
 from datetime import timedelta
@@ -19,7 +19,10 @@ DEFAULT_TIMEOUT = timedelta(minutes=30)
 
 
 class Exchange:
-    """Every rank of `group` must make one at the same time."""
+    """The collectives of SyncBatchNorm: over shared memory if possible, or else over `group`.
+
+    Every rank of `group` must construct one at the same time.
+    """
 
     def __init__(
         self, group: Any, timeout: timedelta | None = None, shared_memory: bool = True
@@ -31,9 +34,10 @@ class Exchange:
             self.board = SharedMemoryGather.connect(group, timeout or DEFAULT_TIMEOUT)
 
     def gather(self, row: Tensor) -> Tensor:
+        """All-gathers a vector, into a matrix with a row for each rank."""
         if self.size == 1:
             return row[None]
-        if self.board is not None and self.board.takes(row):
+        if self.board is not None and self.board.supports(row):
             return self.board.gather(row)
         rows = row.new_empty(self.size, len(row))
         if row.is_cpu:  # gloo's all-gather goes round a ring, and its all-to-all goes direct
@@ -43,14 +47,18 @@ class Exchange:
         return rows
 
     def moments(self, own: Moments) -> Moments:
+        """Merges this rank's statistics with those of the other ranks."""
         return Moments.merge(self.gather(own.packed()))
 
     def sums(self, first: Tensor, second: Tensor) -> Tensor:
-        """Both, summed over the ranks, and stacked."""
+        """Sums two vectors over the ranks in one message, and returns them stacked."""
         return self.gather(torch.cat([first, second])).sum(0).view(2, -1)
 
 
 def own_group(size: int | None, timeout: timedelta | None = None) -> Any:
-    """This rank's group of `size` neighbours. It is new, so no message queues behind gradients."""
+    """Creates groups of `size` neighbouring ranks (None for all), and returns this rank's.
+
+    The group is new, so that its messages do not queue behind gradients.
+    """
     check_group_size(size, dist.get_world_size())
     return dist.new_subgroups(size or dist.get_world_size(), timeout=timeout)[0]

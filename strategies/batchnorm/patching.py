@@ -1,7 +1,7 @@
-"""Changes where BatchNorm layers get their statistics, and when they update their running ones.
+"""Patches how BatchNorm layers compute batch statistics, and when they update the running ones.
 
 Replacing the modules, as torch's converter does, drops whatever a subclass adds, such as a fused
-activation. Here each layer stays what it is, and only its call of `F.batch_norm` is rerouted.
+activation. Here each layer keeps its class, and only its call of `F.batch_norm` is rerouted.
 """
 
 import warnings
@@ -20,7 +20,7 @@ from shoal.strategies.batchnorm.moments import Moments
 from shoal.strategies.compat import BatchNormBase
 from shoal.strategies.errors import ShoalWarning
 
-# From input, weight, bias and epsilon to the output and the statistics that it was made with.
+# Takes input, weight, bias and epsilon. Returns the output, and the statistics that it used.
 Kernel = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Moments]]
 
 _PLAIN_FORWARDS = (BatchNormBase.forward, nn.SyncBatchNorm.forward)
@@ -32,7 +32,10 @@ def batch_norms_in(*layers: nn.Module) -> list[BatchNormBase]:
 
 
 def local_kernel(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Moments]:
-    """torch's own, except that it takes a single value too, which a short batch can leave."""
+    """The `Kernel` without communication: torch's batch norm, returning its statistics too.
+
+    Unlike `F.batch_norm`, it accepts a single value per channel, which a short batch can leave.
+    """
     mean, var = torch.zeros_like(weight), torch.zeros_like(weight)
     # With a momentum of 1, the running statistics become the batch's.
     output = torch.batch_norm(
@@ -51,8 +54,8 @@ class _Update:
     parts: list[Tensor] = field(default_factory=list)
 
 
-class _Pool:
-    """Holds back a layer's updates, to make one of them from all the chunks of a batch."""
+class _PendingUpdates:
+    """Collects the micro-batches' statistics, to update each layer's running ones once a batch."""
 
     def __init__(self) -> None:
         self._updates: dict[Tensor, _Update] = {}
@@ -74,6 +77,8 @@ class _Pool:
 
 
 class _Intercept(TorchFunctionMode):
+    """Reroutes calls of `F.batch_norm` within the block."""
+
     def __init__(self, batch_norm: Callable[..., Tensor]) -> None:
         super().__init__()
         self.batch_norm = batch_norm
@@ -85,9 +90,11 @@ class _Intercept(TorchFunctionMode):
 
 
 class PatchedForward:
-    """Stands in for one layer's `forward`."""
+    """Replaces one BatchNorm layer's `forward`, so that it trains with `kernel`."""
 
-    def __init__(self, layer: BatchNormBase, kernel: Kernel, pool: _Pool | None = None) -> None:
+    def __init__(
+        self, layer: BatchNormBase, kernel: Kernel, pool: _PendingUpdates | None = None
+    ) -> None:
         self._layer = layer
         self._kernel = kernel
         self._pool = pool
@@ -117,7 +124,7 @@ class PatchedForward:
         return output
 
     def _plain_forward(self, input: Tensor) -> Tensor:
-        """As torch's, which would wait for the device to read its counter."""
+        """Does what torch's `forward` does, but without a GPU sync to read the batch counter."""
         layer = self._layer
         compat.check_input_dim(layer, input)
         running: tuple[Any, Any] = (None, None)
@@ -163,8 +170,11 @@ class PatchedForward:
 def patch_batch_norms(
     layers: Iterable[BatchNormBase], kernel: Kernel = local_kernel, pooled: bool = False
 ) -> Iterator[None]:
-    """If `pooled`, running statistics are updated once, when the block ends, from all its calls."""
-    pool = _Pool() if pooled else None
+    """Makes `layers` train with `kernel` within the block.
+
+    If `pooled`, running statistics are updated once, when the block ends, from all its calls.
+    """
+    pool = _PendingUpdates() if pooled else None
     before = {layer: vars(layer).get("forward") for layer in layers}
     for layer in before:
         vars(layer)["forward"] = PatchedForward(layer, kernel, pool)

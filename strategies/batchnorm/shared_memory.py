@@ -2,7 +2,7 @@
 
 gloo hands each message to other threads, which must wake up on cores that are all busy. Here a rank
 writes its row, and sends each peer one byte on a socket. That byte orders the memory on any
-processor, lets a waiting rank sleep, and gives way to an end of file when its sender dies. Neither
+processor, lets a waiting rank sleep, and is replaced by an end of file if its sender dies. Neither
 the memory nor the sockets have a file, so a killed job leaves nothing behind.
 """
 
@@ -23,23 +23,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 _SLOT_BYTES = 1 << 18  # up to 16,383 channels
-_SPIN_S = 0.002  # a core that has gone to sleep is slow to wake
+_SPIN_S = 0.002  # how long to spin before sleeping, as a sleeping core is slow to wake
 _CONNECT_S = 10.0
 
-_live: weakref.WeakSet["SharedMemoryGather"] = weakref.WeakSet()
+_instances: weakref.WeakSet["SharedMemoryGather"] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A loader's worker would hold the sockets open, and hide its rank's death."""
-    for board in _live:
-        for peer in board.peers.values():
+    """Closes the sockets after a fork. A loader's worker would otherwise hide its rank's death."""
+    for instance in _instances:
+        for peer in instance.peers.values():
             peer.close()
 
 
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-def _everyones(value: Any, group: Any) -> list[Any]:
+def _all_gather(value: Any, group: Any) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
@@ -50,15 +50,15 @@ def _pid_of(peer: socket.socket) -> int:
     return int(struct.unpack("3i", credentials)[0])
 
 
-def _meet(group: Any) -> dict[int, socket.socket] | None:
-    """A socket to each other rank of the group, if every pair of them can have one."""
+def _connect_sockets(group: Any) -> dict[int, socket.socket] | None:
+    """Opens a Unix socket to each other rank. Returns None unless every pair can connect."""
     rank, peers = dist.get_rank(group), {}
     with socket.socket(socket.AF_UNIX) as listener:
         name = f"\0shoal-{secrets.token_hex(16)}"
         listener.bind(name)
         listener.listen(dist.get_world_size(group))
         listener.settimeout(_CONNECT_S)
-        names, pids = zip(*_everyones((name, os.getpid()), group), strict=True)
+        names, pids = zip(*_all_gather((name, os.getpid()), group), strict=True)
         try:
             for other in range(rank):
                 peers[other] = socket.socket(socket.AF_UNIX)
@@ -66,7 +66,7 @@ def _meet(group: Any) -> dict[int, socket.socket] | None:
             reached = all(_pid_of(peer) == pids[other] for other, peer in peers.items())
         except OSError:  # it is on another machine, or in another container
             reached = False
-        if not all(_everyones(reached, group)):
+        if not all(_all_gather(reached, group)):
             for peer in peers.values():
                 peer.close()
             return None
@@ -80,12 +80,15 @@ def _meet(group: Any) -> dict[int, socket.socket] | None:
 
 
 class SharedMemoryGather:
-    """Two slots for each rank, used in turn: no rank can be two rounds ahead of another."""
+    """All-gathers small CPU vectors through memory that the ranks share.
+
+    Each rank has two slots, used in turn. That is enough, as no rank can get two rounds ahead.
+    """
 
     def __init__(self, group: Any, peers: dict[int, socket.socket], timeout: timedelta) -> None:
         self.peers = peers
         self._rank, size = dist.get_rank(group), dist.get_world_size(group)
-        self._names = dist.get_process_group_ranks(group)
+        self._rank_ids = dist.get_process_group_ranks(group)
         self._timeout = timeout.total_seconds()
         self._polls = {other: select.poll() for other in peers}
         for other, peer in peers.items():
@@ -104,26 +107,26 @@ class SharedMemoryGather:
         self._slots = memory.view(2, size, _SLOT_BYTES)
         self._views: dict[tuple[int, torch.dtype, int], tuple[Tensor, Tensor]] = {}
         self._turn = 0
-        _live.add(self)
+        _instances.add(self)
 
     @classmethod
     def connect(cls, group: Any, timeout: timedelta) -> "SharedMemoryGather | None":
-        """None, on every rank, unless all of them are on one Linux machine."""
-        peers = _meet(group) if sys.platform == "linux" else None
+        """Connects the group's ranks. Returns None on all unless they are on one Linux machine."""
+        peers = _connect_sockets(group) if sys.platform == "linux" else None
         return None if peers is None else cls(group, peers, timeout)
 
-    def takes(self, row: Tensor) -> bool:
+    def supports(self, row: Tensor) -> bool:
         return row.is_cpu and row.nbytes <= _SLOT_BYTES
 
     def _wait_for(self, other: int) -> None:
-        poll, patient_until = self._polls[other].poll, time.perf_counter() + _SPIN_S
-        while time.perf_counter() < patient_until:
+        poll, spin_until = self._polls[other].poll, time.perf_counter() + _SPIN_S
+        while time.perf_counter() < spin_until:
             if poll(0):
                 return
             os.sched_yield()
         if not poll(min(self._timeout * 1000, 2**31 - 1)):
             raise TimeoutError(
-                f"Rank {self._names[other]} did not reach a synchronised BatchNorm layer within "
+                f"Rank {self._rank_ids[other]} did not reach a synchronised BatchNorm layer within "
                 f"{self._timeout:g} s."
             )
 
@@ -136,20 +139,20 @@ class SharedMemoryGather:
                 self._views[key] = rows, rows[self._rank]
         rows, own = self._views[key]
         own.copy_(row)
-        bell = bytes([row.nbytes % 251])
+        signal = bytes([row.nbytes % 251])
         try:
             for other in self.peers:
-                self.peers[other].send(bell, socket.MSG_NOSIGNAL)
+                self.peers[other].send(signal, socket.MSG_NOSIGNAL)
             for other in self.peers:
                 self._wait_for(other)
                 if not (answer := self.peers[other].recv(1)):
                     raise ConnectionError
-                if answer != bell:
+                if answer != signal:
                     raise RuntimeError(
-                        f"Rank {self._names[other]} is at another BatchNorm layer. To be "
+                        f"Rank {self._rank_ids[other]} is at another BatchNorm layer. To be "
                         "synchronised, all ranks must run the same layers in the same order."
                     )
         except ConnectionError:
-            message = f"Rank {self._names[other]} has gone, in the middle of a BatchNorm layer."
+            message = f"Rank {self._rank_ids[other]} has gone, in the middle of a BatchNorm layer."
             raise ConnectionError(message) from None
         return rows.clone()

@@ -1,7 +1,7 @@
 """Synchronised BatchNorm, with one message in each pass.
 
 The kernels that torch's SyncBatchNorm uses exist only for CUDA. These are the fused kernels of
-ordinary BatchNorm, which exist for both devices, called so as to leave room for the messages.
+ordinary BatchNorm, which exist for both devices, called with the communication in between.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from shoal.strategies.batchnorm.moments import Moments
 from shoal.strategies.errors import ShoalError
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_OFF_CENTRE = 100  # a squared mean of this many variances costs float32 sums too many digits
+_OFF_CENTRE = 100  # above this ratio of squared mean to variance, float32 sums are too inexact
 
 
 def _format_of(x: Tensor) -> torch.memory_format:
@@ -30,7 +30,7 @@ def _local_moments(x: Tensor, like: Tensor) -> Moments:
     # For a bfloat16 input, the type of the running statistics sets the type of the results.
     scratch = [None if x.dtype == like.dtype else torch.zeros_like(like) for _ in range(2)]
     mean, var = torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
-    if x.is_cpu and (mean.square() > _OFF_CENTRE * var).any():  # CUDA's kernel needs no help
+    if x.is_cpu and (mean.square() > _OFF_CENTRE * var).any():  # CUDA's kernel stays accurate
         rest, var = torch.batch_norm_update_stats(x - _per_channel(mean, x), None, None, 0.0)
         mean = mean.double() + rest
     return Moments.of(mean, var, x.numel() // x.shape[1])
@@ -52,12 +52,12 @@ class _Function(torch.autograd.Function):
         eps: float,
         moments: Moments,
         exchange: Exchange,
-        absent: bool,
+        is_dummy: bool,
     ) -> Tensor:
         mean, var = moments.mean.to(weight.dtype), moments.var.to(weight.dtype)
         ctx.save_for_backward(x, weight, mean, var, moments.values)
-        ctx.eps, ctx.exchange, ctx.absent = eps, exchange, absent
-        return torch.zeros_like(x) if absent else _normalize(x, weight, bias, mean, var, eps)
+        ctx.eps, ctx.exchange, ctx.is_dummy = eps, exchange, is_dummy
+        return torch.zeros_like(x) if is_dummy else _normalize(x, weight, bias, mean, var, eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -66,7 +66,7 @@ class _Function(torch.autograd.Function):
                 "Synchronised BatchNorm has no second derivative.\nLeave out create_graph=True."
             )
         x, weight, mean, var, values = ctx.saved_tensors
-        if ctx.absent:
+        if ctx.is_dummy:
             zeros = torch.zeros_like(weight)
             if ctx.needs_input_grad[0]:
                 ctx.exchange.sums(zeros, zeros)
@@ -89,20 +89,23 @@ class _Function(torch.autograd.Function):
 
 
 class SyncKernel:
-    """While `absent`, this rank's input is a stand-in, which only keeps it in step."""
+    """A BatchNorm `Kernel` that normalises with the statistics of all the ranks of `exchange`.
+
+    While `is_dummy` is set, this rank joins the collectives but its input does not count.
+    """
 
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
-        self.absent = False
+        self.is_dummy = False
 
     def __call__(
         self, x: Tensor, weight: Tensor, bias: Tensor, eps: float
     ) -> tuple[Tensor, Moments]:
         x = x.contiguous(memory_format=_format_of(x))
-        absent = self.absent or not x.numel()
-        if absent:
+        is_dummy = self.is_dummy or not x.numel()
+        if is_dummy:
             own = Moments.of(torch.zeros_like(weight), torch.zeros_like(weight), 0)
         else:
             own = _local_moments(x.detach(), weight)
         moments = self.exchange.moments(own)
-        return _Function.apply(x, weight, bias, eps, moments, self.exchange, absent), moments
+        return _Function.apply(x, weight, bias, eps, moments, self.exchange, is_dummy), moments

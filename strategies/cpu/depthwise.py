@@ -1,8 +1,8 @@
-"""Speeds up the backward pass of depthwise convolutions on small maps, on a CPU.
+"""Speeds up the backward pass of depthwise convolutions on small feature maps, on a CPU.
 
-oneDNN has no direct kernel for the weights' gradient once a map is smaller than the filter, and
-its fallback is several times slower. That is over a third of EfficientNet's step on images of
-64 px. Here the map is padded first, so that the direct kernel applies.
+oneDNN has no direct kernel for the weight gradient once a feature map is smaller than the filter,
+and its fallback is several times slower. That is over a third of EfficientNet's step on images of
+64 px. Here the feature map is padded first, so that the direct kernel applies.
 """
 
 from typing import Any
@@ -30,14 +30,15 @@ class _Convolution(torch.autograd.Function):
             backward = torch.ops.aten.convolution_backward
             return backward(grad, x, weight, [len(weight)], *geometry, wanted)
 
-        of_x, of_weight, of_bias, _ = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         padded = F.pad(x, (columns, columns, rows, rows))
-        _, grad_weight, grad_bias = gradients(padded, (0, 0), False, of_weight, of_bias)
-        grad_x = gradients(x, ctx.padding, True, False, False)[0] if of_x else None
-        return grad_x, grad_weight, grad_bias if of_bias else None, None
+        _, grad_weight, grad_bias = gradients(padded, (0, 0), False, needs_weight, needs_bias)
+        grad_x = gradients(x, ctx.padding, True, False, False)[0] if needs_x else None
+        return grad_x, grad_weight, grad_bias if needs_bias else None, None
 
 
 def depthwise_in(layer: nn.Module) -> list[nn.Conv2d]:
+    """The depthwise convolutions in `layer` that `convolve` supports."""
     return [
         conv
         for conv in layer.modules()
@@ -49,7 +50,8 @@ def depthwise_in(layer: nn.Module) -> list[nn.Conv2d]:
 
 
 def convolve(conv: nn.Conv2d, input: Tensor) -> Tensor:
-    gains = (
+    """Replaces `conv.forward`, using the faster backward pass where it applies."""
+    is_faster = (
         not (torch.compiler.is_compiling() or compat.in_functorch_transform())
         and type(input) is Tensor
         and input.is_cpu
@@ -59,6 +61,6 @@ def convolve(conv: nn.Conv2d, input: Tensor) -> Tensor:
         and any(size < width for size, width in zip(input.shape[2:], conv.kernel_size, strict=True))
         and conv.weight.requires_grad
     )
-    if gains and torch.is_grad_enabled():
+    if is_faster and torch.is_grad_enabled():
         return _Convolution.apply(input, conv.weight, conv.bias, conv)
     return nn.Conv2d.forward(conv, input)

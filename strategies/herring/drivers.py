@@ -1,6 +1,6 @@
-"""Keeps several slices in flight, so that the link is busy while others are being added up.
+"""Reduces several slices at once, so that the network is busy while some are being summed.
 
-A slice takes its scratch memory when it starts, and gives it up when it ends.
+A slice allocates its scratch memory when it starts, and frees it when it ends.
 """
 
 import atexit
@@ -24,12 +24,14 @@ _FIRST_TAG = 0x4E770000  # far from those that a user's own messages are likely 
 
 @dataclass
 class Slice:
+    """One piece of a tensor to all-reduce. `start` builds its phases, and `end` gets any error."""
+
     start: Callable[[], list[Phase]]
     end: Callable[[Exception | None], None]
 
 
 def _run(phases: list[Phase], group: Any, tag: int) -> None:
-    # gloo sends nothing until it hears that the receive is posted, and that word would queue
+    # gloo sends nothing until it is told that the receive is posted, and that notice would queue
     # behind other slices' data. So all the receives are posted first.
     receives = [
         [group.recv([tensor], peer, tag + number) for peer, tensor in phase.receives]
@@ -46,16 +48,17 @@ def _run(phases: list[Phase], group: Any, tag: int) -> None:
 
 
 def _serve(lane: "queue.SimpleQueue[Slice | None]", group: Any, tag: int) -> None:
+    """The loop of one lane's thread: reduces the queued slices in order, until it gets None."""
     failure: Exception | None = None
     while (work := lane.get()) is not None:
         try:
-            if failure is None:  # after one, the messages would no longer match
+            if failure is None:  # after a failure, the messages would no longer match
                 with torch.no_grad():
                     _run(work.start(), group, tag)
         except Exception as error:
             failure = error
         work.end(failure)
-        del work  # it holds a bucket
+        del work  # it would keep a gradient bucket alive
 
 
 def _close(lanes: Sequence[Any]) -> None:
@@ -68,15 +71,21 @@ _threads: weakref.WeakKeyDictionary[threading.Thread, Any] = weakref.WeakKeyDict
 
 @atexit.register
 def _end_threads() -> None:
-    """One that let go of its group while Python shuts down would abort the process."""
+    """Stops the lanes' threads at exit.
+
+    A thread that released its process group while Python shuts down would abort the process.
+    """
     _close(list(_threads.values()))
-    deadline = time.monotonic() + 2  # one may be waiting for a peer that has gone
+    deadline = time.monotonic() + 2  # a thread may be waiting for a peer that has gone
     for thread in list(_threads):
         thread.join(max(0, deadline - time.monotonic()))
 
 
 class ThreadedDriver:
-    """For gloo, where waiting blocks a thread. Each lane has a thread, and tags of its own."""
+    """Runs slices on gloo, where waiting blocks a thread.
+
+    They go in turn to `count` lanes. A lane is a queue with its own thread and message tags.
+    """
 
     def __init__(self, group: Any, count: int, first_lane: int) -> None:
         self._lanes: deque[queue.SimpleQueue[Slice | None]] = deque()
@@ -96,7 +105,7 @@ class ThreadedDriver:
 
 
 class LockstepDriver:
-    """For NCCL, which has no tags, and where waiting only orders a stream.
+    """Runs slices on NCCL, which has no tags, and where waiting only orders a CUDA stream.
 
     The caller's thread issues everything, in one order on all ranks. A row is one batch of
     messages, a letter a slice, and a number its phase:
@@ -104,28 +113,28 @@ class LockstepDriver:
         a1
         a2 b1
         a3 b2 c1
-        a4 b3 c2 d1    <- the slices in flight wait here for the next bucket, unless it is the last
+        a4 b3 c2 d1    <- unfinished slices wait here for the next bucket, unless this is the last
            b4 c3 d2
     """
 
     def __init__(self, group: Any) -> None:
         self._group = group
-        self._flying: deque[tuple[Slice, deque[Phase]]] = deque()
+        self._in_progress: deque[tuple[Slice, deque[Phase]]] = deque()
         self._stream: Any = None
 
     def submit(self, slices: Sequence[Slice], device: torch.device, last: bool) -> None:
-        if device.type == "cuda":  # so that the backward pass goes on beside it
+        if device.type == "cuda":  # a side stream, to overlap with the backward pass
             self._stream = self._stream or torch.cuda.Stream(device)
             self._stream.wait_stream(torch.cuda.current_stream(device))
         with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for work in slices:
-                self._flying.append((work, deque(work.start())))
+                self._in_progress.append((work, deque(work.start())))
                 self._advance()
-            while last and self._flying:
+            while last and self._in_progress:
                 self._advance()
 
     def _advance(self) -> None:
-        phases = [rest.popleft() for _, rest in self._flying]
+        phases = [rest.popleft() for _, rest in self._in_progress]
         ops = [
             dist.P2POp(op, tensor, group=self._group, group_peer=peer)
             for phase in phases
@@ -136,5 +145,5 @@ class LockstepDriver:
             work.wait()
         for phase in phases:
             phase.finish()
-        if not self._flying[0][1]:
-            self._flying.popleft()[0].end(None)
+        if not self._in_progress[0][1]:
+            self._in_progress.popleft()[0].end(None)

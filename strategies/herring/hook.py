@@ -30,11 +30,12 @@ _SLICE_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20}
 _LANES = 4
 _ROUTES = 1024
 
-# Two reducers on one group must not take each other's messages.
+# Lanes in use, by group. Each Herring takes new ones, so that their message tags differ.
 _lanes_taken: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def _countdown(future: Future[Tensor], result: Tensor, slices: int) -> Callable[[Any], None]:
+    """Returns a callback that completes `future` after `slices` calls, or on the first failure."""
     lock = threading.Lock()
 
     def end(failure: Exception | None) -> None:
@@ -50,16 +51,19 @@ def _countdown(future: Future[Tensor], result: Tensor, slices: int) -> Callable[
 
 
 class Herring:
-    """The state of `herring_hook`. It can be made before the ranks have met.
+    """A hierarchical all-reduce, and the state of `herring_hook`.
+
+    It can be made before `torch.distributed` is initialised.
 
     Args:
         process_group: The ranks to reduce over, as given to DDP. By default, all.
-        servers: Who adds up the shards: each machine's first rank, or every rank.
+        servers: Which ranks sum the shards: each machine's first rank, or every rank.
         ranks_per_machine: One count, or one for each machine, of neighbouring ranks in the whole
-            job. By default the machines are found.
+            job. By default the machines are detected.
         wire_dtype: `torch.bfloat16` halves what crosses between machines, and rounds the result.
-        slice_bytes: Buckets are cut into equal slices of at most this size.
-        lanes: Slices in flight on gloo. With 0, they go in lockstep, as they always do on NCCL.
+        slice_bytes: Buckets are split into equal slices of at most this size.
+        lanes: How many slices gloo reduces at once, each on a thread. With 0, the caller's thread
+            advances them in lockstep, as it always does on NCCL.
     """
 
     def __init__(
@@ -85,7 +89,7 @@ class Herring:
         self.wire_dtype = wire_dtype
         self.slice_bytes = slice_bytes
         self.lanes = lanes
-        self.machines: list[list[int]] = []  # the group's ranks on each, once connected
+        self.machines: list[list[int]] = []  # each machine's group ranks, set by `connect`
         self._driver: ThreadedDriver | LockstepDriver | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,26 +97,29 @@ class Herring:
         return kept | {"process_group": None, "machines": [], "_driver": None}
 
     def on(self, process_group: Any) -> "Herring":
-        """One with the same settings, for another group."""
+        """Returns a `Herring` with the same settings, for another process group."""
         other = Herring()
         vars(other).update(self.__getstate__(), process_group=process_group)
         return other
 
     def connect(self) -> None:
-        """Finds the machines. All the group's ranks call it, or else the first reduction does."""
+        """Finds which ranks share a machine, and starts the driver.
+
+        All the group's ranks must call it. Otherwise the first `all_reduce` does.
+        """
         if self._driver is not None:
             return
         group = self._group = self.process_group or dist.group.WORLD
         settings = (self.servers, self.ranks_per_machine, self.wire_dtype, self.slice_bytes)
-        everyones: list[Any] = [None] * dist.get_world_size(group)
+        gathered: list[Any] = [None] * dist.get_world_size(group)
         # This also connects NCCL, whose first operation must involve the whole group.
-        dist.all_gather_object(everyones, (topology.identity(), (*settings, self.lanes)), group)
-        labels, choices = zip(*everyones, strict=True)
+        dist.all_gather_object(gathered, (topology.identity(), (*settings, self.lanes)), group)
+        labels, choices = zip(*gathered, strict=True)
         if any(choice != choices[0] for choice in choices):
             raise ShoalError("The ranks gave Herring different settings.\nGive all the same.")
         if self.ranks_per_machine is not None:
-            places = topology.assign(self.ranks_per_machine, dist.get_world_size())
-            labels = tuple(places[rank] for rank in dist.get_process_group_ranks(group))
+            machine_of = topology.assign(self.ranks_per_machine, dist.get_world_size())
+            labels = tuple(machine_of[rank] for rank in dist.get_process_group_ranks(group))
         self.machines = topology.grouped(labels)
         role = (self.machines, self.servers == "per_device", dist.get_rank(group))
         self._route = functools.lru_cache(_ROUTES)(functools.partial(Route, *role))
@@ -128,10 +135,10 @@ class Herring:
         return self._route(len(data)).phases(data, scale, self.wire_dtype if narrower else None)
 
     def all_reduce(self, tensor: Tensor, mean: bool = False, last: bool = True) -> Future[Tensor]:
-        """Starts to replace a contiguous tensor with its sum, or its mean, over the ranks.
+        """Starts an in-place sum, or mean, of a contiguous tensor over the ranks.
 
-        All ranks make the same calls in the same order. Unless a call is the `last` for now, its
-        future may not complete before the next one.
+        All ranks must make the same calls in the same order. With `last=False`, which says that
+        another call follows, the future may not complete until a later call.
         """
         if not tensor.is_floating_point() or not (tensor.is_sparse or tensor.is_contiguous()):
             raise ShoalError("Herring sums contiguous floating-point tensors.\nConvert this one.")
@@ -140,7 +147,7 @@ class Herring:
         if self._on_gloo and not tensor.is_cpu:
             raise ShoalError("gloo cannot send a GPU's tensors to one peer.\nUse the nccl backend.")
         scale = 1 / dist.get_world_size(self._group) if mean else 1.0
-        if tensor.is_sparse:  # it has no slices
+        if tensor.is_sparse:  # it cannot be sliced, so the backend reduces it
             self._driver.submit([], tensor.device, last=True)
             work = dist.all_reduce(tensor.mul_(scale), group=self._group, async_op=True)
             assert work is not None
@@ -153,12 +160,12 @@ class Herring:
         end = _countdown(future, tensor, len(spans))
         starts = (functools.partial(self._phases, flat[s.start : s.stop], scale) for s in spans)
         self._driver.submit([Slice(start, end) for start in starts], flat.device, last)
-        # DDP's C++ side would take an exception that Python has set for the result.
+        # Re-raises a failure: DDP's C++ side would mistake a `set_exception` for the result.
         return future.then(lambda done: done.value())
 
 
 def as_herring(reduce: Reduce | Herring) -> Herring | None:
-    """Reads a strategy's `reduce` argument."""
+    """Returns the `Herring` for a strategy's `reduce` argument, or None for "allreduce"."""
     if isinstance(reduce, Herring):
         return reduce
     if reduce not in get_args(Reduce):
@@ -167,5 +174,5 @@ def as_herring(reduce: Reduce | Herring) -> Herring | None:
 
 
 def herring_hook(state: Herring, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """For `model.register_comm_hook(Herring(), herring_hook)`."""
+    """Averages a DDP bucket. Use it as `model.register_comm_hook(Herring(), herring_hook)`."""
     return state.all_reduce(bucket.buffer(), mean=True, last=bucket.is_last())

@@ -5,9 +5,10 @@
     3. across machines     each server -> the owners
     4. inside a machine    each owner -> every rank
 
-Each machine cuts the slice into a part for each of its servers, and the job cuts it into a shard
-for each of all the servers. The two variants differ only in who is a server: a machine's first
-rank, or all its ranks. Machines of different sizes just cut at different places.
+A server is a rank that sums for others: each machine's first rank, or every rank. The slice is
+split in two ways. Each machine splits it into parts, one owned by each of its servers. The job
+splits it into shards, one for each server of any machine. Machines of different sizes just have
+different part boundaries.
 
 Only one rank adds up any value, in a fixed order, so every rank ends with the same bits.
 """
@@ -26,6 +27,8 @@ Messages = list[tuple[int, Tensor]]  # a peer, and what goes to it or comes from
 
 
 class Phase(NamedTuple):
+    """The messages of one of the four phases, and the computation that follows them."""
+
     sends: Messages
     receives: Messages
     finish: Callable[[], None] = lambda: None  # once the receives have arrived
@@ -40,7 +43,10 @@ def _view(tensor: Tensor, span: range, origin: int = 0) -> Tensor:
 
 
 class Route:
-    """For slices of `size` values. A rank's spans are empty where it has no such role."""
+    """One rank's messages for reducing a slice of `size` values.
+
+    Its part and its shard are empty ranges if it is not a server.
+    """
 
     def __init__(
         self, machines: Sequence[Sequence[int]], per_device: bool, rank: int, size: int
@@ -51,9 +57,9 @@ class Route:
             for owners in servers
             for owner, part in zip(owners, even_ranges(range(size), len(owners)), strict=True)
         }
-        # A part's shards lie on all the machines, so that each rank's link carries as much.
-        places = sorted((i / len(own), r) for own in servers for i, r in enumerate(own))
-        ranked = [server for _, server in places]
+        # A part's shards lie on all the machines, so that all ranks' links carry the same load.
+        interleaved = sorted((i / len(own), r) for own in servers for i, r in enumerate(own))
+        ranked = [server for _, server in interleaved]
         shards = dict(zip(ranked, even_ranges(range(size), len(ranked)), strict=True))
 
         self._rank = rank
@@ -65,48 +71,51 @@ class Route:
         self._serves = {r: s for r, span in parts.items() if (s := _overlap(span, self._shard))}
 
     def phases(self, data: Tensor, scale: float, wire_dtype: torch.dtype | None) -> list[Phase]:
-        """They turn `data` into `scale` times its sum over the ranks.
+        """Returns the four phases that turn `data` into `scale` times its sum over the ranks.
 
-        Receives may be posted at once, even those into `data`: nothing is sent back to a place
-        before what was there has arrived.
+        All receives may be posted at once, even those into `data`: no result is sent back to a
+        range before that range's own values have been delivered.
         """
         part = _view(data, self._part)
-        helpers = self._neighbours if self._part else []
-        inbox = [(rank, torch.empty_like(part)) for rank in helpers]
+        local_peers = self._neighbours if self._part else []
+        inbox = [(rank, torch.empty_like(part)) for rank in local_peers]
         others = [(owner, _view(data, span)) for owner, span in self._other_parts.items()]
         dtype = wire_dtype if wire_dtype and self._crosses else data.dtype
-        wire = part if dtype == data.dtype else torch.empty_like(part, dtype=dtype)
+        payload = part if dtype == data.dtype else torch.empty_like(part, dtype=dtype)
 
         def add_machine() -> None:
             part.mul_(scale)  # before the sum, which could overflow in half precision
             for _, values in inbox:
                 part.add_(values, alpha=scale)
-            if wire is not part:
-                wire.copy_(part)
+            if payload is not part:
+                payload.copy_(part)
 
         def unpack() -> None:
-            if wire is not part:
-                part.copy_(wire)
+            if payload is not part:
+                part.copy_(payload)
 
-        across = self._across(wire, data.dtype) if self._crosses else [Phase([], [])] * 2
+        across = self._across(payload, data.dtype) if self._crosses else [Phase([], [])] * 2
         return [
             Phase(others, inbox, add_machine),
             across[0],
             across[1]._replace(finish=unpack),
-            Phase([(rank, part) for rank in helpers], others),
+            Phase([(rank, part) for rank in local_peers], others),
         ]
 
-    def _across(self, wire: Tensor, dtype: torch.dtype) -> list[Phase]:
+    def _across(self, payload: Tensor, dtype: torch.dtype) -> list[Phase]:
+        """Returns phases 2 and 3, between machines. The servers sum in `dtype`."""
         origin = self._part.start
-        pieces = {server: _view(wire, span, origin) for server, span in self._served_by.items()}
+        pieces = {server: _view(payload, span, origin) for server, span in self._served_by.items()}
         own = pieces.pop(self._rank, None)
-        inbox = {r: wire.new_empty(len(s)) for r, s in self._serves.items() if r != self._rank}
-        result = wire.new_empty(len(self._shard))
+        inbox = {r: payload.new_empty(len(s)) for r, s in self._serves.items() if r != self._rank}
+        result = payload.new_empty(len(self._shard))
         replies = {r: _view(result, span, self._shard.start) for r, span in self._serves.items()}
         own_reply = replies.pop(self._rank, None)
 
         def add_machines() -> None:
-            total = result.zero_() if dtype == wire.dtype else torch.zeros_like(result, dtype=dtype)
+            total = (
+                result.zero_() if dtype == payload.dtype else torch.zeros_like(result, dtype=dtype)
+            )
             for owner, span in self._serves.items():
                 values = own if owner == self._rank else inbox[owner]
                 assert values is not None

@@ -1,4 +1,4 @@
-"""Which ranks share a machine, and so a link to the others. Imports no torch."""
+"""Finds which ranks share a machine, and so a network link. Imports no torch."""
 
 import os
 import socket
@@ -11,7 +11,10 @@ RanksPerMachine = int | Sequence[int] | None
 
 
 def identity() -> str:
-    """The same for two processes if they have one network stack. Host names alone can repeat."""
+    """Returns a machine id that two processes share if they have the same network stack.
+
+    The host name alone would not do, as it can repeat.
+    """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}"
@@ -20,7 +23,7 @@ def identity() -> str:
 
 
 def assign(counts: int | Sequence[int], ranks: int, key: str = "ranks_per_machine") -> list[int]:
-    """Each rank's machine, from one count for all the machines or one for each."""
+    """Returns each rank's machine, given one rank count for all the machines or one for each."""
     if isinstance(counts, int):
         if counts < 1 or ranks % counts:
             raise ShoalError(
@@ -37,7 +40,7 @@ def assign(counts: int | Sequence[int], ranks: int, key: str = "ranks_per_machin
 
 
 def grouped(labels: Sequence[Hashable]) -> list[list[int]]:
-    """The ranks of each machine, which need not be neighbours."""
+    """Groups the ranks by machine label. A machine's ranks need not be consecutive."""
     machines: dict[Hashable, list[int]] = {}
     for rank, label in enumerate(labels):
         machines.setdefault(label, []).append(rank)

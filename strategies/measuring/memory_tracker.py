@@ -1,4 +1,4 @@
-"""Counts the bytes of the tensors that are alive, which a process's resident size only bounds."""
+"""Counts the bytes of live tensors. A process's resident size gives only an upper bound."""
 
 import weakref
 from typing import Any
@@ -10,14 +10,17 @@ from shoal.strategies.compat import TorchDispatchMode, tree_leaves
 
 
 def storages(value: Any) -> dict[int, torch.UntypedStorage]:
-    """By id, which holds for as long as the storage lives."""
+    """The storages of the dense tensors in `value`, by `id`, which is valid while they live."""
     tensors = (item for item in tree_leaves(value) if isinstance(item, Tensor))
     dense = (t.untyped_storage() for t in tensors if t.layout == torch.strided and not t.is_meta)
     return {id(storage): storage for storage in dense}
 
 
 class MemoryTracker(TorchDispatchMode):
-    """Of what operations return within the block. It does not see a kernel's own scratch space."""
+    """Tracks the live bytes (`level`) and the `peak` of the tensors that are made in the block.
+
+    It sees what operations return, and not a kernel's own scratch space.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,11 +28,13 @@ class MemoryTracker(TorchDispatchMode):
         self._known: set[int] = set()
 
     def note(self, change: int, key: int) -> None:
+        """Counts the allocation (`change` > 0) or the release of the storage whose id is `key`."""
         (self._known.add if change > 0 else self._known.discard)(key)
         self.level += change
         self.peak = max(self.peak, self.level)
 
     def take_peak(self) -> int:
+        """Returns the peak, and resets it to the current level."""
         peak, self.peak = self.peak, self.level
         return peak
 

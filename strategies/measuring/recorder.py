@@ -1,7 +1,8 @@
-"""Notes when each piece of a step runs, on one clock for all the ranks.
+"""Records when each part of a step runs, on one clock for all the ranks.
 
-A GPU runs its work long after the host has asked for it, so there the marks are events in the
-stream, and are read only when the recording is over. Waiting needs no marks: it is what is left.
+A GPU runs its work long after the host has queued it, so there the timestamps are CUDA events,
+which are read only when the recording is over. Idle time is not recorded: it is the gaps between
+spans.
 """
 
 import time
@@ -12,39 +13,42 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-_NOTHING = nullcontext()
+_NO_OP = nullcontext()
 _CLOCK_TRIES = 20
 
 
 class Span(NamedTuple):
+    """One timed interval of a step, such as a micro-batch's forward pass."""
+
     kind: str
     start: float  # seconds
     end: float
     step: int
-    chunk: int | None = None
+    chunk: int | None = None  # the micro-batch's index
     stage: int | None = None
 
 
 class Recorder:
-    """Does nothing while `step` is None."""
+    """Collects the spans of one rank. It records nothing while `step` is None."""
 
     def __init__(self) -> None:
         self.step: int | None = None
         self.device = torch.device("cpu")
         self._spans: list[Span] = []
-        self._inside: tuple[int | None, int | None] = (None, None)
+        self._enclosing: tuple[int | None, int | None] = (None, None)
 
     def _event(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
         return torch.cuda.current_stream(self.device).record_event(event)
 
     def mark(self) -> Any:
+        """Takes a timestamp: a CUDA event on a GPU, seconds on a CPU, or None if not recording."""
         if self.step is None:
             return None
         return self._event() if self.device.type == "cuda" else time.perf_counter()
 
     def add(self, kind: str, start: Any, end: Any = None, chunk: int | None = None) -> None:
-        """From one mark to another, or to now."""
+        """Records a span between two results of `mark`. `end` defaults to the present."""
         if self.step is not None and start is not None:
             end = self.mark() if end is None else end
             self._spans.append(Span(kind, start, end, self.step, chunk))
@@ -52,24 +56,24 @@ class Recorder:
     def span(
         self, kind: str, chunk: int | None = None, stage: int | None = None
     ) -> AbstractContextManager[None]:
-        """One that lies within another has that one's chunk and stage."""
-        return _NOTHING if self.step is None else self._span(kind, self.step, chunk, stage)
+        """Records the block as a span. A nested one inherits the outer micro-batch and stage."""
+        return _NO_OP if self.step is None else self._span(kind, self.step, chunk, stage)
 
     @contextmanager
     def _span(self, kind: str, step: int, chunk: int | None, stage: int | None) -> Iterator[None]:
-        outer, start = self._inside, self.mark()
-        self._inside = outer if chunk is None else (chunk, stage)
+        outer, start = self._enclosing, self.mark()
+        self._enclosing = outer if chunk is None else (chunk, stage)
         try:
             yield
-            self._spans.append(Span(kind, start, self.mark(), step, *self._inside))
+            self._spans.append(Span(kind, start, self.mark(), step, *self._enclosing))
         finally:
-            self._inside = outer
+            self._enclosing = outer
 
     def recomputing(self) -> AbstractContextManager[None]:
         return self.span("recomputation")
 
-    def _reader(self) -> Callable[[Any], float]:
-        """From a mark to its time on the host's clock."""
+    def _mark_to_seconds(self) -> Callable[[Any], float]:
+        """Returns a function that converts a mark to seconds on the host's clock."""
         if self.device.type != "cuda":
             return float
         torch.cuda.synchronize(self.device)
@@ -79,8 +83,11 @@ class Recorder:
         return lambda event: now - event.elapsed_time(last) / 1000
 
     def take(self, group: Any = None) -> list[Span]:
-        """Ends the recording. Given a gloo group, whose ranks all call this, on rank 0's clock."""
-        spans, read = self._spans, self._reader()
+        """Ends the recording, and returns its spans.
+
+        Given a gloo group, whose ranks must all call this, the times are on rank 0's clock.
+        """
+        spans, read = self._spans, self._mark_to_seconds()
         self.step, self._spans = None, []
         lag = 0.0 if group is None else clock_lag(group)
         return [s._replace(start=read(s.start) + lag, end=read(s.end) + lag) for s in spans]

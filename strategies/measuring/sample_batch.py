@@ -1,4 +1,4 @@
-"""Looks at a Trainer's first batch before its loops start, without using the batch up."""
+"""Reads a Trainer's first batch before its loops start, without consuming it."""
 
 import contextlib
 import copy
@@ -29,14 +29,14 @@ def _is_one_shot(loader: Any) -> bool:
 
 
 def first_batch(loader: Any) -> Any:
-    """None if there is no batch, or if the loader can be read only once."""
+    """Returns the first batch, or None if there is none or the loader can be read only once."""
     if loader is None or _is_one_shot(loader):
         return None
     owners = (loader, getattr(loader, "sampler", None))
     generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
     states = [generator.get_state() for generator in generators]
     try:
-        # A copy, so that persistent workers do not outlive the look.
+        # A copy, so that persistent workers do not outlive this call.
         return next(iter(copy.copy(loader) if isinstance(loader, DataLoader) else loader), None)
     finally:
         for generator, state in zip(generators, states, strict=True):
@@ -44,15 +44,18 @@ def first_batch(loader: Any) -> Any:
 
 
 def samples_in(split_batch: Callable[[Any], Any], loader: Any, batch: Any) -> int:
-    """In a full batch, which the first need not be."""
+    """Returns the number of samples in a full batch. `batch`, the first, may be a short one."""
     size = getattr(loader, "batch_size", None) or 0
-    with contextlib.suppress(ShoalError):  # a hook may yet put the batch in shape
+    with contextlib.suppress(ShoalError):  # a transfer hook may yet restructure the batch
         return max(size, count_samples(*split_batch(batch)))
     return size or len(tensors_in(batch)[0])
 
 
 def loading_seconds(loader: Any) -> float:
-    """For one batch, without the start of an epoch. Workers are taken to keep ahead."""
+    """Measures the time to load one batch, leaving out the start of the epoch.
+
+    With workers it is 0, as they are assumed to keep ahead of training.
+    """
     if getattr(loader, "num_workers", 0):
         return 0.0
     marks = [time.perf_counter() for _ in zip(range(4), loader, strict=False)]

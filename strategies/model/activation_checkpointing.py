@@ -1,8 +1,10 @@
-"""Runs consecutive layers on one chunk, keeping or dropping their activations.
+"""Runs consecutive layers on one micro-batch, with or without activation checkpointing.
 
-A checkpoint round a whole stage rebuilds all of its activations at once, and saves nothing with one
-chunk in flight, so each layer has its own. `torch.utils.checkpoint` alone is not enough either: it
-updates a layer's buffers twice, and fails on a layer that overwrites its input.
+Each layer has its own checkpoint. One checkpoint round a whole stage would recompute all of its
+activations at once, and save nothing when only one micro-batch is in progress.
+
+`torch.utils.checkpoint` alone is not enough either: it updates a layer's buffers twice, and fails
+on a layer that overwrites its input.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -48,10 +50,11 @@ def scratch_buffers(copies: Buffers) -> Iterator[None]:
 
 
 class LayerRunner:
-    """Layers `first`, `first + 1`, ... of a model.
+    """Runs the layers `first`, `first + 1`, ... of a model, seeding each call.
 
     `precision` wraps forward passes only: autocast must be off in the backward pass.
-    `replaying` wraps each recomputation. `entering` hears of the chunk before each layer's call.
+    `recompute_context` wraps each checkpoint's recomputation. `before_layer` is called with the
+    micro-batch before each layer runs.
     """
 
     def __init__(
@@ -60,28 +63,32 @@ class LayerRunner:
         first: int,
         device: torch.device,
         precision: Context,
-        replaying: Context = nullcontext,
-        entering: Callable[[Microbatch], None] = lambda chunk: None,
+        recompute_context: Context = nullcontext,
+        before_layer: Callable[[Microbatch], None] = lambda microbatch: None,
     ) -> None:
         self.layers = layers
         self.first = first
         self.device = device
         self.precision = precision
-        self.replaying = replaying
-        self.entering = entering
+        self.recompute_context = recompute_context
+        self.before_layer = before_layer
         self._depthwise = [depthwise_in(layer) if device.type == "cpu" else [] for layer in layers]
-        self._convolving = ForwardOverride(convolve)
+        self._depthwise_override = ForwardOverride(convolve)
         # What layers were seen to do on their first call. Until then the worst is assumed.
         self._overwrites_input: dict[Hashable, bool] = {}
         self._updates_buffers: dict[Hashable, bool] = {}
 
     def __call__(
-        self, value: Any, chunk: Microbatch, objective: Objective | None, recompute: bool = False
+        self,
+        value: Any,
+        microbatch: Microbatch,
+        objective: Objective | None,
+        recompute: bool = False,
     ) -> Any:
-        """The last layer's output or, given an objective, the chunk's scores."""
-        calls = [partial(self._call, i, chunk, None) for i in range(len(self.layers) - 1)]
-        # The loss shares the last layer's checkpoint, or it would keep every chunk's logits.
-        calls.append(partial(self._call, len(self.layers) - 1, chunk, objective))
+        """Returns the last layer's output or, given an objective, the micro-batch's scores."""
+        calls = [partial(self._call, i, microbatch, None) for i in range(len(self.layers) - 1)]
+        # The loss is inside the last layer's checkpoint, so that no micro-batch's logits are kept.
+        calls.append(partial(self._call, len(self.layers) - 1, microbatch, objective))
 
         def run_all(value: Any) -> Any:
             for call in calls:
@@ -97,15 +104,20 @@ class LayerRunner:
             value = self._checkpoint((i, modes[i]), self.layers[i], call, value)
         return value
 
-    def _call(self, index: int, chunk: Microbatch, objective: Objective | None, value: Any) -> Any:
-        self.entering(chunk)
-        reseed(derive_seed(chunk.seed, self.first + index), self.device)
-        with self.precision(), self._convolving.on(self._depthwise[index]):
+    def _call(
+        self, index: int, microbatch: Microbatch, objective: Objective | None, value: Any
+    ) -> Any:
+        self.before_layer(microbatch)
+        reseed(derive_seed(microbatch.seed, self.first + index), self.device)
+        with self.precision(), self._depthwise_override.on(self._depthwise[index]):
             output = self.layers[index](value)
-            return output if objective is None else objective.score(output, chunk)
+            return output if objective is None else objective.score(output, microbatch)
 
     def _protect_input(self, key: Hashable, call: Callable[[Any], Any], value: Any) -> Any:
-        """Calls on a copy if `call` works in place: the input is a leaf, or is needed again."""
+        """Runs `call` on a copy of `value`, unless it is known not to change its input in place.
+
+        The input may be an autograd leaf, or be needed again for recomputation.
+        """
         if not self._overwrites_input.get(key, True):
             return call(value)
         value = apply_to_collection(value, Tensor, torch.clone)
@@ -119,6 +131,7 @@ class LayerRunner:
     def _checkpoint(
         self, key: Hashable, layer: nn.Module, call: Callable[[Any], Any], value: Any
     ) -> Any:
+        """Checkpoints one layer. It is recomputed on copies of its buffers, as they were before."""
         before = copy_buffers(layer.modules()) if self._updates_buffers.get(key, True) else []
         has_run = False
 
@@ -127,7 +140,7 @@ class LayerRunner:
             if not has_run:
                 has_run = True
                 return self._protect_input(key, call, value)
-            with self.replaying(), scratch_buffers(before):
+            with self.recompute_context(), scratch_buffers(before):
                 return self._protect_input(key, call, value)
 
         output = checkpoint(

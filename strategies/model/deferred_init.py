@@ -1,6 +1,6 @@
-"""Builds a model without its weights, and makes each weight later, on the rank that needs it.
+"""Deferred initialisation: builds a model without weights, and makes each where it is needed.
 
-The usual recipe (build on the meta device, then call `reset_parameters`) silently drops whatever
+The usual method (build on the meta device, then call `reset_parameters`) silently drops whatever
 else the constructor did to its weights. Here the constructor's tensor operations are recorded
 instead, and those that lead to one tensor are replayed on demand. Every random operation is seeded
 from the name of the tensor that it fills, so the values do not depend on what else is built.
@@ -24,17 +24,20 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.step.seeds import derive_seed, isolated, reseed
 
 _CPU = torch.device("cpu")
-_RECIPE = "_shoal_recipe"
+_INIT_ATTR = "_shoal_recipe"
 _LARGEST_CONSTANT = 1 << 16  # elements; anything larger is likely a pretrained weight
 
 
 class _CannotReplay(Exception):
-    pass
+    """The constructor did something that cannot be recorded, so the model must be built eagerly."""
 
 
 @dataclass(frozen=True)
 class _View:
-    """A meta tensor as a window on its storage, since views and `.data` leave no other trace."""
+    """Describes a meta tensor by its storage and layout, which is all that links it to its views.
+
+    That includes `.data`, whose use is not otherwise recorded.
+    """
 
     storage: int
     dtype: torch.dtype
@@ -48,10 +51,12 @@ class _View:
 
 
 @dataclass
-class _Step:
+class _RecordedOp:
+    """One ATen operation of the constructor, with the ids of the storages it reads and writes."""
+
     op: Any
     arguments: tuple[Any, Any]
-    made: dict[int, tuple[_View, int]]  # place among the results: view, size of its storage
+    made: dict[int, tuple[_View, int]]  # by index among the results: view, bytes of its storage
     inputs: set[int]
     outputs: set[int]
     seed: int | None = None
@@ -66,8 +71,8 @@ class _Step:
         if self.seed is not None:
             torch.default_generator.manual_seed(self.seed)
         results = tree_leaves(self.op(*args, **kwargs))
-        for place, (view, nbytes) in self.made.items():
-            result = results[place]
+        for position, (view, nbytes) in self.made.items():
+            result = results[position]
             if (result.stride(), result.storage_offset()) == (view.stride, view.offset):
                 storages[view.storage] = result.untyped_storage()
             else:  # the CPU kernel chose another layout than the meta kernel
@@ -75,10 +80,12 @@ class _Step:
                 view.open(storages).copy_(result)
 
 
-class _Recorder(TorchDispatchMode):
+class _OpRecorder(TorchDispatchMode):
+    """Records every operation that creates or changes a meta tensor."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[_Step] = []
+        self.steps: list[_RecordedOp] = []
         self.storages: dict[int, torch.UntypedStorage] = {}  # held, so that no id is reused
         self.failed = False  # remembered, in case the constructor swallows the exception
 
@@ -120,18 +127,19 @@ class _Recorder(TorchDispatchMode):
             raise self.give_up() from error
 
         made = {}
-        for place, item in enumerate(tree_leaves(result)):
+        for position, item in enumerate(tree_leaves(result)):
             if _is_meta(item) and id(storage := item.untyped_storage()) not in self.storages:
                 self.storages[id(storage)] = storage
-                made[place] = (self.describe(item), storage.nbytes())
+                made[position] = (self.describe(item), storage.nbytes())
         inputs = {item.storage for item in tree_leaves(arguments) if isinstance(item, _View)}
         outputs = {view.storage for view, _ in made.values()}
         outputs |= {id(item.untyped_storage()) for item in written if item is not None}
         if outputs:
-            self.steps.append(_Step(op, arguments, made, inputs, outputs))
+            self.steps.append(_RecordedOp(op, arguments, made, inputs, outputs))
         return result
 
-    def steps_for(self, view: _View) -> list[_Step]:
+    def steps_for(self, view: _View) -> list[_RecordedOp]:
+        """The recorded operations that `view`'s values depend on, in order."""
         needed, steps = {view.storage}, []
         for step in reversed(self.steps):
             if not needed.isdisjoint(step.outputs):
@@ -140,8 +148,8 @@ class _Recorder(TorchDispatchMode):
         return steps[::-1]
 
 
-class _Disguise(TorchFunctionMode):
-    """Keeps the constructor from noticing the meta device, and notes the tensors that it gets."""
+class _HideMetaDevice(TorchFunctionMode):
+    """Hides the meta device from the constructor, and tracks the meta tensors that it is given."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -155,7 +163,7 @@ class _Disguise(TorchFunctionMode):
         if from_data and kwargs.get("device") is None and not any(map(_is_meta, args)):
             kwargs["device"] = _CPU  # on the meta device the given values would be lost
         result = func(*args, **kwargs)
-        if isinstance(result, torch.device) and _is_meta(result):  # it might be kept
+        if isinstance(result, torch.device) and _is_meta(result):  # the model might store it
             raise _CannotReplay
         self.seen += [weakref.ref(item) for item in tree_leaves(result) if _is_meta(item)]
         return result
@@ -170,9 +178,9 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _record(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
-    recorder, disguise = _Recorder(), _Disguise()
+    recorder, hider = _OpRecorder(), _HideMetaDevice()
     untouched = torch.get_rng_state()
-    with recorder, torch.device("meta"), disguise:
+    with recorder, torch.device("meta"), hider:
         model = factory()
     if recorder.failed or not torch.equal(untouched, torch.get_rng_state()):
         raise _CannotReplay
@@ -180,23 +188,24 @@ def _record(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
     views = {name: recorder.describe(tensor) for name, tensor in tensors.items()}
     known = {id(tensor) for tensor in tensors.values()}
 
-    def has_strays() -> bool:  # tensors that are neither parameters nor buffers would stay empty
-        return any((t := ref()) is not None and id(t) not in known for ref in disguise.seen)
+    def has_unregistered_tensors() -> bool:
+        # Tensors that are neither parameters nor buffers would never be materialised.
+        return any((t := ref()) is not None and id(t) not in known for ref in hider.seen)
 
-    if has_strays():
+    if has_unregistered_tensors():
         gc.collect()
-    if has_strays() or len({view.storage for view in views.values()}) < len(views):
+    if has_unregistered_tensors() or len({view.storage for view in views.values()}) < len(views):
         raise _CannotReplay
     for name, tensor in tensors.items():
         steps = recorder.steps_for(views[name])
         for number, step in enumerate(steps):
             if step.seed is None:
                 step.seed = derive_seed(seed, name, number)
-        setattr(tensor, _RECIPE, partial(_replay, steps, views[name]))
+        setattr(tensor, _INIT_ATTR, partial(_replay, steps, views[name]))
     return model
 
 
-def _replay(steps: list[_Step], view: _View) -> Tensor:
+def _replay(steps: list[_RecordedOp], view: _View) -> Tensor:
     storages: dict[int, torch.UntypedStorage] = {}
     with torch.random.fork_rng(devices=[]):
         for step in steps:
@@ -204,71 +213,75 @@ def _replay(steps: list[_Step], view: _View) -> Tensor:
     return view.open(storages)
 
 
-def _read_as(name: str, outline: Tensor, read: Callable[[], Tensor]) -> Tensor:
-    if (values := read()).shape != outline.shape:
+def _read_as(name: str, template: Tensor, read: Callable[[], Tensor]) -> Tensor:
+    if (values := read()).shape != template.shape:
         raise ShoalError(
-            f"{name} has the shape {list(outline.shape)}, and its saved weight "
+            f"{name} has the shape {list(template.shape)}, and its saved weight "
             f"{list(values.shape)}.\nUse weights that were saved from this model."
         )
-    return torch.empty_like(outline, dtype=values.dtype, device=_CPU).copy_(values)
+    return torch.empty_like(template, dtype=values.dtype, device=_CPU).copy_(values)
 
 
 @torch.no_grad()
 def set_initial_weights(model: nn.Module, readers: Mapping[str, Callable[[], Tensor]]) -> None:
-    """Gives state-dict entries other first values. A deferred one is read only if it is needed."""
+    """Sets the initial values of state-dict entries, each from its function in `readers`.
+
+    For a deferred tensor, the function is called only if the tensor is materialised.
+    """
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in readers:
             read = partial(_read_as, name, torch.empty_like(tensor, device="meta"), readers[name])
-            setattr(tensor, _RECIPE, read) if tensor.is_meta else tensor.copy_(read())
+            setattr(tensor, _INIT_ATTR, read) if tensor.is_meta else tensor.copy_(read())
 
 
 def build_deferred(factory: Callable[[], nn.Module], seed: int = 0) -> nn.Module:
     """Returns `factory()` with weights that take no memory until a Shoal strategy needs them.
 
     A model that cannot be recorded (it loads pretrained weights, reads its own values, or keeps
-    tensors outside its parameters and buffers) is built whole instead, from the same seed.
+    tensors outside its parameters and buffers) is built eagerly instead, from the same seed.
     """
     with isolated(_CPU):
         try:
             reseed(seed, _CPU)
             return _record(factory, seed)
-        except Exception:  # a real fault in the constructor shows again below
+        except Exception:  # a real fault in the constructor is raised again below
             pass
         reseed(seed, _CPU)
         return factory()
 
 
 def materialized_copy(tensor: Tensor) -> Tensor:
-    """A new parameter or buffer with the values that `tensor` has, or stands for."""
+    """Returns a new parameter or buffer with `tensor`'s values, which are computed if deferred."""
     if not tensor.is_meta:
         values = tensor.detach().clone()
-    elif not hasattr(tensor, _RECIPE):
+    elif not hasattr(tensor, _INIT_ATTR):
         raise ShoalError(
             "The model has tensors on the meta device, whose values are unknown.\n"
             "Build it on the CPU, or with shoal.strategies.build_deferred(lambda: MyModel())."
         )
     else:
         with torch.no_grad():
-            values = getattr(tensor, _RECIPE)().to(tensor.dtype)
+            values = getattr(tensor, _INIT_ATTR)().to(tensor.dtype)
     return like(tensor, values)
 
 
 def like(tensor: Tensor, values: Tensor) -> Tensor:
+    """Wraps `values` in a parameter if `tensor` is one, with the same `requires_grad`."""
     is_parameter = isinstance(tensor, nn.Parameter)
     return nn.Parameter(values, tensor.requires_grad) if is_parameter else values
 
 
 def replace_contents(tensor: Tensor, other: Tensor) -> None:
-    """Gives `tensor` the contents of `other`, so that every tie and reference to it holds."""
+    """Gives `tensor` the contents of `other` in place, so that ties and references stay valid."""
     if tensor.is_meta:
-        vars(other).update({key: item for key, item in vars(tensor).items() if key != _RECIPE})
+        vars(other).update({key: item for key, item in vars(tensor).items() if key != _INIT_ATTR})
         torch.utils.swap_tensors(tensor, other)
     else:
         tensor.data = other.data
 
 
 def materialize(module: nn.Module) -> nn.Module:
-    """Makes the weights that `build_deferred` left out."""
+    """Allocates and initialises, in place, the tensors that `build_deferred` left out."""
     for _, tensor in named_tensors(module):
         if tensor.is_meta:
             replace_contents(tensor, materialized_copy(tensor))

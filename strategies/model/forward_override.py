@@ -1,4 +1,4 @@
-"""Gives modules another `forward` for a while, and leaves their classes and names as they are."""
+"""Temporarily replaces modules' `forward`, without changing their classes or names."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,11 +9,14 @@ from torch import nn
 
 
 class ForwardOverride:
-    """`forward` takes the module first. One that has been given a forward already keeps that."""
+    """A replacement `forward(module, ...)`, which `on` installs for the length of a block.
+
+    A module whose instance already has a `forward` of its own keeps that.
+    """
 
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward
-        self._bound: dict[nn.Module, Any] = {}  # torch.compile starts anew for each new object
+        self._bound: dict[nn.Module, Any] = {}  # cached: torch.compile recompiles for a new object
 
     @contextmanager
     def on(self, modules: Iterable[nn.Module]) -> Iterator[None]:

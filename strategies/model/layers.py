@@ -16,12 +16,12 @@ def is_sequential(model: object) -> bool:
 
 
 def positional(input: Any) -> Any:
-    """A sequence's first layer gets several named inputs as a tuple, in their order."""
+    """Turns a dict of inputs into the tuple that an `nn.Sequential`'s first layer gets."""
     return tuple(input.values()) if isinstance(input, Mapping) else input
 
 
-class _Whole(nn.Module):
-    """A model that is not a sequence, as one layer. Several inputs become its arguments."""
+class _SingleLayer(nn.Module):
+    """Wraps a model that is not sequential as one layer. Several inputs become its arguments."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -43,12 +43,13 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
     named = (
         compat.child_modules(model)
         if is_sequential(model)
-        else {type(model).__name__: _Whole(model)}
+        else {type(model).__name__: _SingleLayer(model)}
     )
     return {name: layer for name, layer in named.items() if layer is not None}
 
 
 def sequence_of(model: nn.Module) -> nn.Sequential:
+    """Returns the model as an `nn.Sequential`, or raises if it cannot be split into stages."""
     if not is_sequential(model):
         raise ShoalError(
             f"{type(model).__name__} cannot be cut into stages: it is not an nn.Sequential, or has "

@@ -1,8 +1,8 @@
-"""Lets the gradient of an embedding's table wait, as the few rows that the chunks have touched.
+"""Defers an embedding's weight gradient, keeping only the rows that micro-batches have touched.
 
-For each chunk, torch fills a tensor of the table's size with zeros, and adds it to another. Here
-that is done once for many chunks. Until then the table needs no gradient at all, which spares the
-first stage that memory while it holds the most activations.
+For each micro-batch, torch fills a tensor of the table's size with zeros, and adds it to another.
+Here that is done once for many micro-batches. Until then the table needs no gradient at all, which
+spares the first stage that memory while it holds the most activations.
 """
 
 from collections import defaultdict
@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_MOST_ROWS = 0.5  # that may wait, for each row of the table
+_MAX_PENDING = 0.5  # how many rows may be pending, as a fraction of the table's
 
-Table = tuple[nn.Parameter, int | None]  # with its padding index
+Table = tuple[nn.Parameter, int | None]  # an embedding's weight, and its padding index
 
 
 def _dense(table: Table, indices: Tensor, rows: Tensor) -> Tensor:
@@ -23,27 +23,30 @@ def _dense(table: Table, indices: Tensor, rows: Tensor) -> Tensor:
 
 
 class PendingRows:
+    """Gradient rows of embedding tables that have yet to be added to `weight.grad`."""
+
     def __init__(self) -> None:
-        self._waiting: dict[Table, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._pending: dict[Table, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def take(self, table: Table, indices: Tensor, rows: Tensor) -> None:
-        self._waiting[table].append((indices.long(), rows))
-        if sum(len(part) for part, _ in self._waiting[table]) > _MOST_ROWS * len(table[0]):
+        """Queues the gradient `rows` of `indices`, and flushes the table's queue if it is long."""
+        self._pending[table].append((indices.long(), rows))
+        if sum(len(part) for part, _ in self._pending[table]) > _MAX_PENDING * len(table[0]):
             self._add(table)
 
     def add_all(self) -> None:
-        for table in list(self._waiting):
+        for table in list(self._pending):
             self._add(table)
 
     @torch.no_grad()
     def _add(self, table: Table) -> None:
-        indices, rows = map(torch.cat, zip(*self._waiting.pop(table), strict=True))
+        indices, rows = map(torch.cat, zip(*self._pending.pop(table), strict=True))
         weight, grad = table[0], _dense(table, indices, rows)
         weight.grad = grad if weight.grad is None else grad.add_(weight.grad)
 
 
-class Lookup(torch.autograd.Function):
-    """Of a flat list of indices. The gradient goes to `owner.rows`, if it may be put off."""
+class DeferredEmbedding(torch.autograd.Function):
+    """`F.embedding` of flat indices, whose gradient goes to `owner.rows` if it may be deferred."""
 
     @staticmethod
     def forward(
@@ -56,7 +59,7 @@ class Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         [indices] = ctx.saved_tensors
-        if ctx.owner.rows is None or not ctx.owner.may_put_off():
+        if ctx.owner.rows is None or not ctx.owner.may_defer():
             return None, _dense(ctx.table, indices, grad), None, None
         ctx.owner.rows.take(ctx.table, indices, grad)
         return None, None, None, None

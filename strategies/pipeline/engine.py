@@ -1,6 +1,6 @@
-"""Runs a batch's chunks through this rank's stages, on torch's schedule runtime.
+"""Runs a batch's micro-batches through this rank's stages, on torch's schedule runtime.
 
-The runtime turns an order of work into sends and receives that cannot deadlock, and executes it.
+The runtime adds sends and receives to a schedule so that it cannot deadlock, and executes it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -46,6 +46,8 @@ def _build_runtime(stages: Sequence[Stage], order: Order, chunks: int, training:
 
 
 class Engine:
+    """Owns this rank's stages, and a runtime for each number of micro-batches and each mode."""
+
     def __init__(
         self,
         model: nn.Sequential,
@@ -55,7 +57,7 @@ class Engine:
         checkpoint: CheckpointMode,
         precision: Context,
         fixed_shapes: bool,
-        entering: Callable[[Microbatch], None],
+        before_layer: Callable[[Microbatch], None],
         recorder: Recorder,
     ) -> None:
         self._model = model
@@ -72,25 +74,26 @@ class Engine:
             if layout.rank_of(index) == mesh.position:
                 part = layers[own.start : own.stop]
                 runner = LayerRunner(
-                    part, own.start, mesh.device, precision, self._replaying, entering
+                    part, own.start, mesh.device, precision, self._recompute_context, before_layer
                 )
                 self._stages.append(Stage(index, runner, names[own[-1]], *helpers))
 
     @contextmanager
-    def _replaying(self) -> Iterator[None]:
+    def _recompute_context(self) -> Iterator[None]:
         with self._recorder.recomputing(), self._weight_grads.queuing():
             yield
 
-    def run(self, chunks: list[Microbatch], objective: Objective) -> None:
-        count, training = len(chunks), objective.training
+    def run(self, microbatches: list[Microbatch], objective: Objective) -> None:
+        """Runs the schedule once: forward passes and, in training, backward passes."""
+        count, training = len(microbatches), objective.training
         order = order_for(self._layout, count)
         if (count, training) not in self._runtimes:
             with quiet_schedules():
                 runtime = _build_runtime(self._stages, order, count, training)
             self._runtimes[count, training] = runtime
-        # Freezing a layer changes which tensors at a cut need gradients.
+        # Freezing a layer changes which tensors at a stage boundary need gradients.
         trainable = training and hash(tuple(p.requires_grad for p in self._model.parameters()))
-        keys = [(training, trainable, shapes_of(chunk.input)) for chunk in chunks]
+        keys = [(training, trainable, shapes_of(microbatch.input)) for microbatch in microbatches]
         for stage in self._stages:
             exempt = first_backward(order, stage.stage_index)
             recomputed = recomputed_chunks(self._checkpoint, count, exempt)
@@ -99,7 +102,7 @@ class Engine:
                 acknowledged_grads(order, stage.stage_index) if training else {}
             )
             stage.states = [
-                MicrobatchState(chunks[i], keys[i], i in recomputed) for i in range(count)
+                MicrobatchState(microbatches[i], keys[i], i in recomputed) for i in range(count)
             ]
 
         layers = [stage.submod for stage in self._stages]

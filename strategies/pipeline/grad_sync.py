@@ -1,4 +1,4 @@
-"""Keeps alike the copies of a parameter: in replicas, and in stages that tie their weights."""
+"""Keeps the copies of a parameter equal: across replicas, and across stages with tied weights."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,11 +14,13 @@ from shoal.strategies.herring.hook import Herring
 from shoal.strategies.pipeline.mesh import ProcessMesh
 
 _BUCKET_BYTES = 32 << 20
-_BUCKETS_IN_FLIGHT = 2
+_MAX_PENDING_BUCKETS = 2
 
 
 @dataclass
-class _Holders:
+class _SharedParameters:
+    """Parameters that every rank of `group` has a copy of. `first` is its lowest global rank."""
+
     group: Any
     first: int
     parameters: list[nn.Parameter]
@@ -38,31 +40,34 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
-def _land(work: Any, flat: Tensor, bucket: list[Tensor]) -> None:
+def _wait_and_unflatten(work: Any, flat: Tensor, bucket: list[Tensor]) -> None:
     work.wait()
     if flat is not bucket[0]:
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(part.view(tensor.shape))
 
 
-def _sum(tensors: Sequence[Tensor], holders: _Holders) -> None:
-    flying: deque[tuple[Any, Tensor, list[Tensor]]] = deque()
+def _all_reduce(tensors: Sequence[Tensor], copies: _SharedParameters) -> None:
+    pending: deque[tuple[Any, Tensor, list[Tensor]]] = deque()
     for bucket in _buckets(tensors):
         is_flat = len(bucket) == 1 and bucket[0].is_contiguous()
         flat = bucket[0] if is_flat else torch.cat([tensor.reshape(-1) for tensor in bucket])
-        if holders.herring is None:
-            work = dist.all_reduce(flat, group=holders.group, async_op=True)
+        if copies.herring is None:
+            work = dist.all_reduce(flat, group=copies.group, async_op=True)
         else:
-            work = holders.herring.all_reduce(flat)
-        flying.append((work, flat, bucket))
-        if len(flying) == _BUCKETS_IN_FLIGHT:
-            _land(*flying.popleft())
-    while flying:
-        _land(*flying.popleft())
+            work = copies.herring.all_reduce(flat)
+        pending.append((work, flat, bucket))
+        if len(pending) == _MAX_PENDING_BUCKETS:
+            _wait_and_unflatten(*pending.popleft())
+    while pending:
+        _wait_and_unflatten(*pending.popleft())
 
 
 class GradSync:
-    """`shared` holds the parameters by the positions in the pipeline that have them."""
+    """All-reduces the gradients of parameters that have copies on several ranks.
+
+    `shared` lists those parameters, keyed by the pipeline positions that hold them.
+    """
 
     def __init__(
         self,
@@ -72,30 +77,30 @@ class GradSync:
     ) -> None:
         self._device = mesh.device
         self._shared = []
-        for places, parameters in shared.items():
-            group = mesh.across_replicas(places)
-            if mesh.position in places:
+        for positions, parameters in shared.items():
+            group = mesh.across_replicas(positions)
+            if mesh.position in positions:
                 own = herring.on(group) if herring and mesh.replicas > 1 else None
-                self._shared.append(_Holders(group, places[0], parameters, own))
+                self._shared.append(_SharedParameters(group, positions[0], parameters, own))
 
-    def align(self) -> None:
-        """Ranks that built the model from different seeds must still start from one model."""
-        for holders in self._shared:
-            broadcast_all(holders.parameters, holders.first, holders.group)
+    def broadcast_parameters(self) -> None:
+        """Copies each parameter from its first rank, as the ranks may have different seeds."""
+        for copies in self._shared:
+            broadcast_all(copies.parameters, copies.first, copies.group)
 
     @torch.no_grad()
     def sum_gradients(self) -> None:
-        for holders in self._shared:
-            trainable = [p for p in holders.parameters if p.requires_grad]
+        for copies in self._shared:
+            trainable = [p for p in copies.parameters if p.requires_grad]
             if not trainable:
                 continue
             # A parameter that no rank used keeps no gradient, as it would in one process.
             used = torch.tensor([p.grad is not None for p in trainable], dtype=torch.int32)
             used = used.to(self._device)
-            dist.all_reduce(used, group=holders.group)
+            dist.all_reduce(used, group=copies.group)
             grads = []
             for p, users in zip(trainable, used.tolist(), strict=True):
                 if users:
                     p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
                     grads.append(p.grad)
-            _sum(grads, holders)
+            _all_reduce(grads, copies)

@@ -1,4 +1,4 @@
-"""Times each layer on a real chunk, one layer at a time, so that no rank builds the whole model."""
+"""Times each layer on a real micro-batch, one at a time, so that no rank builds the whole model."""
 
 import copy
 import time
@@ -39,11 +39,12 @@ _INTERNALS = vars(nn.Module()).keys() - {"training"}
 
 
 def as_leaves(value: Any) -> Any:
+    """Detaches every tensor in `value`, keeping its `requires_grad`."""
     return apply_to_collection(value, Tensor, lambda t: t.detach().requires_grad_(t.requires_grad))
 
 
-def _setting(value: Any) -> Hashable:
-    """A function, or any other object that cannot be compared, is only ever itself."""
+def _attribute_key(value: Any) -> Hashable:
+    """A hashable key for a module's attribute. Functions and other objects compare by identity."""
     if isinstance(value, Tensor):
         return shapes_of(value)
     is_plain = isinstance(value, bool | int | float | str | tuple | list | dict | None)
@@ -51,9 +52,12 @@ def _setting(value: Any) -> Hashable:
 
 
 def _signature(layer: nn.Module, value: Any) -> tuple[Any, ...]:
-    """Equal for repeats of a block, which are then timed once, and never told apart by noise."""
+    """A key that is equal for repeats of a block, so that they are timed once and cost the same."""
     settings = [
-        (type(module), *((k, _setting(v)) for k, v in vars(module).items() if k not in _INTERNALS))
+        (
+            type(module),
+            *((k, _attribute_key(v)) for k, v in vars(module).items() if k not in _INTERNALS),
+        )
         for module in layer.modules()
     ]
     tensors = [tensor for _, tensor in named_tensors(layer)] + tensors_in(value)
@@ -61,10 +65,11 @@ def _signature(layer: nn.Module, value: Any) -> tuple[Any, ...]:
 
 
 def _scratch_copy(layer: nn.Module) -> nn.Module:
+    """Deep-copies a layer, with any deferred weights materialised in the copy only."""
     memo: dict[int, Any] = {
         id(tensor): materialized_copy(tensor) for _, tensor in named_tensors(layer)
     }
-    for module in layer.modules():  # such as `weight_norm` leaves, and deepcopy refuses
+    for module in layer.modules():  # deepcopy refuses non-leaf tensors, as `weight_norm` makes
         derived = [t for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf]
         memo |= {id(tensor): tensor.detach() for tensor in derived}
     return copy.deepcopy(layer, memo)
@@ -73,22 +78,23 @@ def _scratch_copy(layer: nn.Module) -> nn.Module:
 def time_passes(
     runner: LayerRunner,
     value: Any,
-    chunk: Microbatch,
+    microbatch: Microbatch,
     objective: Objective | None,
     recompute: bool = False,
 ) -> tuple[Cost, Any]:
+    """Times one forward and backward pass. Returns the cost, and the detached output."""
     weight_grads, rows, marks = WeightGrads(), PendingRows(), [0.0] * 5
     products: list[Product] = []
-    runner.replaying = weight_grads.queuing
+    runner.recompute_context = weight_grads.queuing
     with (
         weight_grads.intercepting(runner.layers),
         patch_batch_norms(batch_norms_in(*runner.layers), pooled=True),
     ):
         marks[0] = clock(runner.device)
-        output = runner(as_leaves(value), chunk, objective, recompute)
+        output = runner(as_leaves(value), microbatch, objective, recompute)
         marks[1] = clock(runner.device)
         roots = [objective.record(output)] if objective else tensors_in(output)
-        roots = [root for root in roots if root.grad_fn is not None]  # and not merely passed on
+        roots = [root for root in roots if root.grad_fn is not None]  # not inputs passed through
         grads = [torch.ones_like(root) for root in roots]
         marks[2] = clock(runner.device)
         with weight_grads.queuing(products.append, rows):
@@ -97,7 +103,7 @@ def time_passes(
         marks[3] = clock(runner.device)
         add_products(products)
         marks[4] = clock(runner.device)
-        rows.add_all()  # once for many chunks, so no chunk's cost
+        rows.add_all()  # not timed: it runs once for many micro-batches
     forward, _, backward, weights = np.diff(marks).tolist()
     output = None if objective else as_leaves(output)
     sent = sum(tensor.nbytes for tensor in tensors_in(output))
@@ -106,7 +112,7 @@ def time_passes(
 
 @dataclass
 class LayerBench:
-    """Layers, to be tried one at a time and on copies. The last one is tried with the loss."""
+    """Benchmarks layers one at a time, on copies. The last layer runs together with the loss."""
 
     layers: Sequence[nn.Module]
     chunk: Microbatch
@@ -117,7 +123,10 @@ class LayerBench:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def each(self, probe: Callable[[LayerRunner, Any, Microbatch, Objective | None], T]) -> list[T]:
-        """What `probe` finds of each layer, which has run once and so has its gradients."""
+        """Returns `probe`'s result for each layer. Repeats of a layer are probed only once.
+
+        The layer has had a warm-up pass by then, so its gradients are already allocated.
+        """
         found: list[T] = []
         known: dict[Hashable, T] = {}
         keeps_shape: set[Hashable] = set()
@@ -131,8 +140,8 @@ class LayerBench:
                 _, output = time_passes(runner, value, self.chunk, loss)
                 if signature not in known:
                     known[signature] = probe(runner, value, self.chunk, loss)
-                # A repeat that hands on what it got, as far as the next layer's time can tell,
-                # need not be built at all.
+                # If the output has the input's shapes, repeats of this layer need not be built:
+                # the next layer's time would be the same.
                 if (_signature(layer, output), loss is None) == signature:
                     keeps_shape.add(signature)
                 value = output
@@ -143,15 +152,18 @@ class LayerBench:
     def time_round(
         self, modes: Sequence[bool], before: Callable[[], Any] = lambda: None
     ) -> list[Cost]:
-        """All the layers' costs, for one mode after another: with recomputation, or without."""
+        """Times every layer once for each of `modes`, which say whether to checkpoint activations.
+
+        Returns all the layers' costs for the first mode, then for the next.
+        """
 
         def probe(
-            runner: LayerRunner, value: Any, chunk: Microbatch, loss: Objective | None
+            runner: LayerRunner, value: Any, microbatch: Microbatch, loss: Objective | None
         ) -> list[Cost]:
             costs = []
             for mode in modes:
                 before()
-                costs.append(time_passes(runner, value, chunk, loss, mode)[0])
+                costs.append(time_passes(runner, value, microbatch, loss, mode)[0])
             return costs
 
         return [cost for costs in zip(*self.each(probe), strict=True) for cost in costs]
@@ -161,7 +173,10 @@ class LayerBench:
 def trial(
     strategy: MicrobatchStrategy, layers: Sequence[nn.Module], batch: Any
 ) -> Iterator[Callable[[int], LayerBench]]:
-    """Gives a bench for so many of a batch's samples, and leaves the module as it was."""
+    """Yields a function that makes a `LayerBench` for a given number of `batch`'s samples.
+
+    The module's buffers are restored, and its gradients cleared, afterwards.
+    """
     module, precision, device = strategy.module, strategy.precision_plugin, strategy.root_device
     outside = materialize(outside_layers(module, layers))
     precision.convert_module(outside).to(device)
@@ -181,19 +196,19 @@ def trial(
 
 
 def typical(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:
-    """Each layer's median share of a round, of the median round.
+    """Combines rounds of timings: each cost's median fraction of a round, times the median round.
 
     A shared machine's speed drifts from second to second, and less within one quick round.
     """
     seconds = np.array(rounds)[..., :3]  # round, layer, part
     totals = seconds.sum((1, 2), keepdims=True)
-    shares = np.median(seconds / totals, 0)
-    parts = (shares / shares.sum() * np.median(totals)).tolist()
+    fractions = np.median(seconds / totals, 0)
+    parts = (fractions / fractions.sum() * np.median(totals)).tolist()
     return [Cost._make([*times, *cost[3:]]) for times, cost in zip(parts, rounds[0], strict=True)]
 
 
 def measure(bench: LayerBench, recomputes: bool) -> list[Cost]:
-    """The cost of each layer in training."""
+    """Times each layer in training, over up to `MOST_ROUNDS` rounds or about `ENOUGH_SECONDS`."""
     rounds: list[list[Cost]] = []
     deadline = time.perf_counter() + ENOUGH_SECONDS
     while len(rounds) < MOST_ROUNDS and (not rounds or time.perf_counter() < deadline):

@@ -24,6 +24,8 @@ _STAGES_PER_RANK: dict[str, tuple[int, int | None]] = {
 
 @dataclass(frozen=True)
 class Layout:
+    """The shape of a pipeline job. `chunks` is the number of micro-batches."""
+
     schedule: str
     ranks: int  # in one pipeline
     stages_per_rank: int
@@ -35,13 +37,14 @@ class Layout:
         return self.ranks * self.stages_per_rank
 
     def rank_of(self, stage: int) -> int:
-        """Stages go round the ranks, except under ZBV, where they go out and back."""
+        """The pipeline rank that holds `stage`: round-robin, or out and back in a V under ZBV."""
         if self.schedule == "zbv":
             return min(stage, self.stages - 1 - stage)
         return stage % self.ranks
 
 
 def as_override(counts: Sequence[int]) -> str:
+    """Formats a list as a command-line override's value, such as `[3,2]`."""
     return f"[{','.join(map(str, counts))}]"
 
 
@@ -50,7 +53,7 @@ def even_balance(layers: int, stages: int) -> list[int]:
 
 
 def check_settings(schedule: str, balance: object, stages: object, prefix: str = "") -> None:
-    """The checks that need neither the model nor the devices."""
+    """Runs the checks that need neither the model nor the devices."""
     if schedule not in get_args(Schedule):
         raise not_a_choice("schedule", schedule, get_args(Schedule))
     if stages is not None and (not isinstance(stages, int) or stages < 1):
@@ -76,7 +79,7 @@ def plan_layout(
     stages: int | None,
     in_config: bool = False,
 ) -> Layout:
-    """Fills in the defaults, or says which settings are at odds.
+    """Fills in the defaults, or raises an error that says which settings conflict.
 
     `in_config` words the messages with the config's keys instead of the arguments' names.
     """

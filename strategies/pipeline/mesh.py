@@ -11,9 +11,10 @@ from shoal.strategies.process_groups import group_for
 
 
 class ProcessMesh:
-    """Rank `replica * ranks + position` holds the stages at `position` of one pipeline.
+    """A grid of replicas by pipeline positions, and this rank's process groups in it.
 
-    Every rank must ask for the same groups in the same order.
+    A pipeline has `ranks` ranks, and the global rank is `replica * ranks + position`. Every rank
+    must ask for the same groups in the same order.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Which ranks hold each part of a module.
+"""Decides which ranks hold each part of a module, and frees the rest on this rank.
 
 A rank keeps the module's whole structure, so that names, `configure_optimizers` and the numbering
 of an optimizer's state are those of the unsplit model. Other ranks' tensors are merely empty.
@@ -18,14 +18,14 @@ from shoal.strategies.model.deferred_init import like, materialize, replace_cont
 from shoal.strategies.pipeline.mesh import ProcessMesh
 
 
-class _Elsewhere:
-    """A hook that stops an emptied layer from being run or saved as if it were whole."""
+class _RemoteLayerGuard:
+    """A hook that raises if a layer held by another rank, and so empty here, is run or saved."""
 
     def __init__(self, name: str, position: int) -> None:
-        self.name, self.position, self.armed = name, position, True
+        self.name, self.position, self.enabled = name, position, True
 
     def __call__(self, *args: Any) -> None:
-        if self.armed:
+        if self.enabled:
             raise ShoalError(
                 f"Layer {self.name} lives on rank {self.position} of the pipeline, and is empty "
                 "here.\nTo use the whole model, call trainer.save_checkpoint(path) on every rank, "
@@ -34,8 +34,9 @@ class _Elsewhere:
 
 
 def is_split(module: nn.Module) -> bool:
+    """Whether a `Partition` has already emptied some of the module's layers."""
     hooks = (hook for part in module.modules() for hook in compat.forward_pre_hooks(part))
-    return any(isinstance(hook, _Elsewhere) for hook in hooks)
+    return any(isinstance(hook, _RemoteLayerGuard) for hook in hooks)
 
 
 def own_tensors(module: nn.Module) -> list[Tensor]:
@@ -43,9 +44,9 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
 
 
 def outside_layers(module: nn.Module, layers: Sequence[nn.Module]) -> nn.ModuleList:
-    """Childless stand-ins for what is not in a layer, such as a loss with weights of its own.
+    """Returns childless proxies of the modules in no layer, such as a loss with its own weights.
 
-    They share the originals' tensors, so that moving or building them moves or builds those.
+    They share the originals' tensors, so moving or materialising them does that to the originals.
     """
     inside = {part for layer in layers for part in layer.modules()}
     outside = (part for part in module.modules() if part not in inside)
@@ -53,22 +54,25 @@ def outside_layers(module: nn.Module, layers: Sequence[nn.Module]) -> nn.ModuleL
 
 
 class Partition:
-    """`positions[i]` is where layer `i` lives. What is in no layer goes with the last one."""
+    """Materialises this rank's layers, and empties the tensors of all the others.
+
+    `positions[i]` is the pipeline rank of layer `i`. Modules in no layer go with the last layer.
+    """
 
     def __init__(
         self, module: nn.Module, layers: nn.Sequential, positions: Sequence[int], mesh: ProcessMesh
     ) -> None:
         self._module = module
         self._mesh = mesh
-        holders: dict[nn.Module, set[int]] = defaultdict(set)
+        owners: dict[nn.Module, set[int]] = defaultdict(set)
         for layer, position in zip(layers, positions, strict=True):
             for part in layer.modules():
-                holders[part].add(position)
-        inside = set(holders)
-        self._holders = {part: holders.get(part, {positions[-1]}) for part in module.modules()}
+                owners[part].add(position)
+        inside = set(owners)
+        self._owners = {part: owners.get(part, {positions[-1]}) for part in module.modules()}
 
         tensors: dict[Tensor, set[int]] = defaultdict(set)
-        for part, where in self._holders.items():
+        for part, where in self._owners.items():
             for tensor in own_tensors(part):
                 tensors[tensor] |= where
         in_layers = {tensor for part in inside for tensor in own_tensors(part)}
@@ -84,8 +88,8 @@ class Partition:
 
         self._guards = []
         for name, part in layers.named_modules():
-            if part in inside and own_tensors(part) and mesh.position not in holders[part]:
-                guard = _Elsewhere(name, min(holders[part]))
+            if part in inside and own_tensors(part) and mesh.position not in owners[part]:
+                guard = _RemoteLayerGuard(name, min(owners[part]))
                 part.register_forward_pre_hook(guard)
                 part.register_state_dict_pre_hook(guard)
                 self._guards.append(guard)
@@ -96,11 +100,11 @@ class Partition:
         self.primary = {
             p for p, where in parameters.items() if where[0] == mesh.position and mesh.replica == 0
         }
-        # By the positions that hold them, the parameters of which the job has several copies.
+        # The parameters that have copies on several ranks, keyed by the positions that hold them.
         self.shared = {
-            places: [p for p, other in parameters.items() if other == places]
-            for places in sorted(set(parameters.values()))
-            if len(places) * mesh.replicas > 1
+            held_by: [p for p, other in parameters.items() if other == held_by]
+            for held_by in sorted(set(parameters.values()))
+            if len(held_by) * mesh.replicas > 1
         }
 
     def holds_key(self, key: str) -> bool:
@@ -109,26 +113,29 @@ class Partition:
         part: Any = self._module
         while path and (child := compat.child_modules(part).get(path.pop(0))) is not None:
             part = child
-        return self._mesh.position in self._holders.get(part, {self._mesh.position})
+        return self._mesh.position in self._owners.get(part, {self._mesh.position})
 
     @contextmanager
     def unguarded(self) -> Iterator[None]:
+        """Lets `state_dict` be called within the block, although other ranks' layers are empty."""
         for guard in self._guards:
-            guard.armed = False
+            guard.enabled = False
         try:
             yield
         finally:
             for guard in self._guards:
-                guard.armed = True
+                guard.enabled = True
 
     def buffers(self) -> list[Tensor]:
-        held = (part for part, where in self._holders.items() if self._mesh.position in where)
+        """The buffers that this rank holds."""
+        held = (part for part, where in self._owners.items() if self._mesh.position in where)
         return [buffer for part in held for buffer in part.buffers(recurse=False)]
 
     def refuse_foreign_grads(self) -> None:
-        for stray in self._emptied:
-            if stray.grad is not None:
-                name = next(n for n, p in self._module.named_parameters() if p is stray)
+        """Raises if a parameter that this rank does not hold has been given a gradient."""
+        for parameter in self._emptied:
+            if parameter.grad is not None:
+                name = next(n for n, p in self._module.named_parameters() if p is parameter)
                 raise ShoalError(
                     f"{name} is used outside its own layer, on a rank that does not hold it.\n"
                     "To share a weight, assign it to both modules (b.weight = a.weight). To "

@@ -1,7 +1,8 @@
-"""The order in which each rank does its work, for any number of chunks.
+"""Pipeline schedules: the order of each rank's passes, for any number of micro-batches.
 
-On two ranks with three chunks (F forward, B backward; zero bubble splits B into I, the gradient of
-the input, which the previous stage is waiting for, and W, that of the weights, which can wait):
+F is a forward pass, B a backward pass, and a dot the pipeline bubble. Zero bubble splits B into I,
+the input gradient, which the previous stage is waiting for, and W, the weight gradient, which can
+wait. On two ranks with three micro-batches:
 
     gpipe        F0 F1 F2 .  .  B2 B1 B0
                  .  F0 F1 F2 B2 B1 B0
@@ -49,6 +50,8 @@ def quiet_schedules() -> Iterator[None]:
 
 
 class Action(NamedTuple):
+    """One pass of one stage over micro-batch number `chunk`."""
+
     stage: int
     kind: str  # F, B, I or W
     chunk: int
@@ -66,14 +69,14 @@ def _gpipe(rank: int, ranks: int, chunks: int) -> list[Action]:
 
 
 def _one_f_one_b(rank: int, ranks: int, chunks: int) -> list[Action]:
-    ahead = ranks - 1 - rank
-    slots = ((Action(rank, "F", i), Action(rank, "B", i - ahead)) for i in range(chunks + ahead))
-    return [work for slot in slots for work in slot if 0 <= work.chunk < chunks]
+    warmup = ranks - 1 - rank
+    slots = ((Action(rank, "F", i), Action(rank, "B", i - warmup)) for i in range(chunks + warmup))
+    return [action for slot in slots for action in slot if 0 <= action.chunk < chunks]
 
 
 def _from_torch(layout: Layout, chunks: int) -> list[list[Action]]:
-    # torch wants chunks in equal rounds. An order stays valid when whole chunks are taken out of
-    # it, so ask for the next count that it accepts, and drop the rest.
+    # torch needs the micro-batches to form equal rounds. An order stays valid when whole
+    # micro-batches are removed, so ask for the next count that it accepts, and drop the extra ones.
     padded = next(n for n in itertools.count(chunks) if n % max(1, n // layout.ranks) == 0)
     stages = [
         SimpleNamespace(
@@ -95,24 +98,31 @@ def _from_torch(layout: Layout, chunks: int) -> list[list[Action]]:
 
 @functools.lru_cache(maxsize=64)
 def order_for(layout: Layout, chunks: int) -> Order:
-    """`chunks` is the layout's own count, or less for a short batch."""
+    """Returns each rank's actions. `chunks` is the layout's own, or fewer for a short batch."""
     if layout.schedule in _FROM_TORCH:
         return tuple(map(tuple, _from_torch(layout, chunks)))
-    write = {"gpipe": _gpipe, "1f1b": _one_f_one_b}[layout.schedule]
-    return tuple(tuple(write(rank, layout.ranks, chunks)) for rank in range(layout.ranks))
+    build = {"gpipe": _gpipe, "1f1b": _one_f_one_b}[layout.schedule]
+    return tuple(tuple(build(rank, layout.ranks, chunks)) for rank in range(layout.ranks))
 
 
 def first_backward(order: Order, stage: int) -> int:
-    return next(w.chunk for works in order for w in works if w.stage == stage and w.kind in "BI")
+    """The micro-batch whose backward pass `stage` runs first."""
+    return next(
+        a.chunk for actions in order for a in actions if a.stage == stage and a.kind in "BI"
+    )
 
 
 def acknowledged_grads(order: Order, stage: int) -> dict[int, list[int]]:
-    """By chunk, the gradients that the previous stage has taken from `stage` before it sends it."""
+    """Finds when `stage`'s gradient sends are known to be complete, so that they can be freed.
+
+    Maps each micro-batch to those whose gradients the previous stage has received between sending
+    its preceding activations and sending this one's.
+    """
     taken: dict[int, list[int]] = {}
     since: list[int] = []
-    for work in (work for works in order for work in works if work.stage == stage - 1):
-        if work.kind == "F":
-            taken[work.chunk], since = since, []
-        elif work.kind != "W":
-            since.append(work.chunk)
+    for action in (action for actions in order for action in actions if action.stage == stage - 1):
+        if action.kind == "F":
+            taken[action.chunk], since = since, []
+        elif action.kind != "W":
+            since.append(action.chunk)
     return taken

@@ -1,9 +1,9 @@
-"""A stage as torch's schedule runtime drives it, with nothing fixed in advance.
+"""A pipeline stage for torch's schedule runtime, with no shapes or buffers fixed in advance.
 
-torch's own stage allocates a receive buffer for every chunk and keeps them all, takes chunks of one
-shape only, and does not know which chunk it is running. This one holds a chunk's tensors from its
-receive to its backward pass, and no longer. It posts its own sends, because the runtime would keep
-all that was sent until the step ends.
+torch's own stage allocates a receive buffer for every micro-batch and keeps them all, takes
+micro-batches of one shape only, and does not know which one it is running. This one holds a
+micro-batch's tensors from its receive to its backward pass, and no longer. It posts its own sends,
+because the runtime would keep every sent tensor until the step ends.
 """
 
 from collections.abc import Hashable
@@ -20,7 +20,7 @@ from shoal.strategies.model.activation_checkpointing import LayerRunner
 from shoal.strategies.pipeline.embedding_grads import PendingRows
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
-from shoal.strategies.pipeline.p2p import P2PChannel, Spec, describe, items_of
+from shoal.strategies.pipeline.p2p import BoundarySpec, P2PChannel, describe, items_of
 from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product, add_products
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import Objective
@@ -30,13 +30,13 @@ Tensors = list[Tensor | None]
 
 @dataclass
 class MicrobatchState:
-    """One chunk on its way through one stage."""
+    """What one stage holds for one micro-batch: its tensors, and its unfinished sends."""
 
-    chunk: Microbatch
-    key: Hashable  # all that the shapes at a cut may depend on
+    microbatch: Microbatch
+    key: Hashable  # everything that the shapes at a stage boundary may depend on
     recompute: bool
-    input_spec: Spec = field(init=False)
-    output_spec: Spec = field(init=False)
+    input_spec: BoundarySpec = field(init=False)
+    output_spec: BoundarySpec = field(init=False)
     inputs: Tensors = field(default_factory=list)
     output: Any = None
     output_grads: Tensors = field(default_factory=list)
@@ -44,7 +44,7 @@ class MicrobatchState:
     input_grads: Tensors = field(default_factory=list)
     products: list[Product] = field(default_factory=list)
     sends: list[Any] = field(default_factory=list)
-    is_back: bool = False
+    backward_done: bool = False
 
     def send(self, ops: list[dist.P2POp]) -> None:
         self.sends += [op.op(op.tensor, group=op.group, group_dst=op.group_peer) for op in ops]
@@ -55,6 +55,11 @@ class MicrobatchState:
 
 
 class Stage(PipelineStage):
+    """Consecutive layers on one rank. torch's runtime calls its methods, in the schedule's order.
+
+    `Engine` sets `states`, `objective` and `acknowledged_grads` before each batch.
+    """
+
     def __init__(
         self,
         index: int,
@@ -73,8 +78,8 @@ class Stage(PipelineStage):
         self._last_layer = last_layer
         self._weight_grads = weight_grads
         self._recorder = recorder
-        self._before = P2PChannel(mesh, layout.rank_of(index - 1), fixed_shapes)
-        self._after = P2PChannel(mesh, layout.rank_of(index + 1), fixed_shapes)
+        self._to_previous = P2PChannel(mesh, layout.rank_of(index - 1), fixed_shapes)
+        self._to_next = P2PChannel(mesh, layout.rank_of(index + 1), fixed_shapes)
         self.states: list[MicrobatchState] = []
         self.rows = PendingRows()
         self.acknowledged_grads: dict[int, list[int]] = {}
@@ -86,7 +91,7 @@ class Stage(PipelineStage):
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         state = self.states[fwd_chunk_id]
-        state.input_spec, state.inputs, ops = self._before.receive_input(state.key)
+        state.input_spec, state.inputs, ops = self._to_previous.receive_input(state.key)
         return ops
 
     def set_local_fwd_input(self, prev_stage_outputs: Any, mb_index: int) -> None:
@@ -95,24 +100,24 @@ class Stage(PipelineStage):
         state.inputs = [t if t is None else t.detach() for t in items_of(prev_stage_outputs)]
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        for chunk in self.acknowledged_grads.get(fwd_chunk_id, ()):
-            self.states[chunk].finish_sends()
+        for microbatch in self.acknowledged_grads.get(fwd_chunk_id, ()):
+            self.states[microbatch].finish_sends()
         with self._recorder.span("forward", fwd_chunk_id, self.stage_index):
             self._forward(self.states[fwd_chunk_id])
         return self.states[fwd_chunk_id].output
 
     def _forward(self, state: MicrobatchState) -> None:
-        value = state.chunk.input
+        value = state.microbatch.input
         if not self.is_first:
             for spec, tensor in zip(state.input_spec.items, state.inputs, strict=True):
                 if spec and tensor is not None:
                     tensor.requires_grad_(spec.requires_grad)
             value = state.input_spec.build(state.inputs)
         objective = self.objective if self.is_last else None
-        output = self._runner(value, state.chunk, objective, state.recompute)
-        if self.is_last and state.chunk.samples:
+        output = self._runner(value, state.microbatch, objective, state.recompute)
+        if self.is_last and state.microbatch.samples:
             output = self.objective.record(output)
-        elif self.is_last:  # a stand-in, which must go backward too but add nothing
+        elif self.is_last:  # a dummy batch, whose backward pass must run but add nothing
             output = 0 * torch.as_tensor(output["loss"].total).reshape(())
         state.output = output
         if not self.objective.training:
@@ -120,13 +125,15 @@ class Stage(PipelineStage):
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         state = self.states[fwd_chunk_id]
-        state.output_spec, ops = self._after.send_output(state.key, state.output, self._last_layer)
+        state.output_spec, ops = self._to_next.send_output(
+            state.key, state.output, self._last_layer
+        )
         state.send(ops)
         return []
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         state = self.states[bwd_chunk_id]
-        state.output_grads, state.grad_exists, ops = self._after.receive_grads(state.output_spec)
+        state.output_grads, state.grad_exists, ops = self._to_next.receive_grads(state.output_spec)
         return ops
 
     def set_local_bwd_input(self, next_stage_bwd_outputs: Any, mb_index: int) -> None:
@@ -140,7 +147,7 @@ class Stage(PipelineStage):
         last_backward: bool = False,
     ) -> None:
         state = self.states[bwd_chunk_id]
-        if any(grad is not None for grad in state.output_grads):  # so the output has arrived
+        if any(grad is not None for grad in state.output_grads):  # so the output was received
             state.finish_sends()
         with self._recorder.span("backward", bwd_chunk_id, self.stage_index):
             self._backward(state, full_backward)
@@ -158,8 +165,8 @@ class Stage(PipelineStage):
                 torch.autograd.backward([outputs[i] for i in live], [grads[i] for i in live])
         state.input_grads = [None if tensor is None else tensor.grad for tensor in state.inputs]
         state.inputs, state.output, state.output_grads = [], None, []
-        state.is_back = True
-        if all(each.is_back for each in self.states):
+        state.backward_done = True
+        if all(each.backward_done for each in self.states):
             self.rows.add_all()
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
@@ -175,5 +182,5 @@ class Stage(PipelineStage):
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         state = self.states[bwd_chunk_id]
         grads = self.get_local_bwd_output(bwd_chunk_id)
-        state.send(self._before.send_grads(state.input_spec, grads))
+        state.send(self._to_previous.send_grads(state.input_spec, grads))
         return []

@@ -39,22 +39,22 @@ _CPU = torch.device("cpu")
 
 
 class PipelineStrategy(DistributedStrategy):
-    """Cuts a module's `layers` into stages, and passes each batch through them in chunks.
+    """Splits a module's `layers` into stages, and pipelines each batch's micro-batches over them.
 
     The module has `layers`, an `nn.Sequential`, and `loss(output, target)`, but no
     `training_step`. A loader's batch is the global batch, and every rank must get the same one.
 
     Args:
-        chunks: Parts to cut each batch into. By default four for each rank of the pipeline.
-        checkpoint: Which chunks' activations to recompute instead of keeping.
-        schedule: The order of the work.
+        chunks: The number of micro-batches. By default four for each rank of the pipeline.
+        checkpoint: Which micro-batches use activation checkpointing.
+        schedule: The order of the forward and backward passes, such as "1f1b" or "zero_bubble".
         balance: Layers in each stage, in model order; or "auto", to go by measured cost.
-        stages: Ranks in one pipeline. Further ranks form replicas, which share each batch.
+        stages: Ranks in one pipeline. Further ranks form data-parallel replicas of it.
         reduce: How replicas sum their gradients: "allreduce", "herring", or a `Herring`.
-        sync_bn: Whether BatchNorm layers take a chunk's statistics over the replicas.
-        sync_bn_group_size: Over how many neighbouring replicas. By default, all.
-        fixed_shapes: Whether a chunk's shape decides the shapes at every cut. If not, each chunk
-            is described before it is sent, which is a little slower.
+        sync_bn: Whether BatchNorm layers take a micro-batch's statistics over the replicas.
+        sync_bn_group_size: How many neighbouring replicas share statistics. By default, all.
+        fixed_shapes: Whether a micro-batch's shape decides the shapes at every stage boundary. If
+            not, the shapes are sent ahead of each micro-batch, which is a little slower.
         logger: Whether `train_loss`, `val_loss` and the metrics go to the Trainer's loggers.
             Callbacks see them either way.
         **kwargs: `timeout`, `cluster_environment` and the like, as for `DDPStrategy`.
@@ -89,10 +89,10 @@ class PipelineStrategy(DistributedStrategy):
         if unused:
             raise ShoalError(f"PipelineStrategy does not take {unused[0]}.\nLeave it out.")
         self.balance = balance
-        self._request = partial(
+        self._plan_layout = partial(
             plan_layout, chunks=chunks, schedule=schedule, balance=balance, stages=stages
         )
-        self._measures = isinstance(balance, str)
+        self._auto_balance = isinstance(balance, str)
         self._seconds: Sequence[float] = ()
         self._fixed_shapes = fixed_shapes
         self._split_module: nn.Module | None = None
@@ -100,14 +100,17 @@ class PipelineStrategy(DistributedStrategy):
     # Set-up
 
     def settle(self, schedule: Schedule, balance: Sequence[int], seconds: Sequence[float]) -> None:
-        """Takes a planner's choice, before set-up. `seconds` is each stage's cost for a chunk."""
-        self.balance, self._measures, self._seconds = balance, False, seconds
-        self._request = partial(
-            self._request, chunks=self.chunks, schedule=schedule, balance=balance
+        """Adopts the schedule and balance that a planner chose. Call it before set-up.
+
+        `seconds` is each stage's time for one micro-batch.
+        """
+        self.balance, self._auto_balance, self._seconds = balance, False, seconds
+        self._plan_layout = partial(
+            self._plan_layout, chunks=self.chunks, schedule=schedule, balance=balance
         )
 
     def setup(self, trainer: Trainer) -> None:
-        self._align_loaders(trainer)
+        self._synchronise_loaders(trainer)
         is_new = self._split_module is not self.module
         if is_new:
             self._split(trainer, sequence_of(layers_of(self.module)))
@@ -120,11 +123,12 @@ class PipelineStrategy(DistributedStrategy):
             self.model_to_device()
             self.setup_precision_plugin()
         if is_new:
-            self._grad_sync.align()
+            self._grad_sync.broadcast_parameters()
         if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
             raise ShoalError("LBFGS needs all the parameters in one process.\nTry Adam or SGD.")
 
     def _split(self, trainer: Trainer, model: nn.Sequential) -> None:
+        """Chooses the layout and the balance, and keeps only this rank's stages of the model."""
         if is_split(self.module):
             raise ShoalError(
                 "Another PipelineStrategy has already cut this module into stages.\nUse the same "
@@ -133,7 +137,7 @@ class PipelineStrategy(DistributedStrategy):
         with seeds.isolated(self.root_device):
             loader = sample_batch.first_loader(trainer)
             fitting = trainer.state.fn == "fit"
-            self.layout = layout = self._request(
+            self.layout = layout = self._plan_layout(
                 world_size=self.world_size,
                 layers=len(model),
                 batch_size=getattr(loader, "batch_size", None) if fitting else None,
@@ -143,8 +147,12 @@ class PipelineStrategy(DistributedStrategy):
             self._mesh = ProcessMesh(
                 layout.ranks, self.root_device, self.host_group, self._settings.timeout
             )
-            costs = self._measure(model, loader) if self._measures and layout.stages > 1 else None
-        if self._measures:
+            costs = (
+                self._measure_layers(model, loader)
+                if self._auto_balance and layout.stages > 1
+                else None
+            )
+        if self._auto_balance:
             sizes = [Cost(1 + sum(p.numel() for p in layer.parameters()), 0) for layer in model]
             order = order_for(layout, layout.chunks)
             link = Link()
@@ -186,11 +194,12 @@ class PipelineStrategy(DistributedStrategy):
         )
         self._split_module = self.module
 
-    def _measure(self, model: nn.Sequential, loader: Any) -> list[Cost] | None:
-        # Every rank looks, in case looking changes the loader. The rank that will hold the loss,
-        # and needs the memory for it anyway, does the timing.
+    def _measure_layers(self, model: nn.Sequential, loader: Any) -> list[Cost] | None:
+        """Times the layers on the first batch. Returns None if there is no batch to spare."""
+        # Every rank reads the batch, in case that changes the loader. The rank that will hold the
+        # loss, and needs the memory for it anyway, does the timing.
         batch = sample_batch.first_batch(loader)
-        timer = self.layout.rank_of(self.layout.stages - 1)
+        timing_rank = self.layout.rank_of(self.layout.stages - 1)
         costs = None
         if batch is None:
             rank_zero_warn(
@@ -198,19 +207,19 @@ class PipelineStrategy(DistributedStrategy):
                 "of measured times. Pass a list as balance to choose the cuts yourself.",
                 category=ShoalWarning,
             )
-        elif self.global_rank == timer:
+        elif self.global_rank == timing_rank:
             with trial(self, list(model), batch) as bench_for:
                 parts = self.layout.replicas * self.layout.chunks
                 bench = bench_for(
                     max(1, round(sample_batch.samples_in(self.split_batch, loader, batch) / parts))
                 )
                 costs = measure(bench, recomputes=self.checkpoint != "never")
-        return self.broadcast(costs, src=timer)
+        return self.broadcast(costs, src=timing_rank)
 
     # The step
 
     def _check_batch(self, batch: Any) -> None:
-        """At once, since stages that disagree on the shapes could wait for each other."""
+        """Compares the ranks' batches at once: stages that disagree on shapes could deadlock."""
         own = batches.fingerprint(batch)
         contents, indices = self._gather_numbers(own, self._shard.checksum if self._shard else own)
         check_same_batches(indices)
@@ -220,15 +229,15 @@ class PipelineStrategy(DistributedStrategy):
     def _replica(self) -> tuple[int, int]:
         return self._mesh.replica, self._mesh.replicas
 
-    def _align_buffers(self) -> None:
+    def _broadcast_buffers(self) -> None:
         if self._mesh.replicas > 1:
             broadcast_all(self._partition.buffers(), self._mesh.position, self._mesh.peers)
 
-    def _run_microbatches(self, chunks: list[Microbatch], objective: Objective) -> None:
+    def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
         if self.sync_kernel is None or not objective.training:
-            chunks = [chunk for chunk in chunks if chunk.samples]
-        if chunks:
-            self._engine.run(chunks, objective)
+            microbatches = [microbatch for microbatch in microbatches if microbatch.samples]
+        if microbatches:
+            self._engine.run(microbatches, objective)
 
     def _reduce_gradients(self) -> int:
         self._partition.refuse_foreign_grads()
@@ -238,7 +247,7 @@ class PipelineStrategy(DistributedStrategy):
         return 1
 
     def _squared_grad_norm(self) -> Tensor:
-        counted = (p for p in self._optimized() if p in self._partition.primary)
+        counted = (p for p in self._optimized_parameters() if p in self._partition.primary)
         squared = squared_norm(counted, self.root_device)
         dist.all_reduce(squared)
         return squared
@@ -250,14 +259,14 @@ class PipelineStrategy(DistributedStrategy):
             state = self.module.state_dict()
         return {key: value for key, value in state.items() if self._partition.holds_key(key)}
 
-    def _gather_on_first(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+    def _gather_on_rank_zero(self, entries: dict[Any, Any]) -> dict[Any, Any]:
         entries = move_data_to_device(entries, _CPU) if self._mesh.replica == 0 else {}
         parts: Any = [None] * self.world_size if self.is_global_zero else None
         dist.gather_object(entries, parts, dst=0, group=self._mesh.host)
         return {key: value for part in parts or [] for key, value in part.items()}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        whole = self._gather_on_first(self.local_state_dict())
+        whole = self._gather_on_rank_zero(self.local_state_dict())
         with self._partition.unguarded():
             state = self.module.state_dict()  # for the order of its keys, and its metadata
         state.update(whole)
@@ -270,7 +279,7 @@ class PipelineStrategy(DistributedStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         saved = optimizer.state_dict()
         own = self._indices(optimizer, self._partition.primary)
-        whole = self._gather_on_first({i: s for i, s in saved["state"].items() if i in own})
+        whole = self._gather_on_rank_zero({i: s for i, s in saved["state"].items() if i in own})
         return saved | {"state": dict(sorted(whole.items()))}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

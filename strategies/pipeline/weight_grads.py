@@ -1,10 +1,11 @@
-"""Lets a backward pass put off the weight gradients of its linear layers.
+"""Defers the weight gradients of linear layers, so that a backward pass can be split in two.
 
 torch splits a backward pass by walking the autograd graph, keeping it, and running parts of it
-again for each group of parameters. Every such run triggers a recomputation of its own. Here the
-graph runs once and is freed, and each `nn.Linear` leaves its one large product for later. That
-product is added straight into `weight.grad`, with no temporary of the weight's size. Schedules that
-put nothing off add it in the same way, so that the choice among them does not change the rounding.
+again for each group of parameters. Under activation checkpointing, every such run recomputes the
+activations. Here the graph runs once and is freed, and each `nn.Linear` queues a `Product`: the
+operands of the matrix multiplication that gives its weight gradient. The result is added straight
+into `weight.grad`, with no temporary of the weight's size. Schedules that defer nothing add it in
+the same way, so that the choice of schedule does not change the rounding.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -17,37 +18,40 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.model.forward_override import ForwardOverride
-from shoal.strategies.pipeline.embedding_grads import Lookup, PendingRows
+from shoal.strategies.pipeline.embedding_grads import DeferredEmbedding, PendingRows
 
 Product = tuple[nn.Parameter, Tensor, Tensor]  # weight, gradient of the output, input
 
 
 class _Linear(torch.autograd.Function):
-    """Each call of torch's from here counts, as the product before it has emptied the caches."""
+    """`F.linear`, with a backward pass that can queue the weight gradient.
+
+    It makes few torch calls: each is slow, as the matmul before it has emptied the CPU's caches.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: nn.Parameter, bias: Tensor | None, owner: "WeightGrads"
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.weight, ctx.owner = weight, owner  # what a checkpoint gives back is only a copy
+        ctx.weight, ctx.owner = weight, owner  # checkpointing restores only a copy of `weight`
         return F.linear(x, weight, bias).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        (of_x, _, of_bias, _), (outputs, inputs) = ctx.needs_input_grad, weight.shape
+        (needs_x, _, needs_bias, _), (outputs, inputs) = ctx.needs_input_grad, weight.shape
         grad = grad.reshape(-1, outputs)
         weight = weight if weight.dtype == grad.dtype else weight.to(grad.dtype)
-        grad_x = grad.mm(weight).view(x.shape) if of_x else None
-        grad_bias = grad.sum(0) if of_bias else None
-        if not ctx.owner.may_put_off():
+        grad_x = grad.mm(weight).view(x.shape) if needs_x else None
+        grad_bias = grad.sum(0) if needs_bias else None
+        if not ctx.owner.may_defer():
             return grad_x, grad.t() @ x.reshape(-1, inputs), grad_bias, None
         ctx.owner.queue((ctx.weight, grad, x.detach().reshape(-1, inputs)))
         return grad_x, None, grad_bias, None
 
 
-def _is_plain(weight: Tensor, input: Tensor) -> bool:
+def _is_deferrable(weight: Tensor, input: Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
         or compat.in_functorch_transform()
@@ -60,6 +64,11 @@ def _is_plain(weight: Tensor, input: Tensor) -> bool:
 
 
 class WeightGrads:
+    """Takes over linear and embedding layers, so that their weight gradients can be deferred.
+
+    Run the forward pass within `intercepting`, and the backward pass within `queuing`.
+    """
+
     def __init__(self) -> None:
         self.queue: Callable[[Product], None] | None = None
         self.rows: PendingRows | None = None
@@ -67,7 +76,7 @@ class WeightGrads:
     def intercepting(
         self, layers: Iterable[nn.Module], override: ForwardOverride | None = None
     ) -> AbstractContextManager[None]:
-        """Within the block, plain linear layers and embeddings can put their gradients off.
+        """Replaces the `forward` of plain `nn.Linear` and `nn.Embedding` modules within the block.
 
         A caller that does this repeatedly passes its own `override`. Kept here, that would make a
         reference cycle that holds on to the layers.
@@ -76,24 +85,27 @@ class WeightGrads:
         modules = (module for layer in layers for module in layer.modules())
         return override.on(m for m in modules if type(m) in (nn.Linear, nn.Embedding))
 
-    def may_put_off(self) -> bool:
-        """Not in a pass that the model runs itself, for some gradients only or for their graph."""
+    def may_defer(self) -> bool:
+        """Whether the current backward pass may defer weight gradients.
+
+        One that the model runs itself, with `torch.autograd.grad` or `create_graph`, may not.
+        """
         is_whole = compat.is_whole_backward()
         return self.queue is not None and is_whole and not torch.is_grad_enabled()
 
     def forward(self, module: nn.Module, input: Tensor) -> Tensor:
-        return (self._linear if type(module) is nn.Linear else self._look_up)(module, input)
+        return (self._linear if type(module) is nn.Linear else self._embedding)(module, input)
 
-    def _look_up(self, table: Any, input: Tensor) -> Tensor:
+    def _embedding(self, table: Any, input: Tensor) -> Tensor:
         is_special = table.sparse or table.scale_grad_by_freq or table.max_norm is not None
-        if is_special or not _is_plain(table.weight, input):
+        if is_special or not _is_deferrable(table.weight, input):
             return nn.Embedding.forward(table, input)
-        output = Lookup.apply(input.reshape(-1), table.weight, table.padding_idx, self)
+        output = DeferredEmbedding.apply(input.reshape(-1), table.weight, table.padding_idx, self)
         return output.view(*input.shape, output.shape[1])
 
     def _linear(self, linear: Any, input: Tensor) -> Tensor:
         weight = linear.weight
-        if not _is_plain(weight, input):
+        if not _is_deferrable(weight, input):
             return F.linear(input, weight, linear.bias)
         device = "cpu" if input.is_cpu else input.device.type
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
@@ -104,7 +116,10 @@ class WeightGrads:
     def queuing(
         self, queue: Callable[[Product], None] | None = None, rows: PendingRows | None = None
     ) -> Iterator[None]:
-        """Backward passes within the block hand on their products, and their tables' rows."""
+        """Sends the block's linear weight gradients to `queue`, and its embeddings' to `rows`.
+
+        With no arguments, it turns deferral off.
+        """
         outer, self.queue, self.rows = (self.queue, self.rows), queue, rows
         try:
             yield
@@ -113,7 +128,10 @@ class WeightGrads:
 
 
 def add_product(product: Product) -> None:
-    """Call it with gradients off, as they are in a backward pass."""
+    """Computes a deferred weight gradient, and adds it to `weight.grad`.
+
+    Call it with grad mode off, as it is in a backward pass.
+    """
     weight, grad, x = product
     if (so_far := weight.grad) is None:
         weight.grad = (grad.t() @ x).to(weight.dtype)

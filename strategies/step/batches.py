@@ -1,4 +1,4 @@
-"""Takes a loader's batch apart: into input and target, and along its samples into chunks."""
+"""Splits a loader's batch into input and target, and along its samples into micro-batches."""
 
 import zlib
 from collections.abc import Mapping
@@ -17,6 +17,11 @@ _FINGERPRINT_VALUES = 4096
 
 @dataclass(frozen=True)
 class Microbatch:
+    """This rank's samples of one micro-batch, and the seed for its random operations.
+
+    If `samples` is 0, it is a dummy batch: the tensors hold one sample, which must not count.
+    """
+
     input: Any
     target: Any
     samples: int
@@ -30,7 +35,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
-    """Input and target of `(input, target)`, of `(*inputs, target)`, or of a dict."""
+    """Returns the input and target of `(input, target)`, of `(*inputs, target)`, or of a dict."""
     if isinstance(batch, Mapping):
         key = next((key for key in TARGET_KEYS if key in batch), None)
         inputs = {name: item for name, item in batch.items() if name != key and tensors_in(item)}
@@ -63,20 +68,22 @@ def count_samples(input: Any, target: Any) -> int:
 
 
 def even_ranges(samples: range, parts: int) -> list[range]:
-    """Consecutive ranges whose lengths differ by one at most, the longer ones first."""
+    """Splits into consecutive ranges whose lengths differ by one at most, the longer ones first."""
     size, extra = divmod(len(samples), parts)
     starts = [part * size + min(part, extra) for part in range(parts + 1)]
     return [samples[starts[part] : starts[part + 1]] for part in range(parts)]
 
 
 def take(value: Any, rows: range) -> Any:
-    def cut(tensor: Tensor) -> Tensor:
+    """Selects `rows` from every tensor in `value`. Scalars are left as they are."""
+
+    def take_rows(tensor: Tensor) -> Tensor:
         if not tensor.dim():
             return tensor
         part = tensor[rows.start : rows.stop : rows.step]
-        return part if rows.step == 1 else part.clone()  # dense, as a model may expect
+        return part if rows.step == 1 else part.clone()  # a model may expect dense memory
 
-    return apply_to_collection(value, Tensor, cut)
+    return apply_to_collection(value, Tensor, take_rows)
 
 
 def shapes_of(value: Any) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Losses and metrics as sums with counts, so that any split of a batch gives the same mean.
 
-Averaging the chunks' means would be wrong as soon as chunks differ in size or in padding.
+Averaging the micro-batches' means would be wrong as soon as they differ in size or in padding.
 """
 
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from shoal.strategies.step.batches import Microbatch
 
 
 class MetricSum(NamedTuple):
-    """A sum over some targets, and how many they are."""
+    """A loss or metric summed over some targets, and the number of those targets."""
 
     total: Any
     targets: Any
@@ -26,7 +26,7 @@ class MetricSum(NamedTuple):
 
 
 def as_metric_sum(value: Any, samples: int, name: str = "loss") -> MetricSum:
-    """Reads `(sum, count)`, or a plain scalar as the mean over `samples` samples."""
+    """Converts `(sum, count)`, or a plain scalar that is the mean over `samples` samples."""
     is_pair = isinstance(value, tuple | list) and len(value) == 2
     for part in value if is_pair else [value]:
         is_tensor = isinstance(part, Tensor)
@@ -41,10 +41,10 @@ def as_metric_sum(value: Any, samples: int, name: str = "loss") -> MetricSum:
 
 @dataclass
 class MetricSums:
-    """Scores by name, summed in float64 and left on their device."""
+    """Running sums of the loss and the metrics by name, kept in float64 on their device."""
 
     scores: dict[str, MetricSum] = field(default_factory=dict)
-    loss_is_mean: bool = False
+    loss_is_mean: bool = False  # whether the module's `loss` gave a mean, and not (sum, count)
 
     def add(self, scores: dict[str, MetricSum]) -> None:
         for name, score in scores.items():
@@ -73,7 +73,7 @@ class MetricSums:
 
 
 class Objective:
-    """Scores the chunks of one batch with a module's `loss` and, in evaluation, its `metrics`."""
+    """Computes and sums a module's `loss` and, in evaluation, its `metrics` over one batch."""
 
     def __init__(self, module: Any, training: bool, samples: int) -> None:
         self.module = module
@@ -81,21 +81,25 @@ class Objective:
         self.samples = samples
         self.sums = MetricSums()
 
-    def score(self, output: Any, chunk: Microbatch) -> dict[str, MetricSum]:
-        """Adds nothing to the tally, since a recomputation calls it a second time."""
-        loss = self.module.loss(output, chunk.target)
+    def score(self, output: Any, microbatch: Microbatch) -> dict[str, MetricSum]:
+        """Computes a micro-batch's loss and metrics.
+
+        Adding them to `sums` is left to `record`, as activation checkpointing calls this twice.
+        """
+        loss = self.module.loss(output, microbatch.target)
         self.sums.loss_is_mean = not isinstance(loss, tuple | list)
-        scores = {"loss": as_metric_sum(loss, chunk.samples)}
+        scores = {"loss": as_metric_sum(loss, microbatch.samples)}
         if not self.training and callable(getattr(self.module, "metrics", None)):
-            for name, value in self.module.metrics(output, chunk.target).items():
-                scores[name] = as_metric_sum(value, chunk.samples, f"metric {name}")
+            for name, value in self.module.metrics(output, microbatch.target).items():
+                scores[name] = as_metric_sum(value, microbatch.samples, f"metric {name}")
         return scores
 
     def record(self, scores: dict[str, MetricSum]) -> Tensor:
-        """Counts a chunk, and returns the tensor to differentiate.
+        """Adds a micro-batch's scores to `sums`, and returns the tensor to call backward on.
 
-        That is the plain sum, as the step's count of targets is not known until its last batch.
-        A loss given as a mean is weighted by its share of this batch, as stock Lightning would.
+        That is the summed loss, as an optimizer step's number of targets is not known until its
+        last batch. A loss given as a mean is weighted by the micro-batch's fraction of this batch,
+        which matches stock Lightning.
         """
         self.sums.add(scores)
         total = torch.as_tensor(scores["loss"].total).reshape(())

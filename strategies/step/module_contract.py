@@ -1,4 +1,4 @@
-"""What a LightningModule must offer to a strategy that runs its layers for it."""
+"""Checks that a LightningModule has what the strategies need: `layers`, `loss`, and no steps."""
 
 from typing import Any
 
@@ -16,14 +16,14 @@ _BYPASSED = {
 }
 
 
-def _stand_in(batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+def _placeholder_step(batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
     raise ShoalError("The strategy runs this step itself, through `layers` and `loss`.")
 
 
 def install_step_methods(module: LightningModule, strategy: str) -> None:
-    """Gives the module the step methods without which Lightning skips a loop.
+    """Adds placeholder step methods, without which Lightning would skip its loops.
 
-    Refuses a module whose own code would then never run.
+    Refuses a module that lacks `loss`, or has code of its own that the strategy would never run.
     """
     remove_step_methods(module)
     name = type(module).__name__
@@ -52,12 +52,12 @@ def install_step_methods(module: LightningModule, strategy: str) -> None:
         )
     for method in _STEPS:
         if not is_overridden(method, module):
-            vars(module)[method] = _stand_in
+            vars(module)[method] = _placeholder_step
 
 
 def remove_step_methods(module: LightningModule) -> None:
     for method in _STEPS:
-        if vars(module).get(method) is _stand_in:
+        if vars(module).get(method) is _placeholder_step:
             del vars(module)[method]
 
 

@@ -1,8 +1,9 @@
-"""Random streams named by what they are for, instead of by how much was drawn before.
+"""Derives each random seed from what it is for, so that no draw depends on earlier draws.
 
-With one running stream, a dropout mask would depend on which layers share a process and on the
-order of the chunks. Seeding each call of a layer from its own coordinates removes both, and makes
-a recomputation draw the same mask with no saved state.
+With one running generator, a dropout mask would depend on which layers share a process and on the
+order of the micro-batches. Seeding each call of a layer from its own coordinates (step,
+micro-batch, layer) removes both, and lets activation checkpointing draw the same mask with no saved
+RNG state.
 """
 
 import hashlib
@@ -16,12 +17,16 @@ import torch
 
 
 def derive_seed(*coordinates: int | str) -> int:
+    """Hashes the coordinates into a 63-bit seed, which is the same in every process."""
     digest = hashlib.blake2b(repr(coordinates).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def reseed(seed: int, device: torch.device) -> None:
-    """Seeds what a layer on `device` may draw from. `torch.manual_seed` visits every GPU."""
+    """Seeds every generator that a layer on `device` may use.
+
+    It avoids `torch.manual_seed`, which visits every GPU.
+    """
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
@@ -30,6 +35,7 @@ def reseed(seed: int, device: torch.device) -> None:
 
 
 def host_state() -> tuple[Any, ...]:
+    """The states of torch's CPU generator, and of Python's and NumPy's."""
     return torch.get_rng_state(), random.getstate(), np.random.get_state()
 
 
@@ -41,7 +47,7 @@ def set_host_state(state: tuple[Any, ...]) -> None:
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Hides the block's draws from the global generators, which go on to shuffle the data."""
+    """Restores the global RNG states after the block, so that it does not affect data shuffling."""
     host = host_state()
     on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
     try:

@@ -1,8 +1,8 @@
-"""Has each rank load only its share of every batch, and the same samples under any strategy.
+"""A loader that gives each rank only its shard of every batch, with the same data in any strategy.
 
-A DistributedSampler makes the batch grow with the ranks, and pads the data with repeats. Here the
-loader's own batches are the global ones. Each sample is loaded under a seed of its own, so random
-augmentation does not depend on which process loads it.
+A DistributedSampler makes the batch grow with the world size, and pads the data with repeats. Here
+the loader's own batches are the global ones. Each sample is loaded under a seed of its own, so
+random augmentation does not depend on which process loads it.
 """
 
 import zlib
@@ -44,16 +44,18 @@ class LoaderWrapper:
 
 
 class Shard(NamedTuple):
-    """What a rank knows of the batch that it has a part of."""
+    """Describes the global batch that a rank has loaded a shard of."""
 
     samples: int
-    checksum: int  # of their indices
+    checksum: int  # of the samples' indices
 
 
-class _Requests:
+class _ShardSampler:
+    """Yields, for each global batch, this rank's `(index, seed)` pairs and the batch's `Shard`."""
+
     def __init__(self, batches: Any, rank: int, ranks: int, seed: Callable[[], int]) -> None:
         self._batches, self._rank, self._ranks, self._seed = batches, rank, ranks, seed
-        self.skip = 0  # batches
+        self.skip = 0  # how many batches to skip
 
     def __iter__(self) -> Iterator[tuple[list[tuple[Any, int]], Shard]]:
         seed, done = self._seed(), 0
@@ -62,19 +64,22 @@ class _Requests:
             done += len(indices)
             if number < self.skip:
                 continue
-            places = enumerate(indices, done - len(indices))
-            seeded = [(index, derive_seed(seed, place)) for place, index in places]
-            # A rank that has no share still loads one sample, as an empty batch has no shape.
+            positions = enumerate(indices, done - len(indices))
+            seeded = [(index, derive_seed(seed, position)) for position, index in positions]
+            # A rank with an empty shard loads one dummy sample, as an empty batch has no shape.
             own = seeded[self._rank :: self._ranks] or seeded[:1]
             yield own, Shard(len(indices), zlib.crc32(repr(indices).encode()))
 
 
-class _Fetcher(Dataset[Any]):
-    """Passes for the data set itself to a `worker_init_fn`."""
+class _ShardDataset(Dataset[Any]):
+    """Loads and collates one shard, seeding each sample.
+
+    It forwards attributes to the real data set, so that a `worker_init_fn` can treat it as that.
+    """
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
-        draws = type(unwrap_subsets(dataset)) is not TensorDataset
-        vars(self).update(_source=dataset, _collate=collate, _draws=draws)
+        may_be_random = type(unwrap_subsets(dataset)) is not TensorDataset
+        vars(self).update(_source=dataset, _collate=collate, _may_be_random=may_be_random)
 
     def __getattr__(self, name: str) -> Any:
         if "_source" not in vars(self):  # it is being unpickled
@@ -89,17 +94,18 @@ class _Fetcher(Dataset[Any]):
         samples: list[Any] = []
         with isolated(_CPU):
             for index, seed in seeded:
-                if self._draws or not samples:  # seeding takes longer than a tensor's row
+                if self._may_be_random or not samples:  # seeding is slower than indexing a tensor
                     reseed(seed, _CPU)
                 samples.append(self._source[index])
             return self._collate(samples), shard
 
 
-def _as_it_is(item: Any) -> Any:
+def _identity(item: Any) -> Any:
     return item
 
 
 def can_shard(loader: Any) -> bool:
+    """Whether `loader` is a plain map-style DataLoader, which `ShardedLoader` can wrap."""
     return (
         type(loader) is DataLoader
         and not isinstance(loader.dataset, IterableDataset)
@@ -113,7 +119,7 @@ def can_shard(loader: Any) -> bool:
 class ShardedLoader(LoaderWrapper):
     """Yields the samples `rank`, `rank + ranks`, ... of each of `loader`'s batches.
 
-    `seed` gives the current epoch's seed. `on_batch` hears of each batch as it is handed out.
+    `seed` gives the current epoch's seed. `on_batch` is called as each batch is yielded.
     """
 
     def __init__(
@@ -126,25 +132,26 @@ class ShardedLoader(LoaderWrapper):
     ) -> None:
         super().__init__(loader)
         self._on_batch = on_batch
-        self._requests = _Requests(loader.batch_sampler, rank, ranks, seed)
+        self._shard_sampler = _ShardSampler(loader.batch_sampler, rank, ranks, seed)
         self._loader = DataLoader(
-            _Fetcher(loader.dataset, loader.collate_fn),
+            _ShardDataset(loader.dataset, loader.collate_fn),
             batch_size=None,
-            sampler=self._requests,
-            collate_fn=_as_it_is,
+            sampler=self._shard_sampler,
+            collate_fn=_identity,
             **{option: getattr(loader, option) for option in _KEPT_OPTIONS},
         )
 
-    def _hand_out(self, item: tuple[Any, Shard]) -> Any:
+    def _unpack(self, item: tuple[Any, Shard]) -> Any:
         self._on_batch(item[1])
         return item[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._hand_out, self._loader)
+        return map(self._unpack, self._loader)
 
     def after(self, batches: int) -> Iterator[Any]:
-        """The rest of an epoch. Its first `batches` are not loaded."""
-        self._requests.skip = batches
-        # Starting workers takes a draw, and persistent ones start only once. No sampler may notice.
+        """Iterates over the rest of an epoch, skipping its first `batches` without loading them."""
+        self._shard_sampler.skip = batches
+        # Starting workers draws a random number, and persistent workers start only once. A separate
+        # generator keeps that draw from affecting any sampler.
         self._loader.generator = torch.Generator()
         return iter(self)

@@ -161,3 +161,25 @@ def with_functions():
     """Two layers that differ only in a function, and a BatchNorm."""
     doubling = Apply(torch.relu), Apply(lambda x: x.repeat(1, 2))
     return nn.Sequential(nn.Linear(3, 4), *doubling, nn.BatchNorm1d(8), nn.Linear(8, 1))
+
+
+def with_paths(drop_path=None, skip_path=0.1, table_path=None):
+    """Arguments with no types, of which only the last names a file."""
+    return net()
+
+
+class Wide(nn.Module):
+    """No sequence, and nearly all of its memory is activations."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 1)
+
+    def forward(self, scale, x):
+        return self.linear(x).repeat(1, 1 << 16).tanh().mean(1, keepdim=True) * scale
+
+
+def collated_subset():
+    whole = points()
+    whole.collate_fn = lambda samples: f"{len(samples)} samples"
+    return torch.utils.data.Subset(whole, range(10))

@@ -59,9 +59,7 @@ def _loader(samples: Any, config: Config, training: bool, pinned: bool) -> Any:
         if by_index and settings.shuffle
         else None,
         num_workers=settings.num_workers,
-        collate_fn=getattr(
-            samples.dataset if type(samples) is Subset else samples, "collate_fn", None
-        ),
+        collate_fn=getattr(unwrap_subsets(samples), "collate_fn", None),
         pin_memory=pinned,
         drop_last=training and settings.drop_last,
         # An iterable data set's workers would carry their RNG state into the next epoch.

@@ -12,13 +12,13 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *(str(folder.resolve()) for folder in _PACKAGE.iterdir()),
     str(_PACKAGE),
-    "<",
 )
 
 
 def is_users(filename: str) -> bool:
     """Whether a file is the user's code, and not Python's, an installed package's or Shoal's."""
-    return not filename.startswith(_LIBRARIES)
+    path = Path(filename)
+    return not filename.startswith("<") and not any(map(path.is_relative_to, _LIBRARIES))
 
 
 def for_user(error: BaseException) -> str:

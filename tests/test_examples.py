@@ -3,7 +3,10 @@ import shutil
 import sys
 import zipfile
 
+import pytest
 from commands import ROOT, shell, summary_of
+
+pytestmark = pytest.mark.slow
 
 
 def test_own_module_learns_in_under_40_lines(scratch):

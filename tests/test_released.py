@@ -4,20 +4,12 @@ import inspect
 import pkgutil
 from pathlib import Path
 
-import hydra
 import pytest
 import yaml
 from commands import shoal
-from omegaconf import OmegaConf
-
-from shoal.trainer.config.values import dotted
+from configs import composed_keys
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())
-
-
-def composed(*overrides):
-    with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
-        return dict(dotted(OmegaConf.to_container(hydra.compose("config", list(overrides)))))
 
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])
@@ -35,13 +27,13 @@ def test_a_released_name_imports_and_takes_the_same_arguments(name):
 
 
 def test_every_released_key_has_its_default():
-    now = composed()
+    now = composed_keys()
     assert {key: now.get(key, "gone") for key in RELEASED["keys"]} == RELEASED["keys"]
 
 
 @pytest.mark.parametrize("option", RELEASED["options"])
 def test_a_released_option_sets_what_it_did(option):
-    now, then = composed(option), RELEASED["options"][option]
+    now, then = composed_keys(option), RELEASED["options"][option]
     assert {key: now.get(key, "gone") for key in then} == then
 
 

@@ -2,15 +2,18 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from commands import finish, shoal, train
+from commands import finish, shell, shoal, train
+from configs import run_spec
 
 from shoal.models import HFCausalLM, hf_files
 from shoal.strategies import build_deferred
 from shoal.strategies.model.deferred_init import materialize, set_initial_weights
+from shoal.trainer.checkpoints import load_weights
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -59,6 +62,7 @@ def test_a_layer_reads_only_its_own_weights(kind, monkeypatch):
     assert all(".1." in key for key in keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "strategy"), [("gpt2", "ddp"), ("tied_llama", "pipe")])
 def test_fine_tunes_and_exports_a_folder_that_transformers_opens(kind, strategy):
     make(kind)
@@ -79,6 +83,55 @@ def test_fine_tunes_and_exports_a_folder_that_transformers_opens(kind, strategy)
     assert not any(report.values())
     prompt = transformers.AutoTokenizer.from_pretrained("tuned")("one two", return_tensors="pt")
     assert model.generate(prompt.input_ids, max_new_tokens=3)[0].tolist() == [1, 2, 3, 4, 1]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "model=hf_causal_lm model.name=base",
+        "model=hf_causal_lm model.name=base model._target_=toys.SameArguments",
+        "model._target_=toys.OwnArguments",
+        "model._target_=toys.from_a_function +model.name=base",
+    ],
+)
+def test_a_subclass_or_a_wrapper_gets_the_tokenizer_and_the_rate_too(model):
+    make("gpt2")
+    Path("text.txt").write_text("one two three four " * 20)
+    config = run_spec(f"{model} data.path=text.txt data.seq_len=8").config
+    assert (config.data.node["tokenizer"], config.optimizer["lr"]) == ("base", 5e-5)
+
+
+def test_a_model_without_its_pretrained_weights_keeps_the_usual_rate():
+    make("gpt2")
+    line = "model=hf_causal_lm model.name=base model.pretrained=false data.seq_len=8"
+    Path("text.txt").write_text("one two three four " * 20)
+    config = run_spec(f"{line} data.path=text.txt").config
+    assert (config.data.node["tokenizer"], config.optimizer["lr"]) == ("base", 0.003)
+
+
+def test_a_subclass_with_a_parameter_of_its_own_trains_and_outlives_its_base():
+    expected = make("gpt2").lm_head.weight
+    Path("text.txt").write_text("one two three four " * 20)
+    line = "model._target_=toys.OwnArguments +model.gain=3 data.path=text.txt data.seq_len=8"
+    finish(f"{line} trainer.max_steps=1")
+    shutil.rmtree("base")
+    assert train("resume=run trainer.max_steps=2").code == 0
+    weights = load_weights("run")
+    torch.testing.assert_close(weights["head.out.weight"], expected, rtol=0, atol=1e-3)
+    assert weights["head.gain"].tolist() == [3]
+    assert shoal("generate run max_tokens=1", "prompt=one two").out.startswith("one two")
+    assert "has no place for head.gain" in shoal("export run tuned").err
+    assert not Path("tuned").exists()
+
+
+@pytest.mark.slow
+def test_it_is_deferred_in_a_process_that_has_yet_to_import_transformers():
+    make("llama")
+    script = "from shoal import models, strategies\n"
+    script += "model = strategies.build_deferred(lambda: models.HFCausalLM('base'))\n"
+    script += "assert all(parameter.is_meta for parameter in model.parameters())"
+    outcome = shell(sys.executable, "-c", script)
+    assert outcome.code == 0, outcome.err
 
 
 def test_another_architecture_is_refused_by_name():

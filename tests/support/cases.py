@@ -21,6 +21,7 @@ from shoal.models import TransformerLM
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.pipeline import layer_timing
+from shoal.strategies.pipeline.layout import plan_layout
 
 VOCAB = 11
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv")
@@ -40,6 +41,12 @@ class Case:
 
     def under(self, **strategy):
         return replace(self, strategy=self.strategy | strategy)
+
+
+def layout(**changes):
+    """Of ten layers on two ranks, but for the `changes`."""
+    defaults = {"world_size": 2, "layers": 10, "batch_size": 32, "chunks": None, "stages": None}
+    return plan_layout(**defaults | {"schedule": "auto", "balance": "auto"} | changes)
 
 
 class Fork(nn.Module):

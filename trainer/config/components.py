@@ -166,7 +166,8 @@ def check(
             result[argument] = value
         else:
             guess = closest(argument, named)
-            fix = f"Try {key}.{guess}={as_text(value)}." if guess else "Leave it out."
+            plus = "" if guess in node else "+"  # which Hydra needs to add a key
+            fix = f"Try {plus}{key}.{guess}={as_text(value)}." if guess else "Leave it out."
             takes = ", ".join(n for n in named if n not in supplied) or "nothing"
             raise ShoalError(f"{where} is not an argument of {name}, which takes {takes}.\n{fix}")
 

@@ -59,12 +59,14 @@ def assert_same_run(ranks, expected):
         torch.testing.assert_close(rank["scores"], expected["scores"], rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world", "name"), [(w, name) for w in (2, 3, 4) for name in jobs(w)])
 def test_matches_one_process_with_the_same_chunks(world, name):
     job = jobs(world)[name]
     assert_same_run(trained(world)[name], single(job, job.strategy["chunks"]))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_matches_one_process_on_nccl():
     by_rank = run_on(2, train_all, list(jobs(2).values()), backend="nccl")
@@ -72,6 +74,7 @@ def test_matches_one_process_on_nccl():
         assert_same_run(ranks, single(job, job.strategy["chunks"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_unsynchronised_ranks_differ_from_one_process_but_validate_one_model(world):
     ranks = trained(world)["local"]
@@ -80,6 +83,7 @@ def test_unsynchronised_ranks_differ_from_one_process_but_validate_one_model(wor
     assert ranks[0]["scores"]["loss"][1] == 7
 
 
+@pytest.mark.slow
 def test_unsynchronised_pipelines_do_as_data_parallel_ranks_do():
     for world, replicas in ((3, 3), (4, 2)):
         assert_same_run(trained(world)["local replicas"], trained(replicas)["local"][0])
@@ -111,6 +115,7 @@ def test_chunks_are_normalised_alone_and_update_the_running_statistics_together(
     assert_same_weights([weights], expected, tolerance=1e-12)
 
 
+@pytest.mark.slow
 def test_small_chunks_get_one_warning():
     [warning] = single(Job(), 3)["warnings"]
     assert warning.startswith("BatchNorm sees only 3 samples at a time")

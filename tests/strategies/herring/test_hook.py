@@ -32,6 +32,7 @@ def assert_reduces(ranks, layout, servers, lanes):
             assert all(map(torch.equal, rank[layout, servers, lanes, wire], first))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", LANES)
 @pytest.mark.parametrize("servers", SERVERS)
 @pytest.mark.parametrize(("world", "layout"), [(w, each) for w in LAYOUTS for each in LAYOUTS[w]])
@@ -71,11 +72,13 @@ def ranks():
     return run_on(4, herring_jobs.on_four)
 
 
+@pytest.mark.slow
 def test_finds_that_the_ranks_share_a_machine_and_a_copy_connects_anew(ranks):
     assert [rank["found"] for rank in ranks] == [[[0, 1, 2, 3]]] * 4
     torch.testing.assert_close(ranks[1]["copied"], sums(4)[0]["expected"], rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", LANES)
 def test_a_plain_ddp_calls_it_for_every_bucket_and_gets_the_mean(ranks, lanes):
     for rank in ranks:
@@ -85,6 +88,7 @@ def test_a_plain_ddp_calls_it_for_every_bucket_and_gets_the_mean(ranks, lanes):
         assert max(calls) >= 3
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_200_steps(ranks):
     for before, after in (rank["memory"] for rank in ranks):
         assert after[0] - before[0] < 8 << 20  # a step's scratch is about 1 MiB
@@ -92,10 +96,12 @@ def test_memory_stays_flat_over_200_steps(ranks):
         assert after[2] <= before[2]
 
 
+@pytest.mark.slow
 def test_impossible_settings_are_refused(ranks):
     assert all("different settings" in rank["unlike"] for rank in ranks)
     assert all("ranks_per_machine=3 does not divide" in rank["uneven"] for rank in ranks)
 
 
+@pytest.mark.slow
 def test_a_rank_that_stays_away_is_an_error_in_the_others_backward_pass(ranks):
     assert all("gloo" in rank["alone"] for rank in ranks[1:])

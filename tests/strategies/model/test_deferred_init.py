@@ -12,11 +12,11 @@ class Custom(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear = nn.Linear(64, 64)
-        nn.init.trunc_normal_(self.linear.weight, std=5, a=-20, b=20)
+        nn.init.normal_(self.linear.weight, std=5).data.clamp_(-20, 20)
         self.linear.weight.data[0].fill_(7)
         self.linear.bias.data = torch.arange(64.0)
         self.embed = nn.Embedding(5, 3, padding_idx=2)
-        self.register_buffer("table", torch.tensor([1.0, 2.0]) * torch.ones(2).cumsum(0))
+        self.register_buffer("table", torch.arange(1, 3) * torch.ones(2).cumsum(0))
 
 
 class ReadsItsValues(nn.Linear):
@@ -41,7 +41,9 @@ def test_weights_take_no_memory_until_they_are_made():
 
 
 def test_a_constructors_own_initialisation_is_kept():
-    model = materialize(build_deferred(Custom))
+    model = build_deferred(Custom)
+    assert all(tensor.is_meta for tensor in model.state_dict().values())
+    materialize(model)
     assert model.linear.weight[0].tolist() == [7] * 64
     assert model.linear.weight[1:].std().item() == pytest.approx(5, rel=0.1)
     assert model.linear.bias.tolist() == list(range(64))
@@ -61,6 +63,25 @@ def test_a_model_that_cannot_be_recorded_is_built_whole_from_the_seed(factory):
     first, second = build_deferred(factory), build_deferred(factory)
     assert not first.weight.is_meta
     assert torch.equal(first.weight, second.weight)
+
+
+def test_a_truncated_normal_is_right_whether_or_not_it_can_be_deferred():
+    def truncated():
+        nn.init.trunc_normal_((layer := nn.Linear(64, 64)).weight, std=5, a=-5, b=5)
+        return layer
+
+    weight = materialize(build_deferred(truncated)).weight
+    assert 4.9 < weight.abs().max() <= 5
+    assert weight.std().item() == pytest.approx(0.54 * 5, rel=0.05)
+
+
+def test_a_buffer_that_is_computed_from_literal_values_is_right():
+    def with_table():
+        layer = nn.Linear(2, 2)
+        layer.register_buffer("table", torch.tensor([1.0, 2.0]) * torch.ones(2).cumsum(0))
+        return layer
+
+    assert materialize(build_deferred(with_table)).table.tolist() == [1, 4]
 
 
 def test_building_leaves_the_global_generator_alone():

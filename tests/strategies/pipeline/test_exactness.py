@@ -16,6 +16,8 @@ from ranks import run_on
 from shoal.strategies import Herring
 from shoal.strategies.options import Servers
 
+pytestmark = pytest.mark.slow
+
 WORLDS = (2, 3, 4)
 ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))
 EVERY_WAY = list(itertools.product(SCHEDULES, MODES))

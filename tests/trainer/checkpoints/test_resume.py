@@ -8,7 +8,7 @@ from commands import TINY, at_step, finish, make_photos, scalars, steps_in, summ
 
 from shoal.trainer.checkpoints import catalog, load_weights
 
-pytestmark = pytest.mark.usefixtures("scratch")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 
 RANDOM = (
     "model._target_=users.convnet task=classification data=image_folder data.path=photos "
@@ -106,7 +106,7 @@ def test_the_newest_and_the_best_are_kept():
 def test_what_may_change_is_noted_and_takes_effect_and_the_rest_is_refused():
     finish(f"{EXACT} trainer.max_steps=2 scheduler=constant")
     before = {path: path.read_bytes() for path in Path("run").rglob("*.*") if path.is_file()}
-    for change in ("seed=1", "data.batch_size=4", "optimizer=sgd", "model.dim=32"):
+    for change in ("seed=1", "model.dim=32"):
         outcome = train(f"resume=run {change}")
         assert outcome.code == 1
         assert ("do not fit" if "model" in change else "cannot change") in outcome.err

@@ -56,6 +56,7 @@ def test_a_language_model_is_scored_exported_and_sampled():
     assert "0 or more" in shoal("generate run temperature=-1").err
 
 
+@pytest.mark.slow
 def test_a_classifier_is_scored_by_class_names_and_gets_a_new_head():
     make_photos("photos", "abc", 18)
     finish(f"{IMAGES} data.path=photos trainer.max_steps=2")

@@ -24,6 +24,7 @@ EXACT = (
 OWN = "model._target_=users.net task=regression data.batch_size=8 trainer.precision=64-true"
 
 
+@pytest.mark.slow
 def test_one_override_changes_the_strategy_and_not_the_result():
     expected, curves = finish(EXACT, "single"), scalars("single")
     assert list(curves["val/loss"]) == [0, 3, 4]
@@ -43,6 +44,7 @@ def test_one_override_changes_the_strategy_and_not_the_result():
             assert scalars(f"pipe{number}")[tag] == pytest.approx(curves[tag], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_what_a_run_shows_and_leaves():
     line = f"{TINY} strategy=pipe chunks=4 trainer.max_steps=12 trainer.limit_val_batches=1.0"
     outcome = train(f"{line} schedule=1f1b run_dir=run")
@@ -110,6 +112,7 @@ def test_settings_that_mean_nothing_to_the_strategy_get_a_notice_each():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "steps", "val_samples"),
     [
@@ -156,6 +159,7 @@ def test_torchs_warning_about_a_loss_reaches_the_user():
     assert "incorrect results due to broadcasting" in train(f"{line} trainer.max_steps=1").out
 
 
+@pytest.mark.slow
 def test_augmented_images_train_alike_under_every_strategy():
     make_photos("photos")
     line = (

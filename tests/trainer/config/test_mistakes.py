@@ -1,10 +1,14 @@
 """A mistake gets two lines, the cause and the fix, and starts nothing."""
 
+import re
 import sys
 from pathlib import Path
 
 import pytest
 from commands import ROOT, shell, train
+from configs import keys_of, run_spec
+
+from shoal.trainer.config.hydra_errors import explain
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -23,6 +27,7 @@ MISTAKES = {
     "batch_size=8": "Try data.batch_size=8",
     "model.layer=2": "Try model.layers=2",
     "+model.layer=2": "Try model.layers=2",
+    "model._target_=users.net +model.falt=none": "Try +model.fault=none",
     "trainer.max_step=2": "Try trainer.max_steps=2",
     "strategy=pip": "Try strategy=pipe.",
     "checkpoint=allways": "Try checkpoint=always.",
@@ -66,16 +71,50 @@ MISTAKES = {
     "plan.link=fast": "Try plan.link=10Gbit/s",
     "trainer.profiler=torch": "Try trainer.profiler=pytorch.",
     "seed=${nothing}": "Set seed.",
+    "model=efficientnet model.drop_path=1": "Try model.drop_path=0.2.",
+    "model=efficientnet model.drop_path=some": "Try model.drop_path=0.2.",
 }
+# The launcher finds these two. The rest stand for each place where a mistake can be found: in
+# preparing the command line, in Hydra, in the schema, and in the preflight check.
+NEED_THE_COMMAND = {"strategy=ddp trainer.num_nodes=2", "objective=token_per_s"}
+NEED_THE_COMMAND |= {"--chunks=8", "chunk=8", "chunks=2,4", "data.batch_size=0", "model.heads=3"}
+
+
+def refusal(line):
+    """The message, from the checks as functions where they can give it."""
+    if line not in NEED_THE_COMMAND:
+        with pytest.raises(Exception) as caught:  # noqa: PT011 (Hydra's errors are reworded next)
+            run_spec(line.split())
+        return explain(caught.value, line.split())
+    outcome = train(line)
+    assert outcome.code == 1
+    assert not list(Path().glob("runs/*"))
+    return outcome.err
+
+
+def suggestions(message):
+    """Each set of overrides that the message offers to be pasted."""
+    fix = message.splitlines()[-1]
+    for words in re.findall(r"(?:[Tt]ry|\bor) ((?: ?\+?[\w.]+=\S+)+)", fix):
+        if not re.search(r"=[A-Z]+\b", words):  # a value for the user to fill in
+            yield words.rstrip(".,").split()
 
 
 @pytest.mark.parametrize("line", MISTAKES)
-def test_is_refused_with_its_fix(line):
-    outcome = train(line)
-    assert outcome.code == 1
-    assert MISTAKES[line] in outcome.err
-    assert len(outcome.err.splitlines()) == 2
-    assert not list(Path().glob("runs/*"))
+def test_is_refused_with_its_fix_and_the_overrides_that_it_suggests_are_accepted(line):
+    message = refusal(line)
+    assert MISTAKES[line] in message
+    assert len(message.splitlines()) == 2
+    is_unknown = re.search("is not (a config key|a flag|an argument)|does not take\\.", message)
+    kept = line.split()[:-1] if is_unknown else line.split()
+    for fix in suggestions(message):
+        others = [word for word in kept if word[0] == "+" or not keys_of([word]) & keys_of(fix)]
+        assert run_spec([*others, *fix]).parameters, fix
+
+
+def test_the_suggestions_of_a_message_are_found():
+    message = "No.\nTry chunks=32, or a.b=[1,2] c=0.5, or more devices."
+    assert list(suggestions(message)) == [["chunks=32"], ["a.b=[1,2]", "c=0.5"]]
 
 
 def test_help_imports_no_torch_and_lists_the_keys():
@@ -83,3 +122,4 @@ def test_help_imports_no_torch_and_lists_the_keys():
     assert outcome.code == 0
     assert {"hydra", "torch"} & set(outcome.err.split()) == {"hydra"}
     assert all(word in outcome.out for word in ("bench_lm", "zero_bubble", "batch_size: 32"))
+    assert re.search(r"chunks: null +# Micro-batches", outcome.out)

@@ -12,7 +12,7 @@ from commands import ROOT, TINY, Outcome, at_step, shell, started, steps_in, sum
 
 from shoal.trainer.checkpoints import load_weights
 
-pytestmark = pytest.mark.usefixtures("scratch")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 
 FAULTY = (
     "model._target_=users.net data._target_=users.points task=regression strategy=pipe chunks=2"

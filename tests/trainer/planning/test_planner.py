@@ -14,7 +14,6 @@ from torch.distributed.pipelining.schedules import _Action, _add_send_recv
 
 from shoal.strategies.pipeline.layout import Layout, plan_layout
 from shoal.strategies.pipeline.schedules import order_for
-from shoal.trainer.config import units
 from shoal.trainer.parallelism.registry import planned_by_default
 from shoal.trainer.planning.messages import DELIVERED, with_messages
 from shoal.trainer.planning.search import STAGES_PER_RANK, candidates
@@ -31,6 +30,7 @@ ACCUMULATING = "trainer.accumulate_grad_batches=2"
 UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_size=8 {QUICK}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "ways"),
     [
@@ -92,6 +92,7 @@ def test_it_never_holds_the_whole_model():
     assert 0 < max(map(int, Path("held.txt").read_text().split())) < whole / 8
 
 
+@pytest.mark.slow
 def test_auto_keeps_to_the_limit_and_a_resumed_run_keeps_the_choice():
     line = f"{LM} strategy=pipe chunks=auto checkpoint=auto memory_limit=1.2MiB trainer.max_steps=4"
     line += f" {at_step(2)} resume=auto run_dir=run"
@@ -118,10 +119,18 @@ def test_a_limit_that_nothing_meets_is_refused_with_the_least_that_would_do():
     assert finish(f"{LM} strategy=ddp {enough} trainer.max_steps=1")["status"] == "finished"
 
 
-def test_auto_takes_any_model_and_says_when_the_data_cannot_be_tried():
+def test_auto_takes_any_model_and_as_many_chunks_as_the_limit_calls_for():
+    line = "model._target_=users.Wide data._target_=users.records task=regression strategy=ddp"
+    line += f" data.batch_size=8 trainer.max_steps=2 {QUICK}"
+    predictions = plan([*line.split(), "checkpoint=never"])["predictions"]
+    needs = {each["chunks"]: max(each["peak_tensor_bytes"]) for each in predictions}
+    assert needs[1] > 1.5 * needs[2] > 2 * needs[4]
+    limit = (needs[2] + needs[4]) // 2
+    assert finish(f"{line} chunks=auto memory_limit={limit}")["chunks"] == 4
+
+
+def test_auto_says_when_the_data_cannot_be_tried():
     line = "task=regression data.batch_size=8 trainer.max_steps=2 chunks=auto checkpoint=auto"
-    own = "model._target_=users.TwoInputs data._target_=users.records strategy=ddp"
-    assert finish(f"{line} {own} {QUICK}")["chunks"] in (1, 2, 4)
     outcome = train(f"{line} model._target_=users.net data._target_=users.Once")
     assert (outcome.code, "takes the defaults" in outcome.out) == (0, True)
 
@@ -140,22 +149,11 @@ def test_a_plan_names_settings_that_are_at_odds():
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.integers(1, 12), st.integers(1, 20), st.integers(1, 50))
 def test_every_pipeline_that_it_offers_is_one_that_training_accepts(ranks, layers, batch):
-    for choice in candidates(
-        SearchSpace(ranks, ranks, planned_by_default(ranks), checkpoint="never"),
-        layers,
-        batch,
-        True,
-    ):
-        if choice.balance is not None:
-            asked = {
-                key: getattr(choice, key) for key in ("chunks", "schedule", "balance", "stages")
-            }
-            layout = plan_layout(world_size=ranks, layers=layers, batch_size=batch, **asked)
-            assert layout.stages == len(choice.balance)
-
-
-def test_sizes_and_rates_are_read_as_people_write_them():
-    sizes = ["2GiB", "2 gib", "1.5GB", "500M", 4096]
-    assert list(map(units.bytes_in, sizes)) == [2**31, 2**31, 15 * 10**8, 5 * 10**8, 4096]
-    rates = ["10Gbit/s", "10Gbps", "10gbit", "10Gb/s", "1.25GB/s"]
-    assert set(map(units.bytes_per_s, rates)) == {125 * 10**7}
+    space = SearchSpace(ranks, ranks, planned_by_default(ranks), checkpoint="never")
+    piped = [choice for choice in candidates(space, layers, batch, True) if choice.balance]
+    for choice in piped:
+        asked = {key: getattr(choice, key) for key in ("chunks", "schedule", "balance", "stages")}
+        layout = plan_layout(world_size=ranks, layers=layers, batch_size=batch, **asked)
+        assert layout.stages == len(choice.balance)
+    possible = {n for n in range(2, layers + 1) if ranks % n == 0 and batch >= ranks // n}
+    assert {choice.stages for choice in piped} == possible

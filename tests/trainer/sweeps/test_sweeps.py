@@ -59,6 +59,7 @@ def test_every_job_becomes_a_row_and_none_leaves_a_process():
     assert outcome.out.endswith(again.out)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_run_again_does_only_what_is_missing():
     line = f"-m {TINY} trainer.max_steps=3 run_dir=sweep"
     assert train(f"{line} chunks=2,4").code == 0
@@ -75,6 +76,7 @@ def test_a_sweep_that_is_run_again_does_only_what_is_missing():
     assert [row["steps"] for row in rows()] == ["4", "4", "5", "3"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_job_goes_on_from_its_checkpoint():
     line = f"-m {TINY} trainer.max_steps=4 {at_step(2)} run_dir=sweep"
     assert train(line).code == 130
@@ -114,6 +116,7 @@ def test_a_folder_with_no_run_is_refused():
         assert (outcome.code, cause in outcome.err) == (1, True)
 
 
+@pytest.mark.slow
 def test_optuna_gets_the_objective_from_jobs_that_submitit_runs():
     line = (
         f"-m {TINY} trainer.max_steps=2 run_dir=sweep objective=peak_memory_bytes "

@@ -8,7 +8,7 @@ import pytest
 from commands import ROOT, TINY, summary_of, train
 from hosts import TRAIN, free_port, has_testbed, hosts, outcome_of, run_all, start_all
 
-pytestmark = pytest.mark.usefixtures("scratch")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 
 TIMEOUT_S = 20
 

@@ -11,7 +11,7 @@ from hosts import TRAIN, free_port, has_testbed, run_all
 
 from shoal.trainer.checkpoints import load_weights
 
-pytestmark = pytest.mark.usefixtures("scratch")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 
 EXACT = f"{TINY} model.tie_embeddings=true trainer.precision=64-true trainer.max_steps=4"
 # Two tasks on one machine, which see what they would in a job of two.

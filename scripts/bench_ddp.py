@@ -1,11 +1,10 @@
 """`strategy=ddp` beside a hand-written loop on torch's DDP, and beside stock Lightning."""
 
 import argparse
-import statistics
 from functools import partial
 
 from bench.peers import Job
-from bench.runs import describe_machine, print_table, ratio, run_shoal, take_turns
+from bench.runs import describe_machine, print_table, ratio, run_shoal, take_turns, with_range
 
 MODELS = {  # with the steps in a run
     "`bench_lm`": ("experiment=bench_lm", 5),
@@ -34,10 +33,10 @@ def main() -> None:
         field = {"ddp": partial(job.speed, "ddp"), "Shoal": partial(own, overrides)}
         rates = take_turns(field | {"lightning": partial(job.speed, "lightning")}, arguments.rounds)
         ours = rates.pop("Shoal")
-        others = (f"{statistics.median(it):,.1f} ({ratio(ours, it):.2f})" for it in rates.values())
-        rows.append([name, f"{statistics.median(ours):,.1f}", *others])
+        others = (ratio(ours, theirs) for theirs in rates.values())
+        rows.append([name, with_range(ours, ",.1f"), *others])
     print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
-    print_table(["samples/s (Shoal's speed over it)", "Shoal", "hand-written", "Lightning"], rows)
+    print_table(["", "samples/s", "over hand-written", "over Lightning"], rows)
 
 
 if __name__ == "__main__":

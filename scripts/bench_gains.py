@@ -28,8 +28,8 @@ def main() -> None:
         [
             name,
             f"{statistics.median(rates[name]):,.0f}",
-            f"{ratio(rates[name], rates[above]):.2f}" if above else "",
-            f"{ratio(rates[name], rates['torch 1F1B']):.2f}",
+            ratio(rates[name], rates[above]) if above else "",
+            ratio(rates[name], rates["torch 1F1B"]) if above else "",
         ]
         for above, name in itertools.pairwise(["", *rates])
     ]

@@ -54,14 +54,14 @@ def main() -> None:
     steps = {name: [r["step_s"] for r in runs if r["strategy"] == name] for name in STRATEGIES}
     rows = []
     for name, times in steps.items():
-        speed = ratio(steps["ddp"], times)
-        rows.append([name, f"{1000 * statistics.median(times):,.0f}", f"{speed:.2f}"])
-    print(f"{describe_machine(runs[0])}.")
+        speed = "" if name == "ddp" else ratio(steps["ddp"], times)
+        rows.append([name, f"{1000 * statistics.median(times):,.0f}", speed])
+    print(f"{describe_machine(runs[0])}. {arguments.rounds} rounds.")
     print(
         f"{bed.hosts} x {arguments.ranks_per_machine} ranks on links of {rate or 'no limit'}; "
         f"{runs[0]['parameters']:,} parameters\n"
     )
-    print_table(["strategy", "ms a step", "speed"], rows)
+    print_table(["strategy", "ms a step", "speed over ddp"], rows)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
-from bench.runs import print_table
-
-from shoal.trainer.system.hardware import cpu_name, usable_cores
+from bench.runs import describe_cpu, print_table
 
 SHAPES = [
     (2, 2, "200mbit"),
@@ -33,5 +31,5 @@ def row(machines: int, ranks: int, rate: str) -> list[str]:
 if __name__ == "__main__":
     header = ["machines x ranks", "link", "gloo, ms", "hierarchical ring", "`per_machine`"]
     header += ["`per_device`", "with bf16", "MiB out of a host: gloo, Herring"]
-    print(f"{usable_cores()} cores of {cpu_name()}; torch {torch.__version__}.\n")
+    print(f"{describe_cpu()}; torch {torch.__version__}.\n")
     print_table(header, [row(*shape) for shape in SHAPES])

@@ -12,7 +12,15 @@ from functools import partial
 
 from bench.contest import TORCHS_LOSS, Contest
 from bench.peers import STAGES_PER_RANK
-from bench.runs import describe_machine, mib, print_table, ratio, run_counting, take_turns
+from bench.runs import (
+    describe_machine,
+    mib,
+    print_table,
+    ratio,
+    run_counting,
+    take_turns,
+    with_range,
+)
 
 from shoal.strategies.errors import plural
 from shoal.strategies.pipeline.layout import as_override
@@ -32,7 +40,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     contest = Contest(arguments.steps, arguments.overrides, arguments.tune_allocator)
-    job, summaries, config = contest.job, contest.summaries, contest.job.plan.config
+    job, summaries, config = contest.job, contest.summaries, contest.job.spec.config
     bare = {f"torch {name}": partial(contest.rival, "bare", name) for name in arguments.schedules}
     counts = sorted({max(1, config.chunks // fewer) for fewer in (1, 2, 4, 8)})
     gpipe = {
@@ -51,18 +59,17 @@ def main() -> None:
     def row(name: str) -> list[str]:
         speeds = rates[name]
         versus = rates["Shoal, on equal terms" if name.endswith("terms") else "Shoal"]
-        cells = [f"{statistics.median(speeds):,.0f}", f"{min(speeds):,.0f} to {max(speeds):,.0f}"]
         return [
             name,
-            *cells,
-            "" if name.startswith("Shoal") else f"{ratio(versus, rates[name]):.2f}",
+            with_range(speeds, ",.0f"),
+            "" if name.startswith("Shoal") else ratio(versus, rates[name]),
         ]
 
     chosen = [summary for summary in summaries if summary["predicted"]] or summaries
     picks = {(s["schedule"], as_override(s["balance"])): s for s in chosen}
     print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
     order = sorted(rates, key=lambda name: (name.endswith("terms"), not name.startswith("Shoal")))
-    print_table(["trainer", "tokens/s", "range", "Shoal's speed over it"], map(row, order))
+    print_table(["trainer", "tokens/s", "Shoal's speed over it"], map(row, order))
     others = ", ".join(f"{name} {rate:,.0f}" for name, rate in heats.items())
     print(f"The heats, as medians of {plural(arguments.heats, 'run')}: {others}.\n")
 
@@ -72,7 +79,7 @@ def main() -> None:
         peaks = run_counting([*contest.overrides, *fixed])["peak_tensor_bytes"]
         name = f"Shoal, when it chose `{schedule}` {balance}"
         rows.append([name, mib(peaks), mib(summary["peak_memory_bytes"])])
-    short = replace(job, plan=replace(job.plan, total_steps=3))
+    short = replace(job, spec=replace(job.spec, total_steps=3))
     results = (replace(short, counts=counts).run("bare", "1F1B") for counts in (True, False))
     rows.append(["torch 1F1B", *(mib(result.peak_bytes for result in it) for it in results)])
     print_table(["peak MiB by rank", "live tensors", "as `summary.json` counts it"], rows)

@@ -45,9 +45,7 @@ def main() -> None:
     runs = take_turns({"single": partial(run_shoal, common), **field}, arguments.rounds)
     speeds = {name: [run["samples_per_s"] for run in own] for name, own in runs.items()}
     base = speeds[next(iter(field), "single")]
-    rows = [
-        ["one process", f"{ratio(speeds['single'], base):.2f}", *[""] * len(arguments.chunks[1:])]
-    ]
+    rows = [["one process", ratio(speeds["single"], base), *[""] * len(arguments.chunks[1:])]]
     for stages in arguments.stages:
         if stages <= present:
             ratios = [ratio(speeds[f"{stages} {chunks}"], base) for chunks in arguments.chunks]
@@ -58,11 +56,13 @@ def main() -> None:
                 for entry in sorted(entries, key=lambda entry: -entry["step_s"])
             }
             # With one chunk, one stage works at a time, however many there are.
-            ratios = [times[stages, 1] / times[stages, chunks] for chunks in arguments.chunks]
+            ratios = [
+                f"{times[stages, 1] / times[stages, chunks]:.2f}" for chunks in arguments.chunks
+            ]
         label = f"{stages} stages" + ", predicted" * (stages > present)
-        rows.append([label, *(f"{value:.2f}" for value in ratios)])
+        rows.append([label, *ratios])
     print(f"{describe_machine(runs['single'][0])}. {arguments.rounds} rounds.\n")
-    print_table(["", *(f"{n} chunk{'s' * (n > 1)}" for n in arguments.chunks)], rows)
+    print_table(["", *(f"`chunks={n}`" for n in arguments.chunks)], rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What each way of synchronising BatchNorm costs, in a forward and backward pass under DDP.
 
-A cell is the median time in ms, and in brackets the median over the rounds of its ratio to local
-BatchNorm in the same round.
+A cell is the time over that of local BatchNorm in the same round: the median over the rounds, and
+in brackets their range.
 """
 
 import argparse
@@ -11,11 +11,11 @@ import sys
 import tempfile
 
 import torch
-from bench.runs import print_table, ratio
+from bench.runs import describe_cpu, print_table, ratio
 from bench.syncbn import MODELS, Setting
 
 from shoal.trainer.launcher.processes import launch
-from shoal.trainer.system.hardware import cpu_name, usable_cores
+from shoal.trainer.system.hardware import usable_cores
 
 
 def report(model: str, arguments: argparse.Namespace, gpus: int) -> None:
@@ -33,12 +33,14 @@ def report(model: str, arguments: argparse.Namespace, gpus: int) -> None:
             jobs = [(setting, rank, f"{folder}/store") for rank in range(ranks)]
             seconds, calls = launch("bench.syncbn:time_schemes", jobs, print, setting.cuda)[0]
         cells = [
-            f"{1000 * statistics.median(times):,.0f} ({ratio(times, seconds['local']):.2f})"
-            for times in seconds.values()
+            f"{1000 * statistics.median(times):,.0f} ms"
+            if name == "local"
+            else ratio(times, seconds["local"])
+            for name, times in seconds.items()
         ]
         rows.append([f"{ranks}, more than cores" if crowded else ranks, *cells])
         over_batched = ratio(seconds["batched"], seconds["Shoal"])
-        verdicts.append(f"{over_batched:.2f} on {ranks} ranks")
+        verdicts.append(f"{over_batched} on {ranks} ranks")
     if not rows:
         sys.exit(f"There are only {gpus} GPUs. Try --cpu.")
     print(f"{model}, {arguments.image_size} px, {arguments.batch_size} images per rank\n")
@@ -58,7 +60,7 @@ def main() -> None:
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     gpus = 0 if arguments.cpu else torch.cuda.device_count()
-    devices = torch.cuda.get_device_name() if gpus else f"{usable_cores()} cores of {cpu_name()}"
+    devices = torch.cuda.get_device_name() if gpus else describe_cpu()
     print(f"{devices}; torch {torch.__version__}\n")
     for model in arguments.models:
         report(model, arguments, gpus)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.runs import print_table
+from bench.runs import print_table, with_range
 from shoal.strategies import Herring
 from shoal.trainer.launcher.cluster.store_client import wait_for_store
 from shoal.trainer.system.network import interface_towards, is_loopback, loopback_interface
@@ -126,7 +126,7 @@ def _report(everyones: list[Any], machines: list[list[int]], load: str) -> None:
             [
                 name,
                 f"{1000 * statistics.median(seconds for seconds, _ in rounds):,.1f}",
-                f"{statistics.median(speeds):.2f}",
+                with_range(speeds),
                 ", ".join(f"{count / 2**20:.1f}" for count in sent),
             ]
         )

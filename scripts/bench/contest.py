@@ -19,9 +19,9 @@ class Contest:
         self.overrides = [*_JOB.split(), f"trainer.max_steps={steps}", *overrides]
         self.job = replace(Job.of(self.overrides), tune_allocator=tune_allocator)
         self.summaries: list[dict[str, Any]] = []  # of Shoal's runs
-        config = self.job.plan.config
+        config = self.job.spec.config
         self._tokens = config.data.node["seq_len"]
-        equal = equal_balance(2 * config.model["layers"] + 2, self.job.plan.placement.ranks)
+        equal = equal_balance(2 * config.model["layers"] + 2, self.job.spec.placement.ranks)
         self.like_1f1b = ("schedule=1f1b", f"strategy.balance={as_override(equal)}")
 
     def shoal(self, *more: str) -> float:

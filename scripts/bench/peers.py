@@ -65,7 +65,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    plan: RunSpec  # Shoal's own, so that model, data, optimizer and chunks are the same
+    spec: RunSpec  # Shoal's own, so that model, data, optimizer and chunks are the same
     tune_allocator: bool = False
     counts: bool = False
 
@@ -74,28 +74,28 @@ class Job:
         with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
             config = hydra.compose("config", [*overrides, "run_dir=unused"])
         job = [JobRequest(parse(resolve(config)))]
-        plan = launch("shoal.trainer.worker.preflight:preflight", [job], print)[0]
-        settings = dict(dotted(plan.config.model_dump()))
+        spec = launch("shoal.trainer.worker.preflight:preflight", [job], print)[0]
+        settings = dict(dotted(spec.config.model_dump()))
         for key, value in _ONLY.items():
             if settings[key] != value:
                 sys.exit(f"The other trainers here cannot follow {key}.\nLeave it out.")
-        batch, ranks = plan.config.data.batch_size, plan.placement.ranks
-        if plan.layout is None and batch % ranks:
+        batch, ranks = spec.config.data.batch_size, spec.placement.ranks
+        if spec.layout is None and batch % ranks:
             sys.exit(
                 f"The other trainers need a batch that {ranks} ranks share equally.\n"
                 f"Try data.batch_size={batch + -batch % ranks}."
             )
-        return cls(plan)
+        return cls(spec)
 
     def device(self, rank: int) -> torch.device:
-        placement = self.plan.placement
+        placement = self.spec.placement
         on_cuda = placement.accelerator == "cuda"
         return torch.device("cuda", placement.devices[rank]) if on_cuda else torch.device("cpu")
 
     def run(self, peer: str, *settings: Any) -> list[Result]:
         """By rank. Forked workers would inherit some of Shoal's malloc settings."""
-        spawns = self.plan.placement.accelerator == "cuda" or not self.tune_allocator
-        ranks = 1 if peer == "torchgpipe" else self.plan.placement.ranks
+        spawns = self.spec.placement.accelerator == "cuda" or not self.tune_allocator
+        ranks = 1 if peer == "torchgpipe" else self.spec.placement.ranks
         with tempfile.TemporaryDirectory() as folder:
             jobs = [(self, peer, settings, rank, ranks, folder) for rank in range(ranks)]
             return launch("bench.peers:start", jobs, print, spawns)
@@ -107,7 +107,7 @@ class Job:
 def start(
     job: Job, peer: str, settings: tuple[Any, ...], rank: int, ranks: int, folder: str, send: Any
 ) -> Result:
-    device, placement = job.device(rank), job.plan.placement
+    device, placement = job.device(rank), job.spec.placement
     torch.set_num_threads(placement.threads * placement.ranks // ranks)
     os.chdir(folder)
     os.environ["LOCAL_RANK"] = str(rank)
@@ -132,7 +132,7 @@ def start(
     with MemoryTracker() if counts else contextlib.nullcontext() as tracker:
         globals()[peer](job, rank, tick, *settings)
     steps = [end - begin for begin, end in itertools.pairwise(marks[WARMUP_STEPS - 1 :])]
-    speed = job.plan.config.data.batch_size / statistics.median(steps)
+    speed = job.spec.config.data.batch_size / statistics.median(steps)
     return Result(speed, tracker.peak if counts else peak_memory(device))
 
 
@@ -152,8 +152,8 @@ def equal_balance(layers: int, stages: int) -> list[int]:
 
 
 def _train(job: Job, model: nn.Module, loader: Any, passes: Callable[..., Any], tick: Tick) -> None:
-    optimizer = factory(job.plan.config.optimizer, "optimizer")(model.parameters())
-    for input, target in itertools.islice(loader, job.plan.total_steps):
+    optimizer = factory(job.spec.config.optimizer, "optimizer")(model.parameters())
+    for input, target in itertools.islice(loader, job.spec.total_steps):
         optimizer.zero_grad()
         passes(input, target)
         optimizer.step()
@@ -161,7 +161,7 @@ def _train(job: Job, model: nn.Module, loader: Any, passes: Callable[..., Any], 
 
 
 def bare(job: Job, rank: int, tick: Tick, name: str) -> None:
-    config, ranks, device = job.plan.config, job.plan.placement.ranks, job.device(rank)
+    config, ranks, device = job.spec.config, job.spec.placement.ranks, job.device(rank)
     layers = list(factory(config.model, "model")())
     count = ranks * STAGES_PER_RANK[name]
     ends = [0, *itertools.accumulate(equal_balance(len(layers), count))]
@@ -189,7 +189,7 @@ def torchgpipe(job: Job, rank: int, tick: Tick, chunks: int) -> None:
     from torchgpipe import GPipe
     from torchgpipe.balance import balance_by_time
 
-    config, ranks = job.plan.config, job.plan.placement.ranks
+    config, ranks = job.spec.config, job.spec.placement.ranks
     layers, loader = nn.Sequential(*factory(config.model, "model")()), open_data(config).train
     devices = [job.device(rank) for rank in range(ranks)]
     sample = next(iter(loader))[0].chunk(chunks)[0]
@@ -203,9 +203,9 @@ def torchgpipe(job: Job, rank: int, tick: Tick, chunks: int) -> None:
 
 
 def _own_share(job: Job, rank: int) -> DataLoader:
-    config, samples = job.plan.config, open_data(job.plan.config).train.dataset
+    config, samples = job.spec.config, open_data(job.spec.config).train.dataset
     size, on_cuda = (
-        config.data.batch_size // job.plan.placement.ranks,
+        config.data.batch_size // job.spec.placement.ranks,
         job.device(rank).type == "cuda",
     )
     return DataLoader(samples, size, sampler=DistributedSampler(samples), pin_memory=on_cuda)
@@ -214,7 +214,7 @@ def _own_share(job: Job, rank: int) -> DataLoader:
 def ddp(job: Job, rank: int, tick: Tick) -> None:
     device = job.device(rank)
     model = nn.parallel.DistributedDataParallel(
-        factory(job.plan.config.model, "model")().to(device)
+        factory(job.spec.config.model, "model")().to(device)
     )
 
     def passes(*batch: Tensor) -> None:
@@ -225,7 +225,7 @@ def ddp(job: Job, rank: int, tick: Tick) -> None:
 
 
 def lightning(job: Job, rank: int, tick: Tick) -> None:
-    config, placement = job.plan.config, job.plan.placement
+    config, placement = job.spec.config, job.spec.placement
 
     class Module(L.LightningModule):
         def __init__(self) -> None:
@@ -248,7 +248,7 @@ def lightning(job: Job, rank: int, tick: Tick) -> None:
         strategy=DDPStrategy(cluster_environment=LightningEnvironment()),
         accelerator=placement.accelerator,
         devices=placement.ranks,
-        max_steps=job.plan.total_steps,
+        max_steps=job.spec.total_steps,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

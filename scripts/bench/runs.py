@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from shoal.trainer import cli
 from shoal.trainer.system import signals
+from shoal.trainer.system.hardware import cpu_name, usable_cores
 
 T = TypeVar("T")
 
@@ -67,20 +68,13 @@ def take_turns(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[s
     return results
 
 
-def ratio(first: Sequence[float], second: Sequence[float]) -> float:
-    """The median of the rounds' own ratios."""
-    return statistics.median(a / b for a, b in zip(first, second, strict=True))
-
-
 def mib(counts: Iterable[float]) -> str:
     return ", ".join(f"{count / 2**20:,.0f}" for count in counts)
 
 
 def describe_machine(summary: dict[str, Any]) -> str:
     hardware = summary["hardware"]
-    devices = (
-        ", ".join(hardware.get("gpus", [])) or f"{hardware['cores']} cores of {hardware['cpu']}"
-    )
+    devices = ", ".join(hardware.get("gpus", [])) or describe_cpu()
     return f"{devices}; torch {summary['versions']['torch']}"
 
 
@@ -89,3 +83,18 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for line in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(map(str, line)) + " |")
     print(flush=True)
+
+
+def with_range(values: Sequence[float], digits: str = ".2f") -> str:
+    """The median, and in brackets the least and the greatest."""
+    figures = (statistics.median(values), min(values), max(values))
+    return "{} ({} to {})".format(*(format(figure, digits) for figure in figures))
+
+
+def ratio(first: Sequence[float], second: Sequence[float]) -> str:
+    """The median and the range of the rounds' own ratios."""
+    return with_range([a / b for a, b in zip(first, second, strict=True)])
+
+
+def describe_cpu() -> str:
+    return f"{usable_cores()} cores of {cpu_name()}"

@@ -84,7 +84,7 @@ class Attempt:
 
 def check_checkpoints(run: Path, output: str, before: int) -> int:
     """The newest step, which must be at least any that was there or announced."""
-    steps = [catalog.verified(folder).step for folder in catalog.listed(run)]
+    steps = [catalog.read_verified(folder).step for folder in catalog.list_folders(run)]
     told = [int(line.split()[-1]) for line in output.splitlines() if line.startswith("saved step")]
     require(max(steps, default=0) >= max([before, *told]), f"a checkpoint is lost: {steps}")
     return max(steps, default=0)

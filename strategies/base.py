@@ -41,7 +41,7 @@ from shoal.strategies.options import (
 from shoal.strategies.step import batches, module_contract
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import MetricSums, Objective
-from shoal.strategies.step.seeds import derive_seed, isolated
+from shoal.strategies.step.seeds import derive_seed, preserve_rng_state
 from shoal.strategies.step.sharded_loader import Shard, ShardedLoader, can_shard
 
 
@@ -238,7 +238,7 @@ class MicrobatchStrategy(Strategy):
         ]
         if microbatches:
             norms = self._norm_context(microbatches, samples) if training else nullcontext()
-            with isolated(self.root_device), norms:
+            with preserve_rng_state(self.root_device), norms:
                 self._run_microbatches(microbatches, objective)
         sums = self._reduce_metrics(objective.sums, training)
         for name, score in sums.scores.items():

@@ -22,7 +22,7 @@ from shoal.strategies.herring.hook import Herring, as_herring, herring_hook
 from shoal.strategies.model.activation_checkpointing import LayerRunner
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.model.layers import named_layers
-from shoal.strategies.options import CheckpointMode, Reduce, recomputed_chunks
+from shoal.strategies.options import CheckpointMode, Reduce, checkpointed_microbatches
 from shoal.strategies.step import batches
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import MetricSums, Objective
@@ -140,7 +140,7 @@ class DataParallelStrategy(DistributedStrategy):
             return
         if self._trainable != [p.requires_grad for p in self.module.parameters()]:
             self.configure_ddp()  # the existing DDP would never reduce an unfrozen layer
-        recomputed = recomputed_chunks(
+        recomputed = checkpointed_microbatches(
             self.checkpoint, len(microbatches), exempt=len(microbatches) - 1
         )
         # The all-reduce overlaps the last backward pass, if every rank has samples for that pass.

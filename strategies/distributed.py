@@ -39,7 +39,7 @@ def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
         )
 
 
-def refuse_synchronised(model: nn.Module) -> None:
+def check_no_sync_batchnorm(model: nn.Module) -> None:
     """Raises if the model has SyncBatchNorm layers. For a strategy without `sync_bn`."""
     if any(map(is_synchronised, batch_norms_in(model))):
         raise ShoalError(
@@ -163,7 +163,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             self.sync_bn = True
         check_group_size(self.sync_bn_group_size, replicas)
         if not self.sync_bn:
-            refuse_synchronised(self.module)
+            check_no_sync_batchnorm(self.module)
 
     def _synchronise_norms(self, ranks: int) -> None:
         """Sets up SyncBatchNorm over the replicas, which have `ranks` ranks each."""

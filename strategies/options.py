@@ -21,7 +21,7 @@ def check_checkpoint(mode: str) -> None:
         raise not_a_choice("checkpoint", mode, get_args(CheckpointMode))
 
 
-def recomputed_chunks(mode: CheckpointMode, chunks: int, exempt: int) -> frozenset[int]:
+def checkpointed_microbatches(mode: CheckpointMode, chunks: int, exempt: int) -> frozenset[int]:
     """Returns the indices of the micro-batches that use activation checkpointing.
 
     `exempt` is the one that `except_last` leaves out: the micro-batch whose backward pass comes

@@ -10,7 +10,7 @@ from shoal.strategies.base import MicrobatchStrategy, StageInfo
 from shoal.strategies.model.activation_checkpointing import LayerRunner
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.model.layers import named_layers
-from shoal.strategies.options import CheckpointMode, recomputed_chunks
+from shoal.strategies.options import CheckpointMode, checkpointed_microbatches
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import Objective
 from shoal.strategies.step.module_contract import layers_of
@@ -53,7 +53,7 @@ class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
         self.stage_table = [StageInfo(0, tuple(named), sum(p.numel() for p in model.parameters()))]
 
     def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
-        recomputed = recomputed_chunks(
+        recomputed = checkpointed_microbatches(
             self.checkpoint, len(microbatches), exempt=len(microbatches) - 1
         )
         for i, microbatch in enumerate(microbatches):

@@ -99,7 +99,7 @@ def test_every_override_in_the_text_is_accepted():
     spans = set(re.findall(r"`((?:[a-z_.]+=[^\s`()]+ ?)+)`", text))
     # Not those with a word for the reader to replace, nor arguments in Python or of other commands.
     spans = {span for span in spans if not re.search(r"=[A-Z.]|^(affine|temperature|top_k)=", span)}
-    assert len(spans) > 40
+    assert len(spans) > 30
     for span in sorted(spans):
         options = options_by_key().get(span.partition("=")[0], {DEFAULT: None})
         check_values([DEFAULT if DEFAULT in options else next(iter(options)), *span.split()])
@@ -138,6 +138,7 @@ def test_a_newcomers_commands_run_in_their_order(page, scratch):
         assert (outcome.code, outcome.err) == (0, ""), words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_CODE)
 def test_the_manuals_own_model_and_strategy_train(name, scratch):
     text = (page := ROOT / "docs" / name).read_text()

@@ -66,6 +66,7 @@ def test_only_the_registry_knows_a_strategy_by_name():
     assert knowing == {"registry.py"}
 
 
+@pytest.mark.slow
 def test_importing_shoal_changes_no_logger_and_no_warning_filter():
     # The fork server's preload is no library: it sets up the process that imports it.
     files = [file for file in SOURCES if file.stem != "forkserver_preload"]

@@ -27,7 +27,7 @@ def shoal(*words: str) -> None:
             cli.main()
     finally:
         sys.argv = own
-    if signals.request.is_made():  # too late to stop that job
+    if signals.stop_request.is_set():  # too late to stop that job
         raise KeyboardInterrupt
 
 

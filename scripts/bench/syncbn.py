@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shoal.models import EfficientNet, MobileNetV2
-from shoal.strategies.batchnorm.exchange import Exchange, own_group
+from shoal.strategies.batchnorm.exchange import Exchange, new_subgroup
 from shoal.strategies.batchnorm.moments import Moments
 from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
 from shoal.strategies.batchnorm.shared_memory import SharedMemoryGather
@@ -114,7 +114,7 @@ def time_schemes(setting: Setting, rank: int, store: str, send: Any) -> tuple[An
         options = {"forward_sync_buffers": False, "gradient_as_bucket_view": True}
         return DistributedDataParallel(model.to(device), **options)
 
-    model, group = wrap(MODELS[setting.model]()), own_group(None)
+    model, group = wrap(MODELS[setting.model]()), new_subgroup(None)
     exchanges = {
         "per statistic": PerStatistic(group, shared_memory=False),
         "batched": Batched(group, shared_memory=False),

@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import LayerSync
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.batchnorm.exchange import Exchange, own_group
+from shoal.strategies.batchnorm.exchange import Exchange, new_subgroup
 from shoal.strategies.batchnorm.moments import Moments
 from shoal.strategies.batchnorm.patching import PatchedForward, batch_norms_in, local_kernel
 from shoal.strategies.batchnorm.sync_kernel import SyncKernel
@@ -85,7 +85,7 @@ class SyncBatchNormPlugin(LayerSync):
         self.group_size, self._timeout = group_size, timeout
 
     def apply(self, model: nn.Module) -> nn.Module:
-        group = own_group(self.group_size, self._timeout)
+        group = new_subgroup(self.group_size, self._timeout)
         return convert_sync_batchnorm(model, group, self._timeout)
 
     def revert(self, model: nn.Module) -> nn.Module:

@@ -55,7 +55,7 @@ class Exchange:
         return self.gather(torch.cat([first, second])).sum(0).view(2, -1)
 
 
-def own_group(size: int | None, timeout: timedelta | None = None) -> Any:
+def new_subgroup(size: int | None, timeout: timedelta | None = None) -> Any:
     """Creates groups of `size` neighbouring ranks (None for all), and returns this rank's.
 
     The group is new, so that its messages do not queue behind gradients.

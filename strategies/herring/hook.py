@@ -113,14 +113,14 @@ class Herring:
         settings = (self.servers, self.ranks_per_machine, self.wire_dtype, self.slice_bytes)
         gathered: list[Any] = [None] * dist.get_world_size(group)
         # This also connects NCCL, whose first operation must involve the whole group.
-        dist.all_gather_object(gathered, (topology.identity(), (*settings, self.lanes)), group)
+        dist.all_gather_object(gathered, (topology.machine_id(), (*settings, self.lanes)), group)
         labels, choices = zip(*gathered, strict=True)
         if any(choice != choices[0] for choice in choices):
             raise ShoalError("The ranks gave Herring different settings.\nGive all the same.")
         if self.ranks_per_machine is not None:
-            machine_of = topology.assign(self.ranks_per_machine, dist.get_world_size())
+            machine_of = topology.assign_machines(self.ranks_per_machine, dist.get_world_size())
             labels = tuple(machine_of[rank] for rank in dist.get_process_group_ranks(group))
-        self.machines = topology.grouped(labels)
+        self.machines = topology.ranks_by_machine(labels)
         role = (self.machines, self.servers == "per_device", dist.get_rank(group))
         self._route = functools.lru_cache(_ROUTES)(functools.partial(Route, *role))
         self._on_gloo = dist.get_backend(group) == "gloo"

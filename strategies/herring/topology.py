@@ -10,7 +10,7 @@ from shoal.strategies.errors import ShoalError, plural
 RanksPerMachine = int | Sequence[int] | None
 
 
-def identity() -> str:
+def machine_id() -> str:
     """Returns a machine id that two processes share if they have the same network stack.
 
     The host name alone would not do, as it can repeat.
@@ -22,7 +22,9 @@ def identity() -> str:
         return socket.gethostname()
 
 
-def assign(counts: int | Sequence[int], ranks: int, key: str = "ranks_per_machine") -> list[int]:
+def assign_machines(
+    counts: int | Sequence[int], ranks: int, key: str = "ranks_per_machine"
+) -> list[int]:
     """Returns each rank's machine, given one rank count for all the machines or one for each."""
     if isinstance(counts, int):
         if counts < 1 or ranks % counts:
@@ -39,7 +41,7 @@ def assign(counts: int | Sequence[int], ranks: int, key: str = "ranks_per_machin
     return [machine for machine, count in enumerate(counts) for _ in range(count)]
 
 
-def grouped(labels: Sequence[Hashable]) -> list[list[int]]:
+def ranks_by_machine(labels: Sequence[Hashable]) -> list[list[int]]:
     """Groups the ranks by machine label. A machine's ranks need not be consecutive."""
     machines: dict[Hashable, list[int]] = {}
     for rank, label in enumerate(labels):

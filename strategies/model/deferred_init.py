@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from shoal.strategies import compat
 from shoal.strategies.compat import TorchDispatchMode, tree_leaves, tree_map
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.step.seeds import derive_seed, isolated, reseed
+from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
 
 _CPU = torch.device("cpu")
 _INIT_ATTR = "_shoal_recipe"
@@ -240,7 +240,7 @@ def build_deferred(factory: Callable[[], nn.Module], seed: int = 0) -> nn.Module
     A model that cannot be recorded (it loads pretrained weights, reads its own values, or keeps
     tensors outside its parameters and buffers) is built eagerly instead, from the same seed.
     """
-    with isolated(_CPU):
+    with preserve_rng_state(_CPU):
         try:
             reseed(seed, _CPU)
             return _record(factory, seed)

@@ -85,7 +85,7 @@ def simulate(
     return max(clocks)
 
 
-def level_balance(weights: Sequence[float], stages: int) -> list[int]:
+def equal_cost_balance(weights: Sequence[float], stages: int) -> list[int]:
     """Returns the balance with the least sum of squared stage weights."""
     sums = [0.0, *itertools.accumulate(weights)]
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # by layers placed so far
@@ -108,7 +108,7 @@ def _neighbours(balance: list[int]) -> Iterator[list[int]]:
             yield [n - (stage == giver) + (stage == taker) for stage, n in enumerate(balance)]
 
 
-def improve(balance: list[int], score: Callable[[list[int]], float], tries: int) -> list[int]:
+def local_search(balance: list[int], score: Callable[[list[int]], float], tries: int) -> list[int]:
     """Local search: moves single layers while the score falls, for at most `tries` candidates."""
     lowest, improved = score(balance), True
     while improved:
@@ -124,8 +124,8 @@ def best_balance(
     costs: Sequence[Cost], order: Order, stages: int, link: Link = _FREE_LINK
 ) -> list[int]:
     """Starts from stages of equal cost, and improves them by the simulated step time."""
-    return improve(
-        level_balance([cost.seconds for cost in costs], stages),
+    return local_search(
+        equal_cost_balance([cost.seconds for cost in costs], stages),
         lambda balance: simulate(order, stage_costs(costs, balance), link),
         _SIMULATED_WORK // sum(map(len, order)),
     )

@@ -22,7 +22,7 @@ def _dense(table: Table, indices: Tensor, rows: Tensor) -> Tensor:
     return torch.ops.aten.embedding_dense_backward(rows, indices, size, padding, False)
 
 
-class PendingRows:
+class PendingEmbeddingGrads:
     """Gradient rows of embedding tables that have yet to be added to `weight.grad`."""
 
     def __init__(self) -> None:

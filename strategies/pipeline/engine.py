@@ -13,9 +13,9 @@ from shoal.strategies import compat
 from shoal.strategies.measuring.recorder import Recorder
 from shoal.strategies.model.activation_checkpointing import Context, LayerRunner
 from shoal.strategies.model.forward_override import ForwardOverride
-from shoal.strategies.options import CheckpointMode, recomputed_chunks
+from shoal.strategies.options import CheckpointMode, checkpointed_microbatches
 from shoal.strategies.pipeline.balance import layer_ranges
-from shoal.strategies.pipeline.embedding_grads import PendingRows
+from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.pipeline.schedules import (
@@ -80,7 +80,7 @@ class Engine:
 
     @contextmanager
     def _recompute_context(self) -> Iterator[None]:
-        with self._recorder.recomputing(), self._weight_grads.queuing():
+        with self._recorder.recomputing(), self._weight_grads.deferring():
             yield
 
     def run(self, microbatches: list[Microbatch], objective: Objective) -> None:
@@ -96,7 +96,7 @@ class Engine:
         keys = [(training, trainable, shapes_of(microbatch.input)) for microbatch in microbatches]
         for stage in self._stages:
             exempt = first_backward(order, stage.stage_index)
-            recomputed = recomputed_chunks(self._checkpoint, count, exempt)
+            recomputed = checkpointed_microbatches(self._checkpoint, count, exempt)
             stage.objective = objective
             stage.acknowledged_grads = (
                 acknowledged_grads(order, stage.stage_index) if training else {}
@@ -114,4 +114,4 @@ class Engine:
                 stage.finish_sends()
         finally:
             for stage in self._stages:
-                stage.states, stage.rows = [], PendingRows()
+                stage.states, stage.rows = [], PendingEmbeddingGrads()

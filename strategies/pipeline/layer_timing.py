@@ -25,16 +25,20 @@ from shoal.strategies.model.activation_checkpointing import (
 )
 from shoal.strategies.model.deferred_init import materialize, materialized_copy, named_tensors
 from shoal.strategies.pipeline.balance import Cost
-from shoal.strategies.pipeline.embedding_grads import PendingRows
+from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.partition import outside_layers
-from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_products
+from shoal.strategies.pipeline.weight_grads import (
+    DeferredGrad,
+    WeightGrads,
+    accumulate_weight_grads,
+)
 from shoal.strategies.step.batches import Microbatch, count_samples, shapes_of, tensors_in
 from shoal.strategies.step.metrics import Objective
 
 T = TypeVar("T")
 
-MOST_ROUNDS = 7
-ENOUGH_SECONDS = 3.0
+MAX_ROUNDS = 7
+TIME_BUDGET_S = 3.0
 _INTERNALS = vars(nn.Module()).keys() - {"training"}
 
 
@@ -83,9 +87,9 @@ def time_passes(
     recompute: bool = False,
 ) -> tuple[Cost, Any]:
     """Times one forward and backward pass. Returns the cost, and the detached output."""
-    weight_grads, rows, marks = WeightGrads(), PendingRows(), [0.0] * 5
-    products: list[Product] = []
-    runner.recompute_context = weight_grads.queuing
+    weight_grads, rows, marks = WeightGrads(), PendingEmbeddingGrads(), [0.0] * 5
+    products: list[DeferredGrad] = []
+    runner.recompute_context = weight_grads.deferring
     with (
         weight_grads.intercepting(runner.layers),
         patch_batch_norms(batch_norms_in(*runner.layers), pooled=True),
@@ -97,11 +101,11 @@ def time_passes(
         roots = [root for root in roots if root.grad_fn is not None]  # not inputs passed through
         grads = [torch.ones_like(root) for root in roots]
         marks[2] = clock(runner.device)
-        with weight_grads.queuing(products.append, rows):
+        with weight_grads.deferring(products.append, rows):
             if roots:
                 torch.autograd.backward(roots, grads)
         marks[3] = clock(runner.device)
-        add_products(products)
+        accumulate_weight_grads(products)
         marks[4] = clock(runner.device)
         rows.add_all()  # not timed: it runs once for many micro-batches
     forward, _, backward, weights = np.diff(marks).tolist()
@@ -111,7 +115,7 @@ def time_passes(
 
 
 @dataclass
-class LayerBench:
+class LayerProfiler:
     """Benchmarks layers one at a time, on copies. The last layer runs together with the loss."""
 
     layers: Sequence[nn.Module]
@@ -122,7 +126,9 @@ class LayerBench:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def each(self, probe: Callable[[LayerRunner, Any, Microbatch, Objective | None], T]) -> list[T]:
+    def map_layers(
+        self, probe: Callable[[LayerRunner, Any, Microbatch, Objective | None], T]
+    ) -> list[T]:
         """Returns `probe`'s result for each layer. Repeats of a layer are probed only once.
 
         The layer has had a warm-up pass by then, so its gradients are already allocated.
@@ -166,14 +172,14 @@ class LayerBench:
                 costs.append(time_passes(runner, value, microbatch, loss, mode)[0])
             return costs
 
-        return [cost for costs in zip(*self.each(probe), strict=True) for cost in costs]
+        return [cost for costs in zip(*self.map_layers(probe), strict=True) for cost in costs]
 
 
 @contextmanager
-def trial(
+def layer_profiler(
     strategy: MicrobatchStrategy, layers: Sequence[nn.Module], batch: Any
-) -> Iterator[Callable[[int], LayerBench]]:
-    """Yields a function that makes a `LayerBench` for a given number of `batch`'s samples.
+) -> Iterator[Callable[[int], LayerProfiler]]:
+    """Yields a function that makes a `LayerProfiler` for a given number of `batch`'s samples.
 
     The module's buffers are restored, and its gradients cleared, afterwards.
     """
@@ -184,18 +190,20 @@ def trial(
     input, target = strategy.split_batch(Strategy.batch_to_device(strategy, batch))
     count = count_samples(input, target)
 
-    def bench_for(samples: int) -> LayerBench:
+    def profiler_for(samples: int) -> LayerProfiler:
         rows = [row % count for row in range(samples)]  # the first batch may be a short one
         x, y = apply_to_collection((input, target), Tensor, lambda t: t[rows] if t.dim() else t)
         objective = Objective(module, training=True, samples=samples)
-        return LayerBench(layers, Microbatch(x, y, samples, seed=0), objective, device, precision)
+        return LayerProfiler(
+            layers, Microbatch(x, y, samples, seed=0), objective, device, precision
+        )
 
     with scratch_buffers(copy_buffers(outside.children())):
-        yield bench_for
+        yield profiler_for
     module.zero_grad()
 
 
-def typical(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:
+def median_costs(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:
     """Combines rounds of timings: each cost's median fraction of a round, times the median round.
 
     A shared machine's speed drifts from second to second, and less within one quick round.
@@ -207,10 +215,10 @@ def typical(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:
     return [Cost._make([*times, *cost[3:]]) for times, cost in zip(parts, rounds[0], strict=True)]
 
 
-def measure(bench: LayerBench, recomputes: bool) -> list[Cost]:
-    """Times each layer in training, over up to `MOST_ROUNDS` rounds or about `ENOUGH_SECONDS`."""
+def measure(profiler: LayerProfiler, recomputes: bool) -> list[Cost]:
+    """Times each layer in training, over up to `MAX_ROUNDS` rounds or about `TIME_BUDGET_S`."""
     rounds: list[list[Cost]] = []
-    deadline = time.perf_counter() + ENOUGH_SECONDS
-    while len(rounds) < MOST_ROUNDS and (not rounds or time.perf_counter() < deadline):
-        rounds.append(bench.time_round([recomputes]))
-    return typical(rounds)
+    deadline = time.perf_counter() + TIME_BUDGET_S
+    while len(rounds) < MAX_ROUNDS and (not rounds or time.perf_counter() < deadline):
+        rounds.append(profiler.time_round([recomputes]))
+    return median_costs(rounds)

@@ -17,11 +17,16 @@ from torch.distributed.pipelining import PipelineStage
 
 from shoal.strategies.measuring.recorder import Recorder
 from shoal.strategies.model.activation_checkpointing import LayerRunner
-from shoal.strategies.pipeline.embedding_grads import PendingRows
+from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.pipeline.p2p import BoundarySpec, P2PChannel, describe, items_of
-from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product, add_products
+from shoal.strategies.pipeline.weight_grads import (
+    DeferredGrad,
+    WeightGrads,
+    accumulate_weight_grad,
+    accumulate_weight_grads,
+)
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import Objective
 
@@ -42,7 +47,7 @@ class MicrobatchState:
     output_grads: Tensors = field(default_factory=list)
     grad_exists: Tensor | None = None
     input_grads: Tensors = field(default_factory=list)
-    products: list[Product] = field(default_factory=list)
+    products: list[DeferredGrad] = field(default_factory=list)
     sends: list[Any] = field(default_factory=list)
     backward_done: bool = False
 
@@ -81,7 +86,7 @@ class Stage(PipelineStage):
         self._to_previous = P2PChannel(mesh, layout.rank_of(index - 1), fixed_shapes)
         self._to_next = P2PChannel(mesh, layout.rank_of(index + 1), fixed_shapes)
         self.states: list[MicrobatchState] = []
-        self.rows = PendingRows()
+        self.rows = PendingEmbeddingGrads()
         self.acknowledged_grads: dict[int, list[int]] = {}
         self.objective: Objective
 
@@ -160,8 +165,8 @@ class Stage(PipelineStage):
             exists = state.grad_exists.tolist()
         live = [i for i, output in enumerate(outputs) if exists[i] and output.requires_grad]
         if live:
-            queue = add_product if is_full else state.products.append
-            with self._weight_grads.queuing(queue, self.rows):
+            queue = accumulate_weight_grad if is_full else state.products.append
+            with self._weight_grads.deferring(queue, self.rows):
                 torch.autograd.backward([outputs[i] for i in live], [grads[i] for i in live])
         state.input_grads = [None if tensor is None else tensor.grad for tensor in state.inputs]
         state.inputs, state.output, state.output_grads = [], None, []
@@ -172,7 +177,7 @@ class Stage(PipelineStage):
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         if products := self.states[bwd_chunk_id].products:
             with self._recorder.span("weight gradients", bwd_chunk_id, self.stage_index):
-                add_products(products)
+                accumulate_weight_grads(products)
 
     def get_local_bwd_output(self, mb_index: int) -> Tensors:
         state = self.states[mb_index]

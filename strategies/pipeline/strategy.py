@@ -25,7 +25,7 @@ from shoal.strategies.options import CheckpointMode, Reduce
 from shoal.strategies.pipeline.balance import Cost, best_balance, layer_ranges, stage_costs
 from shoal.strategies.pipeline.engine import Engine
 from shoal.strategies.pipeline.grad_sync import GradSync
-from shoal.strategies.pipeline.layer_timing import measure, trial
+from shoal.strategies.pipeline.layer_timing import layer_profiler, measure
 from shoal.strategies.pipeline.layout import Balance, Layout, Schedule, check_settings, plan_layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.pipeline.partition import Partition, is_split
@@ -134,7 +134,7 @@ class PipelineStrategy(DistributedStrategy):
                 "Another PipelineStrategy has already cut this module into stages.\nUse the same "
                 "Trainer again, or build a new module and pass ckpt_path."
             )
-        with seeds.isolated(self.root_device):
+        with seeds.preserve_rng_state(self.root_device):
             loader = sample_batch.first_loader(trainer)
             fitting = trainer.state.fn == "fit"
             self.layout = layout = self._plan_layout(
@@ -208,12 +208,12 @@ class PipelineStrategy(DistributedStrategy):
                 category=ShoalWarning,
             )
         elif self.global_rank == timing_rank:
-            with trial(self, list(model), batch) as bench_for:
+            with layer_profiler(self, list(model), batch) as profiler_for:
                 parts = self.layout.replicas * self.layout.chunks
-                bench = bench_for(
+                profiler = profiler_for(
                     max(1, round(sample_batch.samples_in(self.split_batch, loader, batch) / parts))
                 )
-                costs = measure(bench, recomputes=self.checkpoint != "never")
+                costs = measure(profiler, recomputes=self.checkpoint != "never")
         return self.broadcast(costs, src=timing_rank)
 
     # The step

@@ -2,10 +2,10 @@
 
 torch splits a backward pass by walking the autograd graph, keeping it, and running parts of it
 again for each group of parameters. Under activation checkpointing, every such run recomputes the
-activations. Here the graph runs once and is freed, and each `nn.Linear` queues a `Product`: the
-operands of the matrix multiplication that gives its weight gradient. The result is added straight
-into `weight.grad`, with no temporary of the weight's size. Schedules that defer nothing add it in
-the same way, so that the choice of schedule does not change the rounding.
+activations. Here the graph runs once and is freed, and each `nn.Linear` queues a `DeferredGrad`:
+the operands of the matrix multiplication that gives its weight gradient. The result is added
+straight into `weight.grad`, with no temporary of the weight's size. Schedules that defer nothing
+add it in the same way, so that the choice of schedule does not change the rounding.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.model.forward_override import ForwardOverride
-from shoal.strategies.pipeline.embedding_grads import DeferredEmbedding, PendingRows
+from shoal.strategies.pipeline.embedding_grads import DeferredEmbedding, PendingEmbeddingGrads
 
-Product = tuple[nn.Parameter, Tensor, Tensor]  # weight, gradient of the output, input
+DeferredGrad = tuple[nn.Parameter, Tensor, Tensor]  # weight, gradient of the output, input
 
 
 class _Linear(torch.autograd.Function):
@@ -66,12 +66,12 @@ def _is_deferrable(weight: Tensor, input: Tensor) -> bool:
 class WeightGrads:
     """Takes over linear and embedding layers, so that their weight gradients can be deferred.
 
-    Run the forward pass within `intercepting`, and the backward pass within `queuing`.
+    Run the forward pass within `intercepting`, and the backward pass within `deferring`.
     """
 
     def __init__(self) -> None:
-        self.queue: Callable[[Product], None] | None = None
-        self.rows: PendingRows | None = None
+        self.queue: Callable[[DeferredGrad], None] | None = None
+        self.rows: PendingEmbeddingGrads | None = None
 
     def intercepting(
         self, layers: Iterable[nn.Module], override: ForwardOverride | None = None
@@ -113,8 +113,10 @@ class WeightGrads:
         return _Linear.apply(input, weight, linear.bias, self)
 
     @contextmanager
-    def queuing(
-        self, queue: Callable[[Product], None] | None = None, rows: PendingRows | None = None
+    def deferring(
+        self,
+        queue: Callable[[DeferredGrad], None] | None = None,
+        rows: PendingEmbeddingGrads | None = None,
     ) -> Iterator[None]:
         """Sends the block's linear weight gradients to `queue`, and its embeddings' to `rows`.
 
@@ -127,7 +129,7 @@ class WeightGrads:
             self.queue, self.rows = outer
 
 
-def add_product(product: Product) -> None:
+def accumulate_weight_grad(product: DeferredGrad) -> None:
     """Computes a deferred weight gradient, and adds it to `weight.grad`.
 
     Call it with grad mode off, as it is in a backward pass.
@@ -142,6 +144,6 @@ def add_product(product: Product) -> None:
 
 
 @torch.no_grad()
-def add_products(queue: list[Product]) -> None:
+def accumulate_weight_grads(queue: list[DeferredGrad]) -> None:
     while queue:
-        add_product(queue.pop(0))
+        accumulate_weight_grad(queue.pop(0))

@@ -46,7 +46,7 @@ def set_host_state(state: tuple[Any, ...]) -> None:
 
 
 @contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
+def preserve_rng_state(device: torch.device) -> Iterator[None]:
     """Restores the global RNG states after the block, so that it does not affect data shuffling."""
     host = host_state()
     on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from shoal.strategies.step.seeds import derive_seed, isolated, reseed
+from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
 
 _CPU = torch.device("cpu")
 _KEPT_OPTIONS = (
@@ -92,7 +92,7 @@ class _ShardDataset(Dataset[Any]):
     def __getitem__(self, request: Any) -> tuple[Any, Shard]:
         seeded, shard = request
         samples: list[Any] = []
-        with isolated(_CPU):
+        with preserve_rng_state(_CPU):
             for index, seed in seeded:
                 if self._may_be_random or not samples:  # seeding is slower than indexing a tensor
                     reseed(seed, _CPU)
@@ -148,7 +148,7 @@ class ShardedLoader(LoaderWrapper):
     def __iter__(self) -> Iterator[Any]:
         return map(self._unpack, self._loader)
 
-    def after(self, batches: int) -> Iterator[Any]:
+    def iter_from(self, batches: int) -> Iterator[Any]:
         """Iterates over the rest of an epoch, skipping its first `batches` without loading them."""
         self._shard_sampler.skip = batches
         # Starting workers draws a random number, and persistent workers start only once. A separate

@@ -109,6 +109,7 @@ def test_a_model_without_its_pretrained_weights_keeps_the_usual_rate():
     assert (config.data.node["tokenizer"], config.optimizer["lr"]) == ("base", 0.003)
 
 
+@pytest.mark.slow
 def test_a_subclass_with_a_parameter_of_its_own_trains_and_outlives_its_base():
     expected = make("gpt2").lm_head.weight
     Path("text.txt").write_text("one two three four " * 20)

@@ -31,6 +31,7 @@ def test_segmentation_scores_only_the_pixels_that_count():
     assert scores == pytest.approx({"accuracy": 3 / 4, "iou": (1 / 2 + 2 / 3) / 2})
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("scratch")
 def test_it_trains_alike_with_its_skips_across_any_cut():
     line = (

@@ -13,6 +13,8 @@ from ranks import run_on
 
 from shoal.strategies import Herring
 
+pytestmark = pytest.mark.slow
+
 WORLDS = (2, 3, 4)
 
 
@@ -43,14 +45,12 @@ def assert_matches(ranks, feature):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_matches_one_process(world, feature):
     assert_matches(trained(world)[feature], feature)
 
 
-@pytest.mark.slow
 def test_matches_one_process_under_herring():
     names = ("everything", "tuples", "accumulation", "frozen_start")
     ways = itertools.product(("per_machine", "per_device"), (2, (1, 3)))
@@ -62,7 +62,6 @@ def test_matches_one_process_under_herring():
         assert_matches(ranks, name)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("feature", FEATURES)
 def test_matches_one_process_on_nccl(feature):

@@ -6,9 +6,18 @@ from torch import nn
 
 from shoal.strategies.model.deferred_init import materialize
 
+SLOW = pytest.mark.slow
+
 
 @pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.parametrize(("chunks", "mode"), [(1, "never"), (3, "except_last"), (4, "always")])
+@pytest.mark.parametrize(
+    ("chunks", "mode"),
+    [
+        pytest.param(1, "never", marks=SLOW),
+        (3, "except_last"),
+        pytest.param(4, "always", marks=SLOW),
+    ],
+)
 def test_matches_a_plain_loop(feature, chunks, mode):
     case = FEATURES[feature].under(chunks=chunks, checkpoint=mode)
     assert_same_weights([train(case)["weights"]], train_plainly(case))

@@ -235,7 +235,7 @@ def train(case):
 
 
 def train_all(cases):
-    with mock.patch.object(layer_timing, "MOST_ROUNDS", 2):  # any balance will do
+    with mock.patch.object(layer_timing, "MAX_ROUNDS", 2):  # any balance will do
         return [train(case) for case in cases]
 
 

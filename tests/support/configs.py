@@ -1,5 +1,6 @@
 """Takes a command line through the config's checks in this process, and starts no run."""
 
+import functools
 import shlex
 import warnings
 
@@ -32,6 +33,7 @@ def compose(line=""):
         return hydra.compose("config", words)
 
 
+@functools.cache
 def composed_keys(line=""):
     return dict(dotted(OmegaConf.to_container(compose(line))))
 
@@ -49,7 +51,9 @@ def checked(line=""):
     nodes |= {f"callbacks.{name}": node for name, node in config.callbacks.items()}
     nodes |= {f"logger.{name}": node for name, node in config.logger.items()}
     for key, node in (nodes | {"data": config.data.node}).items():
-        node.update(components.check(key, node, keys, [], supplied=supplied))
+        accepted = components.check(key, node, keys, [], supplied=supplied)
+        node.clear()
+        node.update(accepted)
     return config
 
 

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from shoal.strategies import SyncBatchNormPlugin, convert_sync_batchnorm
-from shoal.strategies.batchnorm.exchange import Exchange, own_group
+from shoal.strategies.batchnorm.exchange import Exchange, new_subgroup
 from shoal.strategies.batchnorm.shared_memory import SharedMemoryGather
 
 _KINDS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
@@ -81,7 +81,7 @@ def run_trials(trials):
     device = "cuda" if dist.get_backend() == "nccl" else "cpu"
     results = []
     for trial in trials:
-        layer = convert_sync_batchnorm(trial.layer().to(device), own_group(trial.group_size))
+        layer = convert_sync_batchnorm(trial.layer().to(device), new_subgroup(trial.group_size))
         x, grad = (part[trial.rows(dist.get_rank())].to(device) for part in trial.data())
         connect = SharedMemoryGather.connect if trial.shared_memory else lambda *_: None
         with mock.patch.object(SharedMemoryGather, "connect", connect):
@@ -115,7 +115,7 @@ def messages(shared_memory):
 
 
 def rows_survive_random_delays():
-    exchange, rank = Exchange(own_group(None)), dist.get_rank()
+    exchange, rank = Exchange(new_subgroup(None)), dist.get_rank()
     for turn in range(300):
         time.sleep(0.003 * (hash((turn, rank)) % 23 == 0))
         length = 40_000 if turn % 100 == 0 else 1 + turn % 7  # too long for shared memory
@@ -188,8 +188,11 @@ def _complaint(exchange, length=2):
 def lose_the_peer():
     """Rank 1 strays, then stalls, then closes its end while a child of it lives on."""
     rank = dist.get_rank()
-    strays, stalls = Exchange(own_group(None)), Exchange(own_group(None), timedelta(seconds=0.3))
-    leaves = Exchange(own_group(None), timedelta(seconds=20))
+    strays, stalls = (
+        Exchange(new_subgroup(None)),
+        Exchange(new_subgroup(None), timedelta(seconds=0.3)),
+    )
+    leaves = Exchange(new_subgroup(None), timedelta(seconds=20))
     complaints = [_complaint(strays, 2 + rank)]
     if rank == 0:
         complaints += [_complaint(stalls), _complaint(leaves)]

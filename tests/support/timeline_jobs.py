@@ -20,7 +20,7 @@ class Record(L.Callback):
             self.spans = recorder.take(trainer.strategy.host_group)
 
 
-@mock.patch.object(layer_timing, "MOST_ROUNDS", 1)
+@mock.patch.object(layer_timing, "MAX_ROUNDS", 1)
 def record(case):
     make_trainer(case.strategy, [callback := Record()]).fit(Module(case), loaders(case)[0])
     return callback.spans

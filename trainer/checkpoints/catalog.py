@@ -39,7 +39,7 @@ class CheckpointDamaged(ShoalError):
         super().__init__(f"{self.cause}\nCopy it again, or name an earlier one.")
 
 
-def measure(file: Path) -> tuple[int, int]:
+def size_and_crc(file: Path) -> tuple[int, int]:
     """Returns the file's size and CRC-32."""
     size = checksum = 0
     with file.open("rb") as stream:
@@ -80,7 +80,7 @@ def read(folder: Path) -> Checkpoint:
     raise CheckpointDamaged(folder, f"{METADATA} has been changed")
 
 
-def verified(folder: Path) -> Checkpoint:
+def read_verified(folder: Path) -> Checkpoint:
     """Reads a checkpoint's metadata, and checks the size and checksum of each of its files."""
     checkpoint = read(folder)
 
@@ -90,7 +90,7 @@ def verified(folder: Path) -> Checkpoint:
             raise CheckpointDamaged(folder, f"{name} is missing")
         if (size := file.stat().st_size) != expected[0]:
             raise CheckpointDamaged(folder, f"{name} has {size:,} bytes instead of {expected[0]:,}")
-        if measure(file) != expected:
+        if size_and_crc(file) != expected:
             raise CheckpointDamaged(folder, f"{name} has the wrong checksum")
 
     try:
@@ -105,7 +105,7 @@ def folder_for(run: Path, step: int) -> Path:
     return run / FOLDER / f"step_{step}"
 
 
-def listed(run: Path) -> list[Path]:
+def list_folders(run: Path) -> list[Path]:
     """Returns the run's checkpoint folders, the newest first."""
     found = (folder for folder in run.glob(f"{FOLDER}/step_*") if _NAME.fullmatch(folder.name))
     return sorted(found, key=lambda folder: -int(folder.name.removeprefix("step_")))
@@ -118,7 +118,7 @@ def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
     compared.
     """
     scored = []
-    for folder in listed(run):
+    for folder in list_folders(run):
         with contextlib.suppress(ShoalError):
             if (
                 checkpoint := read(folder)
@@ -128,7 +128,7 @@ def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
         return None
     newest = scored[0].metadata
     validation = (newest.val_fingerprint, newest.config.get("trainer", {}).get("limit_val_batches"))
-    comparable = (each for each in scored if each.metadata.is_validated_as(*validation))
+    comparable = (each for each in scored if each.metadata.has_same_validation(*validation))
     return min(comparable, key=lambda each: each.metadata.val_loss or 0.0)
 
 
@@ -143,12 +143,12 @@ def find(named: str | Path) -> Checkpoint:
             raise ShoalError(
                 f"No checkpoint of {path.parents[1]} has a validation loss.\nName the run itself."
             )
-        return verified(lowest.folder)
+        return read_verified(lowest.folder)
     if (path / METADATA).exists() or (path / TENSORS).is_dir():
-        return verified(path)
-    if folders := listed(path) or (listed(path.parent) if path.name == FOLDER else []):
+        return read_verified(path)
+    if folders := list_folders(path) or (list_folders(path.parent) if path.name == FOLDER else []):
         try:
-            return verified(folders[0])
+            return read_verified(folders[0])
         except CheckpointDamaged as damage:
             fix = f"Try {folders[1]}, the one before." if folders[1:] else "Copy it again."
             raise ShoalError(f"{damage.cause}\n{fix}") from None
@@ -163,7 +163,7 @@ def find(named: str | Path) -> Checkpoint:
 def prune(run: Path, keep: int) -> None:
     """Deletes all the checkpoints but the newest `keep` and the best."""
     lowest = best(run)
-    for folder in listed(run)[keep:]:
+    for folder in list_folders(run)[keep:]:
         if lowest is None or folder != lowest.folder:
             shutil.rmtree(trash := run / FOLDER / _TRASH, ignore_errors=True)
             with contextlib.suppress(OSError):  # a failed deletion must not end the run

@@ -12,7 +12,7 @@ from shoal.trainer.protocol.checkpoint import Checkpoint
 
 Values = dict[str, Any]
 
-WHOLE = "experiment"  # if the command sets this key, its config replaces the saved one
+REPLACES_CONFIG = "experiment"  # if the command sets this key, its config replaces the saved one
 
 
 def _keys(rule: OnResume) -> tuple[str, ...]:
@@ -43,7 +43,7 @@ def overlay(saved: Values, given: Values, keys: Collection[str]) -> Values:
 
     `given` is the config that the command composes by itself, and `keys` are those that it sets.
     """
-    if WHOLE in keys:
+    if REPLACES_CONFIG in keys:
         return given
     taken = [*keys, *_keys(OnResume.LAUNCH)]
     taken += _keys(OnResume.SPLIT) if "strategy" in keys else ()
@@ -120,7 +120,7 @@ def refuse_other_job(checkpoint: Checkpoint, config: Config, swept: Collection[s
 
 def overlay_for_scoring(saved: Values, given: Values, keys: Collection[str]) -> Values:
     """As `overlay`, for `shoal eval`: on one device by default, with no callbacks or loggers."""
-    if WHOLE in keys or "model" in keys:
+    if REPLACES_CONFIG in keys or "model" in keys:
         raise ShoalError(
             "shoal eval takes the model from the run.\nLeave out model= and experiment=."
         )

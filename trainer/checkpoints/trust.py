@@ -18,7 +18,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.trainer.checkpoints.catalog import FOLDER
 from shoal.trainer.config.built_in import CONF_DIR
 from shoal.trainer.protocol.checkpoint import Checkpoint
-from shoal.trainer.system.tracebacks import is_users
+from shoal.trainer.system.tracebacks import is_user_code
 
 _SAFE_TARGETS = re.compile(
     r"torch\.(nn|optim|optim\.lr_scheduler)\.[A-Z]\w+|torch\.nn\.functional\.\w+_(loss|entropy)"
@@ -55,7 +55,7 @@ def _is_user_code(target: str, run: Path) -> bool:
     *packages, module, name = target.split(".")
     for root in (Path(entry).resolve() for entry in sys.path):
         folders = [root.joinpath(*packages[: i + 1]) for i in range(len(packages))]
-        if not is_users(str(root)) or not all((f / "__init__.py").is_file() for f in folders):
+        if not is_user_code(str(root)) or not all((f / "__init__.py").is_file() for f in folders):
             continue
         home = root.joinpath(*packages)
         for file in (home / module / "__init__.py", home / f"{module}.py"):

@@ -31,9 +31,9 @@ class Weights:
     classes: list[str] | None
     extras: dict[str, Any] = field(default_factory=dict)  # from `get_extra_state`
 
-    def give_to(self, model: nn.Module, but: Collection[str] = ()) -> None:
+    def apply_to(self, model: nn.Module, skip: Collection[str] = ()) -> None:
         """Makes these the model's initial weights, apart from the names in `but`."""
-        set_initial_weights(model, {n: partial(self.read, n) for n in self.shapes if n not in but})
+        set_initial_weights(model, {n: partial(self.read, n) for n in self.shapes if n not in skip})
         for name, value in self.extras.items():
             with contextlib.suppress(AttributeError):  # the model has no such module
                 model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
@@ -100,7 +100,7 @@ def _mismatch_error(source: object, problems: list[str]) -> ShoalError:
     )
 
 
-def fitting(model: nn.Module, checkpoint: Checkpoint) -> Weights:
+def matching_weights(model: nn.Module, checkpoint: Checkpoint) -> Weights:
     """Returns the checkpoint's weights. Raises if their names or shapes are not the model's."""
     saved = of_checkpoint(checkpoint)
     if problems := [how for _, how in mismatches(model, saved.shapes)]:
@@ -131,7 +131,7 @@ def initialise(model: nn.Module, named: str, classes: list[str] | None) -> None:
         raise _mismatch_error(named, outside_head)
     classes_differ = None not in (classes, weights.classes) and classes != weights.classes
     fresh = in_head if problems or classes_differ else []
-    weights.give_to(model, but=fresh)
+    weights.apply_to(model, skip=fresh)
     if fresh:
         text = f"The classes differ from those of {named}, so {head} starts anew."
         warnings.warn(text, ShoalWarning, stacklevel=1)

@@ -109,7 +109,7 @@ class HydraJob:
     def _command(self, job: Any, task_overrides: list[str]) -> Command:
         keys, in_sweep = set(map(_key, task_overrides)), job.mode == RunMode.MULTIRUN
         if job.job.config_name != "config" or job.runtime.config_sources[1].schema != "pkg":
-            keys.add(resume_config.WHOLE)
+            keys.add(resume_config.REPLACES_CONFIG)
         swept = {
             _key(override)
             for override in task_overrides
@@ -142,9 +142,9 @@ class HydraJob:
 
         A job that is refused or fails prints why and does not raise, so that a sweep goes on.
         """
-        if signals.request.is_made():  # a signal came too late to stop the previous job
+        if signals.stop_request.is_set():  # a signal came too late to stop the previous job
             raise KeyboardInterrupt
-        signals.request.can_defer = False
+        signals.stop_request.can_defer = False
         add_cwd_to_path()
         job, slot = HydraConfig.get(), None
         task_overrides: Any = OmegaConf.to_container(job.overrides.task)

@@ -13,5 +13,5 @@ def build_saved_model(checkpoint: Checkpoint, is_trusted: bool) -> nn.Module:
     if not is_trusted:
         trust.check({"model": node}, checkpoint)
     model = build_deferred_model(node, 0, checkpoint)
-    weights.fitting(model, checkpoint).give_to(model)
+    weights.matching_weights(model, checkpoint).apply_to(model)
     return model

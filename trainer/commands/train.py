@@ -65,7 +65,7 @@ def _run_hydra(action: str) -> bool:
             if NoteFolder.folder is not None and scratch is None:
                 _report_sweep(NoteFolder.folder, entry)
     except KeyboardInterrupt:
-        if signals.request.signal == signal.SIGUSR1 and not is_follower():
+        if signals.stop_request.signal == signal.SIGUSR1 and not is_follower():
             restarts.requeue()
         sys.exit(INTERRUPTED)
     return not entry.has_failed

@@ -22,7 +22,7 @@ from shoal.trainer.config.built_in import CONF_DIR
 from shoal.trainer.config.schema import Node
 from shoal.trainer.config.validation import wrong_value
 from shoal.trainer.config.values import PATH_SUFFIXES, as_text
-from shoal.trainer.system.tracebacks import for_user
+from shoal.trainer.system.tracebacks import format_user_traceback
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -55,7 +55,7 @@ def _not_found(name: str, key: str, error: Exception) -> ShoalError:
             f"Install it, or run from the folder with {str(missing.name).replace('.', '/')}.py."
         )
     except Exception as fault:
-        return ShoalError(f"{start}: importing {home} failed.\n{for_user(fault)}")
+        return ShoalError(f"{start}: importing {home} failed.\n{format_user_traceback(fault)}")
     if not home:
         return ShoalError(f"{start} names no module.\nWrite module.Name, as in models.{name}.")
     guess = closest(attribute, {n.lower() for n in names})
@@ -218,7 +218,7 @@ def wrap_build_errors(
             raise ShoalError(str(error).replace(". Try", ".\nTry")) from error
         raise ShoalError(
             f"Building the {key}, {node['_target_']}, failed. Check its {key}.* settings.\n"
-            f"{for_user(error)}"
+            f"{format_user_traceback(error)}"
         ) from error
 
 

@@ -34,6 +34,7 @@ _OWN_HYDRA_SETTINGS = (
     *("hydra/job_logging=none", "hydra/hydra_logging=none"),
     "++hydra.callbacks.shoal._target_=shoal.trainer.sweeps.jobs.NoteFolder",
 )
+_PARSER = OverridesParser.create()
 _OVERRIDE = re.compile(r"([+~]*[\w.@/]+)=(.*)", re.DOTALL)
 
 
@@ -57,7 +58,7 @@ def _readable(override: str, sweeping: bool) -> str:
     """The override, with its value quoted if Hydra would not take it as the text that it is."""
     match = _OVERRIDE.fullmatch(override)
     try:
-        [parsed] = OverridesParser.create().parse_overrides([override])
+        [parsed] = _PARSER.parse_overrides([override])
     except (OverrideParseException, HydraException):
         if match is None:
             raise ShoalError(
@@ -79,7 +80,7 @@ def _readable(override: str, sweeping: bool) -> str:
 
 def value_of(override: str) -> str:
     """As text, without the quotes that Hydra needs."""
-    [parsed] = OverridesParser.create().parse_overrides([override])
+    [parsed] = _PARSER.parse_overrides([override])
     value = parsed.value()
     return "removed" if parsed.is_delete() else as_text(getattr(value, "text", value))
 

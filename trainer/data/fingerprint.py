@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shoal.strategies.step import batches
-from shoal.strategies.step.seeds import isolated, reseed
+from shoal.strategies.step.seeds import preserve_rng_state, reseed
 from shoal.strategies.step.sharded_loader import unwrap_subsets
 
 _CPU = torch.device("cpu")
@@ -16,7 +16,7 @@ _CPU = torch.device("cpu")
 
 def _sampled_checksum(samples: Any, collate: Any, max_samples: int) -> int:
     checksum = 0
-    with isolated(_CPU):
+    with preserve_rng_state(_CPU):
         reseed(0, _CPU)
         for index in range(0, len(samples), len(samples) // max_samples + 1):
             checksum = zlib.crc32(

@@ -22,7 +22,7 @@ from shoal.trainer.protocol.events import (
     Printed,
     Saved,
     StageRow,
-    Started,
+    StagesReady,
     Stepped,
     Validated,
 )
@@ -47,14 +47,14 @@ def _rate(samples_per_s: float, tokens_per_s: float | None) -> str:
 def resume_override(spec: RunSpec) -> str | None:
     """Returns the override that resumes the run, or None if it has no checkpoint."""
     folder = Path(spec.config.run_dir)
-    return f"resume={shlex.quote(near(folder))}" if catalog.listed(folder) else None
+    return f"resume={shlex.quote(near(folder))}" if catalog.list_folders(folder) else None
 
 
 def _heading(spec: RunSpec) -> str:
     config, placement, layout = spec.config, spec.placement, spec.layout
     values: dict[str, Any] = {"strategy": config.strategy.name, "chunks": config.chunks}
     values |= {"checkpoint": config.checkpoint} | ({"schedule": layout.schedule} if layout else {})
-    values |= dict.fromkeys(spec.open_keys if spec.space else (), "auto")
+    values |= dict.fromkeys(spec.auto_keys if spec.space else (), "auto")
     settings = " ".join(f"{key}={value}" for key, value in values.items())
     where = plural(placement.ranks, "GPU")
     if placement.accelerator == "cpu":
@@ -164,10 +164,10 @@ class Display:
             case Printed(text):
                 self.say(text)
             case Chosen(best):
-                chosen = " ".join(f"{k}={getattr(best.choice, k)}" for k in self._spec.open_keys)
+                chosen = " ".join(f"{k}={getattr(best.choice, k)}" for k in self._spec.auto_keys)
                 need = f"a predicted {size(max(best.memory))} of tensors on a rank"
                 self.say(f"Chose {chosen}, with {need}." if chosen else f"It fits, with {need}.")
-            case Started(stages):
+            case StagesReady(stages):
                 self.say(_stage_table(stages))
                 wanted = self._spec.config.trainer.enable_progress_bar and self._spec.trains
                 if self._console.is_interactive and wanted:

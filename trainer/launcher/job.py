@@ -24,7 +24,7 @@ from shoal.trainer.launcher.display import Display, resume_override
 from shoal.trainer.launcher.processes import RankStuck, WorkerFailed, launch
 from shoal.trainer.launcher.run_folder import RunFolder
 from shoal.trainer.protocol.checkpoint import Checkpoint
-from shoal.trainer.protocol.events import Chosen, Event, Notice, Planned, Send, Training
+from shoal.trainer.protocol.events import Chosen, Event, Notice, Planned, Send, TrainingStarted
 from shoal.trainer.protocol.planning import PlanResult
 from shoal.trainer.protocol.run_spec import (
     JobRequest,
@@ -58,7 +58,7 @@ class Job:
         self.config = config
         self.command = command
         self.keys, self.is_eval = command.keys, command.action == "eval"
-        self.only_plans = command.action == "plan"
+        self.plan_only = command.action == "plan"
         self.start: StartPoint | None = None
         self._start_is_own = False  # whether `start` was found in the job's own folder
         self._named: Checkpoint | None = None  # the one that `resume` names, once verified
@@ -112,7 +112,7 @@ class Job:
             raise ShoalError(f"The check before the run failed.\n{failure}") from None
 
     def preflight(self, config: Config, placement: Placement | None) -> RunSpec:
-        request = JobRequest(config, frozenset(self.keys), placement, self.start, self.only_plans)
+        request = JobRequest(config, frozenset(self.keys), placement, self.start, self.plan_only)
         spec: RunSpec = self.call_preflight("preflight", request)
         return spec
 
@@ -133,9 +133,9 @@ class Job:
             verb = "is stuck" if isinstance(failure, RankStuck) else "failed"
             text += oom_hints.hint_for(text, spec.memory_hints)
             text = f"{self.name_rank(failure)} {verb}.\n{text}"
-            text += "" if self.only_plans else f"\nMore is in {spec.config.run_dir / log}"
+            text += "" if self.plan_only else f"\nMore is in {spec.config.run_dir / log}"
         if override := resume_override(spec):
-            last = catalog.listed(Path(spec.config.run_dir))[0].name
+            last = catalog.list_folders(Path(spec.config.run_dir))[0].name
             text += f"\nThe checkpoint {last} is whole, and {override} continues from it."
         return ShoalError(text)
 
@@ -144,10 +144,10 @@ class Job:
         placement = spec.placement
 
         def relay(event: Event) -> None:
-            signals.request.can_defer |= isinstance(event, Training)
+            signals.stop_request.can_defer |= isinstance(event, TrainingStarted)
             on_event(event)
 
-        signals.request.can_defer = not placement.devices  # other launchers' ranks will save
+        signals.stop_request.can_defer = not placement.devices  # other launchers' ranks will save
         with self.rendezvous_info(spec) as rendezvous:
             jobs = [(spec, index, rendezvous) for index in range(len(placement.devices))]
             on_cuda = placement.accelerator == "cuda"
@@ -158,7 +158,7 @@ class Job:
             except WorkerFailed as failure:
                 raise self._report_failure(failure, spec, rendezvous.folder) from None
         if signal.SIGUSR1 in stop_signals:
-            signals.request.signal = signal.SIGUSR1
+            signals.stop_request.signal = signal.SIGUSR1
         if any(stop_signals):
             raise Interrupted
 
@@ -167,7 +167,7 @@ class Job:
         resume, has_run_dir = self.config.get("resume"), "run_dir" in self.keys
         if resume not in (None, "auto") and not (has_run_dir and self.command.is_restart):
             named = Path(str(resume)).expanduser()
-            if not catalog.listed(named):
+            if not catalog.list_folders(named):
                 self._named = catalog.find(str(resume))  # fails before a folder is claimed
             elif not self.is_eval and (
                 not has_run_dir or named.resolve() == Path(self.config.run_dir)
@@ -205,7 +205,7 @@ class Job:
         began = time.monotonic()
         if self.command.finished is not None:
             return self.command.finished
-        if self.only_plans:
+        if self.plan_only:
             return self._run_planner(notices)
         with self._open_folder() as folder:
             self.config.run_dir = str(folder.path)
@@ -240,7 +240,7 @@ class Job:
         def on_event(event: Event) -> None:
             summary.update(run_summary, event)
             if isinstance(event, Chosen):
-                chosen = {key: run_summary[key] for key in spec.open_keys}
+                chosen = {key: run_summary[key] for key in spec.auto_keys}
                 with contextlib.suppress(OSError):
                     folder.write_config(spec.config.model_copy(update=chosen))
             self.send(event)

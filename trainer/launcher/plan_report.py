@@ -13,7 +13,7 @@ from rich.text import Text
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 from shoal.trainer.config import units
-from shoal.trainer.protocol.planning import PlanResult, Prediction, nothing_fits
+from shoal.trainer.protocol.planning import PlanResult, Prediction, nothing_fits_message
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.files import write_atomically
 
@@ -89,7 +89,7 @@ def describe(result: PlanResult, spec: RunSpec, args: Sequence[str]) -> Iterator
         f"{fitting:,} fit in {units.size(space.limit or 0)} a rank."
     )
     if not best.fits:
-        raise ShoalError(nothing_fits(result))
+        raise ShoalError(nothing_fits_message(result))
     yield Text("\nPredictions, not measurements", "bold")
     yield _table(result, spec.config.plan.top)
     if any(each.choice.balance for each in _shown(result, spec.config.plan.top)):

@@ -122,7 +122,7 @@ def _serve_commands(channel: Connection, send: Callable[[Any], None]) -> None:
     with contextlib.suppress(EOFError, OSError):
         while launcher.sentinel not in wait([launcher.sentinel, channel]):
             if channel.recv() == _STOP:
-                signals.request.record(signal.SIGTERM)
+                signals.stop_request.record(signal.SIGTERM)
             else:
                 send(_Location(hang_detection.stuck_location()))
     _kill_tree(os.getpid())
@@ -225,7 +225,7 @@ class _Supervisor:
         last_watch, stop_sent, timed_out = time.monotonic(), False, False
         while self._running() and not self._failures and not timed_out:
             self._listen(_WATCH_S)
-            if signals.request.is_made() and not stop_sent:
+            if signals.stop_request.is_set() and not stop_sent:
                 self._broadcast(_STOP)
                 stop_sent = True
             if time.monotonic() - last_watch >= _WATCH_S:

@@ -48,7 +48,7 @@ class RunFolder:
         wanted = self.path
         for number in itertools.count(2):
             self.path.mkdir(parents=True, exist_ok=True)
-            if self._may_continue or not catalog.listed(self.path):
+            if self._may_continue or not catalog.list_folders(self.path):
                 with contextlib.suppress(FileExistsError):
                     (self.path / _CONFIG).touch(exist_ok=False)
                     self._is_new = True
@@ -85,9 +85,9 @@ class RunFolder:
         Raises if there are checkpoints and all are damaged.
         """
         causes = []
-        for folder in catalog.listed(self.path):
+        for folder in catalog.list_folders(self.path):
             try:
-                checkpoint = catalog.verified(folder)
+                checkpoint = catalog.read_verified(folder)
             except CheckpointDamaged as damage:
                 causes.append(damage.cause)
                 self._damaged.append(folder)

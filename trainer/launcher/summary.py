@@ -10,7 +10,7 @@ from shoal.trainer.protocol.events import (
     Event,
     Measured,
     Saved,
-    Started,
+    StagesReady,
     Stepped,
     Validated,
 )
@@ -52,7 +52,7 @@ def update(summary: Summary, event: Event) -> None:
         case Chosen(Prediction(choice, step_s, memory)):
             summary |= {key: getattr(choice, key) for key in PLANNED_KEYS}
             summary["predicted"] = {"step_s": step_s, "peak_tensor_bytes": memory}
-        case Started(stages) if summary["schedule"] is not None:
+        case StagesReady(stages) if summary["schedule"] is not None:
             summary["balance"] = [len(stage.layers) for stage in stages]
         case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
             summary |= {"steps": step, "train_loss": loss}

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.strategies.distributed import refuse_synchronised
+from shoal.strategies.distributed import check_no_sync_batchnorm
 from shoal.strategies.herring.hook import Herring
-from shoal.strategies.herring.topology import assign
+from shoal.strategies.herring.topology import assign_machines
 from shoal.strategies.options import Reduce, check_group_size
 from shoal.trainer.config.schema import StrategyConfig
 from shoal.trainer.protocol.run_spec import Placement
@@ -26,11 +26,11 @@ def used_keys(settings: StrategyConfig) -> list[str]:
 
 def check(settings: StrategyConfig, ranks: int, replicas: int, model: nn.Module) -> None:
     if settings.reduce == "herring" and settings.ranks_per_machine is not None:
-        assign(settings.ranks_per_machine, ranks, "strategy.ranks_per_machine")
+        assign_machines(settings.ranks_per_machine, ranks, "strategy.ranks_per_machine")
     if settings.sync_bn:
         check_group_size(settings.sync_bn_group_size, replicas, "strategy.sync_bn_group_size")
     else:
-        refuse_synchronised(model)
+        check_no_sync_batchnorm(model)
 
 
 def notices(settings: StrategyConfig, placement: Placement) -> Iterator[str]:
@@ -39,7 +39,7 @@ def notices(settings: StrategyConfig, placement: Placement) -> Iterator[str]:
         return
     machines = placement.machines
     if settings.ranks_per_machine is not None:
-        machines = len(set(assign(settings.ranks_per_machine, placement.ranks)))
+        machines = len(set(assign_machines(settings.ranks_per_machine, placement.ranks)))
     if machines == 1:
         idle = ", and strategy.wire_dtype has no effect" if settings.wire_dtype else ""
         yield f"All the ranks count as one machine, so Herring has no link to spare{idle}."

@@ -10,9 +10,14 @@ from torch import Tensor, nn
 from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
 from shoal.strategies.measuring.memory_tracker import MemoryTracker, storages
 from shoal.strategies.model.activation_checkpointing import LayerRunner
-from shoal.strategies.pipeline.embedding_grads import PendingRows
+from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.layer_timing import as_leaves
-from shoal.strategies.pipeline.weight_grads import Product, WeightGrads, add_product, add_products
+from shoal.strategies.pipeline.weight_grads import (
+    DeferredGrad,
+    WeightGrads,
+    accumulate_weight_grad,
+    accumulate_weight_grads,
+)
 from shoal.strategies.step.batches import Microbatch, tensors_in
 from shoal.strategies.step.metrics import Objective
 
@@ -62,14 +67,14 @@ def _measure_passes(
     value: Any,
     chunk: Microbatch,
     objective: Objective | None,
-    queue: Callable[[Product], None] | None,
+    queue: Callable[[DeferredGrad], None] | None,
 ) -> tuple[list[float], int, int]:
     """Runs a forward and a backward pass under the memory tracker.
 
     Returns the first four fields of a `Footprint`, and the peak of each pass. `queue` takes the
     weight gradients' work, as in a pipeline; with None, autograd does it as usual.
     """
-    value, weight_grads, rows = as_leaves(value), WeightGrads(), PendingRows()
+    value, weight_grads, rows = as_leaves(value), WeightGrads(), PendingEmbeddingGrads()
     saved: list[torch.UntypedStorage] = []
 
     def pack(tensor: Tensor) -> Tensor:
@@ -93,7 +98,7 @@ def _measure_passes(
         sink = _Sink.apply(*roots) if roots else None
         del output, roots
         tracker.take_peak()
-        with weight_grads.queuing(queue, rows):
+        with weight_grads.deferring(queue, rows):
             if sink is not None:
                 sink.backward()
         rows.add_all()
@@ -104,7 +109,7 @@ def footprint(
     runner: LayerRunner, value: Any, chunk: Microbatch, objective: Objective | None
 ) -> Footprint:
     """Measures the one layer of `runner` on the input `value`."""
-    products: list[Product] = []
+    products: list[DeferredGrad] = []
     kept, forward_peak, split_peak = _measure_passes(
         runner, value, chunk, objective, products.append
     )
@@ -113,9 +118,9 @@ def footprint(
     # Any other layer runs the same in all three ways.
     if products or any(type(m) is nn.Embedding for m in runner.layers[0].modules()):
         with MemoryTracker() as tracker:
-            add_products(products)
+            accumulate_weight_grads(products)
         weights_peak = tracker.peak
-        full_peak = _measure_passes(runner, value, chunk, objective, add_product)[2]
+        full_peak = _measure_passes(runner, value, chunk, objective, accumulate_weight_grad)[2]
         unpipelined, unpipelined_forward, unpipelined_peak = _measure_passes(
             runner, value, chunk, objective, None
         )

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shoal.strategies.options import CheckpointMode, recomputed_chunks
+from shoal.strategies.options import CheckpointMode, checkpointed_microbatches
 from shoal.strategies.pipeline.schedules import Action, first_backward
 from shoal.trainer.planning.footprints import Footprint
-from shoal.trainer.planning.messages import DELIVERED, GRADIENT, INPUT
+from shoal.trainer.planning.messages import GRAD_FREED, GRADIENT, INPUT
 
 
 class Layer(NamedTuple):
@@ -91,7 +91,7 @@ def peak_of_passes(
             _stage_memory(layers, input_bytes, name, recompute) for recompute in (False, True)
         ]
         exempt = first_backward((events,), stage) if in_pipeline else chunks - 1
-        recomputed[stage] = recomputed_chunks(checkpoint, chunks, exempt)
+        recomputed[stage] = checkpointed_microbatches(checkpoint, chunks, exempt)
         unallocated[stage] = sum(layer.gradients for layer in layers)
         level += unallocated.pop(stage) if has_gradients else 0
     peak = level
@@ -105,7 +105,7 @@ def peak_of_passes(
             level += input_bytes
         elif kind == GRADIENT:
             level += layers[-1].sent
-        elif kind == DELIVERED:
+        elif kind == GRAD_FREED:
             level -= input_bytes
         else:
             level -= own.held

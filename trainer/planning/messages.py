@@ -13,7 +13,7 @@ from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.schedules import Action, Order, acknowledged_grads, order_for
 
 # Kinds of action: an input's or a gradient's receive is posted, or a sent gradient is freed.
-INPUT, GRADIENT, DELIVERED = "RECV_F", "RECV_B", "SENT_B"
+INPUT, GRADIENT, GRAD_FREED = "RECV_F", "RECV_B", "SENT_B"
 
 
 @functools.lru_cache(maxsize=64)
@@ -41,7 +41,7 @@ def with_messages(layout: Layout) -> Order:
             ):
                 continue
             if kind == "F" and stage in delivered:
-                events[rank] += [Action(stage, DELIVERED, old) for old in delivered[stage][chunk]]
+                events[rank] += [Action(stage, GRAD_FREED, old) for old in delivered[stage][chunk]]
             events[rank].append(queue.popleft())
             if kind != "W":
                 done.add((stage, direction, chunk))

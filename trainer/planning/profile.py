@@ -18,7 +18,7 @@ from shoal.strategies.measuring.link import clock
 from shoal.strategies.measuring.memory_tracker import MemoryTracker
 from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.pipeline.balance import Cost
-from shoal.strategies.pipeline.layer_timing import LayerBench, typical
+from shoal.strategies.pipeline.layer_timing import LayerProfiler, median_costs
 from shoal.strategies.step.batches import tensors_in
 from shoal.trainer.planning.footprints import Footprint, footprint
 
@@ -92,7 +92,7 @@ class Profile:
         return list(map(Footprint._make, _interpolate(self.sizes, samples).tolist()))
 
 
-def _weights(profiler: LayerBench, dtype: torch.dtype | None) -> dict[tuple[int, ...], Weights]:
+def _weights(profiler: LayerProfiler, dtype: torch.dtype | None) -> dict[tuple[int, ...], Weights]:
     holders: dict[Tensor, list[int]] = defaultdict(list)
     for index, layer in enumerate(profiler.layers):
         for _, tensor in named_tensors(layer):
@@ -149,7 +149,7 @@ def _sizes_to_profile(wanted: Sequence[int]) -> list[int]:
 
 
 def measure_model(
-    profiler_for: Callable[[int], LayerBench],
+    profiler_for: Callable[[int], LayerProfiler],
     wanted: Sequence[int],
     build_optimizer: Callable[[list[nn.Parameter]], Any],
     limit: int,
@@ -179,7 +179,7 @@ def measure_model(
         _measure_optimizer(build_optimizer, trained, dtype, profiler.device),
     )
     deadline, took = time.perf_counter() + seconds, 0.0
-    profile.sizes[to_profile[0]] = profiler.each(footprint)
+    profile.sizes[to_profile[0]] = profiler.map_layers(footprint)
     profile.targets = float(profiler.objective.sums.loss.targets) / chunk.samples
     # Rewritten before each timing, to evict a layer's weights from the CPU's caches, as the other
     # layers do in training.
@@ -204,11 +204,11 @@ def measure_model(
         took = max(gather(time.perf_counter() - start))
         sizes.append(size)
     if sizes[1:]:
-        profile.sizes[sizes[-1]] = profiler_for(sizes[-1]).each(footprint)
+        profile.sizes[sizes[-1]] = profiler_for(sizes[-1]).map_layers(footprint)
     # The sizes take turns, so that drift in the machine's speed favours none of them.
     while len(rounds) < _MAX_ROUNDS and all(gather(time.perf_counter() < deadline)):
         rounds.append([cost for size in sizes for cost in time_round(size)])
-    costs, count = typical(rounds), len(profiler.layers) * len(modes)
+    costs, count = median_costs(rounds), len(profiler.layers) * len(modes)
     for i, size in enumerate(sizes):
         profile.times[size] = costs[i * count : (i + 1) * count] * (2 // len(modes))
     return profile

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import get_args
 
 from shoal.strategies.options import CheckpointMode
-from shoal.strategies.pipeline.balance import improve, level_balance
+from shoal.strategies.pipeline.balance import equal_cost_balance, local_search
 from shoal.strategies.pipeline.layout import even_balance
 from shoal.trainer.planning.predictor import Predictor
 from shoal.trainer.protocol.planning import Choice, Prediction, SearchSpace
@@ -90,7 +90,7 @@ def _equalised(predictor: Predictor, choice: Choice) -> Choice:
     if choice.balance is None or predictor.space.balance:
         return choice
     seconds = [cost.seconds for cost in predictor.costs(choice)]
-    equal = replace(choice, balance=tuple(level_balance(seconds, len(choice.balance))))
+    equal = replace(choice, balance=tuple(equal_cost_balance(seconds, len(choice.balance))))
     return min(equal, choice, key=lambda each: _score(predictor, each))
 
 
@@ -100,7 +100,7 @@ def _refined(predictor: Predictor, choice: Choice, tries: int) -> Choice:
     def score(balance: list[int]) -> float:
         return _score(predictor, replace(choice, balance=tuple(balance)))
 
-    return replace(choice, balance=tuple(improve(list(choice.balance or ()), score, tries)))
+    return replace(choice, balance=tuple(local_search(list(choice.balance or ()), score, tries)))
 
 
 def _ranked(predictor: Predictor, predictions: list[Prediction]) -> list[Prediction]:

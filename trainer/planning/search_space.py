@@ -18,7 +18,7 @@ from shoal.trainer.protocol.run_spec import Placement
 _AUTO_SCHEDULES = ("zero_bubble", "zbv", "interleaved", "1f1b")
 
 
-def open_keys(config: Config, pipelined: bool) -> tuple[str, ...]:
+def auto_keys(config: Config, pipelined: bool) -> tuple[str, ...]:
     """Returns the keys that are set to `auto`, of those that apply to the strategy."""
     keys = PLANNED_KEYS if pipelined else PLANNED_KEYS[:2]
     return tuple(key for key in keys if getattr(config, key) == "auto")

@@ -45,7 +45,7 @@ class CheckpointMetadata(BaseModel):
     values: dict[str, Any]  # the state that is not among the tensors, as `json_codec` packs it
     files: dict[_FileName, tuple[int, int]]  # size and CRC-32
 
-    def is_validated_as(self, fingerprint: str | None, limit: Any) -> bool:
+    def has_same_validation(self, fingerprint: str | None, limit: Any) -> bool:
         """Whether the run validated on the same data, with the same `limit_val_batches`."""
         own_limit = self.config.get("trainer", {}).get("limit_val_batches")
         return (self.val_fingerprint, own_limit) == (fingerprint, limit)

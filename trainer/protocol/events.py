@@ -31,7 +31,7 @@ class Chosen:
 
 
 @dataclass(frozen=True)
-class Started:
+class StagesReady:
     """The model has been set up, with these stages."""
 
     stages: list[StageRow]
@@ -58,7 +58,7 @@ class Validated:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingStarted:
     """A rank has started training, so a stop signal leads to a checkpoint. Every rank sends it."""
 
 
@@ -90,6 +90,6 @@ class Printed:
     text: str
 
 
-Progress = Planned | Chosen | Started | Training | Stepped | Validated | Saved
+Progress = Planned | Chosen | StagesReady | TrainingStarted | Stepped | Validated | Saved
 Event = Progress | Measured | Notice | Printed
 Send = Callable[[Event], None]

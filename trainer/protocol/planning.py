@@ -85,7 +85,7 @@ class PlanResult:
     has_batch_norm: bool
 
 
-def nothing_fits(result: PlanResult) -> str:
+def nothing_fits_message(result: PlanResult) -> str:
     """Returns the error message for a memory limit that no choice meets."""
     space, least = result.space, result.predictions[0]
     fixed = {"chunks": space.chunks, "checkpoint": space.checkpoint}

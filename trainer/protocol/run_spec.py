@@ -49,7 +49,7 @@ class StartPoint:
     checkpoint: Checkpoint
     position: Position
     best_loss: float = math.inf  # of the checkpoints in the job's own folder
-    only_scores: bool = False  # for `shoal eval`
+    eval_only: bool = False  # for `shoal eval`
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class JobRequest:
     overridden: frozenset[str] = frozenset()  # the keys that the command line sets
     placement: Placement | None = None  # given where several launchers share the job
     start: StartPoint | None = None
-    only_plans: bool = False  # for `shoal plan`
+    plan_only: bool = False  # for `shoal plan`
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,9 @@ class RunSpec:
     val_fingerprint: str | None = None
     start: StartPoint | None = None
     balance: list[int] | None = None  # the checkpoint's, if `balance=auto` is to reuse it
-    open_keys: tuple[str, ...] = ()  # the keys left at `auto`; `config` has a default or a choice
+    auto_keys: tuple[str, ...] = ()  # the keys left at `auto`; `config` has a default or a choice
     space: SearchSpace | None = None  # if set, the planner searches it before the model is built
-    only_plans: bool = False  # for `shoal plan`
+    plan_only: bool = False  # for `shoal plan`
     memory_hints: tuple[str, ...] = ()  # overrides to suggest if memory runs out
 
     @property
@@ -97,4 +97,4 @@ class RunSpec:
 
     @property
     def trains(self) -> bool:
-        return self.start is None or not self.start.only_scores
+        return self.start is None or not self.start.eval_only

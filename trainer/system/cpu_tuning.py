@@ -20,7 +20,7 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def yield_on_waking() -> None:
+def use_batch_scheduling() -> None:
     """Sets SCHED_BATCH for this thread and those that it starts, so that waking preempts nothing.
 
     Otherwise gloo's thread wakes on the core of a thread that is sending, and spins there waiting

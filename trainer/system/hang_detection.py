@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 
-from shoal.trainer.system.tracebacks import is_users
+from shoal.trainer.system.tracebacks import is_user_code
 
 TIMED_OUT = re.compile(r"(?i)timed out waiting|timeout caused|did not reach a synchronised")
 _COMMUNICATION_PATHS = ("/torch/distributed/", "/strategies/")
@@ -19,7 +19,7 @@ def stuck_location() -> str | None:
     frames = sys._current_frames()  # noqa: SLF001 (documented, despite its name)
     stack = traceback.extract_stack(frames[threading.main_thread().ident or 0])
     for frame in reversed(stack):
-        if is_users(frame.filename):
+        if is_user_code(frame.filename):
             return f"It is at:\n{''.join(traceback.format_list([frame])).rstrip()}"
         if "/torch/utils/data/" in frame.filename:
             return "It is waiting for its data."

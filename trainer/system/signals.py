@@ -37,20 +37,20 @@ class _StopRequest:
         if is_repeated or not self.can_defer:
             raise KeyboardInterrupt
 
-    def is_made(self) -> bool:
+    def is_set(self) -> bool:
         return self.signal is not None
 
 
-request = _StopRequest()
+stop_request = _StopRequest()
 
 
 @contextlib.contextmanager
 def launcher_handlers() -> Iterator[None]:
     """Installs the launcher's signal handlers for the block. Under nohup, SIGHUP stays ignored."""
-    request.signal, request.can_defer = None, False
+    stop_request.signal, stop_request.can_defer = None, False
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     handled = (number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP))
-    before = {number: signal.signal(number, request.record_or_raise) for number in handled}
+    before = {number: signal.signal(number, stop_request.record_or_raise) for number in handled}
     try:
         yield
     finally:
@@ -61,13 +61,13 @@ def launcher_handlers() -> Iterator[None]:
 def install_worker_handlers() -> None:
     """Makes a worker only record stop signals, so that it can save before it stops."""
     for number in STOP_SIGNALS:
-        signal.signal(number, request.record)
+        signal.signal(number, stop_request.record)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # only the launcher knows about nohup
     # The user's own subprocesses must still end when they are told to.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
-def in_loader_worker(own_init: Callable[[int], None] | None, worker: int) -> None:
+def init_loader_worker(own_init: Callable[[int], None] | None, worker: int) -> None:
     """A `worker_init_fn` that makes a DataLoader worker ignore stop signals, and die with its rank.
 
     `own_init` is the loader's original `worker_init_fn`.

@@ -15,15 +15,15 @@ _LIBRARIES = (
 )
 
 
-def is_users(filename: str) -> bool:
+def is_user_code(filename: str) -> bool:
     """Whether a file is the user's code, and not Python's, an installed package's or Shoal's."""
     path = Path(filename)
     return not filename.startswith("<") and not any(map(path.is_relative_to, _LIBRARIES))
 
 
-def for_user(error: BaseException) -> str:
+def format_user_traceback(error: BaseException) -> str:
     """Formats an exception with only the user's frames."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_code(f.filename)]
     lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
     return "".join(lines).rstrip()
 
@@ -35,4 +35,4 @@ def describe(error: BaseException) -> tuple[str, bool]:
         return str(error).rpartition("errors.ShoalError: ")[2].strip(), True
     if type(error).__name__ == "MisconfigurationException":
         return f"Lightning refuses these settings: {error}", True
-    return for_user(error), False
+    return format_user_traceback(error), False

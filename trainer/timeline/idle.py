@@ -53,13 +53,13 @@ def _compute_seconds(spans: Sequence[Span]) -> dict[str, float]:
     return {kind: seconds[kind] for kind in PASSES}
 
 
-def measured(ranks: Recording) -> list[float]:
+def idle_shares(ranks: Recording) -> list[float]:
     """Returns the fraction of the recorded steps that each rank did not spend in a pass."""
     length = sum(end - start for start, end in _windows(ranks).values())
     return [max(0.0, 1 - sum(_compute_seconds(spans).values()) / length) for spans in ranks]
 
 
-def in_theory(ranks: Recording, layout: Layout | None) -> float:
+def bubble_share(ranks: Recording, layout: Layout | None) -> float:
     """Returns the pipeline bubble, as a fraction, for equal stages and free communication."""
     if layout is None:
         return 0.0

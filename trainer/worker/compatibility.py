@@ -37,7 +37,7 @@ def check_against_checkpoint(
     config, checkpoint, position = spec.config, spec.start.checkpoint, spec.start.position
     metadata = checkpoint.metadata
     if is_here(checkpoint):
-        weights.fitting(model, checkpoint)
+        weights.matching_weights(model, checkpoint)
     if None not in (metadata.classes, spec.classes) and metadata.classes != spec.classes:
         raise ShoalError(
             f"The data's classes are not those that {checkpoint.folder} was trained on.\n"
@@ -69,9 +69,9 @@ def check_against_checkpoint(
             "The run was stopped early. To train on, change the callbacks or trainer.max_time."
         )
     start = replace(spec.start, position=position)
-    if not metadata.is_validated_as(spec.val_fingerprint, config.trainer.limit_val_batches):
+    if not metadata.has_same_validation(spec.val_fingerprint, config.trainer.limit_val_batches):
         start = replace(start, best_loss=math.inf)
     balance = _saved_balance(spec)
-    if balance and spec.open_keys == ("schedule",) and not config.memory_limit:
+    if balance and spec.auto_keys == ("schedule",) and not config.memory_limit:
         spec = replace(spec, space=None)
     return replace(spec, start=start, balance=balance)

@@ -38,14 +38,14 @@ class EpochLoader(LoaderWrapper):
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
                 generator.manual_seed(seed)
         if isinstance(loader, ShardedLoader):
-            yield from loader.after(skip)
+            yield from loader.iter_from(skip)
         else:
             yield from itertools.islice(loader, skip, None)
 
     def __iter__(self) -> Iterator[Any]:
         batches, state = self._batches(self._epoch()), seeds.host_state()
         while True:
-            with seeds.isolated(_CPU):
+            with seeds.preserve_rng_state(_CPU):
                 seeds.set_host_state(state)
                 batch, state = next(batches, _END), seeds.host_state()
             if batch is _END:
@@ -62,7 +62,7 @@ def wrap_loaders(trainer: Trainer, seed: int, start: Position) -> None:
 
     def prepare(loader: Any) -> Any:
         if isinstance(loader, DataLoader):
-            loader.worker_init_fn = partial(signals.in_loader_worker, loader.worker_init_fn)
+            loader.worker_init_fn = partial(signals.init_loader_worker, loader.worker_init_fn)
         loader = process(loader)
         if not trainer.training:
             return loader

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from shoal.strategies.distributed import DistributedStrategy
-from shoal.trainer.system.files import sync
+from shoal.trainer.system.files import fsync
 
 _BLOCK = 16 << 20
 
@@ -35,7 +35,7 @@ def send_files(files: Sequence[Path], folder: Path, strategy: DistributedStrateg
             try:
                 with (target := folder / Path(name).name).open("wb") as stream:
                     stream.writelines(blocks)
-                sync(target)
+                fsync(target)
             except OSError as error:
                 errors.append(error)
                 deque(blocks, 0)  # receives the rest, or the sender would wait for ever

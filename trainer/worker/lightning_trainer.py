@@ -104,7 +104,7 @@ def build_trainer(
     if spec.start is not None:
         settings["num_sanity_val_steps"] = 0
     strategy = _build_strategy(spec, index)
-    strategy.wants_to_stop = signals.request.is_made
+    strategy.wants_to_stop = signals.stop_request.is_set
     trainer = Trainer(
         strategy=strategy,
         callbacks=callbacks,

@@ -10,7 +10,7 @@ from typing import Any
 
 from shoal.strategies.errors import ShoalWarning
 from shoal.trainer.protocol.events import Notice, Printed, Send
-from shoal.trainer.system.tracebacks import is_users
+from shoal.trainer.system.tracebacks import is_user_code
 
 # Where torch's warnings about a model, a loss or an optimizer are raised or reported.
 _MODEL_WARNING_PATHS = (
@@ -43,7 +43,7 @@ def forward_warnings(send: Send, keep_others: bool) -> None:
     def show(message: Any, category: type[Warning], filename: str, line: int, *rest: Any) -> None:
         if issubclass(category, ShoalWarning):
             send(Notice(str(message)))
-        elif is_users(filename):
+        elif is_user_code(filename):
             send(Notice(f"{filename}:{line}: {message}"))
         elif category is UserWarning and any(part in filename for part in _MODEL_WARNING_PATHS):
             send(Notice(f"torch warns: {message}"))

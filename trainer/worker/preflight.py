@@ -93,7 +93,7 @@ def _fingerprints(config: Config, data: Data, trains: bool, is_shared: bool) -> 
 def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Module]:
     """Checks a training or evaluation job. Returns its spec and its deferred model."""
     config, start = request.config, request.start
-    saved, trains = start.checkpoint if start else None, start is None or not start.only_scores
+    saved, trains = start.checkpoint if start else None, start is None or not start.eval_only
     overridden = set(request.overridden)
     if saved is not None:  # the checkpoint's values count as set, so no default replaces them
         overridden |= resume_config.kept_keys(saved, config)
@@ -117,12 +117,12 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         use_evaluation_data(config, request.overridden, saved.metadata.classes)
     model, data = check_model_and_data(config, overridden, saved, notices)
 
-    open_keys = search_space.open_keys(config, strategy.pipelined)
+    auto_keys = search_space.auto_keys(config, strategy.pipelined)
     skips_planner, balance = not trains, None
     if (
         saved
         and trains
-        and search_space.restore_choice(config, open_keys, saved.metadata, placement.ranks)
+        and search_space.restore_choice(config, auto_keys, saved.metadata, placement.ranks)
     ):
         skips_planner, balance = True, saved.metadata.balance
     # Until the planner has chosen, these have their defaults.
@@ -153,10 +153,10 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         versions=hardware.versions(),
         hardware=placement.describe() | hardware.describe_machine(),
         start=start,
-        open_keys=open_keys,
+        auto_keys=auto_keys,
         space=None
         if skips_planner
-        else search_space.for_run(config, open_keys, placement, layout, leaner),
+        else search_space.for_run(config, auto_keys, placement, layout, leaner),
         memory_hints=advice.memory_hints(strategy, config, placement, layout, model),
         **_fingerprints(config, data, trains, is_shared=request.placement is not None),
     )
@@ -181,9 +181,7 @@ def _check_planning(request: JobRequest, notices: list[str]) -> RunSpec:
     spec, model = _check_job(replace(request, config=config, placement=placement), notices)
     leaner = registry.leaner_than(strategy, model)
     space = search_space.for_plan_command(requested, request.overridden, ranks, per_machine, leaner)
-    return replace(
-        spec, space=space, only_plans=True, hardware=spec.hardware | {"devices": present}
-    )
+    return replace(spec, space=space, plan_only=True, hardware=spec.hardware | {"devices": present})
 
 
 def preflight(request: JobRequest, send: Send) -> RunSpec:
@@ -191,7 +189,7 @@ def preflight(request: JobRequest, send: Send) -> RunSpec:
     log_capture.forward_warnings(send, keep_others=False)
     notices: list[str] = []
     spec = (
-        _check_planning(request, notices) if request.only_plans else _check_job(request, notices)[0]
+        _check_planning(request, notices) if request.plan_only else _check_job(request, notices)[0]
     )
     for text in notices:
         send(Notice(text))

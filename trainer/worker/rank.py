@@ -15,7 +15,7 @@ from shoal.strategies.step.seeds import reseed
 from shoal.trainer.checkpoints import assets
 from shoal.trainer.data.loaders import Data, open_data
 from shoal.trainer.parallelism import registry
-from shoal.trainer.protocol.events import Send, Training
+from shoal.trainer.protocol.events import Send, TrainingStarted
 from shoal.trainer.protocol.run_spec import RendezvousInfo, RunSpec
 from shoal.trainer.system import cpu_tuning, signals
 from shoal.trainer.system.network import loopback_interface
@@ -81,8 +81,8 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
         torch.cuda.set_device(placement.devices[index])
     else:
         cpu_tuning.keep_freed_memory()
-        if spec.layout is not None or spec.only_plans:
-            cpu_tuning.yield_on_waking()
+        if spec.layout is not None or spec.plan_only:
+            cpu_tuning.use_batch_scheduling()
     if registry.find(config.strategy).distributed:
         _init_process_group(spec, index, rendezvous)
 
@@ -100,7 +100,7 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     if spec.trains:
         callbacks.append(Saver(spec, folder, files, meters, send_on_rank0))
         callbacks += [Timeline(spec, meters, send_on_rank0)] if config.timeline else []
-        callbacks.append(LambdaCallback(on_train_start=lambda *_: send(Training())))
+        callbacks.append(LambdaCallback(on_train_start=lambda *_: send(TrainingStarted())))
     trainer = build_trainer(spec, index, folder, callbacks)
     if rank == 0:  # not earlier: the preflight check has shown what building the job prints
         log_capture.forward_prints(send)
@@ -113,6 +113,6 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     except PlanningDone:
         return None
     except Stopped:
-        stopped_by = signals.request.signal or signal.SIGTERM
+        stopped_by = signals.stop_request.signal or signal.SIGTERM
     meters.report(trainer)
     return stopped_by

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ranks import run_on
 
 from shoal.strategies.herring.routes import PHASES, Route
-from shoal.strategies.herring.topology import grouped
+from shoal.strategies.herring.topology import ranks_by_machine
 
 LAYOUTS = {1: [1], 2: [2, 1], 4: [2, (3, 1)], 6: [2, (1, 3, 2)]}  # ranks per machine, by world
 
@@ -50,7 +50,7 @@ def test_equals_a_plain_all_reduce_on_nccl(layout, servers):
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=9), st.booleans(), st.integers(0, 60))
 def test_any_machines_get_the_sum_and_each_value_crosses_as_seldom_as_it_can(labels, each, size):
-    machines = grouped(labels)
+    machines = ranks_by_machine(labels)
     data = torch.rand(len(labels), size, dtype=torch.float64)
     expected, crossed = data.sum(0), 0
     plans = [Route(machines, each, r, size).phases(row, 1.0, None) for r, row in enumerate(data)]

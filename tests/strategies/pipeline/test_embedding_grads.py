@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from shoal.strategies.measuring.memory_tracker import MemoryTracker
-from shoal.strategies.pipeline.embedding_grads import PendingRows
-from shoal.strategies.pipeline.weight_grads import WeightGrads, add_product
+from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
+from shoal.strategies.pipeline.weight_grads import WeightGrads, accumulate_weight_grad
 
 TOKENS = torch.tensor([[1, 2, 2, 0], [2, 5, 1, 1]])
 OPTIONS = [{"padding_idx": 0}, {"max_norm": 0.5}, {"scale_grad_by_freq": True}, {"sparse": True}]
@@ -17,7 +17,7 @@ def backward(model, tokens, rows):
     weight_grads = WeightGrads()
     with weight_grads.intercepting([model]):
         loss = model(tokens).square().sum()
-    with weight_grads.queuing(add_product, rows):
+    with weight_grads.deferring(accumulate_weight_grad, rows):
         loss.backward()
 
 
@@ -29,7 +29,7 @@ def test_a_tables_gradient_is_torchs(device, options, size, tied):
     ours = nn.Sequential(nn.Embedding(size, 3, **options), nn.ReLU(True), nn.Linear(3, size))
     if tied:
         ours[2].weight = ours[0].weight
-    theirs, rows = copy.deepcopy(ours.to(device, torch.float64)), PendingRows()
+    theirs, rows = copy.deepcopy(ours.to(device, torch.float64)), PendingEmbeddingGrads()
     for tokens in (TOKENS, TOKENS.t().int(), TOKENS[1, 1], TOKENS[:0], TOKENS):
         backward(ours, tokens.to(device), rows)
         theirs(tokens.to(device)).square().sum().backward()
@@ -39,7 +39,7 @@ def test_a_tables_gradient_is_torchs(device, options, size, tied):
 
 
 def test_only_rows_are_held_and_never_more_than_half_a_table():
-    table, rows, levels = nn.Embedding(400, 64), PendingRows(), []
+    table, rows, levels = nn.Embedding(400, 64), PendingEmbeddingGrads(), []
     with MemoryTracker() as tracker:
         for _ in range(80):
             backward(table, TOKENS, rows)

@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from shoal.strategies.model.activation_checkpointing import LayerRunner
 from shoal.strategies.model.forward_override import ForwardOverride
-from shoal.strategies.pipeline.embedding_grads import PendingRows
-from shoal.strategies.pipeline.weight_grads import WeightGrads, add_products
+from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
+from shoal.strategies.pipeline.weight_grads import WeightGrads, accumulate_weight_grads
 from shoal.strategies.step.batches import Microbatch
 
 TOKENS = torch.tensor([1, 2, 2])
@@ -67,17 +67,17 @@ def reentrant(layer, x):
 
 
 def compare(ours, theirs, x, steps=1):
-    weight_grads, rows, products = WeightGrads(), PendingRows(), []
+    weight_grads, rows, products = WeightGrads(), PendingEmbeddingGrads(), []
     chain = LayerRunner([ours], 0, torch.device("cpu"), nullcontext)
     override = ForwardOverride(weight_grads.forward)
     for _ in range(steps):
         with weight_grads.intercepting([ours], override):
             loss = chain(x, Microbatch(x, None, len(x), 0), None).square().sum()
-            with weight_grads.queuing(products.append, rows):
+            with weight_grads.deferring(products.append, rows):
                 loss.backward()
         theirs(x).square().sum().backward()
     put_off = len(products)
-    add_products(products)
+    accumulate_weight_grads(products)
     rows.add_all()
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, theirs)))
     return put_off

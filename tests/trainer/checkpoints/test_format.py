@@ -27,7 +27,7 @@ def stored_run(scratch):
 def reseal(change=lambda metadata: None):
     """As someone would who changes a checkpoint on purpose."""
     metadata = catalog.read(SAVED).metadata
-    metadata.files = {name: catalog.measure(SAVED / name) for name in metadata.files}
+    metadata.files = {name: catalog.size_and_crc(SAVED / name) for name in metadata.files}
     change(metadata)
     catalog.write_metadata(SAVED, metadata)
 

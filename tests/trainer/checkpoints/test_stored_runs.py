@@ -61,6 +61,7 @@ def test_a_stored_run_exports_what_it_did_and_is_reported(name):
     assert f"{summary_of(run)['val_loss']:.4f}" in shoal("report run").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_a_stored_hugging_face_run_is_scored_and_exports_a_folder(name):
     import transformers

@@ -22,6 +22,7 @@ def score(line, folder):
     return summary_of(folder)
 
 
+@pytest.mark.slow
 def test_a_language_model_is_scored_exported_and_sampled():
     Path("text.txt").write_text("één twee drie vier. " * 300, encoding="utf-8")
     line = f"{TINY} data.path=text.txt model.tie_embeddings=true optimizer.lr=0.03"
@@ -82,6 +83,7 @@ def test_a_classifier_is_scored_by_class_names_and_gets_a_new_head():
     assert "do not fit the model" in train("init_from=old.safetensors").err
 
 
+@pytest.mark.slow
 def test_weights_start_a_pipeline_as_they_do_one_process():
     finish(f"{TINY} trainer.max_steps=2 model.tie_embeddings=true")
     line = f"{TINY} model.tie_embeddings=true init_from=run trainer.max_steps=1 optimizer.lr=0"

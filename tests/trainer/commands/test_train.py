@@ -87,6 +87,7 @@ def test_what_a_run_shows_and_leaves():
     assert scalars("again").keys() == curves.keys()
 
 
+@pytest.mark.slow
 def test_a_resumed_runs_settings_start_a_new_run():
     finish(f"{TINY} trainer.max_steps=1")
     assert train("resume=run trainer.max_steps=2").code == 0
@@ -128,6 +129,7 @@ def test_any_kind_of_data_trains_alike_under_every_strategy(data, steps, val_sam
     assert_same_weights([load_weights("pipe"), load_weights("ddp")], load_weights("single"))
 
 
+@pytest.mark.slow
 def test_dict_batches_reach_a_models_arguments_and_a_plain_function_is_a_loss():
     line = "model._target_=users.TwoInputs data._target_=users.records chunks=3 optimizer.lr=0.1"
     summary = finish(f"{line} task._target_=torch.nn.functional.mse_loss trainer.max_steps=80")
@@ -140,6 +142,7 @@ def test_the_users_own_output_appears_once_and_as_it_is():
     assert out.count("[red]hello[/red] :smile:") == out.count("a [bold]warning") == 1
 
 
+@pytest.mark.slow
 def test_early_stopping_ends_a_run_that_is_then_saved():
     line = f"{TINY} strategy=pipe callbacks=early_stopping callbacks.early_stopping.min_delta=99"
     summary = finish(f"{line} trainer.val_check_interval=2 logger=csv")

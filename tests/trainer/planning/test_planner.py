@@ -15,7 +15,7 @@ from torch.distributed.pipelining.schedules import _Action, _add_send_recv
 from shoal.strategies.pipeline.layout import Layout, plan_layout
 from shoal.strategies.pipeline.schedules import order_for
 from shoal.trainer.parallelism.registry import planned_by_default
-from shoal.trainer.planning.messages import DELIVERED, with_messages
+from shoal.trainer.planning.messages import GRAD_FREED, with_messages
 from shoal.trainer.planning.search import STAGES_PER_RANK, candidates
 from shoal.trainer.protocol.planning import SearchSpace
 
@@ -63,9 +63,10 @@ def test_receives_are_expected_where_torchs_runtime_posts_them(schedule, per_ran
         posted = _add_send_recv(actions, layout.rank_of, layout.stages)
         for rank, events in enumerate(with_messages(layout)):
             expected = [str(action) for action in posted[rank] if "SEND" not in str(action)]
-            assert [str(event) for event in events if event.kind != DELIVERED] == expected
+            assert [str(event) for event in events if event.kind != GRAD_FREED] == expected
 
 
+@pytest.mark.slow
 def test_the_printed_command_runs_and_keeps_to_the_limit():
     outcome = shoal(f"plan {LM} memory_limit=1.6MiB trainer.max_steps=2")
     assert (outcome.code, outcome.err, list(Path().glob("runs"))) == (0, "", [])
@@ -74,6 +75,7 @@ def test_the_printed_command_runs_and_keeps_to_the_limit():
     assert max(run_counting(words)["peak_tensor_bytes"]) <= 1.6 * 2**20
 
 
+@pytest.mark.slow
 def test_it_plans_for_machines_that_are_not_there_and_a_slow_link_favours_a_pipeline():
     line = "model.layers=3 data.seq_len=8 trainer.devices=2 trainer.num_nodes=8 data.batch_size=64"
     outcome = shoal(f"plan {line} {QUICK} plan.link=10Mbit/s plan.file=plan.json")
@@ -84,6 +86,7 @@ def test_it_plans_for_machines_that_are_not_there_and_a_slow_link_favours_a_pipe
     assert predictions[0]["stages"] == 8
 
 
+@pytest.mark.slow
 def test_it_never_holds_the_whole_model():
     line = f"model.layers=16 model.dim=256 data.seq_len=8 data.batch_size=2 {QUICK}"
     outcome = shoal(f"plan {line} model._target_=users.watched_lm")
@@ -110,6 +113,7 @@ def test_auto_keeps_to_the_limit_and_a_resumed_run_keeps_the_choice():
     assert (outcome.code, "Chose chunks=" in outcome.out) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_limit_that_nothing_meets_is_refused_with_the_least_that_would_do():
     outcome = train(f"{LM} strategy=ddp memory_limit=100KiB")
     assert outcome.code == 1

@@ -35,6 +35,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_every_job_becomes_a_row_and_none_leaves_a_process():
     line = f"-m {OWN} trainer.max_steps=12 strategy=ddp timeline=true run_dir=sweep"
     outcome = train(f"{line} chunks=99,1 +model.fault=greed,raise,none")

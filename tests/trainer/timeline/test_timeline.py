@@ -32,6 +32,7 @@ def assert_causal(ranks, slack=0.0):
                 assert span.start >= before.end - slack
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_every_piece_of_work_is_recorded_once_with_its_chunk(backend):
     if backend == "nccl" and torch.cuda.device_count() < 2:
@@ -86,8 +87,8 @@ def test_idle_shares_of_a_drawn_step():
         spans(0, ("F0", 0), ("F1", 1), ("B1", 5), ("B0", 7)),
         spans(1, ("F0", 1), ("F1", 2), ("B1", 3), ("B0", 5)),
     ]
-    assert idle.measured(ranks) == pytest.approx([1 / 3, 1 / 3])
-    assert idle.in_theory(ranks, Layout("gpipe", 2, 1, 1, 2)) == pytest.approx(1 / 3)
+    assert idle.idle_shares(ranks) == pytest.approx([1 / 3, 1 / 3])
+    assert idle.bubble_share(ranks, Layout("gpipe", 2, 1, 1, 2)) == pytest.approx(1 / 3)
     gaps = [[s[1:3] for s in own if s.kind == "waiting"] for own in idle.with_waiting(ranks)]
     assert gaps == [[(2, 5)], [(0, 1), (7, 9)]]
 
@@ -116,6 +117,7 @@ def test_a_run_leaves_a_trace_a_picture_and_its_idle_shares():
         assert EventAccumulator("run").Reload().Images("timeline")[0].width == picture.width
 
 
+@pytest.mark.slow
 def test_a_short_run_is_recorded_too_and_the_profiler_writes_into_its_folder():
     outcome = train(
         f"{TINY} trainer.max_steps=2 timeline=true trainer.profiler=pytorch run_dir=run"

@@ -157,11 +157,11 @@ class Coordinator:
                     self._store_client.put_if_absent(
                         "verdict", self._lost_message(unresponsive, why)
                     )
-                if signals.request.is_made() and signals.request.can_defer:
-                    self._store_client.put_if_absent("signal", signals.request.signal)
+                if signals.stop_request.is_set() and signals.stop_request.can_defer:
+                    self._store_client.put_if_absent("signal", signals.stop_request.signal)
                 # Signals are relayed, since the launcher that received one may have no ranks.
                 if number := self._store_client.get("signal"):
-                    signals.request.record(number)
+                    signals.stop_request.record(number)
                 self.has_timed_out = bool(self._store_client.count("timed out"))
                 self._failure = self._store_client.get("verdict") or self._failure
                 self._done.wait(_HEARTBEAT_S)

@@ -80,7 +80,7 @@ class ClusterJob(Job):
                 f"{plural(env_nodes or coordinator.machines, 'machine')}.\n"
                 "Leave it out: Shoal finds them."
             )
-        distributed = self.only_plans or self.call_preflight("is_distributed", config)
+        distributed = self.plan_only or self.call_preflight("is_distributed", config)
         local_count = len(coordinator.local_launchers)
         if env.started_by == "hand" or (env.started_by == "srun" and local_count == 1):
             own = place(config, distributed, cpu_ranks=1, launchers=local_count)

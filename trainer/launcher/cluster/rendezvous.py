@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.herring.topology import identity
+from shoal.strategies.herring.topology import machine_id
 from shoal.trainer.launcher.cluster.store_client import (
     Address,
     StoreClient,
@@ -103,7 +103,7 @@ class Rendezvous:
         own_address = wait_for_store(
             self.address, self._timeout, lambda: self._notify_if_slow("an answer")
         )
-        member = asdict(Member(socket.gethostname(), identity(), own_address))
+        member = asdict(Member(socket.gethostname(), machine_id(), own_address))
         try:
             store = StoreClient(self.address, heartbeat_timeout(self._timeout))
             prefix = self._follow(store, member) if self._env.index else self._lead(store, member)

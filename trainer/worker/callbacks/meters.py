@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.step.metrics import MetricSums
-from shoal.trainer.protocol.events import Measured, Send, StageRow, Started, Stepped, Validated
+from shoal.trainer.protocol.events import Measured, Send, StageRow, StagesReady, Stepped, Validated
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.memory import peak_memory
 from shoal.trainer.worker.callbacks import hyperparameters
@@ -58,7 +58,9 @@ class Meters(Callback):
             hyperparameters.log(trainer.loggers, self._spec)
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._send(Started([StageRow(**asdict(row)) for row in strategy_of(trainer).stage_table]))
+        self._send(
+            StagesReady([StageRow(**asdict(row)) for row in strategy_of(trainer).stage_table])
+        )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._timer_start = time.perf_counter()

@@ -15,7 +15,7 @@ from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.measuring import sample_batch
 from shoal.strategies.model.layers import is_sequential, named_layers
 from shoal.strategies.pipeline.balance import stage_costs
-from shoal.strategies.pipeline.layer_timing import ENOUGH_SECONDS, trial
+from shoal.strategies.pipeline.layer_timing import TIME_BUDGET_S, layer_profiler
 from shoal.strategies.pipeline.strategy import PipelineStrategy
 from shoal.strategies.step import seeds
 from shoal.trainer.planning.links import find_links
@@ -23,7 +23,7 @@ from shoal.trainer.planning.predictor import Predictor
 from shoal.trainer.planning.profile import Profile, measure_model
 from shoal.trainer.planning.search import candidates, search
 from shoal.trainer.protocol.events import Chosen, Notice, Planned, Send
-from shoal.trainer.protocol.planning import Choice, PlanResult, nothing_fits
+from shoal.trainer.protocol.planning import Choice, PlanResult, nothing_fits_message
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.memory import reset_peak_memory
 from shoal.trainer.worker import builders
@@ -51,23 +51,23 @@ class Planner(Callback):
         if stage != "fit":
             return
         strategy, began = strategy_of(trainer), time.perf_counter()
-        with seeds.isolated(strategy.root_device):
+        with seeds.preserve_rng_state(strategy.root_device):
             loader = sample_batch.first_loader(trainer)
             # On every rank, in case reading a batch changes the loader's state.
             batch = sample_batch.first_batch(loader)
             if batch is None:
                 return self._report_no_batch()
             plan, seconds = self._plan(trainer, loader, batch, began)
-        if self._spec.only_plans:
+        if self._spec.plan_only:
             self._send(Planned(plan))
             raise PlanningDone
         self._apply(trainer, plan, seconds)
 
     def _report_no_batch(self) -> None:
         text = "The data is empty or can be read only once, so there is no batch to plan with."
-        if self._spec.only_plans:
+        if self._spec.plan_only:
             raise ShoalError(f"{text}\nMake each __iter__ start anew, or plan with synthetic data.")
-        if self._spec.open_keys != ("schedule",) or self._space.limit:
+        if self._spec.auto_keys != ("schedule",) or self._space.limit:
             self._send(Notice(f"{text} The run takes the defaults."))
 
     def _usable_memory(self, device: torch.device) -> int:
@@ -81,11 +81,11 @@ class Planner(Callback):
     def _profile(self, trainer: Trainer, batch: Any, sizes: list[int], limit: int) -> Profile:
         config, strategy = self._spec.config, strategy_of(trainer)
         layers = list(named_layers(strategy.module.get_submodule("layers")).values())
-        usual = _THOROUGH_SECONDS if sizes[1:] or self._spec.only_plans else ENOUGH_SECONDS
+        usual = _THOROUGH_SECONDS if sizes[1:] or self._spec.plan_only else TIME_BUDGET_S
         modes = {"never": [False], "always": [True]}.get(self._space.checkpoint or "")
         seconds = config.plan.seconds or usual
-        gather = strategy.gather_objects if self._spec.only_plans else lambda value: [value]
-        with trial(strategy, layers, batch) as profiler_for:
+        gather = strategy.gather_objects if self._spec.plan_only else lambda value: [value]
+        with layer_profiler(strategy, layers, batch) as profiler_for:
             build = partial(builders.build_optimizer, config)
             return measure_model(
                 profiler_for, sizes, build, limit, seconds, modes or [False, True], gather
@@ -105,7 +105,7 @@ class Planner(Callback):
         space = self._space = replace(self._space, per_machine=per_machine)
         space = replace(space, limit=space.limit or usable)
         samples = sample_batch.samples_in(strategy.split_batch, loader, batch)
-        if not spec.only_plans:  # a run accepts pre-made batches with fewer samples than `chunks`
+        if not spec.plan_only:  # a run accepts pre-made batches with fewer samples than `chunks`
             replicas = space.ranks // (space.stages or 1)
             samples = max(samples, replicas * (space.chunks or 1))
         choices = list(candidates(space, len(named_layers(model)), samples, is_sequential(model)))
@@ -123,9 +123,9 @@ class Planner(Callback):
         # `shoal plan` profiles on every rank, to load the machine as training would. A training run
         # profiles only on the last, so that the others never need the memory of the loss.
         result, last = None, trainer.world_size - 1
-        if spec.only_plans or rank == last:
+        if spec.plan_only or rank == last:
             profile = self._profile(trainer, batch, sizes, min(usable, space.limit or usable))
-        if spec.only_plans:
+        if spec.plan_only:
             profile.loading_s = sample_batch.loading_seconds(loader)
         if rank == last:
             measured = time.perf_counter()
@@ -134,7 +134,7 @@ class Planner(Callback):
             predictor = Predictor(
                 profile, space, inside, between, samples, accumulated, on_cpu, sync_bn
             )
-            if not spec.only_plans and any(layers[1:] for layers in profile.weights):
+            if not spec.plan_only and any(layers[1:] for layers in profile.weights):
                 # zbv puts tied weights on one rank, which sums their gradient in another order.
                 choices = [choice for choice in choices if choice.schedule != "zbv"] or choices
             predictions = search(predictor, choices)
@@ -160,7 +160,7 @@ class Planner(Callback):
     def _apply(self, trainer: Trainer, plan: PlanResult, seconds: list[float]) -> None:
         best, config, strategy = plan.predictions[0], self._spec.config, strategy_of(trainer)
         if not best.fits and self._space.limit:
-            raise ShoalError(nothing_fits(plan))
+            raise ShoalError(nothing_fits_message(plan))
         choice: Choice = best.choice
         mode: Any = choice.checkpoint
         strategy.chunks = config.chunks = choice.chunks
@@ -169,6 +169,6 @@ class Planner(Callback):
             schedule: Any = choice.schedule
             config.schedule = schedule
             strategy.settle(schedule, list(choice.balance or ()), seconds)
-        if {"chunks", "checkpoint"} & set(self._spec.open_keys) or self._space.limit:
+        if {"chunks", "checkpoint"} & set(self._spec.auto_keys) or self._space.limit:
             reset_peak_memory(strategy.root_device)  # forgets the peaks of profiling
         self._send(Chosen(best))

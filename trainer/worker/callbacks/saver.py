@@ -21,7 +21,7 @@ from shoal.trainer.protocol.checkpoint import ASSETS, TENSORS, CheckpointMetadat
 from shoal.trainer.protocol.events import Saved, Send
 from shoal.trainer.protocol.planning import PLANNED_KEYS
 from shoal.trainer.protocol.run_spec import RunSpec
-from shoal.trainer.system.files import sync
+from shoal.trainer.system.files import fsync
 from shoal.trainer.worker.callbacks.meters import Meters
 from shoal.trainer.worker.file_transfer import send_files
 
@@ -186,7 +186,7 @@ class Saver(Callback):
         def write() -> tuple[dict[str, tuple[int, int]], dict[str, Any]]:
             tensor_store.write(tensors, partial, group)
             shards.extend(partial.glob(f"{TENSORS}/__{trainer.global_rank}_*"))
-            return {f"{TENSORS}/{file.name}": catalog.measure(file) for file in shards}, values
+            return {f"{TENSORS}/{file.name}": catalog.size_and_crc(file) for file in shards}, values
 
         parts = self._run_on_all_ranks(trainer, write)
 
@@ -211,18 +211,18 @@ class Saver(Callback):
         for name, text in self._assets.items():
             (partial / ASSETS).mkdir(exist_ok=True)
             (partial / ASSETS / name).write_text(text, encoding="utf-8")
-            sync(partial / ASSETS / name)
+            fsync(partial / ASSETS / name)
         files = {name: sums for of_rank, _ in parts for name, sums in of_rank.items()}
         for file in partial.glob("*/*"):
             if (name := file.relative_to(partial).as_posix()) not in files:
-                files[name] = catalog.measure(file)
+                files[name] = catalog.size_and_crc(file)
         spec, rows = self._spec, strategy_of(trainer).stage_table
         config = spec.config.model_dump()
         metadata = CheckpointMetadata(
             position=self._position,
             train_loss=self._meters.train_loss,
             val_loss=self._val_loss,
-            config=config | dict.fromkeys(spec.open_keys, "auto"),
+            config=config | dict.fromkeys(spec.auto_keys, "auto"),
             choice={"ranks": spec.placement.ranks} | {key: config[key] for key in PLANNED_KEYS},
             classes=spec.classes,
             data_fingerprint=spec.train_fingerprint,
@@ -236,8 +236,8 @@ class Saver(Callback):
         )
         catalog.write_metadata(partial, metadata)
         for folder in (*partial.glob("*/"), partial):
-            sync(folder)
+            fsync(folder)
         _flush_loggers(trainer)
         partial.rename(catalog.folder_for(self._folder, self._position.step))
-        sync(partial.parent)
+        fsync(partial.parent)
         catalog.prune(self._folder, spec.config.keep_checkpoints)

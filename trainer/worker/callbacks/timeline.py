@@ -76,7 +76,7 @@ class Timeline(Callback):
 
     def _write(self, trainer: Trainer, ranks: idle.Recording) -> None:
         config, layout = self._spec.config, getattr(trainer.strategy, "layout", None)
-        shares, theory = idle.measured(ranks), idle.in_theory(ranks, layout)
+        shares, theory = idle.idle_shares(ranks), idle.bubble_share(ranks, layout)
         self._send(Measured({"idle_share": shares, "idle_share_in_theory": theory}))
         ranks, path = idle.with_waiting(ranks), Path(config.run_dir, "timeline.png")
         trace.write(ranks, path.with_suffix(".json"))

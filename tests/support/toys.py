@@ -50,7 +50,7 @@ class Pretrained(nn.Sequential):
         return cls(str(saved), **arguments)
 
     def config_defaults(self):
-        return {"optimizer.lr": 0.0, "data.seq_len": 4}
+        return {"optimizer.lr": 0.0, "data.seq_len": 4, "optimizer.amsgrad": True}
 
     def pretrained_weights(self):
         return {"0.weight": partial(torch.load, self.folder / "table.pt")}

@@ -39,11 +39,12 @@ def _check_sizes(model: Mapping[str, Any], needs: Mapping[str, int], is_saved: b
 
 
 def _is_at_default(group: str, node: Node, name: str) -> bool:
-    """Whether the argument has the value of Shoal's default option, or else of its own option."""
-    own = (o for o in built_in.options(group).values() if o.get("_target_") == node["_target_"])
-    return next(
-        (o[name] == node[name] for o in (built_in.default_option(group), *own) if name in o), False
-    )
+    """Whether the argument is as Shoal's default option has it, or else as its own option does."""
+    own = [o for o in built_in.options(group).values() if o.get("_target_") == node["_target_"]]
+    if name not in node:  # the default in a user's own signature is that user's choice
+        return bool(own)
+    stating = (option for option in (built_in.default_option(group), *own) if name in option)
+    return next((option[name] == node[name] for option in stating), False)
 
 
 def apply_defaults(
@@ -62,8 +63,8 @@ def apply_defaults(
             )
         node = nodes[group]
         takes = components.parameters_of(components.locate(node.get("_target_"), group))
-        is_open = key not in overridden and name in node and name in takes
-        if is_open and node[name] != value and _is_at_default(group, node, name):
+        is_open = key not in overridden and name in takes
+        if is_open and node.get(name) != value and _is_at_default(group, node, name):
             applied[key] = node[name] = value
     if applied:
         notices.append(

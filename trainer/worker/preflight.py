@@ -11,16 +11,19 @@ from typing import Any
 from torch import nn
 
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.pipeline.layout import Layout
 from shoal.trainer.checkpoints import assets, resume_config, weights
 from shoal.trainer.config import components
 from shoal.trainer.config.schema import Config
 from shoal.trainer.data.fingerprint import Fingerprint
 from shoal.trainer.data.loaders import Data
 from shoal.trainer.parallelism import advice, registry
+from shoal.trainer.parallelism.spec import StrategySpec
 from shoal.trainer.placement import place, place_for_planning
 from shoal.trainer.planning import search_space
 from shoal.trainer.protocol.events import Notice, Send
-from shoal.trainer.protocol.run_spec import JobRequest, RunSpec
+from shoal.trainer.protocol.planning import SearchSpace
+from shoal.trainer.protocol.run_spec import JobRequest, Placement, RunSpec
 from shoal.trainer.system import hardware
 from shoal.trainer.worker import builders, log_capture, run_length
 from shoal.trainer.worker.compatibility import check_against_checkpoint
@@ -90,6 +93,32 @@ def _fingerprints(config: Config, data: Data, trains: bool, is_shared: bool) -> 
         }
 
 
+def _check_split(
+    request: JobRequest,
+    strategy: StrategySpec,
+    placement: Placement,
+    auto_keys: tuple[str, ...],
+    model: nn.Module,
+    data: Data,
+) -> tuple[Layout | None, SearchSpace | None]:
+    """Checks the split. Returns a pipeline's layout, and what is left to the planner."""
+    config, start = request.config, request.start
+    needs_planner, balance = start is None or not start.eval_only, None
+    if start is not None and needs_planner:
+        saved = start.checkpoint.metadata
+        if search_space.restore_choice(config, auto_keys, saved, placement.ranks):
+            needs_planner, balance = False, saved.balance
+    # Until the planner has chosen, these have their defaults.
+    config.chunks = None if config.chunks == "auto" else config.chunks
+    config.checkpoint = "never" if config.checkpoint == "auto" else config.checkpoint
+    batch_size = getattr(data.train, "batch_size", None)
+    layout = strategy.split_work(config, placement, model, batch_size, balance)
+    if not needs_planner:
+        return layout, None
+    leaner = registry.leaner_than(strategy, model)
+    return layout, search_space.for_run(config, auto_keys, placement, layout, leaner)
+
+
 def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Module]:
     """Checks a training or evaluation job. Returns its spec and its deferred model."""
     config, start = request.config, request.start
@@ -118,20 +147,8 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     model, data = check_model_and_data(config, overridden, saved, notices)
 
     auto_keys = search_space.auto_keys(config, strategy.pipelined)
-    skips_planner, balance = not trains, None
-    if (
-        saved
-        and trains
-        and search_space.restore_choice(config, auto_keys, saved.metadata, placement.ranks)
-    ):
-        skips_planner, balance = True, saved.metadata.balance
-    # Until the planner has chosen, these have their defaults.
-    config.chunks = None if config.chunks == "auto" else config.chunks
-    config.checkpoint = "never" if config.checkpoint == "auto" else config.checkpoint
-    batch_size = getattr(data.train, "batch_size", None)
-    layout = strategy.split_work(config, placement, model, batch_size, balance)
+    layout, space = _check_split(request, strategy, placement, auto_keys, model, data)
     notices += strategy.notices(config, placement, layout)
-    leaner = registry.leaner_than(strategy, model)
 
     steps = None
     if trains:
@@ -154,9 +171,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         hardware=placement.describe() | hardware.describe_machine(),
         start=start,
         auto_keys=auto_keys,
-        space=None
-        if skips_planner
-        else search_space.for_run(config, auto_keys, placement, layout, leaner),
+        space=space,
         memory_hints=advice.memory_hints(strategy, config, placement, layout, model),
         **_fingerprints(config, data, trains, is_shared=request.placement is not None),
     )

@@ -55,6 +55,7 @@ def test_its_defaults_replace_only_shoals_own(line, lr, seq_len):
     Path("conf/experiment/mine.yaml").write_text(text)
     config = run_spec(f"{TOY} {line}", notices := []).config
     assert (config.optimizer["lr"], config.data.node["seq_len"]) == (lr, seq_len)
+    assert config.optimizer["amsgrad"]  # which the option's file does not list
     assert any("optimizer.lr=0.0 data.seq_len=4" in text for text in notices) == (lr == 0)
 
 

@@ -1,8 +1,17 @@
-"""The built-in models: plain `nn.Sequential`s, with no code for any kind of parallelism."""
+"""The built-in models: plain `nn.Module`s, with no code for any kind of parallelism."""
 
-from shoal.models.hf_causal_lm import HFCausalLM
+from shoal.models.hf_auto import AutoCausalLM, AutoImageClassifier
+from shoal.models.hf_sequential import HFCausalLM
 from shoal.models.mobile import EfficientNet, MobileNetV2
 from shoal.models.transformer import TransformerLM
 from shoal.models.unet import UNet
 
-__all__ = ["EfficientNet", "HFCausalLM", "MobileNetV2", "TransformerLM", "UNet"]
+__all__ = [
+    "AutoCausalLM",
+    "AutoImageClassifier",
+    "EfficientNet",
+    "HFCausalLM",
+    "MobileNetV2",
+    "TransformerLM",
+    "UNet",
+]

@@ -1,17 +1,24 @@
 """Reads and writes a Hugging Face model's files, in a folder or from the hub. None is ever run."""
 
+import functools
 import json
+import pickle
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import safetensors
-from safetensors.torch import save_file
+import torch
 from torch import Tensor
 
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("generation_config.json", "chat_template.jinja"),
 )
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+PROCESSOR_FILE = "preprocessor_config.json"
+WEIGHTS_FILE = "model.safetensors"
+_PICKLED_FILE = "pytorch_model.bin"
 
 
 def fetch(name: str, file: str) -> Path | None:
@@ -39,6 +46,12 @@ def find(name: str, file: str) -> Path | None:
     try:
         return fetch(name, file)
     except Exception as error:
+        if type(error).__name__ == "GatedRepoError":
+            raise ValueError(
+                f"model.name={name} is gated, and needs an account that has accepted its terms. "
+                f"Try accepting them at https://huggingface.co/{name}, and then running hf auth login "
+                "or setting HF_TOKEN."
+            ) from error
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise ValueError(
             f"model.name={name} is no folder, and the hub did not give its {file}: {reason}. "
@@ -57,43 +70,109 @@ def find_optional(name: str, file: str) -> Path | None:
         return None
 
 
-def locate_weights(name: str) -> dict[str, Path]:
-    """Returns the safetensors file that holds each tensor, by the tensor's name."""
-    single = find_optional(name, _SINGLE)
-    index = None if single else find_optional(name, _INDEX)
-    if not single and not index:
-        single = find(name, _SINGLE)  # raises with the cause, if the hub was out of reach
-    files = [single] if single else []
-    if index:
-        parts = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        files = [path for part in parts if (path := find(name, Path(part).name))]
-    if not files:
+def read_config(name: str) -> dict[str, Any]:
+    if (path := find(name, "config.json")) is None:
+        raise ValueError(f"model.name={name} has no config.json. Try the model's own folder.")
+    values: dict[str, Any] = json.loads(path.read_bytes())
+    if values.get("quantization_config"):
         raise ValueError(
-            f"model.name={name} has no {_SINGLE}, and pickled weights are not read. "
-            "Try saving it again with save_pretrained."
+            f"model.name={name} is quantised, which Shoal does not support. Try the model that it "
+            "was made from."
         )
+    return values
+
+
+def read_texts(name: str, files: Iterable[str]) -> dict[str, str]:
+    """The text of each of these files that the model has."""
+    paths = {file: find_optional(name, file) for file in files}
+    return {file: path.read_text("utf-8-sig") for file, path in paths.items() if path}
+
+
+def write_texts(folder: Path, texts: dict[str, str], dtype: torch.dtype) -> None:
+    """Writes the small files that go with weights of that type."""
+    for name, text in texts.items():
+        if name == "config.json":  # with a stale dtype, from_pretrained would round the weights
+            values = {k: v for k, v in json.loads(text).items() if k != "torch_dtype"}
+            text = (
+                json.dumps(values | {"dtype": str(dtype).removeprefix("torch.")}, indent=2) + "\n"
+            )
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def _weight_files(name: str) -> list[Path]:
+    for single in (WEIGHTS_FILE, _PICKLED_FILE):
+        if path := find_optional(name, single):
+            return [path]
+        if index := find_optional(name, f"{single}.index.json"):
+            parts = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            paths = {part: find(name, Path(part).name) for part in parts}
+            if absent := [part for part, path in paths.items() if path is None]:
+                raise ValueError(f"model.name={name} lacks {absent[0]}. Try fetching it again.")
+            return list(filter(None, paths.values()))
+    find(name, WEIGHTS_FILE)  # raises with the cause, if the hub was out of reach
+    raise ValueError(
+        f"model.name={name} has no {WEIGHTS_FILE}. Try saving it again with save_pretrained."
+    )
+
+
+def _is_pickled(path: Path) -> bool:
+    return path.match("pytorch_model*.bin")
+
+
+@functools.lru_cache(maxsize=1)
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    """The tensors of a file from `torch.save`, mapped and not read. It can run no code."""
+    tensors: dict[str, Tensor] = torch.load(
+        path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
+    )
+    return tensors
+
+
+def locate_weights(name: str) -> dict[str, Path]:
+    """Returns the file that holds each tensor, by the tensor's name."""
     locations: dict[str, Path] = {}
-    for path in files:
+    for path in _weight_files(name):
         try:
+            if _is_pickled(path):
+                locations |= dict.fromkeys(_unpickled(path), path)
+                continue
             with safetensors.safe_open(path, "pt") as file:
                 locations |= dict.fromkeys(file.keys(), path)
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is damaged: {error}. Try fetching it again.") from error
+        except (
+            safetensors.SafetensorError,
+            pickle.UnpicklingError,
+            RuntimeError,
+            EOFError,
+        ) as error:
+            reason = str(error).partition("\n")[0].partition(". ")[0]
+            raise ValueError(f"{path} is damaged: {reason}. Try fetching it again.") from error
     return locations
 
 
 def read_tensor(path: Path, key: str) -> Tensor:
+    if _is_pickled(path):
+        return _unpickled(path)[key]
     with safetensors.safe_open(path, "pt") as file:
         tensor: Tensor = file.get_tensor(key)
         return tensor
 
 
-def write_folder(folder: Path, tensors: dict[str, Tensor], assets: dict[str, str]) -> None:
-    """Writes weights and small files as `from_pretrained` expects them."""
-    save_file(tensors, folder / _SINGLE, {"format": "pt"})
-    for name, text in assets.items():
-        if name == "config.json":  # with a stale dtype, from_pretrained would round the weights
-            values = {k: v for k, v in json.loads(text).items() if k != "torch_dtype"}
-            dtype = str(next(iter(tensors.values())).dtype).removeprefix("torch.")
-            text = json.dumps(values | {"dtype": dtype}, indent=2) + "\n"
-        (folder / name).write_text(text, encoding="utf-8")
+class ImageProcessor:
+    """A model's own preprocessing of images. `name` is the model, or its preprocessor's file."""
+
+    def __init__(self, name: str) -> None:
+        from PIL import Image
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        local = Path(name).expanduser()
+        if (path := local if local.is_file() else fetch(name, PROCESSOR_FILE)) is None:
+            raise FileNotFoundError(f"it has no {PROCESSOR_FILE}")
+        self.definition = path.read_text("utf-8-sig")
+        self._processor = AutoImageProcessor.from_pretrained(path.parent, trust_remote_code=False)
+        self.size = self(Image.new("RGB", (64, 64)), resize=True).shape[-1]
+
+    def __call__(self, image: Any, resize: bool) -> Tensor:
+        """Returns (3, height, width). Without `resize`, it only scales and normalises the values."""
+        options = {} if resize else {"do_resize": False, "do_center_crop": False}
+        pixels: Tensor = self._processor(image, return_tensors="pt", **options)["pixel_values"][0]
+        return pixels

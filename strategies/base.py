@@ -8,10 +8,10 @@ optimisation would allow that too, but gives up gradient accumulation and clippi
 import time
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -27,10 +27,10 @@ from shoal.strategies.batchnorm.patching import (
     local_kernel,
     patch_batch_norms,
 )
-from shoal.strategies.errors import ShoalWarning, plural
+from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 from shoal.strategies.measuring.recorder import Recorder
+from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
 from shoal.strategies.model.deferred_init import named_tensors
-from shoal.strategies.model.layers import is_sequential, positional
 from shoal.strategies.options import (
     MIN_BATCH_NORM_SAMPLES,
     CheckpointMode,
@@ -40,9 +40,13 @@ from shoal.strategies.options import (
 )
 from shoal.strategies.step import batches, module_contract
 from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.metrics import MetricSums, Objective
+from shoal.strategies.step.metrics import LayersAndLoss, MetricSum, MetricSums, Objective
+from shoal.strategies.step.own_step import OwnStep
 from shoal.strategies.step.seeds import derive_seed, preserve_rng_state
 from shoal.strategies.step.sharded_loader import Shard, ShardedLoader, can_shard
+from shoal.strategies.step.torchmetrics_calls import unsynchronised
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class LocalRows(NamedTuple):
     """The samples of one micro-batch that this rank runs."""
 
     rows: range  # indices into the tensors that this rank has loaded
-    first: int  # the first sample's index in the global batch
+    in_batch: range  # the same samples' indices in the global batch
 
 
 def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Tensor:
@@ -69,23 +73,33 @@ def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Te
 
 
 class MicrobatchStrategy(Strategy):
-    """A strategy that splits each batch into `chunks` micro-batches, and runs the layers itself.
+    """A strategy that splits each batch into `chunks` micro-batches, and runs a step on each.
 
     Subclasses say how the micro-batches run, and how the ranks reduce gradients and metrics.
 
-    Each step returns, on every rank, a dict with the batch's `loss`, its number of `samples`, and
-    its `tally`, a `MetricSums`. Callbacks get it as `outputs`. Where ranks do not communicate
-    during gradient accumulation, the last batch's `tally` covers the earlier batches too.
+    After each batch, `tally` has its loss and metrics and `samples` its size, on every rank. Where
+    ranks do not communicate during gradient accumulation, the last batch's `tally` covers the
+    earlier ones too. For a module with `layers` and `loss`, callbacks get these and the `loss` as
+    `outputs`. For a module's own step, they get what that returns.
     """
 
+    cuts_model = False
+
     def __init__(
-        self, chunks: int | None, checkpoint: CheckpointMode, logger: bool, **kwargs: Any
+        self,
+        chunks: int | None,
+        checkpoint: CheckpointMode,
+        blocks: Patterns,
+        logger: bool,
+        **kwargs: Any,
     ) -> None:
         check_chunks(chunks)
         check_checkpoint(checkpoint)
         super().__init__(**kwargs)
         self.chunks = chunks
         self.checkpoint = checkpoint
+        self.blocks = blocks
+        self.tally, self.samples = MetricSums(), 0
         self.stage_table: list[StageInfo] = []
         self.recorder = Recorder()
         self.loading_since: Any = None  # the `Recorder.mark` at which loading the batch began
@@ -100,6 +114,7 @@ class MicrobatchStrategy(Strategy):
         self._norm_kernel: Kernel = local_kernel
         self._norms_checked = False
         self._stashed_grads: list[tuple[nn.Parameter, Tensor | None]] = []
+        self._until_teardown = ExitStack()
 
     @abstractmethod
     def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
@@ -111,6 +126,17 @@ class MicrobatchStrategy(Strategy):
     def gather_objects(self, value: Any) -> list[Any]:
         """All-gathers a Python object, without waiting for a GPU. Every rank must call it."""
         return [value]
+
+    def on_rank(self, rank: int, work: Callable[[], T]) -> T:
+        """Runs `work` on one rank. Every rank must call it, and gets its result or its refusal."""
+        result: Any = None
+        try:
+            result = work() if self.module.global_rank == rank else None
+        except ShoalError as error:
+            result = ShoalError(str(error))
+        if isinstance(result := self.gather_objects(result)[rank], ShoalError):
+            raise result
+        return result
 
     def local_state_dict(self) -> dict[str, Any]:
         """The entries of the module's state dict that this rank holds."""
@@ -126,7 +152,7 @@ class MicrobatchStrategy(Strategy):
     def _partition_batch(self, loaded: int) -> tuple[int, list[LocalRows]]:
         """Returns the size of the global batch, and this rank's rows of each micro-batch."""
         ranges = batches.even_ranges(range(loaded), min(self.chunks or 1, loaded)) if loaded else []
-        return loaded, [LocalRows(rows, rows.start) for rows in ranges]
+        return loaded, [LocalRows(rows, rows) for rows in ranges]
 
     def _norm_samples(self, samples: int) -> int:
         """How many of a batch's samples BatchNorm sees together."""
@@ -137,8 +163,16 @@ class MicrobatchStrategy(Strategy):
         self.stop_agreed = self.wants_to_stop()
         return sums.on_host()
 
-    def _reduce_gradients(self) -> int:
-        """Reduces the gradients over the ranks. Returns what their sums are already divided by."""
+    def _gather_outcomes(self, outcomes: list[Any]) -> list[Any]:
+        """Collects every rank's outcomes of a module's own step, and sets `stop_agreed`."""
+        self.stop_agreed = self.wants_to_stop()
+        return outcomes
+
+    def _reduce_gradients(self) -> None:
+        """Finishes reducing the gradients over the ranks."""
+
+    def _gradient_divisor(self) -> int:
+        """What reducing the gradients divides their sums by."""
         return 1
 
     def _squared_grad_norm(self) -> Tensor:
@@ -149,13 +183,24 @@ class MicrobatchStrategy(Strategy):
         assert self.lightning_module is not None
         return self.lightning_module
 
+    def find_blocks(self) -> Blocks:
+        keep_compiled = not self.cuts_model and self.checkpoint == "never"
+        return find_blocks(module_contract.model_of(self.module), self.blocks, keep_compiled)
+
     def connect(self, model: LightningModule) -> None:
         check_precision(self.precision_plugin.precision)
         module_contract.install_step_methods(model, type(self).__name__)
         warnings.filterwarnings("ignore", "You defined a `validation_step` but have no")
+        warnings.filterwarnings("ignore", "It is recommended to use .*sync_dist=True")
         # `LightningModule.clip_gradients` calls the plug-in, which sees only one rank's parameters.
         vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
         super().connect(model)
+
+    def setup_precision_plugin(self) -> None:
+        """Lightning calls this in every kind of run, once the module is complete."""
+        super().setup_precision_plugin()
+        if any(module_contract.has_own_step(self.module, k) for k in ("train", "val", "test")):
+            self._until_teardown.enter_context(unsynchronised(self.module))
 
     def setup(self, trainer: Trainer) -> None:
         self._seed = self.broadcast(torch.initial_seed())
@@ -165,6 +210,7 @@ class MicrobatchStrategy(Strategy):
         super().setup(trainer)
 
     def teardown(self) -> None:
+        self._until_teardown.close()
         if self.lightning_module is not None:
             module_contract.remove_step_methods(self.lightning_module)
             if any(tensor.is_meta for _, tensor in named_tensors(self.lightning_module)):
@@ -195,7 +241,17 @@ class MicrobatchStrategy(Strategy):
     def split_batch(self, batch: Any) -> tuple[Any, Any]:
         """Splits a batch into input and target, with the module's `split_batch` if it has one."""
         input, target = getattr(self.module, "split_batch", batches.split_batch)(batch)
-        return positional(input) if is_sequential(self.module.layers) else input, target
+        return input, target
+
+    def parts_of(self, batch: Any, kind: str) -> tuple[Any, Any]:
+        """The input and target of a `Microbatch` that had the whole batch."""
+        is_own = module_contract.has_own_step(self.module, kind)
+        return (batch, None) if is_own else self.split_batch(batch)
+
+    def objective_for(self, kind: str, samples: int, arguments: Sequence[Any]) -> Objective:
+        if not module_contract.has_own_step(self.module, kind):
+            return LayersAndLoss(self.module, kind, samples)
+        return OwnStep(self.module, kind, samples, arguments)
 
     def _norm_context(
         self, microbatches: list[Microbatch], samples: int
@@ -221,26 +277,44 @@ class MicrobatchStrategy(Strategy):
         )
         return patch_batch_norms([] if is_ordinary else norms, self._norm_kernel, pooled)
 
-    def _step(self, batch: Any, batch_idx: int, kind: str) -> dict[str, Any]:
-        training = kind == "train"
-        input, target = self.split_batch(batch)
-        samples, parts = self._partition_batch(batches.count_samples(input, target))
-        objective = Objective(self.module, training, samples)
-        step = self.module.global_step if training else 0
-        microbatches = [
-            Microbatch(
-                batches.take(input, rows or range(1)),  # a dummy sample, if this rank has none
-                batches.take(target, rows or range(1)),
-                len(rows),
-                derive_seed(self._seed, kind, step, batch_idx, first),
+    def _cut(self, batch: Any, batch_idx: int, kind: str) -> list[Microbatch]:
+        """Returns this rank's micro-batches, and sets `samples`."""
+        parts = self.parts_of(batch, kind)
+        is_whole = self.chunks == 1 and self._loader_shard()[1] == 1
+        loaded = batches.count_samples(*parts, strict=not is_whole)
+        self.samples, local = self._partition_batch(loaded)
+        step = self.module.global_step if kind == "train" else 0
+        microbatches = []
+        for rows, in_batch in local:
+            # A dummy sample, if this rank has none.
+            input, target = (
+                parts
+                if is_whole
+                else (batches.take(part, rows or range(1), loaded) for part in parts)
             )
-            for rows, first in parts
-        ]
+            seed = derive_seed(self._seed, kind, step, batch_idx, in_batch.start)
+            microbatches.append(Microbatch(input, target, len(rows), seed, in_batch))
+        return microbatches
+
+    def _step(self, kind: str, batch: Any, *arguments: Any) -> Any:
+        training = kind == "train"
+        microbatches = self._cut(batch, arguments[0] if arguments else 0, kind)
+        objective = self.objective_for(kind, self.samples, arguments)
         if microbatches:
-            norms = self._norm_context(microbatches, samples) if training else nullcontext()
+            norms = self._norm_context(microbatches, self.samples) if training else nullcontext()
             with preserve_rng_state(self.root_device), norms:
                 self._run_microbatches(microbatches, objective)
-        sums = self._reduce_metrics(objective.sums, training)
+        if not isinstance(objective, OwnStep):
+            return self._finish_layers_and_loss(objective)
+        outcomes = self._gather_outcomes(objective.outcomes)
+        result = objective.finish(outcomes, self.root_device)
+        loss = MetricSum((result.loss or 0.0) * result.count, result.count)
+        self.tally = MetricSums({} if result.loss is None else {"loss": loss})
+        return result.output
+
+    def _finish_layers_and_loss(self, objective: Objective) -> dict[str, Any]:
+        kind, training = objective.kind, objective.training
+        sums = self.tally = self._reduce_metrics(objective.sums, training)
         for name, score in sums.scores.items():
             if score.targets:
                 self.module.log(
@@ -254,23 +328,51 @@ class MicrobatchStrategy(Strategy):
         loss = torch.tensor(
             (sums if sums.scores else objective.sums).loss.mean, dtype=torch.float64
         )
-        return {"loss": loss, "samples": samples, "tally": sums}
+        return {"loss": loss, "samples": self.samples, "tally": sums}
 
-    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
         if self._accumulated is None:
             self.module.zero_grad()
-        outputs = self._step(batch, batch_idx, "train")
-        self._accumulated = MetricSums.merge([self._accumulated or MetricSums(), outputs["tally"]])
+        if module_contract.has_own_step(self.module, "train"):
+            outputs = self._own_training_step(batch, batch_idx)
+            self._accumulated = MetricSums()  # with no count, as the gradients are means already
+        else:
+            outputs = self._step("train", batch, batch_idx)
+            self._accumulated = MetricSums.merge([self._accumulated or MetricSums(), self.tally])
         # Lightning zeroes the gradients between here and `backward`, which puts them back.
         self._stashed_grads = [(p, p.grad) for p in self.module.parameters()]
         self.module.zero_grad()
         return outputs
 
-    def validation_step(self, batch: Any, batch_idx: int, *_: int) -> dict[str, Any]:
-        return self._step(batch, batch_idx, "val")
+    def _own_training_step(self, batch: Any, batch_idx: int) -> Any:
+        """Adds the gradient of the batch's mean loss, over the number of accumulated batches.
 
-    def test_step(self, batch: Any, batch_idx: int, *_: int) -> dict[str, Any]:
-        return self._step(batch, batch_idx, "test")
+        Each batch has a count of its own, which is known only after its backward passes. So the
+        earlier batches' gradients are kept apart meanwhile.
+        """
+        earlier = [(p, p.grad) for p in self.module.parameters() if p.grad is not None]
+        self.module.zero_grad()
+        outputs = self._step("train", batch, batch_idx)
+        self._divide_gradients(
+            self.tally.loss.targets * self.module.trainer.accumulate_grad_batches
+        )
+        for parameter, grad in earlier:
+            parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
+        return outputs
+
+    def _divide_gradients(self, count: float) -> None:
+        grads = [p.grad for p in self.module.parameters() if p.grad is not None]
+        if grads and count not in (0, self._gradient_divisor()):
+            compat.foreach_div_(grads, count / self._gradient_divisor())
+
+    def validation_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
+        return self._step("val", batch, batch_idx, *_)
+
+    def test_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
+        return self._step("test", batch, batch_idx, *_)
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
+        return self._step("predict", batch, batch_idx, *_)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Restores the gradients that `training_step` computed, and runs the backward hooks."""
@@ -289,15 +391,13 @@ class MicrobatchStrategy(Strategy):
         def finish_gradients() -> Any:
             nonlocal start
             loss = closure()
-            divided_by = self._reduce_gradients()
+            self._reduce_gradients()
             start = self.recorder.mark()
             accumulated, self._accumulated = self._accumulated or MetricSums(), None
             count = accumulated.loss.targets
             if accumulated.loss_is_mean:
                 count = self.module.trainer.accumulate_grad_batches
-            grads = [p.grad for p in self.module.parameters() if p.grad is not None]
-            if grads and count not in (0, divided_by):
-                compat.foreach_div_(grads, count / divided_by)
+            self._divide_gradients(count)
             return loss
 
         result = super().optimizer_step(optimizer, finish_gradients, model, **kwargs)

@@ -4,8 +4,10 @@ Neither library promises to keep these. Each is reached through `private`, so a 
 dropped one is refused by name. Look here first when a new version breaks the tests.
 """
 
+import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,14 +58,44 @@ else:
     TorchDispatchMode = import_private("torch.utils._python_dispatch:TorchDispatchMode")
 
 tree_leaves = import_private("torch.utils._pytree:tree_leaves")
+tree_flatten = import_private("torch.utils._pytree:tree_flatten")
+tree_unflatten = import_private("torch.utils._pytree:tree_unflatten")
 tree_map = import_private("torch.utils._pytree:tree_map")
 foreach_div_ = import_private("torch:_foreach_div_")
+preserving_version = import_private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")
 disable_dynamo = import_private("torch:_disable_dynamo")
 in_functorch_transform = import_private("torch._C:_are_functorch_transforms_active")
 # False in a backward pass that asks for only some gradients, as `torch.autograd.grad` does.
 is_whole_backward = import_private("torch.autograd:_is_checkpoint_valid")
+_count_modes = import_private("torch._C:_len_torch_function_stack")
+_pop_mode = import_private("torch._C:_pop_torch_function_stack")
+_push_mode = import_private("torch._C:_push_on_torch_function_stack")
+_without_dispatch_modes = import_private("torch.utils._python_dispatch:_disable_current_modes")
+TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
+private(*TRUNCATED_NORMAL)
 _graph_task_id = import_private("torch._C:_current_graph_task_id")
 private(torch.ops.aten.add.Tensor, "_schema")  # checked here: `build_deferred` would hide the error
+
+
+def take_function_modes() -> list[Any]:
+    """Empties the stack of torch function modes, and returns them, the outermost first."""
+    return [_pop_mode() for _ in range(_count_modes())][::-1]
+
+
+def push_function_modes(modes: Iterable[Any]) -> None:
+    for mode in modes:
+        _push_mode(mode)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Suspends every function mode and dispatch mode, a default device included."""
+    modes = take_function_modes()
+    try:
+        with _without_dispatch_modes():
+            yield
+    finally:
+        push_function_modes(modes)
 
 
 def in_backward_pass() -> bool:
@@ -81,8 +113,21 @@ def op_arguments(op: Any) -> list[Any]:
 
 
 def version_counter(tensor: Tensor) -> int:
-    """The tensor's version, which every in-place operation increments."""
-    return int(private(tensor, "_version"))
+    """The tensor's version, which every in-place operation increments. Or 0 if it has none."""
+    return 0 if tensor.is_inference() else int(private(tensor, "_version"))
+
+
+def version_probe(tensor: Tensor) -> Tensor:
+    """A tensor that has the version counter of `tensor`, and none of its memory."""
+    probe = tensor.detach()
+    if probe.layout == torch.strided and not probe.is_nested and not probe.is_inference():
+        probe.data = probe.new_empty(0)
+    return probe
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    base: Tensor | None = private(view, "_base")
+    return base
 
 
 def has_grad_hooks(weight: Tensor) -> bool:
@@ -104,12 +149,48 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
     return list(private(module, "_forward_pre_hooks").values())
 
 
-def without_children(module: nn.Module) -> nn.Module:
-    """A childless module that shares `module`'s parameters and buffers. Moving it moves them."""
-    shell = nn.Module()
-    for table in ("_parameters", "_buffers"):
-        set_private(shell, table, private(module, table))
-    return shell
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(private(module, "_forward_hooks"))
+
+
+def forward_hooks(module: nn.Module) -> list[tuple[Any, bool]]:
+    """The forward hooks in their order, each with whether it takes the keyword arguments."""
+    with_kwargs = private(module, "_forward_hooks_with_kwargs")
+    return [(hook, key in with_kwargs) for key, hook in private(module, "_forward_hooks").items()]
+
+
+def tables_of(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold the module's own parameters, buffers and children."""
+    return [private(module, table) for table in ("_parameters", "_buffers", "_modules")]
+
+
+# The attribute that a module calls in place of its hooks and `forward`, if it is set.
+CALL_OVERRIDE = "_compiled_call_impl"
+private(nn.Module, CALL_OVERRIDE)
+_LIGHTNING_STEPS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
+
+
+def call_of(module: nn.Module) -> Any:
+    """What calling the module does, as a function that `CALL_OVERRIDE` does not affect."""
+    return getattr(module, CALL_OVERRIDE) or private(module, "_call_impl")
+
+
+def compiler_of(module: nn.Module) -> Any:
+    """The decorator with which `torch.compile` or `Module.compile` compiled the module, or None."""
+    if lightning := vars(module).get("_compiler_ctx"):
+        return lightning["dynamo_ctx"]
+    if inspect.isfunction(compiled := vars(module).get(CALL_OVERRIDE)):
+        return inspect.getclosurevars(compiled).nonlocals.get("self") or torch.compile
+    return vars(module).get("dynamo_ctx")
+
+
+def uncompiled(module: nn.Module) -> list[tuple[Any, str, Any]]:
+    """The attributes with which a compiled module runs eagerly, as (owner, name, value)."""
+    if lightning := vars(module).get("_compiler_ctx"):
+        return [(module, name, lightning[f"original_{name}"]) for name in _LIGHTNING_STEPS]
+    if "dynamo_ctx" in vars(module):
+        return [(module, "forward", private(module, "_orig_mod"))]
+    return [(module, CALL_OVERRIDE, None)]
 
 
 def check_input_dim(layer: BatchNormBase, input: Tensor) -> None:
@@ -180,3 +261,10 @@ def loader_of(loop: Any) -> Any:
 def before_batch_transfer(module: Any, batch: Any) -> Any:
     """Calls the `on_before_batch_transfer` hook of the module, or of its data module."""
     return private(module, "_on_before_batch_transfer")(batch)
+
+
+def as_if_moved(module: nn.Module, device: torch.device, dtype: Any) -> list[tuple[Any, str, Any]]:
+    """The attributes that give LightningModules another `device` and `dtype`, but move nothing."""
+    parts = [part for part in module.modules() if {"_device", "_dtype"} <= vars(part).keys()]
+    changes = {"_device": device} | ({"_dtype": dtype} if dtype else {})
+    return [(part, name, value) for part in parts for name, value in changes.items()]

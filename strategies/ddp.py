@@ -7,6 +7,7 @@ whatever their sample counts, and counts some validation samples twice.
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,14 +20,14 @@ from shoal.strategies.base import StageInfo
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.herring.hook import Herring, as_herring, herring_hook
-from shoal.strategies.model.activation_checkpointing import LayerRunner
+from shoal.strategies.model.block_runner import BlockRunner
+from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.model.deferred_init import materialize
-from shoal.strategies.model.layers import named_layers
 from shoal.strategies.options import CheckpointMode, Reduce, checkpointed_microbatches
 from shoal.strategies.step import batches
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import MetricSums, Objective
-from shoal.strategies.step.module_contract import layers_of
+from shoal.strategies.step.own_step import OwnStep
 
 
 class _LossModule(nn.Module):
@@ -41,12 +42,12 @@ class _LossModule(nn.Module):
         self.weights = nn.ParameterList(parameters)
         self.anchor = nn.Parameter(self.weights[0].new_zeros(()))
 
-    def forward(self, loss: Callable[[], Tensor | float]) -> Tensor:
-        return 0 * self.anchor + loss()
+    def forward(self, loss: Callable[[], Tensor | None]) -> Tensor:
+        return 0 * self.anchor + (0 if (value := loss()) is None else value)
 
 
 class DataParallelStrategy(DistributedStrategy):
-    """Runs a module's `layers`, any `nn.Module`, and its `loss` on each rank's shard of a batch.
+    """Runs a module's own steps, or its `layers` and `loss`, on each rank's shard of a batch.
 
     A loader's batch is the global batch. Rank r takes its samples r, r + world size, and so on.
 
@@ -55,6 +56,7 @@ class DataParallelStrategy(DistributedStrategy):
         checkpoint: Which micro-batches use activation checkpointing.
         sync_bn: Whether BatchNorm layers take their statistics over the ranks.
         sync_bn_group_size: How many neighbouring ranks share statistics. By default, all.
+        blocks: Names or patterns of the modules to checkpoint. By default they are found.
         reduce: How gradients are summed: "allreduce", "herring", or a `Herring` with settings.
         logger: Whether `train_loss`, `val_loss` and the metrics go to the Trainer's loggers.
         **kwargs: `timeout`, `bucket_cap_mb`, `ddp_comm_hook` and the like, as for `DDPStrategy`.
@@ -67,38 +69,36 @@ class DataParallelStrategy(DistributedStrategy):
         sync_bn: bool = False,
         sync_bn_group_size: int | None = None,
         *,
+        blocks: Patterns = None,
         reduce: Reduce | Herring = "allreduce",
         logger: bool = True,
         **kwargs: Any,
     ) -> None:
         chunks = 1 if chunks is None else chunks
-        super().__init__(chunks, checkpoint, logger, sync_bn, sync_bn_group_size, **kwargs)
+        super().__init__(chunks, checkpoint, blocks, logger, sync_bn, sync_bn_group_size, **kwargs)
         if (herring := as_herring(reduce)) is not None:
             if self._settings.ddp_comm_hook is not None:
                 raise ShoalError("Herring is a ddp_comm_hook itself.\nLeave out one of the two.")
             self._settings = self._settings._replace(
                 ddp_comm_hook=herring_hook, ddp_comm_state=herring
             )
-        self._accumulating = False
+        self._accumulating = self._is_reduced = False
         self._unreduced = MetricSums()
 
     def setup(self, trainer: Trainer) -> None:
         self._synchronise_loaders(trainer)
-        model = layers_of(self.module)
+        blocks = self.find_blocks()
         self._check_norms(self.world_size)
         materialize(self.module)
         super().setup(trainer)
         if self.sync_bn and self._norms and self.sync_kernel is None:
             self._synchronise_norms(ranks=1)
-        named = named_layers(model)
         precision = self.precision_plugin.forward_context
-        layers, recompute_context = list(named.values()), self.recorder.recomputing
-        self._runner = LayerRunner(
-            layers, 0, self.root_device, precision, recompute_context, self._enter_microbatch
+        self._runner = BlockRunner(
+            blocks, self.root_device, precision, self.recorder.recomputing, self._enter_microbatch
         )
-        self.stage_table = [
-            StageInfo(None, tuple(named), sum(p.numel() for p in model.parameters()))
-        ]
+        size = sum(p.numel() for p in blocks.model.parameters())
+        self.stage_table = [StageInfo(None, blocks.names, size)]
 
     def configure_ddp(self) -> None:
         self._trainable = [p.requires_grad for p in self.module.parameters()]
@@ -134,40 +134,38 @@ class DataParallelStrategy(DistributedStrategy):
             self._accumulating = False
 
     def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
-        if not objective.training:
+        with self._runner.intercepting():
+            if objective.training:
+                return self._train(microbatches, objective)
             for microbatch in (microbatch for microbatch in microbatches if microbatch.samples):
-                objective.record(self._runner(microbatch.input, microbatch, objective))
-            return
+                self._runner.forward(objective, microbatch)
+
+    def _train(self, microbatches: list[Microbatch], objective: Objective) -> None:
         if self._trainable != [p.requires_grad for p in self.module.parameters()]:
             self.configure_ddp()  # the existing DDP would never reduce an unfrozen layer
         recomputed = checkpointed_microbatches(
             self.checkpoint, len(microbatches), exempt=len(microbatches) - 1
         )
         # The all-reduce overlaps the last backward pass, if every rank has samples for that pass.
+        # A module's own step sets earlier batches' gradients aside, so they cannot take part.
+        accumulates = self.module.trainer.accumulate_grad_batches > 1
         overlaps = (
-            not self._accumulating and objective.samples // len(microbatches) >= self.world_size
+            not self._accumulating
+            and objective.samples // len(microbatches) >= self.world_size
+            and not (accumulates and isinstance(objective, OwnStep))
         )
+        self._is_reduced = overlaps
         for i, microbatch in enumerate(microbatches):
             if microbatch.samples:
                 reduces = overlaps and i == len(microbatches) - 1
                 with nullcontext() if reduces else self._ddp.no_sync():
                     with self.recorder.span("forward", i):
-                        loss = self._forward(microbatch, objective, i in recomputed)
+                        run = partial(self._runner.forward, objective, microbatch, i in recomputed)
+                        loss = self._ddp(run)
                     with self.recorder.span("backward", i), self._timing_exchange(loss, i, reduces):
                         loss.backward()
             elif self.sync_kernel is not None:
                 self._run_dummy_batch(microbatch, objective, i in recomputed)
-        if not self._accumulating and not overlaps:
-            with self.recorder.span("gradient exchange"):
-                self._ddp(lambda: 0.0).backward()
-
-    def _forward(self, microbatch: Microbatch, objective: Objective, recompute: bool) -> Tensor:
-        def loss() -> Tensor:
-            return objective.record(
-                self._runner(microbatch.input, microbatch, objective, recompute)
-            )
-
-        return self._ddp(loss)
 
     @contextmanager
     def _timing_exchange(self, loss: Tensor, index: int, reduces: bool) -> Iterator[None]:
@@ -187,8 +185,8 @@ class DataParallelStrategy(DistributedStrategy):
         self, microbatch: Microbatch, objective: Objective, recompute: bool
     ) -> None:
         """Runs a dummy batch to join SyncBatchNorm's collectives, without changing any gradient."""
-        loss = self._runner(microbatch.input, microbatch, objective, recompute)["loss"].total
-        if loss.requires_grad:
+        loss = self._runner.forward(objective, microbatch, recompute)
+        if loss is not None and loss.requires_grad:
             trainable = [p for p in self.module.parameters() if p.requires_grad]
             torch.autograd.grad(loss, trainable, allow_unused=True)
 
@@ -201,5 +199,10 @@ class DataParallelStrategy(DistributedStrategy):
         sums, self._unreduced = self._unreduced, MetricSums()
         return super()._reduce_metrics(sums, training)
 
-    def _reduce_gradients(self) -> int:
+    def _reduce_gradients(self) -> None:
+        if not self._is_reduced:
+            with self.recorder.span("gradient exchange"):
+                self._ddp(lambda: None).backward()
+
+    def _gradient_divisor(self) -> int:
         return self.world_size

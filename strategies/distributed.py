@@ -20,9 +20,10 @@ from shoal.strategies.batchnorm.exchange import Exchange
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, check_group_size
 from shoal.strategies.process_groups import group_for, norm_group
-from shoal.strategies.step import batches, seeds
+from shoal.strategies.step import batches, merging, seeds
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import MetricSum, MetricSums
 from shoal.strategies.step.sharded_loader import Shard
@@ -68,12 +69,13 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         self,
         chunks: int | None,
         checkpoint: CheckpointMode,
+        blocks: Patterns,
         logger: bool,
         sync_bn: bool,
         sync_bn_group_size: int | None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(chunks, checkpoint, logger, **kwargs)
+        super().__init__(chunks, checkpoint, blocks, logger, **kwargs)
         if sync_bn_group_size is not None and not sync_bn:
             raise ShoalError("sync_bn_group_size means nothing alone.\nAdd sync_bn=True.")
         self._settings = compat.ddp_settings(self)
@@ -150,9 +152,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         for microbatch in batches.even_ranges(range(samples), min(self.chunks or 1, samples)):
             own = microbatch[(index - microbatch.start) % count :: count]
             start = own.start // count
-            parts.append(
-                LocalRows(own if shard is None else range(start, start + len(own)), own.start)
-            )
+            parts.append(LocalRows(own if shard is None else range(start, start + len(own)), own))
         return samples, parts
 
     def _check_norms(self, replicas: int) -> None:
@@ -198,17 +198,24 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
-        sums, checksum, self._checksum = sums.on_host(), self._checksum, 0
-        stop = self.wants_to_stop()
-        if training:
-            numbers = self._gather_numbers(*sums.loss, sums.loss_is_mean, checksum, stop)
-            totals, targets, are_means, checksums, stops = numbers
-            combined = MetricSums({"loss": MetricSum(sum(totals), sum(targets))}, any(are_means))
-        else:
-            gathered = self.gather_objects((sums, checksum, stop))
-            all_sums, checksums, stops = zip(*gathered, strict=True)
-            combined = MetricSums.merge(all_sums)
+    def _gather_checked(self, value: Any) -> Sequence[Any]:
+        """All-gathers `value`, compares the batches' checksums, and sets `stop_agreed`."""
+        own, self._checksum = (value, self._checksum, self.wants_to_stop()), 0
+        values, checksums, stops = zip(*self.gather_objects(own), strict=True)
         self.stop_agreed = any(stops)
         check_same_batches(checksums)
-        return combined
+        return values
+
+    def _gather_outcomes(self, outcomes: list[Any]) -> list[Any]:
+        gathered = self._gather_checked(merging.moved(outcomes, torch.device("cpu")))
+        return [outcome for of_rank in gathered for outcome in of_rank]
+
+    def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
+        sums = sums.on_host()
+        if not training:
+            return MetricSums.merge(self._gather_checked(sums))
+        own, self._checksum = (sums.loss_is_mean, self._checksum, self.wants_to_stop()), 0
+        totals, targets, are_means, checksums, stops = self._gather_numbers(*sums.loss, *own)
+        self.stop_agreed = any(stops)
+        check_same_batches(checksums)
+        return MetricSums({"loss": MetricSum(sum(totals), sum(targets))}, any(are_means))

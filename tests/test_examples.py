@@ -36,3 +36,17 @@ def test_the_wheel_trains_the_regression_example_outside_the_checkout(scratch):
     assert (outcome.code, outcome.err) == (0, "")
     assert outcome.out.startswith(str(scratch / "site"))
     assert summary_of(folder / "run")["val_mae"] < 0.1
+
+
+def test_the_hugging_face_script_learns_and_has_the_readmes_line(scratch):
+    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
+    coder = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1}, "?"))
+    coder.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=coder).save_pretrained("base")
+    config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=2, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("base")
+    example, line = ROOT / "examples/hugging_face.py", "strategy=PipelineStrategy(chunks=8)"
+    assert all(line in file.read_text() for file in (example, ROOT / "README.md"))
+    outcome = shell(sys.executable, example, "base")
+    assert outcome.code == 0, outcome.err
+    assert float(outcome.out.rpartition("loss ")[2].split()[0]) < 3  # untrained, it is 3.9 or less

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 IGNORED = -100  # a target that does not count, as in torch
 
@@ -54,5 +55,7 @@ class _SummedCrossEntropy(torch.autograd.Function):
 
 def summed_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     """Sums the loss of logits (N, classes) and labels (N). Allows only one backward pass."""
+    if has_torch_function((logits, target)):  # so that activation checkpointing can repeat it
+        return handle_torch_function(summed_cross_entropy, (logits, target), logits, target)
     with torch.autocast(logits.device.type, enabled=False):  # or nll_loss would copy the logits
         return _SummedCrossEntropy.apply(logits, target)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.cross_entropy import IGNORED, summed_cross_entropy
+from shoal.trainer.outputs import reads_predictions
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
@@ -33,6 +34,7 @@ class Classification:
     def __init__(self, label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0) -> None:
         self.label_smoothing = label_smoothing
 
+    @reads_predictions
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         _check_labels(output, target)
         total = F.cross_entropy(
@@ -43,6 +45,7 @@ class Classification:
         )
         return total, (target != IGNORED).sum()
 
+    @reads_predictions
     def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
         counted = (target != IGNORED).sum()
         best = output.topk(min(5, output.shape[-1])).indices
@@ -53,13 +56,16 @@ class Classification:
 
 
 class LanguageModel:
-    """Cross-entropy of the next token. The data has already shifted the targets."""
+    """Cross-entropy of the next token."""
 
+    predicts_next_token = True  # so labels that repeat `input_ids` are shifted
     counts_tokens = True  # so the meters show tokens/s and perplexity
 
+    @reads_predictions
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         return Classification().loss(output, target)
 
+    @reads_predictions
     def lean_loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Computes `loss` in less time and memory, but allows only one backward pass."""
         _check_labels(output, target)
@@ -70,6 +76,7 @@ class LanguageModel:
 class Segmentation:
     """Cross-entropy of each pixel, on logits (B, classes, H, W) and labels (B, H, W)."""
 
+    @reads_predictions
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if output.dim() < 3 or output[:, 0].shape != target.shape or target.is_floating_point():
             raise ShoalError(
@@ -80,6 +87,7 @@ class Segmentation:
         total = F.cross_entropy(_at_least_float32(output), target.long(), reduction="sum")
         return total, (target != IGNORED).sum()
 
+    @reads_predictions
     def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
         """Returns pixel accuracy and IoU, averaged over each image's true or predicted classes."""
         labels = target.flatten(1)[:, None]  # B, 1, pixels
@@ -104,8 +112,10 @@ class Regression:
             )
         return _at_least_float32(output).reshape(target.shape) - target
 
+    @reads_predictions
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, int]:
         return self._errors(output, target).square().sum(), target.numel()
 
+    @reads_predictions
     def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, int]]:
         return {"mae": (self._errors(output, target).abs().sum(), target.numel())}

@@ -8,3 +8,4 @@ flip: true
 max_pixels: 120000000
 check: true # decode every image once before the first run
 cache_dir: null # ~/.cache/shoal
+processor: null # a Hugging Face model whose preprocessing to use

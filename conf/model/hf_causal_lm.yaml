@@ -1,4 +1,4 @@
-_target_: shoal.models.HFCausalLM
+_target_: shoal.models.AutoCausalLM
 name: null # on the Hugging Face hub, or a folder; data=text takes its tokenizer
 dropout: null # the model's own
 pretrained: true

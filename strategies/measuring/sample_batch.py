@@ -1,17 +1,16 @@
 """Reads a Trainer's first batch before its loops start, without consuming it."""
 
-import contextlib
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.strategies import compat
-from shoal.strategies.errors import ShoalError
-from shoal.strategies.step.batches import count_samples, tensors_in
+from shoal.strategies.step.batches import tensors_in
 
 
 def first_loader(trainer: Trainer) -> Any:
@@ -43,12 +42,15 @@ def first_batch(loader: Any) -> Any:
             generator.set_state(state)
 
 
-def samples_in(split_batch: Callable[[Any], Any], loader: Any, batch: Any) -> int:
+def samples_in(loader: Any, batch: Any) -> int:
     """Returns the number of samples in a full batch. `batch`, the first, may be a short one."""
     size = getattr(loader, "batch_size", None) or 0
-    with contextlib.suppress(ShoalError):  # a transfer hook may yet restructure the batch
-        return max(size, count_samples(*split_batch(batch)))
-    return size or len(tensors_in(batch)[0])
+    rows = Counter(len(tensor) for tensor in tensors_in(batch) if tensor.dim())
+    return (
+        max(size, next(iter(rows)))
+        if len(rows) == 1
+        else size or max(rows, key=rows.__getitem__, default=1)
+    )
 
 
 def loading_seconds(loader: Any) -> float:

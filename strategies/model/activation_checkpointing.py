@@ -1,28 +1,28 @@
-"""Runs consecutive layers on one micro-batch, with or without activation checkpointing.
+"""Activation checkpointing of a block and, after the last block, of the loss too.
 
-Each layer has its own checkpoint. One checkpoint round a whole stage would recompute all of its
+Each block has its own checkpoint. One checkpoint round a whole stage would recompute all of its
 activations at once, and save nothing when only one micro-batch is in progress.
 
-`torch.utils.checkpoint` alone is not enough either: it updates a layer's buffers twice, and fails
-on a layer that overwrites its input.
+`torch.utils.checkpoint` takes a function, and a step's last block and its loss are not one: the
+logits of every micro-batch would be kept. It also updates a block's buffers twice, and fails on a
+block that overwrites its input. So this uses the same saved-tensor hooks, round a `Tape`.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.autograd.graph import saved_tensors_hooks
 
 from shoal.strategies import compat
-from shoal.strategies.cpu.depthwise import convolve, depthwise_in
-from shoal.strategies.model.forward_override import ForwardOverride
-from shoal.strategies.step.batches import Microbatch, tensors_in
-from shoal.strategies.step.metrics import Objective
-from shoal.strategies.step.seeds import derive_seed, reseed
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.model.tape import Tape
+from shoal.strategies.step import glue
+from shoal.strategies.step.attributes import Snapshot
 
 Context = Callable[[], AbstractContextManager[Any]]
 Buffers = list[tuple[nn.Module, str, Tensor]]
@@ -49,104 +49,170 @@ def scratch_buffers(copies: Buffers) -> Iterator[None]:
             setattr(module, name, original)
 
 
-class LayerRunner:
-    """Runs the layers `first`, `first + 1`, ... of a model, seeding each call.
+@dataclass
+class Habits:
+    """What blocks were seen to do in their first pass. Until then the worst is assumed."""
 
-    `precision` wraps forward passes only: autocast must be off in the backward pass.
-    `recompute_context` wraps each checkpoint's recomputation. `before_layer` is called with the
-    micro-batch before each layer runs.
+    updates_buffers: dict[Hashable, bool] = field(default_factory=dict)
+    is_overwritten: dict[Hashable, bool] = field(default_factory=dict)  # of each of their inputs
+
+
+class _Saved:
+    """A tensor that the backward pass needs, and that is there only while it is needed."""
+
+    __slots__ = ("__weakref__", "checkpoint", "shape", "tensor")
+
+    def __init__(self, checkpoint: "Checkpoint", tensor: Tensor) -> None:
+        self.checkpoint, self.shape = checkpoint, tensor.shape
+        self.tensor: Tensor | None = tensor.detach()
+
+    def unpack(self) -> Tensor:
+        if self.tensor is None:
+            self.checkpoint.recompute()
+        assert self.tensor is not None
+        return self.tensor
+
+
+class _Inputs:
+    """Keeps a tape's inputs: copies of those that may be overwritten before the recomputation."""
+
+    def __init__(self, key: Hashable, habits: Habits, copies: dict[Any, Any]) -> None:
+        self.kept: dict[int, tuple[Tensor, bool]] = {}
+        self._key, self._habits, self._copies = key, habits, copies
+        self._versions: dict[int, tuple[Tensor, int, bool]] = {}
+
+    def keep(self, slot: int, tensor: Tensor) -> None:
+        if isinstance(tensor, nn.Parameter):
+            self.kept[slot] = tensor, False
+            return
+        kept, version = tensor.detach(), compat.version_counter(tensor)
+        if is_copy := self._habits.is_overwritten.get((self._key, slot), True):
+            original, copy = self._copies.get((id(tensor), version), (lambda: None, None))
+            kept = copy if original() is tensor else kept.clone()  # blocks share masks
+            self._copies[id(tensor), version] = weakref.ref(tensor), kept
+        self.kept[slot] = kept, tensor.requires_grad
+        self._versions[slot] = compat.version_probe(tensor), version, is_copy
+
+    def learn(self) -> bool:
+        """Notes which inputs the pass overwrote. Returns whether all those had been copied."""
+        is_safe = True
+        for slot, (probe, version, is_copy) in self._versions.items():
+            changed = compat.version_counter(probe) != version
+            known = self._habits.is_overwritten
+            known[self._key, slot] = known.get((self._key, slot), False) or changed
+            is_safe &= is_copy or not changed
+        return is_safe
+
+    def fresh(self) -> dict[int, Tensor]:
+        """The inputs as they were, for a recomputation that may overwrite them again."""
+        inputs = {}
+        for slot, (tensor, requires_grad) in self.kept.items():
+            if not isinstance(tensor, nn.Parameter):
+                tensor = tensor.detach().requires_grad_(requires_grad)
+                is_overwritten = self._habits.is_overwritten.get((self._key, slot), True)
+                tensor = tensor.clone() if is_overwritten else tensor
+            inputs[slot] = tensor
+        return inputs
+
+
+class Checkpoint:
+    """Runs a block, and keeps only its inputs. The backward pass has the rest computed again.
+
+    `parts` are the block's modules, whose buffers and attributes are then as they were before.
+    `copies` is shared by the checkpoints of one pass. Call `close` when that pass ends.
     """
 
     def __init__(
         self,
-        layers: Sequence[nn.Module],
-        first: int,
+        name: str,
+        parts: Sequence[nn.Module],
         device: torch.device,
-        precision: Context,
-        recompute_context: Context = nullcontext,
-        before_layer: Callable[[Microbatch], None] = lambda microbatch: None,
+        habits: Habits,
+        copies: dict[Any, Any],
+        context: Context,
     ) -> None:
-        self.layers = layers
-        self.first = first
-        self.device = device
-        self.precision = precision
-        self.recompute_context = recompute_context
-        self.before_layer = before_layer
-        self._depthwise = [depthwise_in(layer) if device.type == "cpu" else [] for layer in layers]
-        self._depthwise_override = ForwardOverride(convolve)
-        # What layers were seen to do on their first call. Until then the worst is assumed.
-        self._overwrites_input: dict[Hashable, bool] = {}
-        self._updates_buffers: dict[Hashable, bool] = {}
+        self._name, self._habits, self._context = name, habits, context
+        self._key = name, tuple(part.training for part in parts)
+        self._inputs = _Inputs(self._key, habits, copies)
+        self._tape = Tape(device, self._inputs.keep)
+        self._saved: list[weakref.ref[_Saved]] = []
+        self._attributes = Snapshot.of_modules(parts)
+        self._buffers = copy_buffers(parts) if habits.updates_buffers.get(self._key, True) else []
 
-    def __call__(
-        self,
-        value: Any,
-        microbatch: Microbatch,
-        objective: Objective | None,
-        recompute: bool = False,
-    ) -> Any:
-        """Returns the last layer's output or, given an objective, the micro-batch's scores."""
-        calls = [partial(self._call, i, microbatch, None) for i in range(len(self.layers) - 1)]
-        # The loss is inside the last layer's checkpoint, so that no micro-batch's logits are kept.
-        calls.append(partial(self._call, len(self.layers) - 1, microbatch, objective))
+    def _pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(self, tensor)
+        self._saved.append(weakref.ref(saved))
+        return saved
 
-        def run_all(value: Any) -> Any:
-            for call in calls:
-                value = call(value)
-            return value
+    def _discarding(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls `function`, and then drops what it saved. It may run a backward pass of its own."""
+        first = len(self._saved)
+        with saved_tensors_hooks(self._pack, _Saved.unpack):
+            result = function(*args, **kwargs)
+        for saved in (ref() for ref in self._saved[first:]):
+            if saved is not None:
+                saved.tensor = None
+        return result
 
-        if not torch.is_grad_enabled():
-            return run_all(value)
-        modes = tuple(tuple(part.training for part in layer.modules()) for layer in self.layers)
-        if not recompute:
-            return self._protect_input(("all", modes), run_all, value)
-        for i, call in enumerate(calls):
-            value = self._checkpoint((i, modes[i]), self.layers[i], call, value)
-        return value
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._tape.begin(function, args, kwargs)
+        self._tape.end(result := self._discarding(function, args, kwargs))
+        if self._key not in self._habits.updates_buffers:
+            same = all(torch.equal(getattr(part, name), old) for part, name, old in self._buffers)
+            self._habits.updates_buffers[self._key] = not same
+        return result
 
-    def _call(
-        self, index: int, microbatch: Microbatch, objective: Objective | None, value: Any
-    ) -> Any:
-        self.before_layer(microbatch)
-        reseed(derive_seed(microbatch.seed, self.first + index), self.device)
-        with self.precision(), self._depthwise_override.on(self._depthwise[index]):
-            output = self.layers[index](value)
-            return output if objective is None else objective.score(output, microbatch)
+    def run_op(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a glue operation, as a part of this checkpoint if it builds on the block."""
+        if not self._tape.continues_with(name, args, kwargs):
+            return func(*args, **kwargs)
+        first, calls = len(self._saved), len(self._tape.calls)
+        result = self._discarding(func, args, kwargs)
+        self._tape.add_op(name, func, args, kwargs, result)
+        if len(self._tape.calls) == calls:
+            del self._saved[first:]
+        return result
 
-    def _protect_input(self, key: Hashable, call: Callable[[Any], Any], value: Any) -> Any:
-        """Runs `call` on a copy of `value`, unless it is known not to change its input in place.
+    def close(self) -> None:
+        if not self._inputs.learn():
+            raise ShoalError(
+                f"An input of {self._name} was changed in place, which earlier passes did not do, "
+                "so the block cannot be recomputed.\nTry checkpoint=never."
+            )
 
-        The input may be an autograd leaf, or be needed again for recomputation.
-        """
-        if not self._overwrites_input.get(key, True):
-            return call(value)
-        value = apply_to_collection(value, Tensor, torch.clone)
-        versions = [(tensor, compat.version_counter(tensor)) for tensor in tensors_in(value)]
-        output = call(value)
-        self._overwrites_input.setdefault(
-            key, any(compat.version_counter(t) != was for t, was in versions)
-        )
-        return output
+    def recompute(self) -> None:
+        waiting, matches = iter(self._saved), True
 
-    def _checkpoint(
-        self, key: Hashable, layer: nn.Module, call: Callable[[Any], Any], value: Any
-    ) -> Any:
-        """Checkpoints one layer. It is recomputed on copies of its buffers, as they were before."""
-        before = copy_buffers(layer.modules()) if self._updates_buffers.get(key, True) else []
-        has_run = False
+        def refill(tensor: Tensor) -> Tensor:
+            nonlocal matches
+            tensor, ref = tensor.detach(), next(waiting, None)
+            if ref is not None and (saved := ref()) is not None:
+                saved.tensor, matches = tensor, matches and saved.shape == tensor.shape
+            matches &= ref is not None
+            return tensor
 
-        def run(value: Any) -> Any:
-            nonlocal has_run
-            if not has_run:
-                has_run = True
-                return self._protect_input(key, call, value)
-            with self.recompute_context(), scratch_buffers(before):
-                return self._protect_input(key, call, value)
+        buffers = [(part, name, old.clone()) for part, name, old in self._buffers]
+        with (
+            torch.enable_grad(),
+            self._context(),
+            self._attributes.restored(),
+            scratch_buffers(buffers),
+            saved_tensors_hooks(refill, lambda tensor: tensor),
+        ):
+            self._tape.play(self._inputs.fresh())
+        if not matches or next(waiting, None) is not None:
+            raise ShoalError(
+                f"{self._name} computed something else when it was run again on the same input, as "
+                "a block that fills a cache does.\nTurn that cache off, or try checkpoint=never."
+            )
 
-        output = checkpoint(
-            run, value, use_reentrant=False, preserve_rng_state=False, early_stop=False
-        )
-        if key not in self._updates_buffers:
-            unchanged = all(torch.equal(getattr(part, name), old) for part, name, old in before)
-            self._updates_buffers[key] = not unchanged
-        return output
+
+class LossInCheckpoint(glue.GlueMode):
+    """Adds the glue's operations to `checkpoint`, while there is one."""
+
+    checkpoint: Checkpoint | None = None
+
+    def on_op(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.checkpoint is None:
+            return func(*args, **kwargs)
+        return self.checkpoint.run_op(name, func, args, kwargs)

@@ -7,210 +7,79 @@ from the name of the tensor that it fills, so the values do not depend on what e
 """
 
 import gc
+import inspect
 import itertools
-import weakref
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from shoal.strategies import compat
-from shoal.strategies.compat import TorchDispatchMode, tree_leaves, tree_map
-from shoal.strategies.errors import ShoalError
-from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
+from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.strategies.model.init_recorder import (
+    LOADS_WEIGHTS,
+    CannotReplay,
+    HideMetaDevice,
+    OpRecorder,
+)
+from shoal.strategies.step.seeds import preserve_rng_state, reseed
 
 _CPU = torch.device("cpu")
-_INIT_ATTR = "_shoal_recipe"
-_LARGEST_CONSTANT = 1 << 16  # elements; anything larger is likely a pretrained weight
-
-
-class _CannotReplay(Exception):
-    """The constructor did something that cannot be recorded, so the model must be built eagerly."""
-
-
-@dataclass(frozen=True)
-class _View:
-    """Describes a meta tensor by its storage and layout, which is all that links it to its views.
-
-    That includes `.data`, whose use is not otherwise recorded.
-    """
-
-    storage: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
-
-    def open(self, storages: dict[int, torch.UntypedStorage]) -> Tensor:
-        tensor = torch.empty(0, dtype=self.dtype, device=_CPU)
-        return tensor.set_(storages[self.storage], self.offset, self.shape, self.stride)
-
-
-@dataclass
-class _RecordedOp:
-    """One ATen operation of the constructor, with the ids of the storages it reads and writes."""
-
-    op: Any
-    arguments: tuple[Any, Any]
-    made: dict[int, tuple[_View, int]]  # by index among the results: view, bytes of its storage
-    inputs: set[int]
-    outputs: set[int]
-    seed: int | None = None
-
-    def replay(self, storages: dict[int, torch.UntypedStorage]) -> None:
-        def restore(item: Any) -> Any:
-            if isinstance(item, _View):
-                return item.open(storages)
-            return _CPU if isinstance(item, torch.device) else item
-
-        args, kwargs = tree_map(restore, self.arguments)
-        if self.seed is not None:
-            torch.default_generator.manual_seed(self.seed)
-        results = tree_leaves(self.op(*args, **kwargs))
-        for position, (view, nbytes) in self.made.items():
-            result = results[position]
-            if (result.stride(), result.storage_offset()) == (view.stride, view.offset):
-                storages[view.storage] = result.untyped_storage()
-            else:  # the CPU kernel chose another layout than the meta kernel
-                storages[view.storage] = torch.UntypedStorage(nbytes)
-                view.open(storages).copy_(result)
-
-
-class _OpRecorder(TorchDispatchMode):
-    """Records every operation that creates or changes a meta tensor."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps: list[_RecordedOp] = []
-        self.storages: dict[int, torch.UntypedStorage] = {}  # held, so that no id is reused
-        self.failed = False  # remembered, in case the constructor swallows the exception
-
-    def give_up(self) -> _CannotReplay:
-        self.failed = True
-        return _CannotReplay()
-
-    def describe(self, item: Any) -> Any:
-        if isinstance(item, Tensor) and item.is_meta:
-            storage = id(item.untyped_storage())
-            if storage not in self.storages:
-                raise self.give_up()
-            offset = int(item.storage_offset())
-            return _View(storage, item.dtype, tuple(item.shape), item.stride(), offset)
-        if isinstance(item, torch.Generator):
-            raise self.give_up()
-        if isinstance(item, Tensor):
-            if item.numel() > _LARGEST_CONSTANT:
-                raise self.give_up()
-            return item.clone()
-        return item
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        given = tree_leaves((args, kwargs))
-        if not any(_is_meta(item) for item in given):
-            return op(*args, **kwargs)
-        if op.overloadpacket in (torch.ops.aten.set_, torch.ops.aten.resize_):
-            raise self.give_up()
-        arguments = tree_map(self.describe, (args, kwargs))
-        declared = compat.op_arguments(op)
-        named = dict(zip((item.name for item in declared), args, strict=False)) | kwargs
-        written = tree_leaves([named.get(item.name) for item in declared if item.is_write])
-        if any(isinstance(item, Tensor) and not item.is_meta for item in written):
-            raise self.give_up()
-        try:
-            result = op(*args, **kwargs)
-        except Exception as error:  # it needs values, as `.item()` does
-            raise self.give_up() from error
-
-        made = {}
-        for position, item in enumerate(tree_leaves(result)):
-            if _is_meta(item) and id(storage := item.untyped_storage()) not in self.storages:
-                self.storages[id(storage)] = storage
-                made[position] = (self.describe(item), storage.nbytes())
-        inputs = {item.storage for item in tree_leaves(arguments) if isinstance(item, _View)}
-        outputs = {view.storage for view, _ in made.values()}
-        outputs |= {id(item.untyped_storage()) for item in written if item is not None}
-        if outputs:
-            self.steps.append(_RecordedOp(op, arguments, made, inputs, outputs))
-        return result
-
-    def steps_for(self, view: _View) -> list[_RecordedOp]:
-        """The recorded operations that `view`'s values depend on, in order."""
-        needed, steps = {view.storage}, []
-        for step in reversed(self.steps):
-            if not needed.isdisjoint(step.outputs):
-                needed |= step.inputs
-                steps.append(step)
-        return steps[::-1]
-
-
-class _HideMetaDevice(TorchFunctionMode):
-    """Hides the meta device from the constructor, and tracks the meta tensors that it is given."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: list[weakref.ref[Tensor]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if getattr(func, "__self__", None) is Tensor.is_meta:
-            return False  # some of `nn.init` does nothing to a meta tensor
-        from_data = func in (torch.tensor, torch.as_tensor, torch.asarray)
-        if from_data and kwargs.get("device") is None and not any(map(_is_meta, args)):
-            kwargs["device"] = _CPU  # on the meta device the given values would be lost
-        result = func(*args, **kwargs)
-        if isinstance(result, torch.device) and _is_meta(result):  # the model might store it
-            raise _CannotReplay
-        self.seen += [weakref.ref(item) for item in tree_leaves(result) if _is_meta(item)]
-        return result
-
-
-def _is_meta(item: Any) -> bool:
-    return isinstance(item, Tensor | torch.device) and getattr(item, "device", item).type == "meta"
+_INIT_ATTR, _READ_ATTR = "_shoal_recipe", "_shoal_reader"
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return itertools.chain(module.named_parameters(), module.named_buffers())
 
 
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """The module's parameters and buffers, without its children's, under each of their names."""
+    own: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+    return [*module.named_parameters(**own), *module.named_buffers(**own)]
+
+
 def _record(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
-    recorder, hider = _OpRecorder(), _HideMetaDevice()
-    untouched = torch.get_rng_state()
-    with recorder, torch.device("meta"), hider:
-        model = factory()
-    if recorder.failed or not torch.equal(untouched, torch.get_rng_state()):
-        raise _CannotReplay
+    recorder, untouched = OpRecorder(seed), torch.get_rng_state()
+    hider = HideMetaDevice(recorder)
+    try:
+        with recorder.with_truncated_normals(), recorder, torch.device("meta"), hider:
+            model = factory()
+    except Exception as error:
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise recorder.failure or CannotReplay(f"fails on the meta device ({reason})") from error
+    if recorder.failure:
+        raise recorder.failure
+    if not torch.equal(untouched, torch.get_rng_state()):
+        raise CannotReplay("draws random numbers into a tensor that it has made from data")
     tensors = {name: tensor for name, tensor in named_tensors(model) if tensor.is_meta}
-    views = {name: recorder.describe(tensor) for name, tensor in tensors.items()}
-    known = {id(tensor) for tensor in tensors.values()}
-
-    def has_unregistered_tensors() -> bool:
-        # Tensors that are neither parameters nor buffers would never be materialised.
-        return any((t := ref()) is not None and id(t) not in known for ref in hider.seen)
-
-    if has_unregistered_tensors():
-        gc.collect()
-    if has_unregistered_tensors() or len({view.storage for view in views.values()}) < len(views):
-        raise _CannotReplay
+    owners: dict[int, str] = {}
     for name, tensor in tensors.items():
-        steps = recorder.steps_for(views[name])
-        for number, step in enumerate(steps):
-            if step.seed is None:
-                step.seed = derive_seed(seed, name, number)
-        setattr(tensor, _INIT_ATTR, partial(_replay, steps, views[name]))
+        if (first := owners.setdefault(recorder.describe(tensor).storage, name)) != name:
+            raise CannotReplay(f"makes {name} a view of {first}")
+        setattr(tensor, _INIT_ATTR, recorder.recipe(tensor, name))
+    _materialize_others(hider, recorder, owners)
     return model
 
 
-def _replay(steps: list[_RecordedOp], view: _View) -> Tensor:
-    storages: dict[int, torch.UntypedStorage] = {}
-    with torch.random.fork_rng(devices=[]):
-        for step in steps:
-            step.replay(storages)
-    return view.open(storages)
+def _materialize_others(
+    hider: HideMetaDevice, recorder: OpRecorder, owners: dict[int, str]
+) -> None:
+    """Computes the tensors that the model keeps outside its parameters and buffers."""
+    if any(not hasattr(tensor, _INIT_ATTR) for tensor in hider.survivors()):
+        gc.collect()
+    others = [tensor for tensor in hider.survivors() if not hasattr(tensor, _INIT_ATTR)]
+    hider.forget()  # `swap_tensors` refuses a tensor that is weakly referenced
+    for number, tensor in enumerate(others):
+        storage, name = recorder.describe(tensor).storage, f"plain tensor {number}"
+        if (first := owners.setdefault(storage, name)) != name or tensor.grad_fn is not None:
+            what = (
+                "a tensor that is computed from a weight" if first == name else f"a view of {first}"
+            )
+            raise CannotReplay(f"keeps {what}, outside its parameters and buffers")
+        values = recorder.recipe(tensor, name)().requires_grad_(tensor.requires_grad)
+        replace_contents(tensor, like(tensor, values))
 
 
 def _read_as(name: str, template: Tensor, read: Callable[[], Tensor]) -> Tensor:
@@ -231,37 +100,79 @@ def set_initial_weights(model: nn.Module, readers: Mapping[str, Callable[[], Ten
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in readers:
             read = partial(_read_as, name, torch.empty_like(tensor, device="meta"), readers[name])
-            setattr(tensor, _INIT_ATTR, read) if tensor.is_meta else tensor.copy_(read())
+            setattr(tensor, _READ_ATTR, read) if tensor.is_meta else tensor.copy_(read())
+
+
+def use_pretrained_weights(module: nn.Module) -> None:
+    """Takes the initial weights from `pretrained_weights()`, of the module or else of its parts."""
+    if not inspect.isroutine(method := getattr(module, "pretrained_weights", None)):
+        for child in module.children():
+            use_pretrained_weights(child)
+        return
+    readers = method()
+    if unknown := sorted(readers.keys() - module.state_dict().keys()):
+        raise ShoalError(
+            f"{type(module).__name__}.pretrained_weights() names {unknown[0]}, which the model does "
+            "not have.\nUse the keys of the model's own state_dict()."
+        )
+    set_initial_weights(module, readers)
 
 
 def build_deferred(factory: Callable[[], nn.Module], seed: int = 0) -> nn.Module:
     """Returns `factory()` with weights that take no memory until a Shoal strategy needs them.
 
-    A model that cannot be recorded (it loads pretrained weights, reads its own values, or keeps
-    tensors outside its parameters and buffers) is built eagerly instead, from the same seed.
+    Those that a method `pretrained_weights()` names are then read through it.
+    """
+    use_pretrained_weights(model := record_constructor(factory, seed))
+    return model
+
+
+def record_constructor(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
+    """Returns `factory()`, with each tensor deferred to what the constructor would make of it.
+
+    A model that cannot be recorded is built eagerly instead, from the same seed, with a warning that
+    gives the cause.
     """
     with preserve_rng_state(_CPU):
-        try:
-            reseed(seed, _CPU)
-            return _record(factory, seed)
-        except Exception:  # a real fault in the constructor is raised again below
-            pass
         reseed(seed, _CPU)
-        return factory()
+        try:
+            model, reason = _record(factory, seed), None
+        except Exception as error:  # a real fault in the constructor is raised again below
+            model, reason = None, str(error)
+        if model is None:
+            reseed(seed, _CPU)
+            model = factory()
+    sizes = (
+        [(p.numel(), p.is_meta) for p in model.parameters()] if isinstance(model, nn.Module) else []
+    )
+    if 2 * sum(size for size, is_meta in sizes if not is_meta) > sum(size for size, _ in sizes):
+        warnings.warn(
+            f"{type(model).__name__} is built whole on every rank, as its constructor "
+            f"{reason or LOADS_WEIGHTS}.",
+            ShoalWarning,
+            stacklevel=1,
+        )
+    return model
 
 
-def materialized_copy(tensor: Tensor) -> Tensor:
-    """Returns a new parameter or buffer with `tensor`'s values, which are computed if deferred."""
+def materialized_copy(tensor: Tensor, draft: bool = False) -> Tensor:
+    """Returns a new parameter or buffer with `tensor`'s values, which are computed if deferred.
+
+    A `draft` of a parameter has the constructor's values, and not those of `set_initial_weights`.
+    """
+    is_unread = draft and isinstance(tensor, nn.Parameter)
+    sources = (_INIT_ATTR, _READ_ATTR) if is_unread else (_READ_ATTR, _INIT_ATTR)
+    make = next((vars(tensor)[name] for name in sources if name in vars(tensor)), None)
     if not tensor.is_meta:
         values = tensor.detach().clone()
-    elif not hasattr(tensor, _INIT_ATTR):
+    elif make is None:
         raise ShoalError(
             "The model has tensors on the meta device, whose values are unknown.\n"
             "Build it on the CPU, or with shoal.strategies.build_deferred(lambda: MyModel())."
         )
     else:
-        with torch.no_grad():
-            values = getattr(tensor, _INIT_ATTR)().to(tensor.dtype)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            values = make().to(tensor.dtype)
     return like(tensor, values)
 
 
@@ -274,7 +185,9 @@ def like(tensor: Tensor, values: Tensor) -> Tensor:
 def replace_contents(tensor: Tensor, other: Tensor) -> None:
     """Gives `tensor` the contents of `other` in place, so that ties and references stay valid."""
     if tensor.is_meta:
-        vars(other).update({key: item for key, item in vars(tensor).items() if key != _INIT_ATTR})
+        vars(other).update(
+            {key: item for key, item in vars(tensor).items() if key not in (_INIT_ATTR, _READ_ATTR)}
+        )
         torch.utils.swap_tensors(tensor, other)
     else:
         tensor.data = other.data

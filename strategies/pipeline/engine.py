@@ -5,19 +5,24 @@ The runtime adds sends and receives to a schedule so that it cannot deadlock, an
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
 
 from shoal.strategies import compat
 from shoal.strategies.measuring.recorder import Recorder
-from shoal.strategies.model.activation_checkpointing import Context, LayerRunner
+from shoal.strategies.model.activation_checkpointing import Context
+from shoal.strategies.model.block_runner import BlockRunner
+from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.options import CheckpointMode, checkpointed_microbatches
 from shoal.strategies.pipeline.balance import layer_ranges
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
+from shoal.strategies.pipeline.outline import Outline
+from shoal.strategies.pipeline.partition import Partition
 from shoal.strategies.pipeline.schedules import (
     Order,
     acknowledged_grads,
@@ -26,6 +31,7 @@ from shoal.strategies.pipeline.schedules import (
     quiet_schedules,
 )
 from shoal.strategies.pipeline.stage import MicrobatchState, Stage
+from shoal.strategies.pipeline.stage_pass import StagePlan
 from shoal.strategies.pipeline.weight_grads import WeightGrads
 from shoal.strategies.step.batches import Microbatch, shapes_of
 from shoal.strategies.step.metrics import Objective
@@ -50,33 +56,47 @@ class Engine:
 
     def __init__(
         self,
-        model: nn.Sequential,
+        blocks: Blocks,
+        outline: Outline,
+        partition: Partition,
         layout: Layout,
         balance: Sequence[int],
         mesh: ProcessMesh,
         checkpoint: CheckpointMode,
         precision: Context,
         fixed_shapes: bool,
-        before_layer: Callable[[Microbatch], None],
+        before_block: Callable[[Microbatch], None],
         recorder: Recorder,
     ) -> None:
-        self._model = model
         self._layout = layout
         self._checkpoint = checkpoint
         self._weight_grads = WeightGrads()
         self._override = ForwardOverride(self._weight_grads.forward)
         self._recorder = recorder
         self._runtimes: dict[tuple[int, bool], Any] = {}
-        self._stages = []
-        layers, names = list(model), list(compat.child_modules(model))
-        helpers = (layout, mesh, self._weight_grads, recorder, fixed_shapes)
-        for index, own in enumerate(layer_ranges(balance)):
-            if layout.rank_of(index) == mesh.position:
-                part = layers[own.start : own.stop]
-                runner = LayerRunner(
-                    part, own.start, mesh.device, precision, self._recompute_context, before_layer
-                )
-                self._stages.append(Stage(index, runner, names[own[-1]], *helpers))
+        self._runner = BlockRunner(
+            blocks, mesh.device, precision, self._recompute_context, before_block
+        )
+        stage_of = [stage for stage, count in enumerate(balance) for _ in range(count)]
+        stages_of = {b: [stage_of[i] for i in own] for b, own in outline.layers_of(blocks).items()}
+        here = {stage for stage in range(layout.stages) if layout.rank_of(stage) == mesh.position}
+        self._own_blocks = {block for block, stages in stages_of.items() if here & set(stages)}
+        plan = partial(
+            StagePlan,
+            blocks=blocks,
+            outline=outline,
+            stages_of=stages_of,
+            runnable=self._own_blocks,
+            device=mesh.device,
+            trusts_scout=fixed_shapes,
+            absent=partition.absent,
+        )
+        helpers = (self._runner, partition.unguarded, layout, mesh, self._weight_grads, recorder)
+        self._stages = [
+            Stage(plan(index, own[-1], index == layout.stages - 1), *helpers, fixed_shapes)
+            for index, own in enumerate(layer_ranges(balance))
+            if index in here
+        ]
 
     @contextmanager
     def _recompute_context(self) -> Iterator[None]:
@@ -92,12 +112,14 @@ class Engine:
                 runtime = _build_runtime(self._stages, order, count, training)
             self._runtimes[count, training] = runtime
         # Freezing a layer changes which tensors at a stage boundary need gradients.
-        trainable = training and hash(tuple(p.requires_grad for p in self._model.parameters()))
-        keys = [(training, trainable, shapes_of(microbatch.input)) for microbatch in microbatches]
+        module = objective.module
+        trainable = training and hash(tuple(p.requires_grad for p in module.parameters()))
+        keys = [(objective.kind, trainable, shapes_of(each.input)) for each in microbatches]
+        buffers = set(map(id, module.buffers()))
         for stage in self._stages:
             exempt = first_backward(order, stage.stage_index)
             recomputed = checkpointed_microbatches(self._checkpoint, count, exempt)
-            stage.objective = objective
+            stage.objective, stage.plan.buffers = objective, buffers
             stage.acknowledged_grads = (
                 acknowledged_grads(order, stage.stage_index) if training else {}
             )
@@ -105,10 +127,16 @@ class Engine:
                 MicrobatchState(microbatches[i], keys[i], i in recomputed) for i in range(count)
             ]
 
-        layers = [stage.submod for stage in self._stages]
-        intercepting = self._weight_grads.intercepting(layers, self._override)
+        deferring = self._weight_grads.intercepting(self._own_blocks, self._override)
+        keeps_grad = torch.is_grad_enabled()
         try:
-            with quiet_schedules(), intercepting if training else nullcontext():
+            with (
+                quiet_schedules(),
+                self._runner.intercepting(),
+                deferring if training else nullcontext(),
+                torch.inference_mode(False),  # or changes in place could not be seen
+                torch.set_grad_enabled(keeps_grad),
+            ):
                 self._runtimes[count, training].step(return_outputs=False)
             for stage in self._stages:
                 stage.finish_sends()

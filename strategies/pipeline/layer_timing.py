@@ -1,159 +1,138 @@
 """Times each layer on a real micro-batch, one at a time, so that no rank builds the whole model."""
 
-import copy
+import functools
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy
-from lightning_utilities.core.apply_func import apply_to_collection
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.base import MicrobatchStrategy
 from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies.errors import ShoalError
 from shoal.strategies.measuring.link import clock
-from shoal.strategies.model.activation_checkpointing import (
-    LayerRunner,
-    copy_buffers,
-    scratch_buffers,
-)
-from shoal.strategies.model.deferred_init import materialize, materialized_copy, named_tensors
+from shoal.strategies.model.activation_checkpointing import Checkpoint, Context, Habits
+from shoal.strategies.model.block_runner import BlockRunner
+from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.pipeline.balance import Cost
+from shoal.strategies.pipeline.drafts import Drafts, dtype_of
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
-from shoal.strategies.pipeline.partition import outside_layers
+from shoal.strategies.pipeline.outline import Outline
+from shoal.strategies.pipeline.scout import Trial, scout, without_traces
 from shoal.strategies.pipeline.weight_grads import (
     DeferredGrad,
     WeightGrads,
     accumulate_weight_grads,
 )
-from shoal.strategies.step.batches import Microbatch, count_samples, shapes_of, tensors_in
-from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step import batches, module_contract
+from shoal.strategies.step.attributes import replaced_attributes
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.seeds import preserve_rng_state
 
 T = TypeVar("T")
 
 MAX_ROUNDS = 7
 TIME_BUDGET_S = 3.0
-_INTERNALS = vars(nn.Module()).keys() - {"training"}
 
 
-def as_leaves(value: Any) -> Any:
-    """Detaches every tensor in `value`, keeping its `requires_grad`."""
-    return apply_to_collection(value, Tensor, lambda t: t.detach().requires_grad_(t.requires_grad))
+class DraftLayer:
+    """A layer that can be run by itself, while its block has drafts for weights."""
+
+    def __init__(self, trial: Trial, runner: BlockRunner, drafts: Drafts) -> None:
+        self.block, self.device = trial.block, runner.device
+        self._trial, self._runner, self._drafts = trial, runner, drafts
+        self._habits = Habits()
+
+    def inputs(self) -> dict[int, Tensor]:
+        """New leaves for the layer's inputs, apart from any weights that the glue uses."""
+        given = ((slot, t) for slot, t in self._trial.inputs.items() if t not in self._drafts)
+        return {slot: t.detach().requires_grad_(t.requires_grad) for slot, t in given}
+
+    def _play(self, inputs: dict[int, Tensor]) -> list[Tensor]:
+        trial = self._trial
+        values = {slot: self._drafts.of(tensor) for slot, tensor in trial.inputs.items()} | inputs
+        values |= {slot: values[slot].clone() for slot in trial.overwritten}
+        with self._runner.precision():
+            call = partial(self._runner.run_block, self.block, 0, None)
+            values = trial.tape.play(values, call, trial.outputs)
+        return [values[slot] for slot in trial.outputs if slot in values]
+
+    def run(self, inputs: dict[int, Tensor], recompute_context: Context | None = None) -> Any:
+        """Returns the outputs. Given a context to recompute in, it uses activation checkpointing."""
+        if recompute_context is None:
+            return self._play(inputs)
+        parts = self._runner.blocks.parts[self.block]
+        checkpoint = Checkpoint("A layer", parts, self.device, self._habits, {}, recompute_context)
+        outputs = checkpoint.run(self._play, inputs)
+        checkpoint.close()
+        return outputs
 
 
-def _attribute_key(value: Any) -> Hashable:
-    """A hashable key for a module's attribute. Functions and other objects compare by identity."""
-    if isinstance(value, Tensor):
-        return shapes_of(value)
-    is_plain = isinstance(value, bool | int | float | str | tuple | list | dict | None)
-    return repr(value) if is_plain else id(value)
-
-
-def _signature(layer: nn.Module, value: Any) -> tuple[Any, ...]:
-    """A key that is equal for repeats of a block, so that they are timed once and cost the same."""
-    settings = [
-        (
-            type(module),
-            *((k, _attribute_key(v)) for k, v in vars(module).items() if k not in _INTERNALS),
-        )
-        for module in layer.modules()
-    ]
-    tensors = [tensor for _, tensor in named_tensors(layer)] + tensors_in(value)
-    return tuple(settings), shapes_of(tensors), tuple(t.requires_grad for t in tensors)
-
-
-def _scratch_copy(layer: nn.Module) -> nn.Module:
-    """Deep-copies a layer, with any deferred weights materialised in the copy only."""
-    memo: dict[int, Any] = {
-        id(tensor): materialized_copy(tensor) for _, tensor in named_tensors(layer)
-    }
-    for module in layer.modules():  # deepcopy refuses non-leaf tensors, as `weight_norm` makes
-        derived = [t for t in vars(module).values() if isinstance(t, Tensor) and not t.is_leaf]
-        memo |= {id(tensor): tensor.detach() for tensor in derived}
-    return copy.deepcopy(layer, memo)
-
-
-def time_passes(
-    runner: LayerRunner,
-    value: Any,
-    microbatch: Microbatch,
-    objective: Objective | None,
-    recompute: bool = False,
-) -> tuple[Cost, Any]:
-    """Times one forward and backward pass. Returns the cost, and the detached output."""
+def time_passes(layer: DraftLayer, recompute: bool = False) -> Cost:
+    """Times one forward and backward pass."""
     weight_grads, rows, marks = WeightGrads(), PendingEmbeddingGrads(), [0.0] * 5
     products: list[DeferredGrad] = []
-    runner.recompute_context = weight_grads.deferring
     with (
-        weight_grads.intercepting(runner.layers),
-        patch_batch_norms(batch_norms_in(*runner.layers), pooled=True),
+        weight_grads.intercepting([layer.block]),
+        patch_batch_norms(batch_norms_in(layer.block), pooled=True),
     ):
-        marks[0] = clock(runner.device)
-        output = runner(as_leaves(value), microbatch, objective, recompute)
-        marks[1] = clock(runner.device)
-        roots = [objective.record(output)] if objective else tensors_in(output)
-        roots = [root for root in roots if root.grad_fn is not None]  # not inputs passed through
+        marks[0] = clock(layer.device)
+        outputs = layer.run(layer.inputs(), weight_grads.deferring if recompute else None)
+        marks[1] = clock(layer.device)
+        roots = [root for root in outputs if root.grad_fn is not None]  # not inputs passed through
         grads = [torch.ones_like(root) for root in roots]
-        marks[2] = clock(runner.device)
+        marks[2] = clock(layer.device)
         with weight_grads.deferring(products.append, rows):
             if roots:
                 torch.autograd.backward(roots, grads)
-        marks[3] = clock(runner.device)
+        marks[3] = clock(layer.device)
         accumulate_weight_grads(products)
-        marks[4] = clock(runner.device)
+        marks[4] = clock(layer.device)
         rows.add_all()  # not timed: it runs once for many micro-batches
     forward, _, backward, weights = np.diff(marks).tolist()
-    output = None if objective else as_leaves(output)
-    sent = sum(tensor.nbytes for tensor in tensors_in(output))
-    return Cost(forward, backward, weights, sent, len(tensors_in(output))), output
+    return Cost(forward, backward, weights)
 
 
 @dataclass
 class LayerProfiler:
-    """Benchmarks layers one at a time, on copies. The last layer runs together with the loss."""
+    """Benchmarks the layers that the scout found for a micro-batch. The last includes the loss."""
 
-    layers: Sequence[nn.Module]
+    module: nn.Module
+    runner: BlockRunner
+    drafts: Drafts
     chunk: Microbatch
-    objective: Objective
-    device: torch.device
-    precision: Precision
+    outline: Outline
+    trials: list[Trial]
+    targets: float  # that the micro-batch's loss counts
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def map_layers(
-        self, probe: Callable[[LayerRunner, Any, Microbatch, Objective | None], T]
-    ) -> list[T]:
+    def map_layers(self, probe: Callable[[DraftLayer], T]) -> list[T]:
         """Returns `probe`'s result for each layer. Repeats of a layer are probed only once.
 
         The layer has had a warm-up pass by then, so its gradients are already allocated.
         """
-        found: list[T] = []
-        known: dict[Hashable, T] = {}
-        keeps_shape: set[Hashable] = set()
-        value = self.chunk.input
-        for index, layer in enumerate(self.layers):
-            loss = self.objective if index == len(self.layers) - 1 else None
-            signature = (_signature(layer, value), loss is None)
-            if signature not in keeps_shape:
-                scratch = self.precision.convert_module(_scratch_copy(layer)).to(self.device)
-                runner = LayerRunner([scratch], index, self.device, self.precision.forward_context)
-                _, output = time_passes(runner, value, self.chunk, loss)
-                if signature not in known:
-                    known[signature] = probe(runner, value, self.chunk, loss)
-                # If the output has the input's shapes, repeats of this layer need not be built:
-                # the next layer's time would be the same.
-                if (_signature(layer, output), loss is None) == signature:
-                    keeps_shape.add(signature)
-                value = output
-                del scratch, runner
-            found.append(known[signature])
-        return found
+        known: dict[int, T] = {}
+        with (
+            without_traces(self.module, self.drafts),
+            preserve_rng_state(self.runner.device),
+            self.runner.intercepting(),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            for trial in self.trials:
+                if id(trial) not in known:
+                    with self.drafts.in_place_of(trial.weights):
+                        time_passes(layer := DraftLayer(trial, self.runner, self.drafts))
+                        known[id(trial)] = probe(layer)
+        return [known[id(trial)] for trial in self.trials]
 
     def time_round(
         self, modes: Sequence[bool], before: Callable[[], Any] = lambda: None
@@ -163,44 +142,71 @@ class LayerProfiler:
         Returns all the layers' costs for the first mode, then for the next.
         """
 
-        def probe(
-            runner: LayerRunner, value: Any, microbatch: Microbatch, loss: Objective | None
-        ) -> list[Cost]:
+        def probe(layer: DraftLayer) -> list[Cost]:
             costs = []
             for mode in modes:
                 before()
-                costs.append(time_passes(runner, value, microbatch, loss, mode)[0])
+                costs.append(time_passes(layer, mode))
             return costs
 
-        return [cost for costs in zip(*self.map_layers(probe), strict=True) for cost in costs]
+        return [
+            cost._replace(forward=cost.forward + python_s, sent=size, tensors=count)
+            for costs in zip(*self.map_layers(probe), strict=True)
+            for cost, (size, count), python_s in zip(
+                costs, self.outline.sent, self.outline.python_s, strict=True
+            )
+        ]
 
 
-@contextmanager
+def _with_an_optimizer(strategy: MicrobatchStrategy) -> Any:
+    """Gives the strategy an optimizer and a scheduler for a while, for a step that logs its rate."""
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.0)
+    schedule = LRSchedulerConfig(torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0))
+    stack = ExitStack()
+    stack.enter_context(replaced_attributes([(strategy, "lr_scheduler_configs", [schedule])]))
+    stack.callback(setattr, strategy, "optimizers", strategy.optimizers)
+    strategy.optimizers = [optimizer]
+    return stack
+
+
 def layer_profiler(
-    strategy: MicrobatchStrategy, layers: Sequence[nn.Module], batch: Any
-) -> Iterator[Callable[[int], LayerProfiler]]:
-    """Yields a function that makes a `LayerProfiler` for a given number of `batch`'s samples.
-
-    The module's buffers are restored, and its gradients cleared, afterwards.
-    """
+    strategy: MicrobatchStrategy, blocks: Blocks, batch: Any
+) -> Callable[[int], LayerProfiler]:
+    """Returns a function that scouts the step on so many of `batch`'s samples, once for each."""
     module, precision, device = strategy.module, strategy.precision_plugin, strategy.root_device
-    outside = materialize(outside_layers(module, layers))
-    precision.convert_module(outside).to(device)
+    kind = module_contract.kind_of_run(module.trainer)
     batch = compat.before_batch_transfer(module, precision.convert_input(batch))
-    input, target = strategy.split_batch(Strategy.batch_to_device(strategy, batch))
-    count = count_samples(input, target)
+    parts = strategy.parts_of(Strategy.batch_to_device(strategy, batch), kind)
+    count = batches.count_samples(*parts)
 
+    @functools.cache
     def profiler_for(samples: int) -> LayerProfiler:
         rows = [row % count for row in range(samples)]  # the first batch may be a short one
-        x, y = apply_to_collection((input, target), Tensor, lambda t: t[rows] if t.dim() else t)
-        objective = Objective(module, training=True, samples=samples)
-        return LayerProfiler(
-            layers, Microbatch(x, y, samples, seed=0), objective, device, precision
-        )
+        input, target = (batches.take(part, rows, count) for part in parts)
+        chunk = Microbatch(input, target, samples, 0, range(samples))
+        runner = BlockRunner(blocks, device, precision.forward_context)
+        objective = strategy.objective_for(kind, samples, (0,))
+        drafts = Drafts(module, device, dtype_of(precision))
+        try:
+            with preserve_rng_state(device), _with_an_optimizer(strategy):
+                outline, trials = scout(runner, objective, chunk, drafts)
+                if any(outline.python_s):  # they may have been imports, which do not recur
+                    again, _ = scout(
+                        runner, strategy.objective_for(kind, samples, (0,)), chunk, drafts
+                    )
+                    outline.python_s = list(
+                        map(min, outline.python_s, again.python_s + outline.python_s)
+                    )
+        except AttributeError as error:
+            if error.obj is not module:
+                raise
+            raise ShoalError(
+                f"{type(module).__name__} has no {error.name} yet. To find where to cut, Shoal runs "
+                "one step before on_fit_start.\nSet that attribute in __init__ or in setup."
+            ) from error
+        return LayerProfiler(module, runner, drafts, chunk, outline, trials, objective.targets)
 
-    with scratch_buffers(copy_buffers(outside.children())):
-        yield profiler_for
-    module.zero_grad()
+    return profiler_for
 
 
 def median_costs(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:

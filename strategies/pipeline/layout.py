@@ -78,10 +78,12 @@ def plan_layout(
     balance: Balance,
     stages: int | None,
     in_config: bool = False,
+    layers_known: bool = True,
 ) -> Layout:
     """Fills in the defaults, or raises an error that says which settings conflict.
 
-    `in_config` words the messages with the config's keys instead of the arguments' names.
+    `in_config` words the messages with the config's keys instead of the arguments' names. Unless
+    `layers_known`, `layers` is only the number of blocks, and their calls are checked later.
     """
     prefix, devices, batch_key = ("", "devices", "batch_size")
     if in_config:
@@ -91,8 +93,8 @@ def plan_layout(
     divisors = [n for n in range(world_size, 0, -1) if world_size % n == 0]
     possible = [n for n in divisors if n * least <= layers]
 
-    ranks = stages or (possible or [1])[0]
-    if ranks * least > layers:
+    ranks = stages or ((possible or [1])[0] if layers_known else world_size)
+    if ranks * least > layers and layers_known:
         need = f"{prefix}stages={ranks}"
         if least > 1:
             need = (
@@ -116,8 +118,8 @@ def plan_layout(
     if not isinstance(balance, str):
         given = f"{prefix}balance={as_override(balance)}"
         even = as_override(even_balance(layers, ranks * least))
-        fix = f"Try {prefix}balance={even}, or {prefix}balance=auto."
-        if sum(balance) != layers:
+        fix = f"Try {f'{prefix}balance={even}, or ' * layers_known}{prefix}balance=auto."
+        if sum(balance) != layers and layers_known:
             raise ShoalError(
                 f"{given} adds up to {sum(balance)}, but the model has "
                 f"{plural(layers, 'layer')}.\n{fix}"

@@ -4,8 +4,14 @@ A receiver must know shapes before it can post a receive. torch fixes them at th
 an extra forward pass, and does not check them later. Here the sender sends the spec of its real
 output the first time that it sees a micro-batch of some shape, and both ends cache it. Uneven
 micro-batches, short batches and new lengths then cost one small message each, and only once.
+
+Each micro-batch's `Note` goes beside its tensors, over the host's group. If either does not fit the
+cached spec, both take a detour: they are pickled together, and the note's place only says so.
 """
 
+import pickle
+import struct
+import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -15,10 +21,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.strategies.errors import ShoalError
+from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.pipeline.mesh import ProcessMesh
+from shoal.strategies.pipeline.stage_pass import Handoff
 
 _SPEC_CACHE_SIZE = 256
+_HEADER = struct.Struct("<Q?")  # the bytes that follow, and whether they take the detour
 
 
 @dataclass(frozen=True)
@@ -44,51 +52,35 @@ class TensorSpec:
         """Returns `tensor` as a contiguous buffer to send or receive, copying only if needed."""
         return tensor.detach().permute(self.order).contiguous()
 
-    def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
-
 
 @dataclass(frozen=True)
 class BoundarySpec:
-    """Describes what crosses a boundary: a tensor, or a flat tuple or list of tensors and Nones."""
+    """Describes what crosses a boundary: the tensors, and the room for the note."""
 
-    container: type | None
-    items: tuple[TensorSpec | None, ...]
-
-    def build(self, items: Sequence[Tensor | None]) -> Any:
-        """Puts received tensors back into the container that the sender had."""
-        if self.container is None:
-            return items[0]
-        return getattr(self.container, "_make", self.container)(items)
+    items: tuple[TensorSpec, ...]
+    note_bytes: int = 0
 
     def admits(self, other: "BoundarySpec") -> bool:
         """Whether `other` has the same shapes and types, and needs no gradient that this lacks."""
-        return self == other and all(
+        return self.items == other.items and all(
             mine.requires_grad >= theirs.requires_grad
             for mine, theirs in zip(self.items, other.items, strict=True)
-            if mine and theirs
         )
 
-    def __str__(self) -> str:
-        return ", ".join(map(str, self.items))
 
-
-def items_of(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, tuple | list) else [value]
-
-
-def describe(value: Any, layer: str) -> BoundarySpec:
-    """Returns the spec of a layer's output, or raises if it cannot be sent to another stage."""
-    items = items_of(value)
-    for item in items:
-        if item is not None and not (isinstance(item, Tensor) and item.layout == torch.strided):
+def describe(tensors: Sequence[Tensor], after: str, note_bytes: int = 0) -> BoundarySpec:
+    """Returns the spec of a stage's output, or raises if it cannot be sent to another stage."""
+    for tensor in tensors:
+        if tensor.layout != torch.strided or tensor.is_nested:
             raise ShoalError(
-                f"Layer {layer} passes on a {type(item).__name__}, which cannot cross to the next "
-                "stage.\nMake it return a dense tensor or a flat tuple of them, or set a balance "
-                "that cuts elsewhere."
+                f"A sparse or nested tensor would cross the cut after {after}, which it cannot.\n"
+                "Make it dense, or set a balance that cuts elsewhere."
             )
-    specs = tuple(None if item is None else TensorSpec.of(item) for item in items)
-    return BoundarySpec(type(value) if items is value else None, specs)
+    return BoundarySpec(tuple(map(TensorSpec.of, tensors)), note_bytes)
+
+
+def _as_tensor(data: bytes, size: int = 0) -> Tensor:
+    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
 
 
 class P2PChannel:
@@ -117,32 +109,63 @@ class P2PChannel:
             if tensor is not None and tensor.numel()
         ]
 
+    def _on_host(self, op: Any, tensor: Tensor, tag: int = 0) -> dist.P2POp:
+        return dist.P2POp(op, tensor, self._peer, self._mesh.host, tag)
+
     def send_output(
-        self, key: Hashable, value: Any, layer: str
+        self, key: Hashable, handoff: Handoff, after: str, tag: int
     ) -> tuple[BoundarySpec, list[dist.P2POp]]:
-        actual, spec = describe(value, layer), self._spec_cache.get(key)
-        if spec is None:
+        """Returns the spec that the gradients will have, and the sends. `tag` is for a detour."""
+        note, tensors = (
+            pickle.dumps(handoff.note),
+            [t.to(self._mesh.device) for t in handoff.tensors],
+        )
+        actual = describe(tensors, after, _HEADER.size + 2 * len(note))
+        if (spec := self._spec_cache.get(key)) is None:
             spec = actual
             dist.send_object_list([spec], self._peer, self._mesh.host)
-        elif not spec.admits(actual):
-            raise ShoalError(
-                f"Layer {layer} gave {actual}, after giving {spec} for a chunk of the same shape"
-                f"{' without needing a gradient' if spec == actual else ''}.\n"
-                "Try strategy.fixed_shapes=false, or PipelineStrategy(fixed_shapes=False)."
-            )
         self._cache_spec(key, spec)
-        return spec, self._ops(dist.isend, spec.items, items_of(value))
+        fits, detour = spec.admits(actual) and _HEADER.size + len(note) <= spec.note_bytes, []
+        if not fits:
+            warnings.warn(
+                f"What crosses the cut after {after} varies between micro-batches of one shape, "
+                "which is slow. Try strategy.fixed_shapes=false.",
+                ShoalWarning,
+                stacklevel=1,
+            )
+            copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+            note = pickle.dumps((handoff.note, actual, copies))
+            detour = [self._on_host(dist.isend, _as_tensor(note), tag)]
+            tensors = [item.empty(self._mesh.device) for item in spec.items]
+        message = _as_tensor(_HEADER.pack(len(note), not fits) + note * fits, spec.note_bytes)
+        ops = [*self._ops(dist.isend, spec.items, tensors), self._on_host(dist.isend, message)]
+        return spec if fits else actual, ops + detour
 
-    def receive_input(
-        self, key: Hashable
-    ) -> tuple[BoundarySpec, list[Tensor | None], list[dist.P2POp]]:
+    def receive_input(self, key: Hashable) -> tuple[BoundarySpec, list[Tensor], list[dist.P2POp]]:
+        """Returns the spec, the buffers for `open_input`, and the receives that fill them."""
         received: list[Any] = [self._spec_cache.get(key)]
         if received[0] is None:
             dist.recv_object_list(received, self._peer, self._mesh.host)
         spec: BoundarySpec = received[0]
         self._cache_spec(key, spec)
-        buffers = [None if item is None else item.empty(self._mesh.device) for item in spec.items]
-        return spec, buffers, self._ops(dist.irecv, spec.items, buffers)
+        buffers = [item.empty(self._mesh.device) for item in spec.items]
+        message = torch.empty(spec.note_bytes, dtype=torch.uint8, device="cpu")
+        ops = [*self._ops(dist.irecv, spec.items, buffers), self._on_host(dist.irecv, message)]
+        return spec, [*buffers, message], ops
+
+    def open_input(
+        self, spec: BoundarySpec, buffers: list[Tensor], tag: int
+    ) -> tuple[BoundarySpec, Handoff]:
+        """Returns what was sent, and its true spec, once the receives have finished."""
+        *tensors, message = buffers
+        data = message.numpy().data
+        size, takes_detour = _HEADER.unpack_from(data)
+        if not takes_detour:
+            return spec, Handoff(pickle.loads(data[_HEADER.size :]), tensors)
+        message = torch.empty(size, dtype=torch.uint8, device="cpu")
+        dist.recv(message, self._peer, self._mesh.host, tag)
+        note, spec, tensors = pickle.loads(message.numpy().data)
+        return spec, Handoff(note, [tensor.to(self._mesh.device) for tensor in tensors])
 
     def send_grads(self, spec: BoundarySpec, grads: Sequence[Tensor | None]) -> list[dist.P2POp]:
         """Returns the sends of the gradients, and of flags that say which of them exist.
@@ -151,9 +174,7 @@ class P2PChannel:
         """
         exists = torch.tensor([grad is not None for grad in grads], dtype=torch.uint8)
         filled = [
-            item.empty(self._mesh.device).zero_()
-            if item and item.requires_grad and grad is None
-            else grad
+            item.empty(self._mesh.device).zero_() if item.requires_grad and grad is None else grad
             for item, grad in zip(spec.items, grads, strict=True)
         ]
         return self._with_flags(dist.isend, spec, filled, exists)
@@ -163,8 +184,7 @@ class P2PChannel:
     ) -> tuple[list[Tensor | None], Tensor, list[dist.P2POp]]:
         exists = torch.zeros(len(spec.items), dtype=torch.uint8)
         buffers = [
-            item.empty(self._mesh.device) if item and item.requires_grad else None
-            for item in spec.items
+            item.empty(self._mesh.device) if item.requires_grad else None for item in spec.items
         ]
         return buffers, exists, self._with_flags(dist.irecv, spec, buffers, exists)
 
@@ -172,4 +192,4 @@ class P2PChannel:
         self, op: Any, spec: BoundarySpec, grads: Sequence[Tensor | None], exists: Tensor
     ) -> list[dist.P2POp]:
         ops = self._ops(op, spec.items, grads)
-        return [*ops, dist.P2POp(op, exists, self._peer, self._mesh.host)] if ops else []
+        return [*ops, self._on_host(op, exists)] if ops else []

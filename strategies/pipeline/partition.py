@@ -4,8 +4,7 @@ A rank keeps the module's whole structure, so that names, `configure_optimizers`
 of an optimizer's state are those of the unsplit model. Other ranks' tensors are merely empty.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,23 +13,32 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.model.deferred_init import like, materialize, replace_contents
+from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.model.deferred_init import like, materialize, own_tensors, replace_contents
 from shoal.strategies.pipeline.mesh import ProcessMesh
+from shoal.strategies.pipeline.outline import Outline
+from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 
 
 class _RemoteLayerGuard:
     """A hook that raises if a layer held by another rank, and so empty here, is run or saved."""
 
-    def __init__(self, name: str, position: int) -> None:
-        self.name, self.position, self.enabled = name, position, True
+    def __init__(self, name: str, position: int, lifted: list[bool]) -> None:
+        self.name, self.position, self._lifted = name, position, lifted
 
     def __call__(self, *args: Any) -> None:
-        if self.enabled:
-            raise ShoalError(
-                f"Layer {self.name} lives on rank {self.position} of the pipeline, and is empty "
-                "here.\nTo use the whole model, call trainer.save_checkpoint(path) on every rank, "
-                "and load that file into a new module."
-            )
+        if self._lifted:
+            return
+        fix = (
+            "To use the whole model, call trainer.save_checkpoint(path) on every rank, and load "
+            "that file into a new module."
+        )
+        if compat.in_backward_pass():
+            fix = "Turn off the model's own activation checkpointing, and try checkpoint=always."
+        raise ShoalError(
+            f"Layer {self.name} lives on rank {self.position} of the pipeline, and is empty "
+            f"here.\n{fix}"
+        )
 
 
 def is_split(module: nn.Module) -> bool:
@@ -39,66 +47,44 @@ def is_split(module: nn.Module) -> bool:
     return any(isinstance(hook, _RemoteLayerGuard) for hook in hooks)
 
 
-def own_tensors(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-
-
-def outside_layers(module: nn.Module, layers: Sequence[nn.Module]) -> nn.ModuleList:
-    """Returns childless proxies of the modules in no layer, such as a loss with its own weights.
-
-    They share the originals' tensors, so moving or materialising them does that to the originals.
-    """
-    inside = {part for layer in layers for part in layer.modules()}
-    outside = (part for part in module.modules() if part not in inside)
-    return nn.ModuleList(map(compat.without_children, outside))
-
-
 class Partition:
-    """Materialises this rank's layers, and empties the tensors of all the others.
+    """Materialises this rank's weights, and empties all the others.
 
-    `positions[i]` is the pipeline rank of layer `i`. Modules in no layer go with the last layer.
+    `positions[i]` is the pipeline rank of layer `i`. Buffers in no block, and metrics, stay whole.
     """
 
     def __init__(
-        self, module: nn.Module, layers: nn.Sequential, positions: Sequence[int], mesh: ProcessMesh
+        self,
+        module: nn.Module,
+        blocks: Blocks,
+        outline: Outline,
+        positions: Sequence[int],
+        mesh: ProcessMesh,
     ) -> None:
         self._module = module
         self._mesh = mesh
-        owners: dict[nn.Module, set[int]] = defaultdict(set)
-        for layer, position in zip(layers, positions, strict=True):
-            for part in layer.modules():
-                owners[part].add(position)
-        inside = set(owners)
-        self._owners = {part: owners.get(part, {positions[-1]}) for part in module.modules()}
-
-        tensors: dict[Tensor, set[int]] = defaultdict(set)
-        for part, where in self._owners.items():
-            for tensor in own_tensors(part):
-                tensors[tensor] |= where
-        in_layers = {tensor for part in inside for tensor in own_tensors(part)}
+        self._lifted: list[bool] = []
+        holders = outline.holders(module, blocks)
+        where = {tensor: {positions[i] for i in layers} for tensor, layers in holders.items()}
+        for metric in (part for part in module.modules() if isinstance(part, METRIC_TYPES)):
+            where |= {
+                tensor: set(positions) for tensor in (*metric.parameters(), *metric.buffers())
+            }
+        # By module, and by module and attribute: moving a module replaces its buffers.
+        self._owners: dict[Any, set[int]] = {}
+        for block, layers in outline.layers_of(blocks).items():
+            for part in blocks.parts[block]:
+                self._owners.setdefault(part, set()).update(positions[i] for i in layers)
         self._emptied: list[nn.Parameter] = []
-        for tensor, where in tensors.items():
-            if mesh.position not in where and tensor in in_layers:
-                # As many dimensions as before: optimizers often group parameters by that.
-                empty = torch.zeros((0,) * tensor.dim(), dtype=tensor.dtype)
-                replace_contents(tensor, like(tensor, empty))
-                if isinstance(tensor, nn.Parameter):
-                    self._emptied.append(tensor)
+        self._empty_others(where, blocks)
         materialize(module)
 
-        self._guards = []
-        for name, part in layers.named_modules():
-            if part in inside and own_tensors(part) and mesh.position not in owners[part]:
-                guard = _RemoteLayerGuard(name, min(owners[part]))
-                part.register_forward_pre_hook(guard)
-                part.register_state_dict_pre_hook(guard)
-                self._guards.append(guard)
-
-        parameters = {p: tuple(sorted(tensors[p])) for p in module.parameters()}
-        self.held = {p for p, where in parameters.items() if mesh.position in where}
+        parameters = {p: tuple(sorted(where[p])) for p in module.parameters()}
+        self.held = {p for p, ranks in parameters.items() if mesh.position in ranks}
+        self.absent = {id(p): name for name, p in module.named_parameters() if p not in self.held}
         # Each parameter is counted, and saved, by just one of the ranks that hold it.
         self.primary = {
-            p for p, where in parameters.items() if where[0] == mesh.position and mesh.replica == 0
+            p for p, ranks in parameters.items() if ranks[0] == mesh.position and mesh.replica == 0
         }
         # The parameters that have copies on several ranks, keyed by the positions that hold them.
         self.shared = {
@@ -107,37 +93,60 @@ class Partition:
             if len(held_by) * mesh.replicas > 1
         }
 
+    def _empty_others(self, where: Mapping[Tensor, set[int]], blocks: Blocks) -> None:
+        names = {part: name for name, part in self._module.named_modules()}
+        names |= {part: name for name, part in blocks.model.named_modules()}
+        foreign: dict[Tensor, None] = {}
+        for part in self._module.modules():
+            own = [
+                tensor
+                for _, tensor in own_tensors(part)
+                if self._mesh.position not in where[tensor]
+                and (part in self._owners or isinstance(tensor, nn.Parameter))
+            ]
+            self._owners |= {(part, name): where[tensor] for name, tensor in own_tensors(part)}
+            if own:
+                name = names[part] or type(part).__name__
+                guard = _RemoteLayerGuard(name, min(where[own[0]]), self._lifted)
+                part.register_forward_pre_hook(guard)
+                part.register_state_dict_pre_hook(guard)
+                foreign |= dict.fromkeys(own)
+        for tensor in foreign:
+            # As many dimensions as before: optimizers often group parameters by that.
+            empty = torch.zeros((0,) * tensor.dim(), dtype=tensor.dtype)
+            replace_contents(tensor, like(tensor, empty))
+            if isinstance(tensor, nn.Parameter):
+                self._emptied.append(tensor)
+
     def holds_key(self, key: str) -> bool:
         """Whether this rank holds the entry of the module's state dict with that key."""
-        path = key.split(".")[:-1]
+        *path, name = key.split(".")
         part: Any = self._module
         while path and (child := compat.child_modules(part).get(path.pop(0))) is not None:
             part = child
-        return self._mesh.position in self._owners.get(part, {self._mesh.position})
+        owners = self._owners.get((part, name)) or self._owners.get(part, {self._mesh.ranks - 1})
+        return self._mesh.position in owners
 
     @contextmanager
     def unguarded(self) -> Iterator[None]:
-        """Lets `state_dict` be called within the block, although other ranks' layers are empty."""
-        for guard in self._guards:
-            guard.enabled = False
+        """Lets modules be called or saved within the block, although their tensors are empty."""
+        self._lifted.append(True)
         try:
             yield
         finally:
-            for guard in self._guards:
-                guard.enabled = True
+            self._lifted.pop()
 
     def buffers(self) -> list[Tensor]:
         """The buffers that this rank holds."""
-        held = (part for part, where in self._owners.items() if self._mesh.position in where)
-        return [buffer for part in held for buffer in part.buffers(recurse=False)]
+        named = self._module.named_buffers(remove_duplicate=False)
+        return [buffer for name, buffer in named if self.holds_key(name)]
 
     def refuse_foreign_grads(self) -> None:
         """Raises if a parameter that this rank does not hold has been given a gradient."""
         for parameter in self._emptied:
             if parameter.grad is not None:
-                name = next(n for n, p in self._module.named_parameters() if p is parameter)
                 raise ShoalError(
-                    f"{name} is used outside its own layer, on a rank that does not hold it.\n"
-                    "To share a weight, assign it to both modules (b.weight = a.weight). To "
-                    "penalise weights, use the optimizer's weight decay."
+                    f"{self.absent[id(parameter)]} is used outside its own layer, on a rank that "
+                    "does not hold it.\nTo share a weight, assign it to both modules (b.weight = "
+                    "a.weight). To penalise weights, use the optimizer's weight decay."
                 )

@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage
 
 from shoal.strategies.measuring.recorder import Recorder
-from shoal.strategies.model.activation_checkpointing import LayerRunner
+from shoal.strategies.model.activation_checkpointing import Context
+from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
-from shoal.strategies.pipeline.p2p import BoundarySpec, P2PChannel, describe, items_of
+from shoal.strategies.pipeline.p2p import BoundarySpec, P2PChannel, describe
+from shoal.strategies.pipeline.stage_pass import Cut, Handoff, StagePass, StagePlan
 from shoal.strategies.pipeline.weight_grads import (
     DeferredGrad,
     WeightGrads,
@@ -42,8 +44,10 @@ class MicrobatchState:
     recompute: bool
     input_spec: BoundarySpec = field(init=False)
     output_spec: BoundarySpec = field(init=False)
-    inputs: Tensors = field(default_factory=list)
-    output: Any = None
+    buffers: list[Tensor] = field(default_factory=list)  # that receives are filling
+    received: Handoff | None = None
+    handoff: Handoff = Handoff(None)  # noqa: RUF009
+    loss: Tensor | None = None
     output_grads: Tensors = field(default_factory=list)
     grad_exists: Tensor | None = None
     input_grads: Tensors = field(default_factory=list)
@@ -52,7 +56,8 @@ class MicrobatchState:
     backward_done: bool = False
 
     def send(self, ops: list[dist.P2POp]) -> None:
-        self.sends += [op.op(op.tensor, group=op.group, group_dst=op.group_peer) for op in ops]
+        for op in ops:
+            self.sends.append(op.op(op.tensor, group=op.group, tag=op.tag, group_dst=op.group_peer))
 
     def finish_sends(self) -> None:
         while self.sends:
@@ -67,20 +72,21 @@ class Stage(PipelineStage):
 
     def __init__(
         self,
-        index: int,
-        runner: LayerRunner,
-        last_layer: str,
+        plan: StagePlan,
+        runner: BlockRunner,
+        unguarded: Context,
         layout: Layout,
         mesh: ProcessMesh,
         weight_grads: WeightGrads,
         recorder: Recorder,
         fixed_shapes: bool,
     ) -> None:
-        super().__init__(
-            nn.ModuleList(runner.layers), index, layout.stages, mesh.device, group=mesh.pipeline
-        )
+        index = plan.index
+        super().__init__(nn.Module(), index, layout.stages, mesh.device, group=mesh.pipeline)
+        self.plan = plan
         self._runner = runner
-        self._last_layer = last_layer
+        self._unguarded = unguarded
+        self._last_layer = plan.outline.names(plan.blocks)[plan.last_layer]
         self._weight_grads = weight_grads
         self._recorder = recorder
         self._to_previous = P2PChannel(mesh, layout.rank_of(index - 1), fixed_shapes)
@@ -96,42 +102,60 @@ class Stage(PipelineStage):
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         state = self.states[fwd_chunk_id]
-        state.input_spec, state.inputs, ops = self._to_previous.receive_input(state.key)
+        state.input_spec, state.buffers, ops = self._to_previous.receive_input(state.key)
         return ops
 
     def set_local_fwd_input(self, prev_stage_outputs: Any, mb_index: int) -> None:
-        state = self.states[mb_index]
-        state.input_spec = describe(prev_stage_outputs, f"number {self._runner.first - 1}")
-        state.inputs = [t if t is None else t.detach() for t in items_of(prev_stage_outputs)]
+        state, (note, tensors) = self.states[mb_index], prev_stage_outputs
+        state.input_spec = describe(tensors, f"stage {self.stage_index - 1}")
+        # A checkpoint of the stage before may hold a tensor that this one changes in place.
+        own = [t.detach().clone() if state.recompute else t.detach() for t in tensors]
+        state.received = Handoff(note, own)
+
+    def _tag(self, sender: int, microbatch: int) -> int:
+        return 1 + sender + self.num_stages * microbatch
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         for microbatch in self.acknowledged_grads.get(fwd_chunk_id, ()):
             self.states[microbatch].finish_sends()
+        state = self.states[fwd_chunk_id]
+        if state.buffers:
+            tag, buffers, state.buffers = (
+                self._tag(self.stage_index - 1, fwd_chunk_id),
+                state.buffers,
+                [],
+            )
+            state.input_spec, state.received = self._to_previous.open_input(
+                state.input_spec, buffers, tag
+            )
+            del buffers
         with self._recorder.span("forward", fwd_chunk_id, self.stage_index):
-            self._forward(self.states[fwd_chunk_id])
-        return self.states[fwd_chunk_id].output
+            self._forward(state)
+        return state.handoff
 
     def _forward(self, state: MicrobatchState) -> None:
-        value = state.microbatch.input
-        if not self.is_first:
-            for spec, tensor in zip(state.input_spec.items, state.inputs, strict=True):
-                if spec and tensor is not None:
-                    tensor.requires_grad_(spec.requires_grad)
-            value = state.input_spec.build(state.inputs)
-        objective = self.objective if self.is_last else None
-        output = self._runner(value, state.microbatch, objective, state.recompute)
-        if self.is_last and state.microbatch.samples:
-            output = self.objective.record(output)
-        elif self.is_last:  # a dummy batch, whose backward pass must run but add nothing
-            output = 0 * torch.as_tensor(output["loss"].total).reshape(())
-        state.output = output
+        if state.received is not None:
+            if state.received.note is None:
+                return
+            for spec, tensor in zip(state.input_spec.items, state.received.tensors, strict=True):
+                tensor.requires_grad_(spec.requires_grad)
+        watcher = StagePass(self.plan, state.received, self.objective.training)
+        try:
+            with self._unguarded():
+                state.loss = self._runner.forward(
+                    self.objective, state.microbatch, state.recompute, watcher
+                )
+        except Cut:
+            state.handoff = watcher.handoff
+        finally:
+            watcher.undo()
         if not self.objective.training:
-            state.inputs = []
+            state.received = state.loss = None
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        state = self.states[fwd_chunk_id]
+        state, tag = self.states[fwd_chunk_id], self._tag(self.stage_index, fwd_chunk_id)
         state.output_spec, ops = self._to_next.send_output(
-            state.key, state.output, self._last_layer
+            state.key, state.handoff, self._last_layer, tag
         )
         state.send(ops)
         return []
@@ -158,18 +182,28 @@ class Stage(PipelineStage):
             self._backward(state, full_backward)
 
     def _backward(self, state: MicrobatchState, is_full: bool) -> None:
-        outputs = items_of(state.output)
-        grads: Tensors = [None] if self.is_last else state.output_grads
-        exists = [self.is_last or grad is not None for grad in grads]
+        grads = state.output_grads
         if state.grad_exists is not None:
-            exists = state.grad_exists.tolist()
-        live = [i for i, output in enumerate(outputs) if exists[i] and output.requires_grad]
-        if live:
+            grads = [
+                g if e else None for g, e in zip(grads, state.grad_exists.tolist(), strict=True)
+            ]
+        roots: list[tuple[Tensor, Tensor | None]] = [
+            (output, grad.to(output.device))
+            for output, grad in zip(state.handoff.tensors, grads, strict=True)
+            if grad is not None and output.requires_grad
+        ]
+        roots += [(state.loss, None)] if state.loss is not None and state.loss.requires_grad else []
+        if roots:
             queue = accumulate_weight_grad if is_full else state.products.append
             with self._weight_grads.deferring(queue, self.rows):
-                torch.autograd.backward([outputs[i] for i in live], [grads[i] for i in live])
-        state.input_grads = [None if tensor is None else tensor.grad for tensor in state.inputs]
-        state.inputs, state.output, state.output_grads = [], None, []
+                torch.autograd.backward([t for t, _ in roots], [grad for _, grad in roots])
+        state.input_grads = [t.grad for t in state.received.tensors] if state.received else []
+        state.received, state.handoff, state.loss, state.output_grads = (
+            None,
+            Handoff(None),
+            None,
+            [],
+        )
         state.backward_done = True
         if all(each.backward_done for each in self.states):
             self.rows.add_all()

@@ -12,7 +12,6 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from shoal.strategies import compat
 from shoal.strategies.base import StageInfo, squared_norm
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all, check_same_batches
@@ -20,29 +19,35 @@ from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.herring.hook import Herring, as_herring
 from shoal.strategies.measuring import sample_batch
 from shoal.strategies.measuring.link import Link, measure_link
-from shoal.strategies.model.layers import sequence_of
+from shoal.strategies.model.blocks import Blocks, Patterns
 from shoal.strategies.options import CheckpointMode, Reduce
-from shoal.strategies.pipeline.balance import Cost, best_balance, layer_ranges, stage_costs
+from shoal.strategies.pipeline.balance import (
+    Cost,
+    best_balance,
+    equal_cost_balance,
+    layer_ranges,
+    stage_costs,
+)
 from shoal.strategies.pipeline.engine import Engine
 from shoal.strategies.pipeline.grad_sync import GradSync
 from shoal.strategies.pipeline.layer_timing import layer_profiler, measure
 from shoal.strategies.pipeline.layout import Balance, Layout, Schedule, check_settings, plan_layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
+from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.partition import Partition, is_split
 from shoal.strategies.pipeline.schedules import order_for
 from shoal.strategies.step import batches, seeds
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import Objective
-from shoal.strategies.step.module_contract import layers_of
 
 _CPU = torch.device("cpu")
 
 
 class PipelineStrategy(DistributedStrategy):
-    """Splits a module's `layers` into stages, and pipelines each batch's micro-batches over them.
+    """Cuts a model into stages, and pipelines each batch's micro-batches over them.
 
-    The module has `layers`, an `nn.Sequential`, and `loss(output, target)`, but no
-    `training_step`. A loader's batch is the global batch, and every rank must get the same one.
+    The LightningModule has its own steps, or `layers` and `loss(output, target)`. A loader's batch
+    is the global batch, and every rank must get the same one.
 
     Args:
         chunks: The number of micro-batches. By default four for each rank of the pipeline.
@@ -50,6 +55,7 @@ class PipelineStrategy(DistributedStrategy):
         schedule: The order of the forward and backward passes, such as "1f1b" or "zero_bubble".
         balance: Layers in each stage, in model order; or "auto", to go by measured cost.
         stages: Ranks in one pipeline. Further ranks form data-parallel replicas of it.
+        blocks: Names or patterns of the modules to cut between. By default they are found.
         reduce: How replicas sum their gradients: "allreduce", "herring", or a `Herring`.
         sync_bn: Whether BatchNorm layers take a micro-batch's statistics over the replicas.
         sync_bn_group_size: How many neighbouring replicas share statistics. By default, all.
@@ -63,6 +69,7 @@ class PipelineStrategy(DistributedStrategy):
     """
 
     layout: Layout
+    cuts_model = True
 
     def __init__(
         self,
@@ -72,6 +79,7 @@ class PipelineStrategy(DistributedStrategy):
         balance: Balance = "auto",
         stages: int | None = None,
         *,
+        blocks: Patterns = None,
         reduce: Reduce | Herring = "allreduce",
         sync_bn: bool = False,
         sync_bn_group_size: int | None = None,
@@ -80,7 +88,7 @@ class PipelineStrategy(DistributedStrategy):
         **kwargs: Any,
     ) -> None:
         check_settings(schedule, balance, stages)
-        super().__init__(chunks, checkpoint, logger, sync_bn, sync_bn_group_size, **kwargs)
+        super().__init__(chunks, checkpoint, blocks, logger, sync_bn, sync_bn_group_size, **kwargs)
         self._herring = as_herring(reduce)
         unused = [*self._settings.ddp_kwargs, *(name for name in kwargs if name.startswith("ddp_"))]
         # The other start methods copy rank 0's weights back, as if they were the whole model's.
@@ -96,14 +104,22 @@ class PipelineStrategy(DistributedStrategy):
         self._seconds: Sequence[float] = ()
         self._fixed_shapes = fixed_shapes
         self._split_module: nn.Module | None = None
+        self._outline: Outline | None = None
 
     # Set-up
 
-    def settle(self, schedule: Schedule, balance: Sequence[int], seconds: Sequence[float]) -> None:
+    def settle(
+        self,
+        schedule: Schedule,
+        balance: Sequence[int],
+        seconds: Sequence[float],
+        outline: Outline | None = None,
+    ) -> None:
         """Adopts the schedule and balance that a planner chose. Call it before set-up.
 
-        `seconds` is each stage's time for one micro-batch.
+        `seconds` is each stage's time for one micro-batch. Its `outline` saves scouting again.
         """
+        self._outline = outline
         self.balance, self._auto_balance, self._seconds = balance, False, seconds
         self._plan_layout = partial(
             self._plan_layout, chunks=self.chunks, schedule=schedule, balance=balance
@@ -113,7 +129,7 @@ class PipelineStrategy(DistributedStrategy):
         self._synchronise_loaders(trainer)
         is_new = self._split_module is not self.module
         if is_new:
-            self._split(trainer, sequence_of(layers_of(self.module)))
+            self._split(trainer, self.find_blocks())
         if trainer.state.fn == "fit":
             super().setup(trainer)
         else:  # DDPStrategy would copy rank 0's weights to the others
@@ -127,7 +143,7 @@ class PipelineStrategy(DistributedStrategy):
         if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
             raise ShoalError("LBFGS needs all the parameters in one process.\nTry Adam or SGD.")
 
-    def _split(self, trainer: Trainer, model: nn.Sequential) -> None:
+    def _split(self, trainer: Trainer, blocks: Blocks) -> None:
         """Chooses the layout and the balance, and keeps only this rank's stages of the model."""
         if is_split(self.module):
             raise ShoalError(
@@ -139,52 +155,40 @@ class PipelineStrategy(DistributedStrategy):
             fitting = trainer.state.fn == "fit"
             self.layout = layout = self._plan_layout(
                 world_size=self.world_size,
-                layers=len(model),
+                layers=len(blocks),
                 batch_size=getattr(loader, "batch_size", None) if fitting else None,
+                layers_known=blocks.in_sequence,
             )
             self.chunks = layout.chunks
             self._check_norms(layout.replicas)
             self._mesh = ProcessMesh(
                 layout.ranks, self.root_device, self.host_group, self._settings.timeout
             )
-            costs = (
-                self._measure_layers(model, loader)
-                if self._auto_balance and layout.stages > 1
-                else None
-            )
-        if self._auto_balance:
-            sizes = [Cost(1 + sum(p.numel() for p in layer.parameters()), 0) for layer in model]
-            order = order_for(layout, layout.chunks)
-            link = Link()
-            if costs and layout.ranks > 1:
-                link = measure_link(0, layout.ranks - 1, self.root_device, self.host_group)
-            self.balance = best_balance(costs or sizes, order, layout.stages, link)
-            self._seconds = [c.seconds for c in stage_costs(costs, self.balance)] if costs else ()
-        assert not isinstance(self.balance, str)
-
-        ranges, names, layers = (
-            layer_ranges(self.balance),
-            list(compat.child_modules(model)),
-            list(model),
-        )
+            outline, costs = (self._outline, None) if self._outline else self._scout(blocks, loader)
+        holders = outline.holders(self.module, blocks)
+        layers_of = {p: holders[p] for p in self.module.parameters()}
+        self.balance = balance = self._choose_balance(blocks, outline, costs, layers_of)
+        ranges, names = layer_ranges(balance), outline.names(blocks)
         self.stage_table = [
             StageInfo(
                 layout.rank_of(stage),
                 tuple(names[i] for i in own),
-                sum(p.numel() for p in nn.ModuleList(layers[i] for i in own).parameters()),
+                sum(p.numel() for p, layers in layers_of.items() if not layers.isdisjoint(own)),
                 self._seconds[stage] if self._seconds else None,
             )
             for stage, own in enumerate(ranges)
         ]
         positions = [layout.rank_of(stage) for stage, own in enumerate(ranges) for _ in own]
-        self._partition = Partition(self.module, model, positions, self._mesh)
+        self._partition = Partition(self.module, blocks, outline, positions, self._mesh)
         self._grad_sync = GradSync(self._partition.shared, self._mesh, self._herring)
         if self.sync_bn and layout.replicas > 1 and batch_norms_in(self.module):
             self._synchronise_norms(layout.ranks)
         self._engine = Engine(
-            model,
+            blocks,
+            outline,
+            self._partition,
             layout,
-            self.balance,
+            balance,
             self._mesh,
             self.checkpoint,
             self.precision_plugin.forward_context,
@@ -192,29 +196,59 @@ class PipelineStrategy(DistributedStrategy):
             self._enter_microbatch,
             self.recorder,
         )
-        self._split_module = self.module
+        self._split_module, self._outline = self.module, None
 
-    def _measure_layers(self, model: nn.Sequential, loader: Any) -> list[Cost] | None:
-        """Times the layers on the first batch. Returns None if there is no batch to spare."""
+    def _scout(self, blocks: Blocks, loader: Any) -> tuple[Outline, list[Cost] | None]:
+        """Runs the step on the first batch, if there is one to spare. Times it for `auto`."""
         # Every rank reads the batch, in case that changes the loader. The rank that will hold the
-        # loss, and needs the memory for it anyway, does the timing.
-        batch = sample_batch.first_batch(loader)
-        timing_rank = self.layout.rank_of(self.layout.stages - 1)
-        costs = None
-        if batch is None:
-            rank_zero_warn(
-                "The data cannot be read twice, so balance=auto goes by parameter counts instead "
-                "of measured times. Pass a list as balance to choose the cuts yourself.",
-                category=ShoalWarning,
-            )
-        elif self.global_rank == timing_rank:
-            with layer_profiler(self, list(model), batch) as profiler_for:
-                parts = self.layout.replicas * self.layout.chunks
-                profiler = profiler_for(
-                    max(1, round(sample_batch.samples_in(self.split_batch, loader, batch) / parts))
+        # loss, and needs the memory for it anyway, does the work.
+        layout = self.layout
+        if layout.stages == 1 and blocks.in_sequence:
+            return Outline.assumed(blocks), None
+        if (batch := sample_batch.first_batch(loader)) is None:
+            if self._auto_balance:
+                rank_zero_warn(
+                    "The data cannot be read twice, so balance=auto goes by parameter counts instead "
+                    "of measured times. Pass a list as balance to choose the cuts yourself.",
+                    category=ShoalWarning,
                 )
-                costs = measure(profiler, recomputes=self.checkpoint != "never")
-        return self.broadcast(costs, src=timing_rank)
+            return Outline.assumed(blocks), None
+
+        def work() -> tuple[Outline, list[Cost] | None]:
+            samples = sample_batch.samples_in(loader, batch) / (layout.replicas * layout.chunks)
+            profiler = layer_profiler(self, blocks, batch)(max(1, round(samples)))
+            profiler.outline.check_stages(blocks, layout.stages)
+            is_timed = (
+                self._auto_balance and layout.stages > 1 and self.module.trainer.state.fn == "fit"
+            )
+            costs = measure(profiler, self.checkpoint != "never") if is_timed else None
+            return profiler.outline, costs
+
+        return self.on_rank(layout.rank_of(layout.stages - 1), work)
+
+    def _choose_balance(
+        self,
+        blocks: Blocks,
+        outline: Outline,
+        costs: list[Cost] | None,
+        layers_of: Mapping[nn.Parameter, set[int]],
+    ) -> Sequence[int]:
+        layout, barred = self.layout, outline.barred
+        outline.check_stages(blocks, layout.stages)
+        if not isinstance(self.balance, str) and not self._auto_balance:
+            even = equal_cost_balance([1] * len(outline), layout.stages, barred)
+            outline.check_balance(blocks, self.balance, even)
+            return self.balance
+        sizes, link = [1] * len(outline), Link()
+        for parameter, layers in layers_of.items():
+            for layer in layers:
+                sizes[layer] += parameter.numel()
+        if costs and layout.ranks > 1:
+            link = measure_link(0, layout.ranks - 1, self.root_device, self.host_group)
+        known, order = costs or [Cost(size, 0) for size in sizes], order_for(layout, layout.chunks)
+        balance = best_balance(known, order, layout.stages, link, barred)
+        self._seconds = [cost.seconds for cost in stage_costs(costs, balance)] if costs else ()
+        return balance
 
     # The step
 
@@ -239,12 +273,11 @@ class PipelineStrategy(DistributedStrategy):
         if microbatches:
             self._engine.run(microbatches, objective)
 
-    def _reduce_gradients(self) -> int:
+    def _reduce_gradients(self) -> None:
         self._partition.refuse_foreign_grads()
         if self._partition.shared:
             with self.recorder.span("gradient exchange"):
                 self._grad_sync.sum_gradients()
-        return 1
 
     def _squared_grad_norm(self) -> Tensor:
         counted = (p for p in self._optimized_parameters() if p in self._partition.primary)

@@ -1,15 +1,15 @@
 """Splits a loader's batch into input and target, and along its samples into micro-batches."""
 
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.step.containers import is_container, items_of, map_items, map_leaves
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _FINGERPRINT_VALUES = 4096
@@ -19,19 +19,30 @@ _FINGERPRINT_VALUES = 4096
 class Microbatch:
     """This rank's samples of one micro-batch, and the seed for its random operations.
 
-    If `samples` is 0, it is a dummy batch: the tensors hold one sample, which must not count.
+    If `samples` is 0, it is a dummy batch: the tensors hold one sample, which must not count. For a
+    module's own step, `input` is the whole sample and `target` is None.
     """
 
     input: Any
     target: Any
     samples: int
     seed: int
+    rows: range = range(0)  # its samples' indices in the global batch
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Microbatch":
+        """A copy in new containers, with `function` applied to every tensor."""
+        input, target = map_tensors(function, (self.input, self.target))
+        return replace(self, input=input, target=target)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda item: function(item) if isinstance(item, Tensor) else item, value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    apply_to_collection(value, Tensor, found.append, allow_frozen=True)
-    return found
+    if isinstance(value, Tensor):
+        return [value]
+    return [tensor for item in items_of(value) for tensor in tensors_in(item)]
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
@@ -56,15 +67,24 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
     )
 
 
-def count_samples(input: Any, target: Any) -> int:
-    sizes = {len(tensor) for tensor in tensors_in((input, target)) if tensor.dim()}
-    if len(sizes) != 1:
+def _lengths(value: Any) -> list[int]:
+    """The lengths of the lists of texts and the like in a batch that has no tensors."""
+    if isinstance(value, tuple | list) and not any(map(is_container, value)):
+        return [len(value)]
+    return [length for item in items_of(value) for length in _lengths(item)]
+
+
+def count_samples(input: Any, target: Any, strict: bool = True) -> int:
+    """The first dimension of the tensors. If not `strict`, they need not agree, and any will do."""
+    rows = [len(tensor) for tensor in tensors_in((input, target)) if tensor.dim()]
+    sizes = dict.fromkeys(rows or _lengths(input))
+    if len(sizes) != 1 and strict:
         shapes = [tuple(tensor.shape) for tensor in tensors_in((input, target))]
         raise ShoalError(
             f"Cannot cut a batch into chunks, because its tensors have the shapes {shapes}.\n"
-            "Make the samples the first dimension of every tensor in the input and the target."
+            "Make the samples the first dimension of every tensor in the batch."
         )
-    return sizes.pop()
+    return next(iter(sizes), 1)
 
 
 def even_ranges(samples: range, parts: int) -> list[range]:
@@ -74,16 +94,24 @@ def even_ranges(samples: range, parts: int) -> list[range]:
     return [samples[starts[part] : starts[part + 1]] for part in range(parts)]
 
 
-def take(value: Any, rows: range) -> Any:
-    """Selects `rows` from every tensor in `value`. Scalars are left as they are."""
+def _is_list_of_samples(value: Any, samples: int) -> bool:
+    return type(value) in (list, tuple) and len(value) == samples and not tensors_in(value)
 
-    def take_rows(tensor: Tensor) -> Tensor:
-        if not tensor.dim():
-            return tensor
-        part = tensor[rows.start : rows.stop : rows.step]
-        return part if rows.step == 1 else part.clone()  # a model may expect dense memory
 
-    return apply_to_collection(value, Tensor, take_rows)
+def take(value: Any, rows: Sequence[int], samples: int) -> Any:
+    """Selects `rows` from the tensors in `value`, and from its lists of texts and the like.
+
+    `samples` is how many it has. Scalars are left as they are.
+    """
+    if _is_list_of_samples(value, samples):
+        return type(value)(value[row] for row in rows)
+    if isinstance(value, Tensor):
+        if not value.dim():
+            return value
+        if isinstance(rows, range) and rows.step == 1:
+            return value[rows.start : rows.stop]
+        return value[list(rows)]
+    return map_items(lambda item: take(item, rows, samples), value)
 
 
 def shapes_of(value: Any) -> tuple[Any, ...]:

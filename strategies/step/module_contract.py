@@ -1,71 +1,109 @@
-"""Checks that a LightningModule has what the strategies need: `layers`, `loss`, and no steps."""
+"""Says how a LightningModule is run: by its own steps, or through its `layers` and `loss`."""
 
+import functools
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from shoal.strategies.errors import ShoalError
 
-_STEPS = ("training_step", "validation_step", "test_step")
-_BYPASSED = {
-    "fit": ("training_step", "validation_step", "backward"),
-    "validate": ("validation_step",),
-    "test": ("test_step",),
+# Lightning's step methods, by the prefix of the values that they log.
+STEPS = {
+    "train": "training_step",
+    "val": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
 }
+_KIND_OF_RUN = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 
 def _placeholder_step(batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
     raise ShoalError("The strategy runs this step itself, through `layers` and `loss`.")
 
 
-def install_step_methods(module: LightningModule, strategy: str) -> None:
-    """Adds placeholder step methods, without which Lightning would skip its loops.
+def kind_of_run(trainer: Trainer) -> str:
+    """The key in `STEPS` of the main step of what the Trainer is doing."""
+    return _KIND_OF_RUN[trainer.state.fn.value] if trainer.state.fn else "train"
 
-    Refuses a module that lacks `loss`, or has code of its own that the strategy would never run.
+
+def has_own_step(module: LightningModule, kind: str) -> bool:
+    """Whether the module's own method runs. The default `predict_step` calls its `forward`."""
+    is_placeholder = vars(module).get(STEPS[kind]) is _placeholder_step
+    return kind == "predict" or (not is_placeholder and is_overridden(STEPS[kind], module))
+
+
+def install_step_methods(module: LightningModule, strategy: str) -> None:
+    """Adds placeholder steps to a module with `layers` and `loss`, or Lightning would skip loops.
+
+    Refuses a module that has neither those nor a step, or has code that would never run.
     """
     remove_step_methods(module)
-    name = type(module).__name__
-    action = module.trainer.state.fn
-    if action is None or action.value not in _BYPASSED:
+    name, kind = type(module).__name__, kind_of_run(module.trainer)
+    if kind == "train" and (not module.automatic_optimization or is_overridden("backward", module)):
+        own = "its backward method" if module.automatic_optimization else "automatic_optimization"
         raise ShoalError(
-            f"{strategy} does not run Trainer.predict.\n"
-            "Save a checkpoint, and predict from it with a plain Trainer()."
+            f"{strategy} runs the backward pass and the optimizer itself.\nRemove {own}"
+            f"{'' if module.automatic_optimization else ' = False'} from {name}."
         )
-    for method in _BYPASSED[action.value]:
-        if is_overridden(method, module):
+    if has_own_step(module, kind):
+        if "dataloader_iter" in inspect.signature(getattr(module, STEPS[kind])).parameters:
             raise ShoalError(
-                f"{name}.{method} would never run: {strategy} calls the layers itself, chunk by "
-                f"chunk.\nRemove {method}. Put the loss in loss(output, target), and any metrics "
-                "in metrics(output, target)."
+                f"{name}.{STEPS[kind]} reads its own batches, which {strategy} has to cut.\n"
+                "Make it take batch and batch_idx."
             )
+        return
     if not callable(getattr(module, "loss", None)):
         raise ShoalError(
-            f"{name} has no loss method, which {strategy} needs.\n"
-            "Add loss(self, output, target), returning the mean loss or (sum, count of targets)."
+            f"{name} has no {STEPS[kind]} and no loss method, so {strategy} has nothing to run.\n"
+            f"Add {STEPS[kind]}(self, batch, batch_idx), or `layers` and loss(self, output, target)."
         )
-    if not module.automatic_optimization:
-        raise ShoalError(
-            f"{strategy} runs the backward pass and the optimizer itself.\n"
-            f"Remove automatic_optimization = False from {name}."
-        )
-    for method in _STEPS:
-        if not is_overridden(method, module):
-            vars(module)[method] = _placeholder_step
+    for each in ("train", "val", "test"):
+        if not has_own_step(module, each):
+            vars(module)[STEPS[each]] = _placeholder_step
 
 
 def remove_step_methods(module: LightningModule) -> None:
-    for method in _STEPS:
+    for method in STEPS.values():
         if vars(module).get(method) is _placeholder_step:
             del vars(module)[method]
 
 
-def layers_of(module: LightningModule) -> nn.Module:
+def model_of(module: LightningModule) -> nn.Module:
+    """The module whose blocks are run: its `layers` if the strategy calls those, or else itself."""
     layers = getattr(module, "layers", None)
+    if not any(vars(module).get(method) is _placeholder_step for method in STEPS.values()):
+        return module
     if not isinstance(layers, nn.Module):
         raise ShoalError(
             f"{type(module).__name__} has no `layers` to run.\n"
-            "Set self.layers = nn.Sequential(...) in its __init__."
+            "Set self.layers to the model in its __init__, or write a training_step."
         )
     return layers
+
+
+def is_sequential(model: object) -> bool:
+    """Whether the model calls its layers in turn, each on the output of the one before."""
+    return isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_several(forward: Any) -> bool:
+    parameters = list(inspect.signature(forward).parameters.values())
+    variable = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+    return variable or len(parameters) > 1 + (parameters[0].name == "self")
+
+
+def call_model(model: nn.Module, input: Any) -> Any:
+    """Calls the model. Several inputs become its arguments, or a Sequential's one tuple."""
+    if is_sequential(model):
+        return model(tuple(input.values()) if isinstance(input, Mapping) else input)
+    forward = getattr(model.forward, "__func__", model.forward)
+    if isinstance(input, Mapping) and _takes_several(forward):
+        return model(**input)
+    if isinstance(input, tuple) and _takes_several(forward):
+        return model(*input)
+    return model(input)

@@ -10,10 +10,12 @@ import torch
 from commands import finish, shell, shoal, train
 from configs import run_spec
 
-from shoal.models import HFCausalLM, hf_files
+from shoal.models import AutoCausalLM, HFCausalLM, hf_files
 from shoal.strategies import build_deferred
-from shoal.strategies.model.deferred_init import materialize, set_initial_weights
+from shoal.strategies.model.deferred_init import materialize
 from shoal.trainer.checkpoints import load_weights
+from shoal.trainer.data.token_cache import TokenCache
+from shoal.trainer.data.tokenizer import load_tokenizer
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -30,11 +32,19 @@ CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**LLAMA),
     "tied_llama": lambda: transformers.LlamaConfig(**LLAMA, tie_word_embeddings=True),
 }
+# transformers stores Mixtral's experts one by one, and renames GPT-NeoX's head.
+OTHERS = {
+    "mixtral": lambda: transformers.MixtralConfig(
+        **LLAMA, num_local_experts=3, output_router_logits=True, router_aux_loss_coef=0.05
+    ),
+    "gpt_neox": lambda: transformers.GPTNeoXConfig(**SIZES, intermediate_size=24),
+    "gemma2": lambda: transformers.Gemma2Config(**LLAMA, head_dim=4, final_logit_softcapping=1.0),
+}
 
 
 def make(kind):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[kind]()).eval()
+    model = transformers.AutoModelForCausalLM.from_config((CONFIGS | OTHERS)[kind]()).eval()
     model.save_pretrained("base", max_shard_size="5KB" if kind == "llama" else "1GB")
     coder = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
     coder.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -56,14 +66,15 @@ def test_a_layer_reads_only_its_own_weights(kind, monkeypatch):
     read, keys = hf_files.read_tensor, []
     monkeypatch.setattr(hf_files, "read_tensor", lambda p, key: keys.append(key) or read(p, key))
     model = build_deferred(lambda: HFCausalLM("base"))
-    set_initial_weights(model, model.pretrained_weights())
     materialize(model.block1)
     assert len(keys) == len(list(model.block1.parameters()))
     assert all(".1." in key for key in keys)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "strategy"), [("gpt2", "ddp"), ("tied_llama", "pipe")])
+@pytest.mark.parametrize(
+    ("kind", "strategy"), [("gpt2", "ddp"), ("tied_llama", "pipe"), ("mixtral", "pipe")]
+)
 def test_fine_tunes_and_exports_a_folder_that_transformers_opens(kind, strategy):
     make(kind)
     Path("text.txt").write_text("one two three four " * 200)
@@ -142,3 +153,74 @@ def test_another_architecture_is_refused_by_name():
     outcome = train("model=hf_causal_lm model.name=base")
     assert outcome.code == 1
     assert outcome.err.startswith("model.name=base is T5ForConditionalGeneration (t5), which")
+
+
+@pytest.mark.parametrize("kind", CONFIGS | OTHERS)
+def test_any_family_is_transformers_own_class_with_its_weights(kind, monkeypatch):
+    expected, tokens = make(kind), torch.randint(7, (3, 11))
+    read, keys = hf_files.read_tensor, []
+    monkeypatch.setattr(hf_files, "read_tensor", lambda p, key: keys.append(key) or read(p, key))
+    model = build_deferred(lambda: AutoCausalLM("base"))
+    assert (type(model), model.training) == (type(expected), True)
+    assert all(parameter.is_meta for parameter in model.parameters())
+    materialize(next(m for name, m in model.named_modules() if name.endswith(".1")))
+    assert keys
+    assert all(".1." in key for key in keys)
+    for built in (materialize(model), AutoCausalLM("base")):
+        torch.testing.assert_close(built.eval()(tokens).logits, expected(tokens).logits)
+
+
+@pytest.mark.parametrize("load", [AutoCausalLM, HFCausalLM])
+def test_a_stored_head_is_kept_although_the_config_ties_it(load):
+    expected, config = make("llama"), Path("base/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    model, tokens = load("base").eval(), torch.randint(7, (2, 5))
+    output = model(tokens)
+    torch.testing.assert_close(getattr(output, "logits", output), expected(tokens).logits)
+    assert json.loads(model.assets()["config.json"])["tie_word_embeddings"] is False
+
+
+def test_weights_from_torch_save_are_read():
+    expected, tokens = make("gpt2"), torch.randint(7, (2, 5))
+    Path("base/model.safetensors").unlink()
+    torch.save(expected.state_dict(), "base/pytorch_model.bin")
+    torch.testing.assert_close(AutoCausalLM("base").eval()(tokens).logits, expected(tokens).logits)
+
+
+def test_a_gated_model_says_how_to_log_in(monkeypatch):
+    from huggingface_hub.errors import GatedRepoError
+
+    def refuse(name, file):
+        raise GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr(hf_files, "fetch", refuse)
+    with pytest.raises(ValueError, match=r"is gated.*huggingface.co/some/model.*hf auth login"):
+        AutoCausalLM("some/model")
+
+
+def test_documents_begin_and_end_with_the_tokens_that_the_files_name():
+    vocabulary = {word: i for i, word in enumerate(["<s>", "</s>", "<|im_end|>", "a", "b"])}
+    coder = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+    coder.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    coder.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=coder, eos_token="<|im_end|>")
+    fast.save_pretrained("base")
+    Path("texts.jsonl").write_text('{"text": "a b"}\n{"text": "b"}\n')
+    cache = TokenCache(Path("cache"), load_tokenizer("base"))
+    tokens = cache.of_files([Path("texts.jsonl")], "text", None)
+    expected = [*fast("a b").input_ids, fast.eos_token_id, *fast("b").input_ids]
+    assert tokens.read(range(len(tokens))).tolist() == expected == [0, 3, 4, 2, 0, 4]
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_keeps_its_auxiliary_loss():
+    model = make("mixtral")
+    line = "model=hf_causal_lm model.name=base data._target_=toys.counting data.shuffle=false"
+    line += " data.batch_size=4 trainer.max_steps=1 trainer.limit_val_batches=0"
+    tokens = torch.arange(7).expand(4, 7)
+    output = model(tokens[:, :-1])
+    entropy = torch.nn.functional.cross_entropy(output.logits.transpose(1, 2), tokens[:, 1:])
+    summary = finish(f"{line} strategy=pipe chunks=2")
+    assert summary["train_loss"] == pytest.approx(
+        (entropy + 0.05 * output.aux_loss).item(), abs=1e-5
+    )

@@ -6,6 +6,7 @@ The data is skewed (uneven padding, uneven batches), so that a wrong average can
 import copy
 import functools
 from collections import Counter, OrderedDict
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
@@ -19,9 +20,13 @@ from torch.utils.data import DataLoader
 
 from shoal.models import TransformerLM
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
+from shoal.strategies.model.block_runner import BlockRunner
+from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.pipeline import layer_timing
 from shoal.strategies.pipeline.layout import plan_layout
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.metrics import Objective
 
 VOCAB = 11
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv")
@@ -188,8 +193,11 @@ class Watch(L.Callback):
         self.validations.append([metrics["val_loss"].item(), metrics["val_accuracy"].item()])
 
 
-def make_trainer(strategy=None, callbacks=(), **options):
-    """Over the job's ranks, as a pipeline unless `ddp` is set; or one device outside a job."""
+def make_trainer(strategy=None, callbacks=(), stock=False, **options):
+    """Over the job's ranks, as a pipeline unless `ddp` is set; or one device outside a job.
+
+    A `stock` one has none of Shoal's strategies.
+    """
     strategy = dict(strategy or {})
     kind = DataParallelStrategy if strategy.pop("ddp", False) else PipelineStrategy
     in_job = dist.is_initialized()
@@ -208,7 +216,7 @@ def make_trainer(strategy=None, callbacks=(), **options):
         "enable_model_summary": False,
         "callbacks": list(callbacks),
     }
-    return L.Trainer(**settings | options)
+    return L.Trainer(**settings | ({"strategy": "auto"} if stock else {}) | options)
 
 
 def held_weights(trainer):
@@ -306,3 +314,21 @@ FEATURES = {
         ),
     ),
 }
+
+
+class _Output(Objective):
+    def run(self, microbatch):
+        return self.module(microbatch.input)
+
+
+def as_one_block(layer, recompute=False):
+    """A function that calls `layer` as the strategies call a block."""
+    runner = BlockRunner(Blocks(layer, ("layer",), (layer,)), torch.device("cpu"), nullcontext)
+
+    def call(x):
+        with runner.intercepting():
+            return runner.forward(
+                _Output(layer, "train", len(x)), Microbatch(x, None, len(x), 0), recompute
+            )
+
+    return call

@@ -78,3 +78,30 @@ class OwnArguments(HFCausalLM):
 
 def from_a_function(name: str):
     return HFCausalLM(name)
+
+
+def counting(form="shifted"):
+    """Samples of the tokens 0 to 6, in one of the forms that language models' data has."""
+    tokens = torch.arange(7)
+    padded = {"input_ids": tokens, "attention_mask": (tokens < 5).long()}
+    forms = {
+        "shifted": (tokens[:-1], tokens[1:]),
+        "aligned": padded | {"labels": torch.where(tokens < 5, tokens, -100)},
+        "unlabelled": padded,
+        "shifted_dict": {"input_ids": tokens[:4], "labels": tokens[1:5]},
+    }
+    return [forms[form]] * 40
+
+
+class WithAux(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(7, 7)
+
+    def forward(self, tokens):
+        return (logits := self.embed(tokens)), logits.square().mean()
+
+
+class TakesTargetsForNothing(WithAux):
+    def forward(self, tokens, targets=None):
+        return self.embed(tokens) * (1 if targets is None else float("nan"))

@@ -13,6 +13,8 @@ from shoal.trainer.protocol.checkpoint import Checkpoint
 Values = dict[str, Any]
 
 REPLACES_CONFIG = "experiment"  # if the command sets this key, its config replaces the saved one
+# The `_target_` of a config group's option, and the one that it had when a run may have been saved.
+_FORMER_TARGETS = {"shoal.models.AutoCausalLM": "shoal.models.HFCausalLM"}
 
 
 def _keys(rule: OnResume) -> tuple[str, ...]:
@@ -43,6 +45,9 @@ def overlay(saved: Values, given: Values, keys: Collection[str]) -> Values:
 
     `given` is the config that the command composes by itself, and `keys` are those that it sets.
     """
+    former = _FORMER_TARGETS.get(given["model"].get("_target_"))
+    if former is not None and former == saved["model"]["_target_"]:
+        given = given | {"model": given["model"] | {"_target_": former}}
     if REPLACES_CONFIG in keys:
         return given
     taken = [*keys, *_keys(OnResume.LAUNCH)]
@@ -127,7 +132,7 @@ def overlay_for_scoring(saved: Values, given: Values, keys: Collection[str]) -> 
     values = overlay(saved, given, {*keys, "strategy", "trainer.accelerator"})
     values.update(callbacks={}, logger={}, init_from=None)
     data, trainer = values["data"], values["trainer"]
-    for key in ("tokenizer", "seq_len", "image_size"):  # these belong to the model
+    for key in ("tokenizer", "seq_len", "image_size", "processor"):  # these belong to the model
         if key in data and key in saved["data"] and f"data.{key}" not in keys:
             data[key] = saved["data"][key]
     is_other_data = any(

@@ -4,6 +4,7 @@
     optimizer/model/NAME/FIELD     such as exp_avg
     optimizer_groups               the learning rate and the other settings
     callbacks/KEY
+    plateau_schedulers, module     of a user's LightningModule; the last from `on_save_checkpoint`
 
 No RNG state is saved: every random draw is seeded from `seed` and the position in the run.
 """
@@ -24,21 +25,29 @@ from shoal.trainer.checkpoints import json_codec
 Fetch = Callable[[list[str]], Iterable[tuple[str, Tensor]]]
 
 _OPTIMIZER, _GROUPS, _CALLBACKS = "optimizer/", "optimizer_groups", "callbacks/"
+_PLATEAU, _MODULE = "plateau_schedulers", "module"
 
 
-def key_for(name: str) -> str:
+def key_for(trainer: Trainer, name: str) -> str:
     """Returns the checkpoint's key for a name in the LightningModule's state dict."""
+    if not getattr(trainer.lightning_module, "wraps_model", False):
+        return f"model/{name}"
     owner, _, rest = name.partition(".")
     return f"{'model' if owner == 'layers' else owner}/{rest}"
+
+
+def plateau_schedulers(trainer: Trainer) -> list[Any]:
+    """The schedulers that go by a metric, and so cannot be replayed."""
+    return [each.scheduler for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
 
 
 def _entries(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     [optimizer] = trainer.optimizers
     for name, value in strategy_of(trainer).local_state_dict().items():
-        yield key_for(name), value
+        yield key_for(trainer, name), value
     for name, parameter in trainer.lightning_module.named_parameters():
         for field, value in optimizer.state.get(parameter, {}).items():
-            yield f"{_OPTIMIZER}{key_for(name)}/{field}", value
+            yield f"{_OPTIMIZER}{key_for(trainer, name)}/{field}", value
     yield _GROUPS, [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
 
 
@@ -46,6 +55,13 @@ def _callback_entries(trainer: Trainer) -> Iterator[tuple[str, Any]]:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if state := callback.state_dict():
             yield _CALLBACKS + callback.state_key, state
+    if schedulers := plateau_schedulers(trainer):
+        rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
+        yield _PLATEAU, {"rates": rates, "states": [each.state_dict() for each in schedulers]}
+    checkpoint: dict[str, Any] = {"state_dict": {}}
+    trainer.lightning_module.on_save_checkpoint(checkpoint)
+    if added := {key: value for key, value in checkpoint.items() if key != "state_dict"}:
+        yield _MODULE, added
 
 
 def collect(
@@ -71,7 +87,7 @@ def first_nonfinite(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
     One that is neither trained nor optimizer state may hold infinities, as masks do, but no NaN.
     """
     named = trainer.lightning_module.named_parameters()
-    trained = {key_for(name) for name, parameter in named if parameter.requires_grad}
+    trained = {key_for(trainer, name) for name, parameter in named if parameter.requires_grad}
     for key, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
             ends = torch.stack(tensor.aminmax())  # needs no large temporary, and propagates NaN
@@ -84,7 +100,7 @@ def first_nonfinite(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
 def load_model(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> None:
     """Loads this rank's part of the model's and the task's state dicts."""
     own = strategy_of(trainer).local_state_dict()
-    names = {key_for(name): name for name in own}
+    names = {key_for(trainer, name): name for name in own}
     state = {names[key]: json_codec.unpack(values[key]) for key in names if key in values}
     wanted = [key for key, name in names.items() if isinstance(own[name], Tensor)]
     state |= {names[key]: tensor for key, tensor in fetch([k for k in wanted if k not in values])}
@@ -113,7 +129,7 @@ def load_optimizer(
     held = strategy_of(trainer).local_state_dict()
     named = trainer.lightning_module.named_parameters
     own = {parameter for name, parameter in named(remove_duplicate=False) if name in held}
-    owners = {_OPTIMIZER + key_for(name): p for name, p in named() if p in own}
+    owners = {_OPTIMIZER + key_for(trainer, name): p for name, p in named() if p in own}
     indices = {p: i for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])}
 
     def local_keys(keys: Iterable[str]) -> list[str]:
@@ -131,6 +147,19 @@ def load_optimizer(
         for group, saved in zip(settings, json_codec.unpack(values[_GROUPS]), strict=False):
             group.update({key: value for key, value in saved.items() if key != "lr"})
     optimizer.load_state_dict({"state": dict(state), "param_groups": settings})
+
+
+def load_module_state(trainer: Trainer, values: dict[str, Any]) -> None:
+    """Restores what only a user's own LightningModule has."""
+    if _PLATEAU in values:
+        saved = json_codec.unpack(values[_PLATEAU])
+        for scheduler, own in zip(plateau_schedulers(trainer), saved["states"], strict=False):
+            scheduler.load_state_dict(own)
+        for group, rate in zip(trainer.optimizers[0].param_groups, saved["rates"], strict=False):
+            group["lr"] = rate
+    if _MODULE in values:
+        checkpoint = {"state_dict": {}} | json_codec.unpack(values[_MODULE])
+        trainer.lightning_module.on_load_checkpoint(checkpoint)
 
 
 def load_callbacks(trainer: Trainer, values: dict[str, Any]) -> None:

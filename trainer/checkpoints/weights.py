@@ -4,7 +4,7 @@ import contextlib
 import json
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.model.deferred_init import set_initial_weights
 from shoal.trainer.checkpoints import catalog, json_codec
 from shoal.trainer.checkpoints.tensor_store import MODEL, Reader
+from shoal.trainer.config.components import optional_method
 from shoal.trainer.protocol.checkpoint import Checkpoint
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -31,8 +32,14 @@ class Weights:
     classes: list[str] | None
     extras: dict[str, Any] = field(default_factory=dict)  # from `get_extra_state`
 
+    def renamed(self, names: Mapping[str, str]) -> "Weights":
+        """The same weights, with those among `names` under their new ones."""
+        stored = {names.get(name, name): name for name in self.shapes}
+        shapes = {name: self.shapes[old] for name, old in stored.items()}
+        return replace(self, shapes=shapes, read=lambda name: self.read(stored[name]))
+
     def apply_to(self, model: nn.Module, skip: Collection[str] = ()) -> None:
-        """Makes these the model's initial weights, apart from the names in `but`."""
+        """Makes these the model's initial weights, apart from the names in `skip`."""
         set_initial_weights(model, {n: partial(self.read, n) for n in self.shapes if n not in skip})
         for name, value in self.extras.items():
             with contextlib.suppress(AttributeError):  # the model has no such module
@@ -126,6 +133,8 @@ def initialise(model: nn.Module, named: str, classes: list[str] | None) -> None:
     The head keeps its fresh weights if its shape or the classes differ.
     """
     weights, (head, in_head) = _open(named), _head(model)
+    if aliases := optional_method(model, "weight_aliases"):
+        weights = weights.renamed(aliases())
     problems = dict(mismatches(model, weights.shapes))
     if outside_head := [how for name, how in problems.items() if name not in in_head]:
         raise _mismatch_error(named, outside_head)

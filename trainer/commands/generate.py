@@ -34,17 +34,19 @@ def sample(
 ) -> Iterator[int]:
     """Yields up to `max_tokens` tokens, by top-k sampling with a temperature.
 
-    Each takes a forward pass over the last `window` tokens: a plain sequence of layers has no KV
-    cache.
+    Each takes a forward pass over the last `window` tokens, with no KV cache.
     """
     import torch
+
+    from shoal.trainer.outputs import predictions_in
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model, tokens = model.to(device).eval(), list(tokens)
     generator = torch.Generator().manual_seed(options.seed)
     for _ in range(options.max_tokens):
         with torch.inference_mode():
-            logits = model(torch.tensor([tokens[-window:]], device=device))[0, -1, :vocab_size]
+            output = model(torch.tensor([tokens[-window:]], device=device))
+        logits = predictions_in(output)[0, -1, :vocab_size]
         count = min(options.top_k or len(logits), len(logits)) if options.temperature else 1
         best = logits.cpu().double().topk(count)
         probabilities = ((best.values - best.values[0]) / (options.temperature or 1)).softmax(0)
@@ -71,7 +73,7 @@ def main(args: Sequence[str]) -> None:
     model = materialize(build_saved_model(checkpoint, options.trust_checkpoint))
     prompt = options.prompt.encode(errors="replace").decode()
     given: Any = tokenizer.encode([prompt])[0]
-    tokens = [int(token) for token in given]
+    tokens = [*tokenizer.begin, *map(int, given)]
     window = getattr(model, "max_len", None) or data.get("seq_len", 128)
     getattr(sys.stdout, "reconfigure", lambda errors: None)(errors="replace")
     print(prompt, end="", flush=True)
@@ -79,7 +81,7 @@ def main(args: Sequence[str]) -> None:
     for token in sample(
         model, tokens or tokenizer.separator, window, tokenizer.vocab_size, options
     ):
-        if token == tokenizer.end:
+        if token in tokenizer.ends:
             break
         tokens.append(token)
         text = tokenizer.decode(tokens).rstrip("\ufffd")  # the last character may be incomplete

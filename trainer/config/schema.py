@@ -33,6 +33,9 @@ class StrategyConfig(OpenSection):
     name: str = key(..., "Set by the option of the group `strategy`.")
     stages: Count | None = key(None, "Ranks in one pipeline; by default as many as possible.")
     balance: Literal["auto"] | list[Count] = key("auto", "Layers in each stage, such as [6,4].")
+    blocks: str | list[str] | None = key(
+        None, "Names or patterns of the modules to cut and checkpoint at; by default found."
+    )
     fixed_shapes: bool = key(True, "The input's shape decides the shapes between stages.")
     sync_bn: bool = key(False, "BatchNorm takes its statistics over the replicas.")
     sync_bn_group_size: Count | None = key(None, "Over how many replicas; by default all.")

@@ -16,6 +16,7 @@ from rich.progress import track
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from shoal.models.hf_files import PROCESSOR_FILE, ImageProcessor
 from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer.config.components import with_attributes
 from shoal.trainer.config.schema import Count
@@ -26,12 +27,14 @@ from shoal.trainer.data.files import cache_folder
 _CHECKED_FOLDER = "checked-images-v1"
 _CHECK_BATCH = 1024
 _MAX_REPORTED = 10
+_ASSET_ARGUMENTS = {"processor": PROCESSOR_FILE}
 
 
 class Images(Dataset[tuple[Tensor, int]]):
     """Labelled image files, each decoded and cropped when it is read.
 
-    With `min_crop=None` there is no augmentation: each image gives its largest central square.
+    With `min_crop=None` there is no augmentation: each image gives its largest central square. A
+    model's `processor` normalises the values and, at its own size, also makes that central crop.
     """
 
     modality = "images"
@@ -43,8 +46,10 @@ class Images(Dataset[tuple[Tensor, int]]):
         max_pixels: int,
         min_crop: float | None,
         flip: bool,
+        processor: ImageProcessor | None,
         training: bool,
     ) -> None:
+        self.processor = processor
         self.classes = list(classes)
         self.num_classes = len(classes)
         # Arrays, since reference counting would make each forked loader worker copy a list.
@@ -61,14 +66,36 @@ class Images(Dataset[tuple[Tensor, int]]):
         sizes = np.array([os.stat(path).st_size for path in self.paths], np.int64)
         return hashlib.sha256(sizes.tobytes() + self.labels.tobytes()).hexdigest()
 
+    def assets(self) -> dict[str, str]:
+        return {PROCESSOR_FILE: self.processor.definition} if self.processor else {}
+
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        path, label = os.fsdecode(self.paths[index]), int(self.labels[index])
+        is_random = self.training and self.min_crop is not None
+        if self.processor and self.processor.size == self.size and not is_random:
+            whole = image_io.read_image(path, self.max_pixels, min_side=self.max_pixels)
+            return self.processor(whole, resize=True), label
         min_side = math.ceil(self.size / math.sqrt(min(self.min_crop or 1, 0.75)))
-        image = image_io.read_image(os.fsdecode(self.paths[index]), self.max_pixels, min_side)
-        if self.training and self.min_crop is not None:
-            image = image_io.random_crop(image, self.size, self.min_crop, self.flip)
+        image = image_io.read_image(path, self.max_pixels, min_side)
+        if is_random:
+            image = image_io.random_crop(image, self.size, self.min_crop or 1, self.flip)
         else:
             image = image_io.centre_crop(image, self.size, whole=self.min_crop is None)
-        return image_io.to_tensor(image), int(self.labels[index])
+        pixels = (
+            self.processor(image, resize=False) if self.processor else image_io.to_tensor(image)
+        )
+        return pixels, label
+
+
+def _load_processor(name: str | None) -> ImageProcessor | None:
+    try:
+        return None if name is None else ImageProcessor(name)
+    except Exception as error:  # from the hub, the file system or transformers
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise ShoalError(
+            f"Cannot load data.processor={name}: {reason}.\nName a Hugging Face model or a folder "
+            f"with a {PROCESSOR_FILE}, or try data.processor=null."
+        ) from error
 
 
 def _cache_key(paths: Sequence[Path], max_pixels: int) -> str:
@@ -118,6 +145,7 @@ def _check_all(paths: Sequence[Path], max_pixels: int, cache: Path) -> None:
         marker.touch()
 
 
+@with_attributes(asset_arguments=_ASSET_ARGUMENTS)
 def images_to_score(
     path: str,
     classes: list[str] | None = None,
@@ -126,6 +154,7 @@ def images_to_score(
     max_pixels: Count = 120_000_000,
     check: bool = True,
     cache_dir: str | None = None,
+    processor: str | None = None,
 ) -> tuple[Images, Images]:
     """Loads all the images for `shoal eval`, as both the training and the validation set.
 
@@ -135,11 +164,19 @@ def images_to_score(
     if check:
         every = sorted(image for paths in found.values() for image in paths)
         _check_all(every, max_pixels, cache_folder(cache_dir))
-    images = Images(found, image_size, max_pixels, 1.0 if augment else None, False, training=False)
+    images = Images(
+        found,
+        image_size,
+        max_pixels,
+        1.0 if augment else None,
+        False,
+        _load_processor(processor),
+        training=False,
+    )
     return images, images
 
 
-@with_attributes(for_scoring=images_to_score)
+@with_attributes(asset_arguments=_ASSET_ARGUMENTS, for_scoring=images_to_score)
 def load_image_folder(
     path: str | None = None,
     val_path: str | None = None,
@@ -152,6 +189,7 @@ def load_image_folder(
     cache_dir: str | None = None,
     val_fraction: float = 0.1,
     seed: int = 0,
+    processor: str | None = None,
 ) -> tuple[Images, Images]:
     """Returns the training and validation images. With `check`, each is decoded once first."""
     if path is None:
@@ -162,5 +200,11 @@ def load_image_folder(
     if check:
         every = sorted(image for part in (train, val) for paths in part.values() for image in paths)
         _check_all(every, max_pixels, cache_folder(cache_dir))
-    settings = (image_size, max_pixels, min_crop if augment else None, flip)
+    settings = (
+        image_size,
+        max_pixels,
+        min_crop if augment else None,
+        flip,
+        _load_processor(processor),
+    )
     return Images(train, *settings, training=True), Images(val, *settings, training=False)

@@ -39,14 +39,14 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
         self.span = span
         self.max_len = seq_len
         self.vocab_size = tokenizer.vocab_size
-        self._definition = tokenizer.definition
+        self._files = tokenizer.files
 
     def __len__(self) -> int:
         return len(self.span[: -1 : self.max_len])
 
     def assets(self) -> dict[str, str | None]:
-        """Returns the tokenizer's file, for checkpoints to keep. None means byte tokens."""
-        return {TOKENIZER_FILE: self._definition}
+        """Returns the tokenizer's files, for checkpoints to keep. None means byte tokens."""
+        return self._files
 
     def fingerprint(self) -> int:
         """Returns a CRC-32 of all the tokens, or of 256 blocks spread over a large corpus."""

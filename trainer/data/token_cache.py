@@ -117,12 +117,15 @@ class TokenCache:
         return Tokens(path, self._dtype)
 
     def _write(self, pieces: Pieces, file: IO[bytes]) -> None:
-        separator = np.asarray(self._tokenizer.separator, self._dtype).tobytes()
+        separator, begin = (
+            np.asarray(tokens, self._dtype).tobytes()
+            for tokens in (self._tokenizer.separator, self._tokenizer.begin)
+        )
         for batch in _batches(pieces):
             encoded = self._tokenizer.encode([text for text, _ in batch])
             for (_, starts_document), tokens in zip(batch, encoded, strict=True):
-                if starts_document and file.tell():
-                    file.write(separator)
+                if starts_document:
+                    file.write(separator + begin if file.tell() else begin)
                 file.write(np.asarray(tokens, self._dtype).tobytes())
 
 

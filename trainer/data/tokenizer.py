@@ -1,6 +1,8 @@
 """Tokenizers: UTF-8 bytes, or one from Hugging Face."""
 
 import hashlib
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +13,8 @@ from shoal.models import hf_files
 from shoal.strategies.errors import ShoalError
 
 TOKENIZER_FILE = "tokenizer.json"
+_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json", "generation_config.json")
+# Where no file states the end token, it is the first of these that the vocabulary has.
 _EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]")
 
 
@@ -18,10 +22,11 @@ class Tokenizer(Protocol):
     """What the token cache and `shoal generate` need of a tokenizer."""
 
     identity: str  # changes whenever the tokens would
-    definition: str | None  # the text of its file
+    files: dict[str, str | None]  # the texts that define it, by name
     vocab_size: int
+    begin: list[int]  # goes before each document
     separator: list[int]  # goes between documents
-    end: int | None  # the token that ends a text
+    ends: set[int]  # the tokens that end a generated text
 
     def encode(self, texts: list[str]) -> list[ArrayLike]: ...
 
@@ -33,8 +38,9 @@ class Bytes:
 
     def __init__(self) -> None:
         self.identity = "bytes"
-        self.definition: str | None = None
-        self.end: int | None = None
+        self.files: dict[str, str | None] = {TOKENIZER_FILE: None}
+        self.begin: list[int] = []
+        self.ends: set[int] = set()
         self.vocab_size = 256
         self.separator = [ord("\n")]
 
@@ -45,11 +51,19 @@ class Bytes:
         return bytes(tokens).decode(errors="replace")
 
 
-def _read_definition(name: str) -> str:
+def _read_files(name: str) -> dict[str, str]:
+    """The texts of the tokenizer's file, and of those beside it that name its special tokens."""
     local = Path(name).expanduser()
     if (path := local if local.is_file() else hf_files.fetch(name, TOKENIZER_FILE)) is None:
         raise FileNotFoundError(f"it has no {TOKENIZER_FILE}.")
-    return path.read_text("utf-8-sig")
+    beside = _SETTINGS_FILES if path.name == TOKENIZER_FILE else ()
+    texts = hf_files.read_texts(str(path.parent) if local.is_file() else name, beside)
+    return texts | {TOKENIZER_FILE: path.read_text("utf-8-sig")}
+
+
+def _stated_end(settings: dict[str, Any]) -> str | None:
+    token = settings.get("eos_token")
+    return token.get("content") if isinstance(token, dict) else token
 
 
 class HuggingFace:
@@ -64,7 +78,11 @@ class HuggingFace:
                 "Run pip install tokenizers, or try data.tokenizer=bytes."
             ) from None
         try:
-            definition = _read_definition(name)
+            files = _read_files(name)
+            settings: dict[str, Any] = {}
+            for file in _SETTINGS_FILES:
+                settings |= json.loads(files.get(file, "{}"))
+            definition = files[TOKENIZER_FILE]
             tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises plain Exceptions
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -80,12 +98,27 @@ class HuggingFace:
             tokenizer.no_padding()
             tokenizer.no_truncation()
         self._tokenizer = tokenizer
-        self.identity = hashlib.sha256(definition.encode()).hexdigest()
+        self.files: dict[str, str | None] = dict(files)
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
-        eos_ids = [n for mark in _EOS_TOKENS if (n := tokenizer.token_to_id(mark)) is not None]
-        self.definition: str | None = definition
-        self.end: int | None = eos_ids[0] if eos_ids else None
-        self.separator = eos_ids[:1] or list(tokenizer.encode("\n", **self._options).ids)
+        usual = self._ids_of(_EOS_TOKENS)[:1]
+        end = self._ids_of([_stated_end(settings)]) or usual
+        self.separator = end or list(tokenizer.encode("\n", **self._options).ids)
+        self.begin = self._added_before()
+        stops = settings.get("eos_token_id")
+        self.ends = {*end, *(stops if isinstance(stops, list) else [stops])} - {None}
+        special = f"{self.begin}{end}" if self.begin or end != usual else ""
+        self.identity = hashlib.sha256((definition + special).encode()).hexdigest()
+
+    def _ids_of(self, tokens: Iterable[str | None]) -> list[int]:
+        return [n for t in tokens if t and (n := self._tokenizer.token_to_id(t)) is not None]
+
+    def _added_before(self) -> list[int]:
+        """The special tokens that the tokenizer itself puts before a text."""
+        vocabulary = self._tokenizer.get_vocab()
+        text = max(vocabulary, key=lambda token: (token.isalnum(), -vocabulary[token]))
+        options = self._options | {"add_special_tokens": True}
+        ids, plain = (list(self._tokenizer.encode(text, **o).ids) for o in (options, self._options))
+        return ids[: ids.index(plain[0])] if plain else []
 
     def encode(self, texts: list[str]) -> list[ArrayLike]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch(texts, **self._options)]

@@ -140,7 +140,7 @@ class Display:
 
     def _scores(self, scores: dict[str, float]) -> str:
         others = (f"{name} {value:.4f}" for name, value in scores.items() if name != "loss")
-        return "  ".join([self._loss(scores["loss"]), *others])
+        return "  ".join([*([self._loss(scores["loss"])] if "loss" in scores else []), *others])
 
     def _start_bar(self) -> None:
         columns = (
@@ -172,8 +172,9 @@ class Display:
                 wanted = self._spec.config.trainer.enable_progress_bar and self._spec.trains
                 if self._console.is_interactive and wanted:
                     self._start_bar()
-            case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
+            case Stepped(step, loss, samples_per_s, tokens_per_s, peaks, shown):
                 status = f"{_rate(samples_per_s, tokens_per_s)}  {self._loss(loss)}"
+                status += "".join(f"  {name} {value:.4g}" for name, value in shown.items())
                 if self._bar is not None:
                     self._bar.update(self._bar.task_ids[0], completed=step, description=status)
                 if peaks is not None:
@@ -189,7 +190,7 @@ class Display:
         rows = {}
         if summary["train_loss"] is not None and self._spec.trains:
             rows["last step"] = self._loss(summary["train_loss"])
-        if summary["val_loss"] is not None:
+        if summary["val_samples"] is not None:
             scores = {
                 k[4:]: v for k, v in summary.items() if k.startswith("val_") and v is not None
             }

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from shoal.strategies.base import MicrobatchStrategy
-from shoal.strategies.model.layers import sequence_of
+from shoal.strategies.model.blocks import find_blocks
 from shoal.strategies.pipeline.layout import Layout, plan_layout
 from shoal.strategies.pipeline.strategy import PipelineStrategy
 from shoal.trainer.config.schema import KEYS, Config, StrategyConfig
@@ -47,9 +47,11 @@ class PipelineSpec(StrategySpec):
         balance: list[int] | None,
     ) -> Layout | None:
         assert config.chunks != "auto"
+        blocks = find_blocks(model, config.strategy.blocks)
         layout = plan_layout(
             world_size=placement.ranks,
-            layers=len(sequence_of(model)),
+            layers=len(blocks),
+            layers_known=blocks.in_sequence,
             batch_size=batch_size,
             chunks=config.chunks,
             schedule=config.schedule,

@@ -7,7 +7,7 @@ a file, which names its spec as `_target_`.
 from torch import nn
 
 from shoal.strategies.errors import ShoalError, not_a_choice
-from shoal.strategies.model.layers import is_sequential
+from shoal.strategies.model.blocks import find_blocks
 from shoal.trainer.config import components
 from shoal.trainer.config.schema import StrategyConfig
 from shoal.trainer.parallelism.data_parallel import DataParallelSpec
@@ -64,4 +64,4 @@ def for_measuring(settings: StrategyConfig) -> StrategyConfig:
 
 def leaner_than(spec: StrategySpec, model: nn.Module) -> str | None:
     """The name of a strategy under which a rank would hold less of this model, if there is one."""
-    return _PIPELINE if not spec.pipelined and is_sequential(model) else None
+    return _PIPELINE if not spec.pipelined and len(find_blocks(model)) > 1 else None

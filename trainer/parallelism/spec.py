@@ -28,12 +28,13 @@ class StrategySpec(ABC):
         """Returns the Lightning strategy for one rank.
 
         `arguments` are for its constructor: `chunks`, `checkpoint` and `logger`, and if it is
-        distributed also `timeout`, `cluster_environment` and `parallel_devices`.
+        distributed also `timeout`, `cluster_environment` and `parallel_devices`. They include
+        `blocks` if the config sets that.
         """
 
     def used_keys(self, settings: StrategyConfig) -> list[str]:
         """The keys of `strategy` that it reads. Setting any other gets a notice."""
-        return ["timeout_s"] if self.distributed else []
+        return ["blocks", *(["timeout_s"] if self.distributed else [])]
 
     def default_cpu_ranks(self, settings: StrategyConfig) -> int | None:
         """How many CPU ranks its settings call for, if `trainer.devices` does not say."""

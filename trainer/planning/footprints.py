@@ -9,17 +9,15 @@ from torch import Tensor, nn
 
 from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
 from shoal.strategies.measuring.memory_tracker import MemoryTracker, storages
-from shoal.strategies.model.activation_checkpointing import LayerRunner
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
-from shoal.strategies.pipeline.layer_timing import as_leaves
+from shoal.strategies.pipeline.layer_timing import DraftLayer
 from shoal.strategies.pipeline.weight_grads import (
     DeferredGrad,
     WeightGrads,
     accumulate_weight_grad,
     accumulate_weight_grads,
 )
-from shoal.strategies.step.batches import Microbatch, tensors_in
-from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.batches import tensors_in
 
 
 class Footprint(NamedTuple):
@@ -63,10 +61,7 @@ def _total(sizes: dict[int, int], keys: Iterable[int]) -> int:
 
 
 def _measure_passes(
-    runner: LayerRunner,
-    value: Any,
-    chunk: Microbatch,
-    objective: Objective | None,
+    layer: DraftLayer,
     queue: Callable[[DeferredGrad], None] | None,
 ) -> tuple[list[float], int, int]:
     """Runs a forward and a backward pass under the memory tracker.
@@ -74,20 +69,19 @@ def _measure_passes(
     Returns the first four fields of a `Footprint`, and the peak of each pass. `queue` takes the
     weight gradients' work, as in a pipeline; with None, autograd does it as usual.
     """
-    value, weight_grads, rows = as_leaves(value), WeightGrads(), PendingEmbeddingGrads()
+    value, weight_grads, rows = layer.inputs(), WeightGrads(), PendingEmbeddingGrads()
     saved: list[torch.UntypedStorage] = []
 
     def pack(tensor: Tensor) -> Tensor:
         saved.extend(storages(tensor).values())
         return tensor.detach()
 
-    with MemoryTracker() as tracker, patch_batch_norms(batch_norms_in(*runner.layers), pooled=True):
+    with MemoryTracker() as tracker, patch_batch_norms(batch_norms_in(layer.block), pooled=True):
         with (
-            weight_grads.intercepting(runner.layers) if queue else nullcontext(),
+            weight_grads.intercepting([layer.block]) if queue else nullcontext(),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
         ):
-            output = runner(value, chunk, objective)
-        output = [output["loss"].total] if objective else tensors_in(output)
+            output = layer.run(value)
         given, passed, held = _sizes(value), _sizes(output), set(map(id, saved))
         saved.clear()
         new_output = _total(passed, passed.keys() - given.keys())
@@ -105,25 +99,18 @@ def _measure_passes(
         return list(map(float, kept)), forward_peak, tracker.peak
 
 
-def footprint(
-    runner: LayerRunner, value: Any, chunk: Microbatch, objective: Objective | None
-) -> Footprint:
-    """Measures the one layer of `runner` on the input `value`."""
+def footprint(layer: DraftLayer) -> Footprint:
     products: list[DeferredGrad] = []
-    kept, forward_peak, split_peak = _measure_passes(
-        runner, value, chunk, objective, products.append
-    )
+    kept, forward_peak, split_peak = _measure_passes(layer, products.append)
     queued = sum(_sizes([product[1:] for product in products]).values())
     unpipelined, unpipelined_peak, full_peak, weights_peak = kept, split_peak, split_peak, 0
     # Any other layer runs the same in all three ways.
-    if products or any(type(m) is nn.Embedding for m in runner.layers[0].modules()):
+    if products or any(type(m) is nn.Embedding for m in layer.block.modules()):
         with MemoryTracker() as tracker:
             accumulate_weight_grads(products)
         weights_peak = tracker.peak
-        full_peak = _measure_passes(runner, value, chunk, objective, accumulate_weight_grad)[2]
-        unpipelined, unpipelined_forward, unpipelined_peak = _measure_passes(
-            runner, value, chunk, objective, None
-        )
+        full_peak = _measure_passes(layer, accumulate_weight_grad)[2]
+        unpipelined, unpipelined_forward, unpipelined_peak = _measure_passes(layer, None)
         forward_peak = max(forward_peak, unpipelined_forward)
     peaks = (forward_peak, unpipelined_peak, full_peak, split_peak, weights_peak)
     return Footprint._make([*kept, queued, unpipelined[1], *peaks])

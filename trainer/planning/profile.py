@@ -3,20 +3,18 @@
 import contextlib
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.compat import foreach_div_
 from shoal.strategies.measuring.link import clock
 from shoal.strategies.measuring.memory_tracker import MemoryTracker
-from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.pipeline.balance import Cost
 from shoal.strategies.pipeline.layer_timing import LayerProfiler, median_costs
 from shoal.strategies.step.batches import tensors_in
@@ -70,6 +68,7 @@ class Profile:
     times: dict[int, list[Cost]] = field(default_factory=dict)
     sizes: dict[int, list[Footprint]] = field(default_factory=dict)
     targets: float = 0.0  # per sample
+    barred: Collection[int] = ()  # the layers that no cut may follow
     loading_s: float = 0.0  # to load a whole batch
 
     def costs(self, samples: float, recomputed: float) -> list[Cost]:
@@ -92,14 +91,12 @@ class Profile:
         return list(map(Footprint._make, _interpolate(self.sizes, samples).tolist()))
 
 
-def _weights(profiler: LayerProfiler, dtype: torch.dtype | None) -> dict[tuple[int, ...], Weights]:
-    holders: dict[Tensor, list[int]] = defaultdict(list)
-    for index, layer in enumerate(profiler.layers):
-        for _, tensor in named_tensors(layer):
-            holders[tensor].append(index)
+def _weights(profiler: LayerProfiler) -> dict[tuple[int, ...], Weights]:
     groups: dict[tuple[int, ...], Weights] = {}
-    for tensor, layers in holders.items():
-        kind = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+    for tensor, holders in profiler.outline.holders(
+        profiler.module, profiler.runner.blocks
+    ).items():
+        kind, layers = profiler.drafts.dtype_for(tensor), sorted(holders)
         size, trains = tensor.numel() * kind.itemsize, tensor.requires_grad
         old = groups.get(tuple(layers), Weights(0, 0, 0))
         groups[tuple(layers)] = Weights(
@@ -164,28 +161,25 @@ def measure_model(
     """
     to_profile = _sizes_to_profile(wanted)
     profiler = profiler_for(to_profile[0])
-    dtype = {"64-true": torch.float64, "bf16-true": torch.bfloat16}.get(
-        profiler.precision.precision
-    )
-    weights, chunk = _weights(profiler, dtype), profiler.chunk
+    dtype, device = profiler.drafts.dtype, profiler.runner.device
+    weights, chunk = _weights(profiler), profiler.chunk
     trained = sum(group.trained for group in weights.values())
     profile = Profile(
         weights,
         [
-            len([norm for norm in batch_norms_in(layer) if norm.training])
-            for layer in profiler.layers
+            len([norm for norm in batch_norms_in(trial.block) if norm.training])
+            for trial in profiler.trials
         ],
         sum(tensor.nbytes for tensor in tensors_in((chunk.input, chunk.target))) / chunk.samples,
-        _measure_optimizer(build_optimizer, trained, dtype, profiler.device),
+        _measure_optimizer(build_optimizer, trained, dtype, device),
     )
     deadline, took = time.perf_counter() + seconds, 0.0
     profile.sizes[to_profile[0]] = profiler.map_layers(footprint)
-    profile.targets = float(profiler.objective.sums.loss.targets) / chunk.samples
+    profile.barred = set(profiler.outline.barred)
+    profile.targets = profiler.targets / chunk.samples
     # Rewritten before each timing, to evict a layer's weights from the CPU's caches, as the other
     # layers do in training.
-    cache_flush = torch.zeros(
-        min(_CACHE_BYTES, 16 * trained) // 4 * (profiler.device.type == "cpu")
-    )
+    cache_flush = torch.zeros(min(_CACHE_BYTES, 16 * trained) // 4 * (device.type == "cpu"))
 
     def time_round(size: int) -> list[Cost]:
         """Times every layer once, and returns the slowest rank's costs: a step waits for it."""
@@ -199,6 +193,8 @@ def measure_model(
         need += 2 * max((group.size for group in weights.values()), default=0)
         if sizes and (need > limit or (sizes[1:] and took * size / sizes[-1] > seconds / 4)):
             break
+        if profiler_for(size).outline.calls != profiler.outline.calls:
+            break  # which blocks are called depends on the samples, so the times would not line up
         start = time.perf_counter()
         rounds[0] += time_round(size)
         took = max(gather(time.perf_counter() - start))
@@ -208,7 +204,7 @@ def measure_model(
     # The sizes take turns, so that drift in the machine's speed favours none of them.
     while len(rounds) < _MAX_ROUNDS and all(gather(time.perf_counter() < deadline)):
         rounds.append([cost for size in sizes for cost in time_round(size)])
-    costs, count = median_costs(rounds), len(profiler.layers) * len(modes)
+    costs, count = median_costs(rounds), len(profiler.outline) * len(modes)
     for i, size in enumerate(sizes):
         profile.times[size] = costs[i * count : (i + 1) * count] * (2 // len(modes))
     return profile

@@ -1,7 +1,7 @@
 """Lists the choices in a search space, balances each pipeline, and ranks the results."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import get_args
 
@@ -31,16 +31,24 @@ def _chunk_counts(samples: int, ranks: int) -> list[int]:
     return sorted({*even, *(n for n in powers if not any(n / 1.5 < e < n * 1.5 for e in even))})
 
 
-def _balances(space: SearchSpace, ranks: int, schedule: str, layers: int) -> list[tuple[int, ...]]:
+def _balances(
+    space: SearchSpace, ranks: int, schedule: str, layers: int, barred: Collection[int]
+) -> list[tuple[int, ...]]:
     counts = STAGES_PER_RANK[schedule]
     if space.balance is None:
-        return [tuple(even_balance(layers, ranks * n)) for n in counts if ranks * n <= layers]
+        stages = [ranks * n for n in counts if ranks * n <= layers - len(barred)]
+        return [
+            tuple(
+                equal_cost_balance([1] * layers, n, barred) if barred else even_balance(layers, n)
+            )
+            for n in stages
+        ]
     per_rank, left_over = divmod(len(space.balance), ranks)
     takes_more = schedule in ("interleaved", "zero_bubble") and per_rank > 2
     return [space.balance] if not left_over and (per_rank in counts or takes_more) else []
 
 
-def _pipeline_depths(space: SearchSpace, can_pipeline: bool) -> list[tuple[str, int | None]]:
+def _pipeline_depths(space: SearchSpace) -> list[tuple[str, int | None]]:
     """Pairs each strategy with the ranks in one pipeline, or None if it has no pipelines."""
     asks_for_pipeline = len(space.strategies) > 1 and bool(
         space.stages or space.schedules or space.balance
@@ -52,13 +60,15 @@ def _pipeline_depths(space: SearchSpace, can_pipeline: bool) -> list[tuple[str, 
     ]
     divisors = [n for n in range(2, space.ranks + 1) if space.ranks % n == 0]
     depths = [space.stages] if space.stages else divisors or ([] if found else [1])
-    pipelines = [model.strategy for model in space.strategies if model.pipelined and can_pipeline]
+    pipelines = [model.strategy for model in space.strategies if model.pipelined]
     return [*found, *itertools.product(pipelines, depths)]
 
 
-def candidates(space: SearchSpace, layers: int, batch: int, can_pipeline: bool) -> Iterator[Choice]:
+def candidates(
+    space: SearchSpace, layers: int, batch: int, barred: Collection[int] = ()
+) -> Iterator[Choice]:
     """Yields every choice in the search space, with an even balance unless the space fixes one."""
-    for name, ranks in _pipeline_depths(space, can_pipeline):
+    for name, ranks in _pipeline_depths(space):
         samples = batch * (ranks or 1) // space.ranks
         if space.ranks % (ranks or 1) or samples < (space.chunks or 1):
             continue
@@ -72,7 +82,7 @@ def candidates(space: SearchSpace, layers: int, batch: int, can_pipeline: bool) 
                 yield Choice(name, chunks, mode)
                 continue
             for schedule in space.schedules or STAGES_PER_RANK:
-                for balance in _balances(space, ranks, schedule, layers):
+                for balance in _balances(space, ranks, schedule, layers, barred):
                     yield Choice(name, chunks, mode, ranks, schedule, balance)
 
 
@@ -90,7 +100,10 @@ def _equalised(predictor: Predictor, choice: Choice) -> Choice:
     if choice.balance is None or predictor.space.balance:
         return choice
     seconds = [cost.seconds for cost in predictor.costs(choice)]
-    equal = replace(choice, balance=tuple(equal_cost_balance(seconds, len(choice.balance))))
+    equal = replace(
+        choice,
+        balance=tuple(equal_cost_balance(seconds, len(choice.balance), predictor.profile.barred)),
+    )
     return min(equal, choice, key=lambda each: _score(predictor, each))
 
 
@@ -100,7 +113,12 @@ def _refined(predictor: Predictor, choice: Choice, tries: int) -> Choice:
     def score(balance: list[int]) -> float:
         return _score(predictor, replace(choice, balance=tuple(balance)))
 
-    return replace(choice, balance=tuple(local_search(list(choice.balance or ()), score, tries)))
+    return replace(
+        choice,
+        balance=tuple(
+            local_search(list(choice.balance or ()), score, tries, predictor.profile.barred)
+        ),
+    )
 
 
 def _ranked(predictor: Predictor, predictions: list[Prediction]) -> list[Prediction]:

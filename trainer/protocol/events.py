@@ -1,7 +1,7 @@
 """The events that workers send to the launcher, which alone writes to the terminal and the log."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shoal.trainer.protocol.planning import PlanResult, Prediction
 
@@ -46,6 +46,7 @@ class Stepped:
     samples_per_s: float
     tokens_per_s: float | None
     peak_memory_bytes: list[int] | None  # by rank; only at the steps that are logged
+    shown: dict[str, float] = field(default_factory=dict)  # what a step logs with `prog_bar`
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ class RunSpec:
     auto_keys: tuple[str, ...] = ()  # the keys left at `auto`; `config` has a default or a choice
     space: SearchSpace | None = None  # if set, the planner searches it before the model is built
     plan_only: bool = False  # for `shoal plan`
+    target_argument: str | None = None  # of the model's `forward`, if it computes its own loss
     memory_hints: tuple[str, ...] = ()  # overrides to suggest if memory runs out
 
     @property

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.model.deferred_init import build_deferred, set_initial_weights
+from shoal.strategies.model.deferred_init import record_constructor, use_pretrained_weights
 from shoal.trainer.checkpoints import assets
 from shoal.trainer.checkpoints.weights import initialise
 from shoal.trainer.config.components import (
@@ -34,7 +34,7 @@ def build_deferred_model(node: Node, seed: int, saved: Checkpoint | None = None)
     folder = assets.folder_of(saved)
     build = factory(node, "model", partial(from_assets, folder) if from_assets and folder else None)
     with wrap_build_errors("model", node):
-        model = build_deferred(build, seed)
+        model = record_constructor(build, seed)
     if not isinstance(model, nn.Module):
         raise ShoalError(
             f"model._target_={node['_target_']} gave a {type(model).__name__}.\n"
@@ -54,15 +54,9 @@ def build_model(config: Config, classes: list[str] | None, saved: Checkpoint | N
     model = build_deferred_model(config.model, config.seed, saved)
     if saved is None and config.init_from is not None:
         initialise(model, config.init_from, classes)
-    elif saved is None and (pretrained := optional_method(model, "pretrained_weights")):
+    elif saved is None:
         with wrap_build_errors("model", config.model):
-            readers = pretrained()
-            if unknown := sorted(readers.keys() - model.state_dict().keys()):
-                raise ShoalError(
-                    f"{type(model).__name__}.pretrained_weights() names {unknown[0]}, which the "
-                    "model does not have.\nUse the keys of the model's own state_dict()."
-                )
-            set_initial_weights(model, readers)
+            use_pretrained_weights(model)
     return model
 
 

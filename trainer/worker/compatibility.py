@@ -23,7 +23,8 @@ def _saved_balance(spec: RunSpec) -> list[int] | None:
     if layout is None or spec.config.strategy.balance != "auto" or metadata.balance is None:
         return None
     same_shape = (metadata.stages, len(metadata.balance)) == (layout.ranks, layout.stages)
-    return metadata.balance if same_shape else None
+    same_blocks = metadata.config["strategy"].get("blocks") == spec.config.strategy.blocks
+    return metadata.balance if same_shape and same_blocks else None
 
 
 def check_against_checkpoint(

@@ -59,6 +59,8 @@ def _build_strategy(spec: RunSpec, index: int) -> MicrobatchStrategy:
         "checkpoint": config.checkpoint,
         "logger": False,
     }
+    if config.strategy.blocks:
+        arguments["blocks"] = config.strategy.blocks
     if strategy_spec.distributed:
         on_cuda = placement.accelerator == "cuda"
         device = torch.device("cuda", placement.devices[index]) if on_cuda else torch.device("cpu")

@@ -104,7 +104,8 @@ def check_model_and_data(
     def build() -> tuple[nn.Module, Data]:
         data = check_data(config, overridden, saved, notices)
         _check_modality(components.locate(given["_target_"], "model"), given["_target_"], data)
-        config.model = components.check("model", given, overridden, notices, data.model_arguments)
+        offered = data.model_arguments | ({"class_names": data.classes} if data.classes else {})
+        config.model = components.check("model", given, overridden, notices, offered)
         _check_sizes(config.model, data.model_arguments, is_saved=saved is not None)
         return builders.build_model(config, data.classes, saved), data
 

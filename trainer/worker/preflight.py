@@ -8,9 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.model.blocks import find_blocks
 from shoal.strategies.pipeline.layout import Layout
 from shoal.trainer.checkpoints import assets, resume_config, weights
 from shoal.trainer.config import components
@@ -25,9 +27,10 @@ from shoal.trainer.protocol.events import Notice, Send
 from shoal.trainer.protocol.planning import SearchSpace
 from shoal.trainer.protocol.run_spec import JobRequest, Placement, RunSpec
 from shoal.trainer.system import hardware
-from shoal.trainer.worker import builders, log_capture, run_length
+from shoal.trainer.worker import builders, log_capture, module_checks, run_length
 from shoal.trainer.worker.compatibility import check_against_checkpoint
 from shoal.trainer.worker.data_checks import use_evaluation_data
+from shoal.trainer.worker.lightning_module import has_own_steps
 from shoal.trainer.worker.model_checks import check_model_and_data
 
 # Samples in a fingerprint that a checkpoint stores, and in one that launchers compare.
@@ -40,6 +43,8 @@ def _check_optimization(config: Config, model: nn.Module, task: Any, steps: int 
         raise ShoalError(
             f"{config.model['_target_']} has no parameter to train.\nAdd or unfreeze some."
         )
+    if module_checks.has_own_optimizer(model):
+        return
     if steps is None and builders.needs_total_steps(config):
         raise ShoalError(
             "The scheduler needs the run's length in steps, which is not known in advance.\n"
@@ -145,6 +150,9 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     if saved is not None and not trains:
         use_evaluation_data(config, request.overridden, saved.metadata.classes)
     model, data = check_model_and_data(config, overridden, saved, notices)
+    if isinstance(model, LightningModule) and has_own_steps(model):
+        notices += module_checks.check_own_steps(config, model, request.overridden)
+    find_blocks(model, config.strategy.blocks)
 
     auto_keys = search_space.auto_keys(config, strategy.pipelined)
     layout, space = _check_split(request, strategy, placement, auto_keys, model, data)
@@ -156,7 +164,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         _check_monitors(callbacks, data.val is not None and config.trainer.limit_val_batches != 0)
         steps = run_length.total_steps(config.trainer, data.train)
         _check_optimization(config, model, task, steps)
-        notices += _optimization_notices(config, steps)
+        notices += [*_optimization_notices(config, steps), *module_checks.model_notices(model)]
         with components.wrap_build_errors("model", config.model):
             assets.collect(model, data.source)
     spec = RunSpec(
@@ -165,7 +173,8 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         layout=layout,
         total_steps=steps,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        counts_tokens=getattr(task, "counts_tokens", False),
+        counts_tokens=getattr(task, "counts_tokens", False) and not has_own_steps(model),
+        target_argument=module_checks.target_argument(model, task, data, notices),
         classes=data.classes,
         versions=hardware.versions(),
         hardware=placement.describe() | hardware.describe_machine(),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -25,7 +25,7 @@ from shoal.trainer.worker.callbacks.planner import Planner, PlanningDone
 from shoal.trainer.worker.callbacks.restorer import Restorer
 from shoal.trainer.worker.callbacks.saver import Saver, Stopped
 from shoal.trainer.worker.callbacks.timeline import Timeline
-from shoal.trainer.worker.lightning_module import ConfiguredModule
+from shoal.trainer.worker.lightning_module import build_module
 from shoal.trainer.worker.lightning_trainer import build_trainer
 
 
@@ -53,7 +53,7 @@ def _init_process_group(spec: RunSpec, index: int, rendezvous: RendezvousInfo) -
 
 
 def _run(
-    spec: RunSpec, trainer: Trainer, module: ConfiguredModule, data: Data, meters: Meters
+    spec: RunSpec, trainer: Trainer, module: LightningModule, data: Data, meters: Meters
 ) -> None:
     if spec.trains and data.module is None:
         trainer.fit(module, data.train, data.val)
@@ -88,8 +88,8 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
 
     saved_files = assets.data_arguments(config.data.node, spec.checkpoint)
     data = open_data(config, pinned=on_cuda, replaced=saved_files)
-    module, folder = ConfiguredModule(spec), Path(rendezvous.folder)
-    files = assets.collect(module.layers, data.source) if rank == 0 and spec.trains else {}
+    (module, model), folder = build_module(spec), Path(rendezvous.folder)
+    files = assets.collect(model, data.source) if rank == 0 and spec.trains else {}
     send_on_rank0: Send = send if rank == 0 else lambda event: None
     callbacks: list[Callback] = [
         meters := Meters(spec, send_on_rank0),

@@ -1,13 +1,10 @@
 import copy
 import itertools
-from contextlib import nullcontext
 
 import pytest
 import torch
+from cases import as_one_block
 from torch import nn
-
-from shoal.strategies.model.activation_checkpointing import LayerRunner
-from shoal.strategies.step.batches import Microbatch
 
 
 def gradients(call, conv, x):
@@ -17,11 +14,6 @@ def gradients(call, conv, x):
     return output, first, torch.autograd.grad(sum(g.square().mean() for g in first), inputs)
 
 
-def chain_of(conv, recompute=False):
-    chain = LayerRunner([conv], 0, torch.device("cpu"), nullcontext)
-    return lambda x: chain(x, Microbatch(x, None, len(x), 0), None, recompute)
-
-
 @pytest.mark.parametrize(("kernel", "padding"), [(3, 1), (5, 2), ((3, 5), (1, 3))])
 @pytest.mark.parametrize("size", [(1, 1), (2, 2), (4, 2)])
 def test_a_small_maps_gradients_are_torchs(kernel, padding, size):
@@ -29,7 +21,7 @@ def test_a_small_maps_gradients_are_torchs(kernel, padding, size):
     for stride, bias, is_first in itertools.product((1, 2), (False, True), (False, True)):
         conv = nn.Conv2d(16, 16, kernel, stride, padding, groups=16, bias=bias)
         x = torch.randn(3, *size, 16).permute(0, 3, 1, 2).requires_grad_(not is_first)
-        ours = gradients(chain_of(conv), conv, x)
+        ours = gradients(as_one_block(conv), conv, x)
         assert ours[0].grad_fn.name() == "_ConvolutionBackward"
         assert "forward" not in vars(conv)
         torch.testing.assert_close(ours, gradients(conv, conv, x), atol=1e-5, rtol=1e-4)
@@ -38,8 +30,8 @@ def test_a_small_maps_gradients_are_torchs(kernel, padding, size):
 def test_recomputing_changes_no_bit():
     kept = nn.Conv2d(16, 16, 5, padding=2, groups=16)
     again, x = copy.deepcopy(kept), torch.randn(3, 2, 2, 16).permute(0, 3, 1, 2)
-    chain_of(kept)(x).square().sum().backward()
-    chain_of(again, recompute=True)(x).square().sum().backward()
+    as_one_block(kept)(x).square().sum().backward()
+    as_one_block(again, recompute=True)(x).square().sum().backward()
     assert torch.equal(kept.weight.grad, again.weight.grad)
 
 
@@ -51,6 +43,6 @@ def test_recomputing_changes_no_bit():
 def test_other_convolutions_are_left_to_torch(options):
     conv = nn.Conv2d(16, 16, 3, **{"padding": 2, "groups": 16} | options)
     x = torch.randn(3, 2, 2, 16).permute(0, 3, 1, 2) if options else torch.randn(16, 2, 2)
-    output = chain_of(conv)(x)
+    output = as_one_block(conv)(x)
     assert output.grad_fn.name() == conv(x).grad_fn.name()
     assert torch.equal(output, conv(x))

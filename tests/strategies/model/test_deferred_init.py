@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from shoal.strategies import build_deferred
+from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.model.deferred_init import materialize
 
 
@@ -23,12 +25,31 @@ class ReadsItsValues(nn.Linear):
     def __init__(self):
         super().__init__(3, 3)
         self.largest = self.weight.max().item()
+        self.rates = torch.linspace(0, 0.5, 3).tolist()
 
 
 class KeepsAPlainTensor(nn.Linear):
     def __init__(self):
         super().__init__(3, 3)
         self.mask = torch.ones(3)
+
+
+class KeepsAView(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.row = self.weight.data[0]
+
+
+class OwnGenerator(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        nn.init.normal_(self.weight, generator=torch.Generator().manual_seed(1))
+
+
+class LoadsWeights(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.weight = nn.Parameter(torch.from_numpy(np.eye(3)))
 
 
 def stack():
@@ -58,30 +79,53 @@ def test_a_layer_is_the_same_whatever_else_is_made():
     assert not torch.equal(materialize(build_deferred(stack, seed=1))[2].weight, alone.weight)
 
 
-@pytest.mark.parametrize("factory", [ReadsItsValues, KeepsAPlainTensor])
-def test_a_model_that_cannot_be_recorded_is_built_whole_from_the_seed(factory):
-    first, second = build_deferred(factory), build_deferred(factory)
+@pytest.mark.parametrize(
+    ("factory", "cause"),
+    [
+        (KeepsAView, "keeps a view of weight, outside its parameters"),
+        (OwnGenerator, "draws from a generator of its own"),
+        (LoadsWeights, "loads weights"),
+    ],
+)
+def test_a_model_that_cannot_be_recorded_is_built_whole_from_the_seed_with_a_notice(factory, cause):
+    with pytest.warns(
+        ShoalWarning, match=f"is built whole on every rank, as its constructor {cause}"
+    ):
+        first, second = build_deferred(factory), build_deferred(factory)
     assert not first.weight.is_meta
     assert torch.equal(first.weight, second.weight)
 
 
-def test_a_truncated_normal_is_right_whether_or_not_it_can_be_deferred():
+def test_a_constructor_may_read_values_and_keep_plain_tensors():
+    reader, keeper = build_deferred(ReadsItsValues), build_deferred(KeepsAPlainTensor)
+    assert reader.weight.is_meta
+    assert keeper.weight.is_meta
+    assert reader.largest == materialize(reader).weight.max().item()
+    assert reader.rates == [0.0, 0.25, 0.5]
+    assert keeper.mask.tolist() == [1, 1, 1]
+
+
+def test_a_truncated_normal_is_deferred():
     def truncated():
         nn.init.trunc_normal_((layer := nn.Linear(64, 64)).weight, std=5, a=-5, b=5)
         return layer
 
-    weight = materialize(build_deferred(truncated)).weight
+    assert (model := build_deferred(truncated)).weight.is_meta
+    weight = materialize(model).weight
     assert 4.9 < weight.abs().max() <= 5
     assert weight.std().item() == pytest.approx(0.54 * 5, rel=0.05)
 
 
-def test_a_buffer_that_is_computed_from_literal_values_is_right():
+def test_a_buffer_that_is_computed_from_literal_values_is_deferred():
     def with_table():
         layer = nn.Linear(2, 2)
-        layer.register_buffer("table", torch.tensor([1.0, 2.0]) * torch.ones(2).cumsum(0))
+        ones = torch.ones(2, device=layer.weight.device)
+        layer.register_buffer("table", torch.tensor([1.0, 2.0]) * ones.cumsum(0))
         return layer
 
-    assert materialize(build_deferred(with_table)).table.tolist() == [1, 4]
+    model = build_deferred(with_table)
+    assert model.table.is_meta
+    assert materialize(model).table.tolist() == [1, 4]
 
 
 def test_building_leaves_the_global_generator_alone():

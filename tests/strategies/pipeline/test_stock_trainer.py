@@ -54,9 +54,8 @@ def test_one_ranks_part_does_not_pass_for_the_whole_model(ranks):
     assert all("trainer.save_checkpoint" in rank["whole_model"] for rank in ranks)
 
 
-class OwnStep(Module):
-    def training_step(self, batch, batch_idx):
-        return self.loss(self.layers(batch[0]), batch[1])
+class Manual(Module):
+    automatic_optimization = False
 
 
 class NoLoss(Module):
@@ -66,8 +65,8 @@ class NoLoss(Module):
 @pytest.mark.parametrize(
     ("module", "options", "words"),
     [
-        (OwnStep, {}, "OwnStep.training_step would never run"),
-        (NoLoss, {}, "NoLoss has no loss method"),
+        (Manual, {}, "Remove automatic_optimization = False from Manual"),
+        (NoLoss, {}, "NoLoss has no training_step and no loss method"),
         (Module, {"precision": "16-true"}, "Try precision=bf16-mixed"),
     ],
 )

@@ -1,18 +1,16 @@
 """Models that run backward passes of their own, or are compiled, while products are put off."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
+from cases import as_one_block
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shoal.strategies.model.activation_checkpointing import LayerRunner
 from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.weight_grads import WeightGrads, accumulate_weight_grads
-from shoal.strategies.step.batches import Microbatch
 
 TOKENS = torch.tensor([1, 2, 2])
 
@@ -68,11 +66,11 @@ def reentrant(layer, x):
 
 def compare(ours, theirs, x, steps=1):
     weight_grads, rows, products = WeightGrads(), PendingEmbeddingGrads(), []
-    chain = LayerRunner([ours], 0, torch.device("cpu"), nullcontext)
+    chain = as_one_block(ours)
     override = ForwardOverride(weight_grads.forward)
     for _ in range(steps):
         with weight_grads.intercepting([ours], override):
-            loss = chain(x, Microbatch(x, None, len(x), 0), None).square().sum()
+            loss = chain(x).square().sum()
             with weight_grads.deferring(products.append, rows):
                 loss.backward()
         theirs(x).square().sum().backward()

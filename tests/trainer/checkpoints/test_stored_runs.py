@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 import stored_code
 import torch
+import yaml
 from cases import assert_same_weights, held_weights, make_trainer
 from commands import shoal, summary_of
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from shoal.models import HFCausalLM
 from shoal.trainer.checkpoints import load_weights
 from shoal.trainer.data.token_cache import TokenCache
 from shoal.trainer.data.tokenizer import load_tokenizer
@@ -105,3 +107,24 @@ def test_a_summary_has_every_key_that_a_stored_one_has():
     then = json.loads((stored("batchnorm") / "summary.json").read_text())
     assert shoal("train resume=run trainer.max_steps=3").code == 0
     assert then.keys() <= summary_of("run").keys()
+
+
+def test_a_stored_hugging_face_run_resumes_under_the_command_that_made_it():
+    run = stored("gpt2")
+    name = yaml.safe_load((run / "config.yaml").read_text())["model"]["name"]
+    line = f"train model=hf_causal_lm model.name={name} model.dropout=0 trainer.max_steps=4"
+    outcome = shoal(f"{line} resume=run")
+    assert (outcome.code, outcome.err) == (0, "")
+    assert_same_weights([load_weights(run)], load_file(run / "after_4_steps.safetensors"))
+
+
+def test_a_stored_hugging_face_run_and_transformers_own_class_take_each_others_weights():
+    run = stored("llama")
+    assets, old = run / "checkpoints/step_2/assets", load_weights(run)
+    line = f"model=hf_causal_lm model.name={assets} model.pretrained=false data=synthetic_tokens"
+    line += " data.vocab_size=5 data.seq_len=4 trainer.precision=64-true optimizer.lr=0"
+    assert shoal(f"train {line} trainer.max_steps=1 init_from=run run_dir=next").code == 0
+    assert torch.equal(load_weights("next")["lm_head.weight"], old["head.out.weight"])
+    former = HFCausalLM(str(assets), pretrained=False).double()
+    former.load_state_dict(load_weights("next"))
+    assert_same_weights([former.state_dict()], old, tolerance=0)

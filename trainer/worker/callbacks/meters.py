@@ -1,6 +1,7 @@
 """Measures speed, memory and metrics, for the loggers and for the launcher's display."""
 
 import math
+import re
 import statistics
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.step.metrics import MetricSums
+from shoal.strategies.step.module_contract import has_own_step
 from shoal.trainer.protocol.events import Measured, Send, StageRow, StagesReady, Stepped, Validated
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.memory import peak_memory
@@ -52,6 +54,7 @@ class Meters(Callback):
         self._unlogged: list[_Step] = []
         self._timer_start = 0.0
         self._val_sums, self._val_samples = MetricSums(), 0
+        self._logged_before: dict[str, Any] = {}  # when the validation began
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.is_global_zero:
@@ -84,8 +87,8 @@ class Meters(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         step, now = self._step, time.perf_counter()
-        step.sums.add(outputs["tally"].scores)
-        step.samples += outputs["samples"]
+        step.sums.add(strategy_of(trainer).tally.scores)
+        step.samples += strategy_of(trainer).samples
         step.seconds += now - self._timer_start
         step.data_wait += max(0.0, strategy_of(trainer).batch_arrived - self._timer_start)
         self._timer_start = now
@@ -130,26 +133,50 @@ class Meters(Callback):
                 | {"perf/data_wait_s": max(waits)}
                 | {f"memory/peak_bytes/rank{rank}": peak for rank, peak in enumerate(peaks)},
             )
-        self._send(Stepped(self._steps_done, last.sums.loss.mean, **rates, peak_memory_bytes=peaks))
+        shown = (
+            trainer.progress_bar_metrics if has_own_step(trainer.lightning_module, "train") else {}
+        )
+        self._send(
+            Stepped(
+                self._steps_done,
+                last.sums.loss.mean,
+                **rates,
+                peak_memory_bytes=peaks,
+                shown=dict(shown),
+            )
+        )
 
     def _log(self, trainer: Trainer, values: dict[str, Any]) -> None:
-        known = {tag: value for tag, value in values.items() if value is not None}
+        own = trainer.callback_metrics  # Lightning writes these tags itself
+        known = {
+            tag: value for tag, value in values.items() if value is not None and tag not in own
+        }
         for logger in trainer.loggers:
             logger.log_metrics(known, trainer.global_step)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._val_sums, self._val_samples = MetricSums(), 0
+        self._logged_before = dict(trainer.callback_metrics)
         if not self._spec.trains:
             self.on_fit_start(trainer, module)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
     ) -> None:
-        self._val_sums.add(outputs["tally"].scores)
-        self._val_samples += outputs["samples"]
+        self._val_sums.add(strategy_of(trainer).tally.scores)
+        self._val_samples += strategy_of(trainer).samples
+
+    def _logged_in_validation(self, trainer: Trainer) -> dict[str, float]:
+        return {
+            re.sub(r"^val(id|idation)?[_/]|_epoch$", "", name): float(value)
+            for name, value in trainer.callback_metrics.items()
+            if value is not self._logged_before.get(name) and not name.endswith("_step")
+        }
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         scores = {name: score.mean for name, score in self._val_sums.scores.items()}
+        if has_own_step(module, "val"):
+            scores = self._logged_in_validation(trainer) | scores
         self.val_loss = scores.get("loss", math.nan)
         if scores:
             self.validated_at = trainer.global_step

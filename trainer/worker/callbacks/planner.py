@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,11 +14,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.measuring import sample_batch
-from shoal.strategies.model.layers import is_sequential, named_layers
-from shoal.strategies.pipeline.balance import stage_costs
-from shoal.strategies.pipeline.layer_timing import TIME_BUDGET_S, layer_profiler
+from shoal.strategies.model.blocks import Blocks, find_blocks
+from shoal.strategies.pipeline.balance import equal_cost_balance, stage_costs
+from shoal.strategies.pipeline.layer_timing import TIME_BUDGET_S, LayerProfiler, layer_profiler
+from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.strategy import PipelineStrategy
-from shoal.strategies.step import seeds
+from shoal.strategies.step import module_contract, seeds
 from shoal.trainer.planning.links import find_links
 from shoal.trainer.planning.predictor import Predictor
 from shoal.trainer.planning.profile import Profile, measure_model
@@ -46,6 +48,7 @@ class Planner(Callback):
         assert spec.space is not None
         self._spec, self._space, self._send = spec, spec.space, send
         self._notes: list[str] = []
+        self._outline: Outline | None = None
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -78,18 +81,63 @@ class Planner(Callback):
             _USABLE_MEMORY * psutil.virtual_memory().total / self._spec.placement.local_ranks
         )
 
-    def _profile(self, trainer: Trainer, batch: Any, sizes: list[int], limit: int) -> Profile:
+    def _profile(
+        self,
+        trainer: Trainer,
+        profiler_for: Callable[[int], LayerProfiler],
+        sizes: list[int],
+        limit: int,
+    ) -> Profile:
         config, strategy = self._spec.config, strategy_of(trainer)
-        layers = list(named_layers(strategy.module.get_submodule("layers")).values())
         usual = _THOROUGH_SECONDS if sizes[1:] or self._spec.plan_only else TIME_BUDGET_S
         modes = {"never": [False], "always": [True]}.get(self._space.checkpoint or "")
         seconds = config.plan.seconds or usual
         gather = strategy.gather_objects if self._spec.plan_only else lambda value: [value]
-        with layer_profiler(strategy, layers, batch) as profiler_for:
-            build = partial(builders.build_optimizer, config)
-            return measure_model(
-                profiler_for, sizes, build, limit, seconds, modes or [False, True], gather
+        return measure_model(
+            profiler_for,
+            sizes,
+            self._optimizer_builder(trainer),
+            limit,
+            seconds,
+            modes or [False, True],
+            gather,
+        )
+
+    def _optimizer_builder(self, trainer: Trainer) -> Callable[[list[Any]], Any]:
+        """Returns a function that makes the run's kind of optimizer, for any parameters."""
+        module = trainer.lightning_module
+        if getattr(module, "wraps_model", False) or "configure_optimizers" in vars(module):
+            return partial(builders.build_optimizer, self._spec.config)
+        return partial(torch.optim.AdamW, foreach=True)  # a module's own takes only its own weights
+
+    def _choices(
+        self, layers: int, samples: int, barred: Any = ()
+    ) -> tuple[list[Choice], list[int]]:
+        """Returns the choices, and the sizes of their micro-batches."""
+        space = self._space
+        if not (choices := list(candidates(space, layers, samples, barred))):
+            raise ShoalError(
+                f"These settings cannot split a batch of {samples} over "
+                f"{plural(space.ranks, 'rank')}.\nTry data.batch_size={8 * space.ranks}, "
+                "fewer trainer.devices, or leave strategy, chunks and strategy.stages open."
             )
+        sizes = {math.ceil(samples * c.stages / space.ranks / c.chunks) for c in choices}
+        return choices, sorted(sizes)
+
+    def _check_cuts(self, blocks: Blocks, outline: Outline) -> None:
+        """Refuses a pipeline that the model cannot be cut into, or notes why none is listed."""
+        space, layout = self._space, self._spec.layout
+        stages = len(space.balance) if space.balance else layout.stages if layout else space.stages
+        if all(model.pipelined for model in space.strategies):
+            outline.check_stages(blocks, stages or 2, "strategy.")
+            if space.balance:
+                even = equal_cost_balance([1] * len(outline), len(space.balance), outline.barred)
+                outline.check_balance(blocks, space.balance, even)
+        elif space.ranks > 1 and any(model.pipelined for model in space.strategies):
+            try:
+                outline.check_stages(blocks, 2)
+            except ShoalError as error:
+                self._notes.append(str(error).splitlines()[0])
 
     def _plan(
         self, trainer: Trainer, loader: Any, batch: Any, began: float
@@ -99,32 +147,31 @@ class Planner(Callback):
         Every rank must call it. The last rank searches, and shares what it finds.
         """
         spec, strategy, config = self._spec, strategy_of(trainer), self._spec.config
-        model, rank = strategy.module.get_submodule("layers"), trainer.global_rank
+        rank, last = trainer.global_rank, trainer.world_size - 1
         usable = min(strategy.gather_objects(self._usable_memory(strategy.root_device)))
         per_machine = strategy.gather_objects(self._space.per_machine)[0]
         space = self._space = replace(self._space, per_machine=per_machine)
         space = replace(space, limit=space.limit or usable)
-        samples = sample_batch.samples_in(strategy.split_batch, loader, batch)
+        samples = sample_batch.samples_in(loader, batch)
         if not spec.plan_only:  # a run accepts pre-made batches with fewer samples than `chunks`
             replicas = space.ranks // (space.stages or 1)
             samples = max(samples, replicas * (space.chunks or 1))
-        choices = list(candidates(space, len(named_layers(model)), samples, is_sequential(model)))
-        if not choices:
-            raise ShoalError(
-                f"These settings cannot split a batch of {samples} over "
-                f"{plural(space.ranks, 'rank')}.\nTry data.batch_size={8 * space.ranks}, "
-                "fewer trainer.devices, or leave strategy, chunks and strategy.stages open."
-            )
-        if not is_sequential(model) and space.ranks > 1:
-            self._notes.append("The model is not an nn.Sequential, so it cannot be pipelined.")
+        patterns, model = config.strategy.blocks, module_contract.model_of(strategy.module)
+        blocks = find_blocks(model, patterns) if spec.plan_only else strategy.find_blocks()
+        profiler_for = layer_profiler(strategy, blocks, batch)
+        _, sizes = self._choices(len(blocks) if blocks.in_sequence else 2 * space.ranks, samples)
+        outline = self._outline = strategy.on_rank(last, lambda: profiler_for(sizes[0]).outline)
+        self._check_cuts(blocks, outline)
+        choices, _ = self._choices(len(outline), samples, outline.barred)
         inside, between, link_notes = find_links(strategy, spec, space)
         self._notes += link_notes
-        sizes = sorted({math.ceil(samples * c.stages / space.ranks / c.chunks) for c in choices})
         # `shoal plan` profiles on every rank, to load the machine as training would. A training run
         # profiles only on the last, so that the others never need the memory of the loss.
-        result, last = None, trainer.world_size - 1
+        result = None
         if spec.plan_only or rank == last:
-            profile = self._profile(trainer, batch, sizes, min(usable, space.limit or usable))
+            profile = self._profile(
+                trainer, profiler_for, sizes, min(usable, space.limit or usable)
+            )
         if spec.plan_only:
             profile.loading_s = sample_batch.loading_seconds(loader)
         if rank == last:
@@ -168,7 +215,7 @@ class Planner(Callback):
         if isinstance(strategy, PipelineStrategy):
             schedule: Any = choice.schedule
             config.schedule = schedule
-            strategy.settle(schedule, list(choice.balance or ()), seconds)
+            strategy.settle(schedule, list(choice.balance or ()), seconds, self._outline)
         if {"chunks", "checkpoint"} & set(self._spec.auto_keys) or self._space.limit:
             reset_peak_memory(strategy.root_device)  # forgets the peaks of profiling
         self._send(Chosen(best))

@@ -73,14 +73,16 @@ class Restorer(Callback):
         source, values = self._load_model(trainer), self._metadata.values
         current, saved = self._spec.config.model_dump(), self._metadata.config
         unchanged = all(current[group] == saved.get(group) for group in ("optimizer", "scheduler"))
+        position = self._start.position
         # The scheduler is replayed up to this step, so that a new rate or length takes effect.
         with warnings.catch_warnings(action="ignore"):
             for schedule in trainer.lr_scheduler_configs:
-                for _ in range(self._start.position.step):
+                done = position.step if schedule.interval == "step" else position.epoch
+                for _ in range(0 if schedule.reduce_on_plateau else done // schedule.frequency):
                     schedule.scheduler.step()  # type: ignore[call-arg]
         state.load_optimizer(trainer, source.fetch, source.meta_tensors, values, unchanged)
         state.load_callbacks(trainer, values)
-        position = self._start.position
+        state.load_module_state(trainer, values)
         compat.set_progress(trainer, position.step, position.epoch, position.batches)
         compat.start_epoch_at(trainer, position.batch, self._metadata.awaits_validation)
         trainer.should_stop = resume_config.stays_stopped(self._start.checkpoint, self._spec.config)

@@ -1,25 +1,32 @@
 """Hugging Face's GPT-2 and Llama families, as a sequence of their own modules.
 
+Runs that version 0.1.0 stored name this class, and users subclass it. `model=hf_causal_lm` gives
+transformers' own classes instead (`hf_auto.py`), and either loads the other's weights.
+
 The layers are `embed`, `block0`, ... and `head`, and pass on only the hidden states (B, T, D). With
 no mask, transformers' attention is causal, so padding at the end of a sample is harmless.
 """
 
+import copy
+import itertools
 import json
+import math
 import re
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from shoal.models import hf_files
+from shoal.models import hf_files, hf_weights
 from shoal.models.sequence import NamedSequence
 
-_FINE_TUNING_LR = 5e-5  # a rate that suits a new model would undo the pretraining
+FINE_TUNING_LR = 5e-5  # a rate that suits a new model would undo the pretraining
 _DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout")
 # Prefixes of parameter names: from Shoal's to transformers'.
 _NAMES = {
@@ -37,6 +44,34 @@ _NAMES = {
         "head.out.": "lm_head.",
     },
 }
+
+
+def sequential_names(model_type: str, keys: Iterable[str]) -> dict[str, str]:
+    """The name here of each of transformers' `keys`. Other families have none."""
+    names = {}
+    for key, (ours, theirs) in itertools.product(keys, _NAMES.get(model_type, {}).items()):
+        if key.startswith(theirs):
+            rest = key.removeprefix(theirs)
+            names[key] = ours + (rest.replace(".", ".inner.", 1) if ours == "block" else rest)
+    return names
+
+
+def check_dropout(dropout: float | None) -> None:
+    if dropout is not None and not 0 <= dropout < 1:
+        raise ValueError(f"model.dropout={dropout} is not from 0 up to 1. Try model.dropout=0.")
+
+
+def check_sizes(name: str | None, config: Any, vocab_size: int | None, max_len: int | None) -> None:
+    """Refuses data with more kinds of token, or longer samples, than the model takes."""
+    if (vocab_size or 0) > getattr(config, "vocab_size", math.inf):
+        raise ValueError(
+            f"The data has {vocab_size:,} tokens, and {name} only {config.vocab_size:,}. "
+            "Try the model's own tokenizer."
+        )
+    if 0 < (longest := getattr(config, "max_position_embeddings", None) or 0) < (max_len or 0):
+        raise ValueError(
+            f"{name} takes up to {longest:,} tokens at once. Try data.seq_len={longest}."
+        )
 
 
 def _positions(x: Tensor) -> Tensor:
@@ -106,20 +141,17 @@ def _blocks_and_norm(config: Any) -> tuple[list[Block], nn.Module]:
 def _read_config(name: str | None) -> dict[str, Any]:
     if name is None:
         raise ValueError("model=hf_causal_lm needs a name. Try model.name=distilbert/distilgpt2.")
-    if (path := hf_files.find(name, "config.json")) is None:
-        raise ValueError(f"model.name={name} has no config.json. Try the model's own folder.")
-    values: dict[str, Any] = json.loads(path.read_bytes())
-    kind = values.get("model_type")
-    if kind not in _NAMES or values.get("quantization_config"):
+    values = hf_files.read_config(name)
+    if (kind := values.get("model_type")) not in _NAMES:
         named = ", ".join(values.get("architectures") or [f"a {kind} model"])
         raise ValueError(
-            f"model.name={name} is {'quantised' if kind in _NAMES else named} ({kind}), which "
-            "Shoal does not support. Try an unquantised model of the GPT-2 or the Llama family."
+            f"model.name={name} is {named} ({kind}), and HFCausalLM has only the GPT-2 and Llama "
+            "families. Try model._target_=shoal.models.AutoCausalLM."
         )
     return values
 
 
-def _load_config(name: str | None) -> Any:
+def _load_config(name: str | None, reads_weights: bool) -> Any:
     """Returns transformers' config of the model, and imports the modules of its family."""
     values = _read_config(name)
     try:
@@ -132,7 +164,19 @@ def _load_config(name: str | None) -> Any:
     family = transformers.GPT2Model if is_gpt2 else transformers.LlamaModel
     # An `*_implementation` key in the file could name a kernel to download and run.
     values = {key: value for key, value in values.items() if "_implementation" not in key}
-    return family.config_class.from_dict(values, attn_implementation="sdpa")
+    config = family.config_class.from_dict(values, attn_implementation="sdpa")
+    if reads_weights and config.tie_word_embeddings:
+        with torch.device("meta"):
+            skeleton = transformers.AutoModelForCausalLM.from_config(copy.copy(config))
+        files = hf_files.locate_weights(str(name))
+        config.tie_word_embeddings = not hf_weights.is_stored_untied(skeleton, files)
+    return config
+
+
+def _rename_on_loading(model: "HFCausalLM", state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for theirs, ours in model.weight_aliases().items():
+        if prefix + theirs in state:
+            state[prefix + ours] = state.pop(prefix + theirs)
 
 
 class HFCausalLM(NamedSequence):
@@ -157,20 +201,11 @@ class HFCausalLM(NamedSequence):
         # Import transformers on another thread: this one may be under `torch.device("meta")`, which
         # must not apply to an import.
         with ThreadPoolExecutor(1) as pool:
-            config = pool.submit(_load_config, source).result()
-        if dropout is not None and not 0 <= dropout < 1:
-            raise ValueError(f"model.dropout={dropout} is not from 0 up to 1. Try model.dropout=0.")
+            config = pool.submit(_load_config, source, pretrained and not self.saved_files).result()
+        check_dropout(dropout)
         for key in (key for key in _DROPOUTS if dropout is not None and hasattr(config, key)):
             setattr(config, key, dropout)
-        if (vocab_size or 0) > config.vocab_size:
-            raise ValueError(
-                f"The data has {vocab_size:,} tokens, and {name} only {config.vocab_size:,}. "
-                "Try the model's own tokenizer."
-            )
-        if (max_len or 0) > (longest := config.max_position_embeddings):
-            raise ValueError(
-                f"{name} takes up to {longest:,} tokens at once. Try data.seq_len={longest}."
-            )
+        check_sizes(name, config, vocab_size, max_len)
         embed, (blocks, norm) = Embedding(config), _blocks_and_norm(config)
         out = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
@@ -179,12 +214,9 @@ class HFCausalLM(NamedSequence):
         layers.update((f"block{i}", block) for i, block in enumerate(blocks))
         layers["head"] = nn.Sequential(OrderedDict(norm=norm, out=out))
         super().__init__(layers)
-        self.name, self.pretrained, self.config, self.max_len = (
-            str(name),
-            pretrained,
-            config,
-            longest,
-        )
+        self.name, self.pretrained = str(name), pretrained
+        self.config, self.max_len = config, config.max_position_embeddings
+        self.register_load_state_dict_pre_hook(_rename_on_loading)
         with torch.no_grad():
             for parameter in (p for p in self.parameters() if p.dim() > 1 and not pretrained):
                 parameter.normal_(std=config.initializer_range)
@@ -206,7 +238,7 @@ class HFCausalLM(NamedSequence):
 
     def config_defaults(self) -> dict[str, Any]:
         """The settings that suit this model better than Shoal's defaults do."""
-        rate = {"optimizer.lr": _FINE_TUNING_LR} if self.pretrained else {}
+        rate = {"optimizer.lr": FINE_TUNING_LR} if self.pretrained else {}
         return {"data.tokenizer": self.name, **rate}
 
     def _their_name(self, key: str) -> str | None:
@@ -223,6 +255,11 @@ class HFCausalLM(NamedSequence):
                 "Try exporting to a .safetensors file."
             )
         return name
+
+    def weight_aliases(self) -> dict[str, str]:
+        """transformers' names for the weights, and the name here of each."""
+        keys = (key for key, _ in self.named_parameters(remove_duplicate=False))
+        return {name: key for key in keys if (name := self._their_name(key))}
 
     def pretrained_weights(self) -> dict[str, Callable[[], Tensor]]:
         """Returns a reader for each parameter, so that a rank can read only its own.
@@ -248,14 +285,15 @@ class HFCausalLM(NamedSequence):
 
     def assets(self) -> dict[str, str]:
         """Returns the text of the config and tokenizer files, by name, to save with the weights."""
-        source, files = (
-            str(self.saved_files or self.name),
-            ("config.json", *hf_files.TOKENIZER_FILES),
-        )
-        paths = {file: hf_files.find_optional(source, file) for file in files}
-        return {file: path.read_text("utf-8-sig") for file, path in paths.items() if path}
+        source = str(self.saved_files or self.name)
+        texts = hf_files.read_texts(source, ("config.json", *hf_files.TOKENIZER_FILES))
+        values, is_tied = json.loads(texts["config.json"]), self.config.tie_word_embeddings
+        if values.get("tie_word_embeddings", self.config.model_type == "gpt2") != is_tied:
+            texts["config.json"] = json.dumps(values | {"tie_word_embeddings": is_tied}, indent=2)
+        return texts
 
     def export_folder(self, folder: Path, read: Callable[[str], Tensor]) -> None:
         """Writes a folder that `from_pretrained` opens. `read` gives a trained weight by name."""
         tensors = {self.their_name(key): read(key) for key, _ in self.named_parameters()}
-        hf_files.write_folder(folder, tensors, self.assets())
+        save_file(tensors, folder / hf_files.WEIGHTS_FILE, {"format": "pt"})
+        hf_files.write_texts(folder, self.assets(), next(iter(tensors.values())).dtype)

@@ -1,0 +1,197 @@
+"""Tiny, untrained versions of transformers' architectures, and two training steps of each.
+
+A model is transformers' own class, from its default config with the sizes turned down.
+"""
+
+import copy
+import logging
+import re
+import warnings
+from typing import Any
+
+import lightning as L
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
+from transformers.models.auto import modeling_auto
+
+from shoal.strategies import PipelineStrategy, ShoalError
+
+VOCAB, SAMPLES, LENGTH, PIXELS = 128, 5, 12, 64
+CHUNKS = ((0, 2), (2, 4), (4, 5))
+RATE, MAX_PARAMETERS = 0.01, 30e6
+KINDS = {
+    "causal_lm": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "seq2seq": (
+        "AutoModelForSeq2SeqLM",
+        modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    ),
+    "image": (
+        "AutoModelForImageClassification",
+        modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    ),
+}
+# Each pattern matches the configs' many names for one kind of size.
+_SIZES = {
+    r"hidden_size|n_embd|d_model|dim|emb(ed)?_dim|embedding_size|word_embed_proj_dim": 32,
+    r"intermediate_size(_mlp)?|n_inner|d_?ff|((en|de)coder_)?ffn_dim|hidden_dim|ffn_hidden_size": 48,
+    r"(moe|shared|shared_expert)_intermediate_size|(kv|q)_lora_rank": 16,
+    r"((qk_[nr]ope|v)_)?head_dim|d_kv|patch_size": 8,
+    r"num_(hidden_|decoder_)?layers|n_layers?|(en|de)coder_layers|rotary_dim": 4,
+    r"(num|encoder|decoder)_attention_heads|n_heads?|num_(key_value_)?heads": 4,
+    r"num_(local_)?experts|n_routed_experts": 4,
+    r"num_experts_per_tok": 2,
+    r"n_group|topk_group": 1,
+    r"vocab_size|max_position_embeddings|n_positions": VOCAB,
+    r"image_size": PIXELS,
+}
+_RANDOM = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+
+
+def names() -> list[str]:
+    return [f"{kind}/{name}" for kind, (_, mapping) in KINDS.items() for name in mapping]
+
+
+def _small_value(key: str, value: Any) -> Any:
+    if key.endswith("_token_id") and isinstance(value, int | list):
+        return {"pad_token_id": 0, "bos_token_id": 1}.get(key, 2)
+    if isinstance(value, float) and _RANDOM.search(key):
+        return 0.0
+    if key == "output_router_logits":  # so that mixtures of experts have their auxiliary losses
+        return True
+    sizes = (size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key))
+    return next(sizes, value) if type(value) is int else value
+
+
+def build(name: str) -> Any:
+    kind, model_type = name.split("/")
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    usual = config_class().to_dict()
+    config = config_class(**{k: s for k, v in usual.items() if (s := _small_value(k, v)) != v})
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 0
+    auto = getattr(transformers, KINDS[kind][0])
+    with torch.device("meta"):
+        if sum(p.numel() for p in auto.from_config(config).parameters()) > MAX_PARAMETERS:
+            raise ValueError("It has sizes that are not turned down here.")
+    torch.manual_seed(0)
+    return auto.from_config(config, experts_implementation="eager").double().train()
+
+
+def batches(name: str) -> list[dict[str, Tensor]]:
+    """Two batches. Texts are padded to different lengths."""
+    generator, made = torch.Generator().manual_seed(0), []
+    for _ in range(2):
+        if name.startswith("image/"):
+            pixels = torch.randn(SAMPLES, 3, PIXELS, PIXELS, generator=generator).double()
+            made.append({"pixel_values": pixels, "labels": torch.arange(SAMPLES) % 2})
+            continue
+        tokens = torch.randint(3, VOCAB, (SAMPLES, LENGTH), generator=generator)
+        mask = torch.arange(LENGTH) < LENGTH - 2 * torch.arange(SAMPLES)[:, None]
+        labels = torch.where(mask, tokens, -100)
+        made.append({"input_ids": tokens, "attention_mask": mask.long(), "labels": labels})
+    return made
+
+
+class _CountTargets(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.cross_entropy, F.nll_loss) and not self.count:
+            self.count = int((args[1] != -100).sum())
+        return func(*args, **(kwargs or {}))
+
+
+def train_plainly(model: Any, name: str, seed: int) -> dict[str, Tensor]:
+    """The parameters after a loop with none of Shoal in it, over the same micro-batches."""
+    model, _ = copy.deepcopy(model), torch.manual_seed(seed)
+    model.config.use_cache = model.config.get_text_config().use_cache = False
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    torch.set_default_dtype(torch.float64)  # as under Lightning's 64-true
+    try:
+        for batch in batches(name):
+            optimizer.zero_grad()
+            total = 0
+            for start, stop in CHUNKS:
+                with _CountTargets() as targets:
+                    loss = model(**{key: rows[start:stop] for key, rows in batch.items()}).loss
+                (loss * (count := targets.count or stop - start)).backward()
+                total += count
+            for parameter in (p for p in model.parameters() if p.grad is not None):
+                parameter.grad /= total
+            optimizer.step()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    return dict(model.named_parameters())
+
+
+class Module(L.LightningModule):
+    """An ordinary LightningModule round one of transformers' models."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch: Any, batch_idx: int) -> Any:
+        return self.model(**batch).loss
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("val_loss", self.model(**batch).loss)
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.SGD(self.parameters(), RATE)
+
+
+def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
+    """Trains a model in a pipeline over the job's ranks, and without. Every rank must call it.
+
+    Returns the `verdict`: "exact" or "wrong" with the largest `error`; "refused", "random" or
+    "unbuilt" with the `reason`.
+    """
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    try:
+        model = build(name)
+        expected = train_plainly(model, name, seed=dist.get_rank())
+        if not all(weight.isfinite().all() for weight in expected.values()):
+            raise ValueError("Its gradients are not finite.")
+    except Exception as error:
+        return {"verdict": "unbuilt", "reason": repr(error)[:200]}
+    strategy = PipelineStrategy(
+        len(CHUNKS), checkpoint, schedule, cluster_environment=LightningEnvironment()
+    )
+    trainer = L.Trainer(
+        strategy=strategy,
+        accelerator="cpu",
+        devices=dist.get_world_size(),
+        precision="64-true",
+        max_epochs=1,
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    loader: Any = DataLoader(batches(name), batch_size=None)  # type: ignore[arg-type]
+    try:
+        trainer.fit(Module(model), loader, loader)
+    except ShoalError as error:
+        return {"verdict": "refused", "reason": str(error)}
+    held = {key: p for key, p in model.named_parameters() if p.shape == expected[key].shape}
+    errors = [
+        (p - expected[key]).abs().nan_to_num(1).max().item() for key, p in held.items() if p.numel()
+    ]
+    checksum = sum(weight.sum().item() for weight in expected.values())
+    worst, keys, checksums = zip(
+        *strategy.gather_objects((max(errors, default=0), set(held), checksum)), strict=True
+    )
+    if len(set(checksums)) > 1:
+        return {"verdict": "random", "reason": "It draws random numbers that no setting turns off."}
+    error = max(worst) if set().union(*keys) == expected.keys() else 1.0
+    shares = [len(own) / len(expected) for own in keys]
+    return {"verdict": "exact" if error <= 1e-9 else "wrong", "error": error, "shares": shares}

@@ -1,0 +1,110 @@
+"""Trains each of transformers' architectures in a two-stage pipeline, and holds it to a plain loop.
+
+Each is tiny, and takes two steps in float64 with uneven micro-batches and padded labels. The
+schedules and the modes of activation checkpointing take turns. It fails if any model is wrong,
+crashes or hangs.
+"""
+
+import argparse
+import multiprocessing
+import os
+import queue
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from bench import zoo
+from bench.runs import print_table
+
+from shoal.strategies.pipeline import layer_timing
+
+SCHEDULES = ("1f1b", "zero_bubble", "gpipe", "zbv", "interleaved")
+MODES = ("never", "always", "except_last")
+VERDICTS = ("exact", "refused", "random", "wrong", "crashed")
+RANKS, PATIENCE_S = 2, 180
+
+
+def work(rank: int, store: str, jobs: list[tuple[str, str, str]], results: Any) -> None:
+    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    layer_timing.MAX_ROUNDS = 1  # any balance will do
+    dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
+    for job in jobs:
+        try:
+            result = zoo.compare(*job)
+        except Exception:
+            result = {"verdict": "crashed", "reason": traceback.format_exc(-6)}
+        results.put((job[0], result))
+        dist.barrier()
+
+
+def results_of(jobs: list[tuple[str, str, str]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each job's result. After one that leaves the ranks out of step, it starts new ones."""
+    context = multiprocessing.get_context("fork")
+    while jobs:
+        with tempfile.TemporaryDirectory() as folder:
+            results = context.Queue()
+            arguments = (f"{folder}/store", jobs, results)
+            ranks = [context.Process(target=work, args=(r, *arguments)) for r in range(RANKS)]
+            for process in ranks:
+                process.start()
+            in_step = True
+            while jobs and in_step:
+                (name, *_), *jobs = jobs
+                result, in_step = _next_result(results)
+                yield name, result
+            for process in ranks:
+                process.kill()
+                process.join()
+
+
+def _next_result(results: Any) -> tuple[dict[str, Any], bool]:
+    """Returns the ranks' verdict on one model, and whether they can go on."""
+    result = None
+    try:
+        _, result = results.get(timeout=PATIENCE_S)
+        if result["verdict"] == "crashed":
+            return result, False
+        _, other = results.get(timeout=5 if result["verdict"] == "refused" else PATIENCE_S)
+    except queue.Empty:
+        return {"verdict": "crashed", "reason": f"A rank did not finish. {result}"}, False
+    return other, other["verdict"] != "crashed"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="such as causal_lm/llama; by default, all")
+    chosen = parser.parse_args().names
+    turns = enumerate(zoo.names())
+    jobs = [
+        (name, SCHEDULES[i % 5], MODES[i % 3]) for i, name in turns if name in (chosen or [name])
+    ]
+    counts: dict[str, Counter[str]] = {kind: Counter() for kind in zoo.KINDS}
+    others, worst = [], 0.0
+    for name, result in results_of(jobs):
+        print(name, result, file=sys.stderr, flush=True)
+        counts[name.partition("/")[0]][verdict := result["verdict"]] += 1
+        worst = max(worst, result["error"]) if verdict == "exact" else worst
+        if verdict not in ("exact", "unbuilt"):
+            others.append(f"`{name}` ({verdict})")
+    counts["all"] = sum(counts.values(), Counter())
+    print(f"transformers {transformers.__version__}; torch {torch.__version__}.\n")
+    rows = [[kind, *(str(own[verdict]) for verdict in VERDICTS)] for kind, own in counts.items()]
+    print_table(["", "within 1e-9", *VERDICTS[1:]], rows)
+    print(
+        f"The largest difference among the exact is {worst:.0e}. Not exact: {', '.join(others) or 'none'}."
+    )
+    print(
+        f"Another {counts['all']['unbuilt']} do not build or train at these sizes in plain PyTorch."
+    )
+    sys.exit(bool(counts["all"]["wrong"] + counts["all"]["crashed"]))
+
+
+if __name__ == "__main__":
+    main()

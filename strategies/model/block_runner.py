@@ -1,0 +1,227 @@
+"""Runs a step on one micro-batch, and intercepts its calls of the model's blocks.
+
+The step is the user's own code, so nothing of the model is replaced. Each call of a block is seeded
+and, on request, checkpointed. A pipeline stage also decides whether the block runs at all.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from shoal.strategies import compat
+from shoal.strategies.cpu.depthwise import convolve, depthwise_in
+from shoal.strategies.model.activation_checkpointing import (
+    Checkpoint,
+    Context,
+    Habits,
+    LossInCheckpoint,
+)
+from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.model.forward_override import ForwardOverride
+from shoal.strategies.step import glue
+from shoal.strategies.step.attributes import replaced_attributes
+from shoal.strategies.step.batches import Microbatch, tensors_in
+from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
+
+
+class Observer(Protocol):
+    """A function mode for the glue, which also stands between the step and its blocks."""
+
+    def __enter__(self) -> Any: ...
+
+    def __exit__(self, *exception: Any) -> Any: ...
+
+    def on_block(self, block: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Returns `run(*args, **kwargs)`, or something in its place."""
+
+
+@dataclass
+class _Pass:
+    microbatch: Microbatch
+    observer: Observer | None
+    tail: LossInCheckpoint | None  # None without activation checkpointing
+    calls: int = 0
+    block: nn.Module | None = None  # the last that was called
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    copies: dict[Any, Any] = field(default_factory=dict)
+
+
+class BlockRunner:
+    """Runs passes through a model. Use `forward`, and the backward passes, within `intercepting`.
+
+    `precision` wraps forward passes only: autocast must be off in the backward pass.
+    `recompute_context` wraps each checkpoint's recomputation. `before_block` is called with the
+    micro-batch before each block runs.
+    """
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        device: torch.device,
+        precision: Context,
+        recompute_context: Context = nullcontext,
+        before_block: Callable[[Microbatch], None] = lambda microbatch: None,
+    ) -> None:
+        self.blocks = blocks
+        self.device = device
+        self.precision = precision
+        self.recompute_context = recompute_context
+        self.before_block = before_block
+        on_cpu = device.type == "cpu"
+        self._depthwise = {block: depthwise_in(block) if on_cpu else [] for block in blocks.modules}
+        self._depthwise_override = ForwardOverride(convolve)
+        self._habits = Habits()
+        self._overwrites_batch: dict[Hashable, bool] = {}
+        self._last_block = blocks.modules[-1]
+        self._pass: _Pass | None = None
+        self._in_block = False
+        self._originals = {block: compat.call_of(block) for block in blocks.modules}
+        self._changes = [
+            *self._compile_blocks(),
+            *_without_caches(blocks.model),
+            *(
+                (block, compat.CALL_OVERRIDE, partial(self._on_call, block))
+                for block in blocks.index
+            ),
+        ]
+
+    def _compile_blocks(self) -> Iterator[tuple[Any, str, Any]]:
+        """Moves `torch.compile` from the modules that hold blocks to the blocks themselves."""
+        for holder in self.blocks.outside:
+            if compiler := compat.compiler_of(holder):
+                for block in self.blocks.index.keys() & set(holder.modules()):
+                    if not compat.compiler_of(block):
+                        self._originals[block] = compiler(compat.call_of(block))
+                yield from compat.uncompiled(holder)
+
+    def intercepting(self) -> Any:
+        return replaced_attributes(self._changes)
+
+    def forward(
+        self,
+        objective: Objective,
+        microbatch: Microbatch,
+        recompute: bool = False,
+        observer: Observer | None = None,
+    ) -> Tensor | None:
+        """Runs the objective on the micro-batch. Returns the tensor to call backward on, if any."""
+        tail = LossInCheckpoint() if recompute and torch.is_grad_enabled() else None
+        self._pass = current = _Pass(microbatch, observer, tail)
+        reseed(derive_seed(microbatch.seed, "step"), self.device)
+        with ExitStack() as stack:
+            stack.callback(self._end_pass, current)
+            given = stack.enter_context(self._protected(microbatch, objective.training))
+            for context in (self.precision(), observer, tail):
+                stack.enter_context(context or nullcontext())
+            root = objective.run(given)
+        self._last_block = self._last_block if current.block is None else current.block
+        return root
+
+    def _end_pass(self, current: _Pass) -> None:
+        self._pass = None
+        current.copies.clear()
+        for checkpoint in current.checkpoints:
+            checkpoint.close()
+
+    @contextmanager
+    def _protected(self, microbatch: Microbatch, key: Hashable) -> Iterator[Microbatch]:
+        """Yields a copy of the micro-batch, unless the step is known not to change it in place.
+
+        Micro-batches are views of one batch, and a rank with several stages runs each again.
+        """
+        copies = self._overwrites_batch.get(key, True) or any(
+            tensor.is_inference() != torch.is_inference_mode_enabled()
+            for tensor in tensors_in(microbatch.input)
+        )
+        given = microbatch.mapped(torch.clone if copies else lambda tensor: tensor)
+        tensors = tensors_in((given.input, given.target))
+        versions = list(map(compat.version_counter, tensors))
+        try:
+            yield given
+        finally:
+            changed = versions != list(map(compat.version_counter, tensors))
+            self._overwrites_batch[key] = self._overwrites_batch.get(key, False) or changed
+
+    @compat.disable_dynamo
+    def _on_call(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_block:
+            return self._originals[block](*args, **kwargs)
+        with glue.outside_glue():
+            # A seed that follows from the generator's is the same when the model's own checkpoint
+            # calls the block again, outside any pass.
+            seed, current = derive_seed(torch.initial_seed(), "block"), self._pass
+            if current is None:
+                output = self.run_block(block, seed, None, *args, **kwargs)
+            else:
+                if self.blocks.in_sequence:
+                    seed = derive_seed(current.microbatch.seed, current.calls)
+                output = self._call_in_pass(current, block, seed, args, kwargs)
+            if not self.blocks.in_sequence:  # the glue draws the same where the block is skipped
+                reseed(derive_seed(seed, "glue"), self.device)
+            return output
+
+    def _call_in_pass(
+        self, current: _Pass, block: nn.Module, seed: int, args: Any, kwargs: Any
+    ) -> Any:
+        current.calls, current.block = current.calls + 1, block
+        run = partial(self.run_block, block, seed, current.microbatch)
+        if current.tail is not None:
+            current.tail.checkpoint = None
+            if torch.is_grad_enabled():
+                run = partial(self._checkpointed, current, block, run)
+        if current.observer is None:
+            return run(*args, **kwargs)
+        return current.observer.on_block(block, run, args, kwargs)
+
+    def _checkpointed(
+        self, current: _Pass, block: nn.Module, run: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        name, parts = self.blocks.name_of(block), self.blocks.parts[block]
+        checkpoint = Checkpoint(
+            name, parts, self.device, self._habits, current.copies, self._recomputing
+        )
+        current.checkpoints.append(checkpoint)
+        if current.tail is not None and block is self._last_block:
+            current.tail.checkpoint = checkpoint
+        return checkpoint.run(run, *args, **kwargs)
+
+    @contextmanager
+    def _recomputing(self) -> Iterator[None]:
+        # Within a pass, the step is taking a gradient of its own, and goes on afterwards.
+        keeps_rng = nullcontext() if self._pass is None else preserve_rng_state(self.device)
+        with self.recompute_context(), self.precision(), keeps_rng:
+            yield
+
+    def run_block(
+        self,
+        block: nn.Module,
+        seed: int,
+        microbatch: Microbatch | None,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Calls the block as the model would, without activation checkpointing."""
+        if microbatch is not None:
+            self.before_block(microbatch)
+        reseed(seed, self.device)
+        outer, self._in_block = self._in_block, True
+        try:
+            with self._depthwise_override.on(self._depthwise[block]):
+                return self._originals[block](*args, **kwargs)
+        finally:
+            self._in_block = outer
+            torch.clear_autocast_cache()  # or the pass would hold a copy of every weight
+
+
+def _without_caches(model: nn.Module) -> list[tuple[Any, str, Any]]:
+    """Turns off the key-value caches of transformers' models, which only generation needs."""
+    configs = {id(c): c for part in model.modules() if (c := vars(part).get("config")) is not None}
+    used = (c for c in configs.values() if getattr(c, "__dict__", {}).get("use_cache") is True)
+    return [(config, "use_cache", False) for config in used]

@@ -1,0 +1,123 @@
+"""Replaces, watches and restores the Python attributes of modules."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+_ABSENT = object()
+
+
+@contextmanager
+def replaced_attributes(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Sets each `(owner, name, value)` in the owner's instance dict, within the block."""
+    before = []
+    for owner, name, value in changes:
+        before.append((vars(owner), name, vars(owner).get(name, _ABSENT)))
+        vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        for table, name, value in reversed(before):
+            table.pop(name, None) if value is _ABSENT else table.update({name: value})
+
+
+def containers_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yields the lists and dicts among the module's own attributes, with their names."""
+    table = vars(module)
+    for name in table.keys() - MODULE_INTERNALS:
+        if isinstance(table[name], list | dict):
+            yield name, table[name]
+
+
+def is_unchanged(container: Any, copy: Any) -> bool:
+    now, then = (each if isinstance(each, list) else each.values() for each in (container, copy))
+    return len(now) == len(then) and all(map(operator.is_, now, then))
+
+
+class Snapshot:
+    """Shallow copies of some lists and dicts, such as the instance dicts of modules."""
+
+    def __init__(self, containers: Iterable[Any]) -> None:
+        self.copies = [
+            (each, each[:] if isinstance(each, list) else dict(each)) for each in containers
+        ]
+
+    @classmethod
+    def of_modules(cls, modules: Iterable[nn.Module]) -> Self:
+        """Of the modules' attributes, and of the contents of those that are lists or dicts."""
+        return cls(
+            each for m in modules for each in (vars(m), *(own for _, own in containers_of(m)))
+        )
+
+    def only(self, container: Any) -> "Snapshot":
+        part = Snapshot(())
+        part.copies = [entry for entry in self.copies if entry[0] is container]
+        return part
+
+    def restore(self) -> None:
+        for container, copy in self.copies:
+            if not is_unchanged(container, copy):
+                container.clear()
+                container.update(copy) if isinstance(copy, dict) else container.extend(copy)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Goes back to the snapshot within the block, and undoes whatever that changes."""
+        now = Snapshot(container for container, _ in self.copies)
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
+
+
+class AttributeWatch:
+    """Finds what a step keeps on its module. On leaving, it takes back what was appended."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def _lists(self) -> dict[tuple[Any, ...], list[Any]]:
+        """The lists that are attributes, or items of a dict that is one."""
+        found: dict[tuple[Any, ...], Any] = {}
+        for name, container in containers_of(self._module):
+            items = container.items() if isinstance(container, dict) else ()
+            found |= {(name,): container} | {(name, key): item for key, item in items}
+        return {path: each for path, each in found.items() if isinstance(each, list)}
+
+    def __enter__(self) -> Self:
+        self._values = dict(vars(self._module))
+        self._ends = {path: (own, len(own), own[-1:]) for path, own in self._lists().items()}
+        return self
+
+    def appended(self) -> dict[tuple[Any, ...], list[Any]]:
+        found = {}
+        for path, now in self._lists().items():
+            then, length, last = self._ends.get(path, (now if path[1:] else None, 0, []))
+            if now is then and now[length:] and is_unchanged(now[:length][-1:], last):
+                found[path] = now[length:]
+        return found
+
+    def assigned(self) -> list[str]:
+        """The attributes that hold another number than before."""
+        return [
+            name
+            for name, now in vars(self._module).items()
+            if now is not self._values.get(name, now)
+            and not name.startswith("_")
+            and (isinstance(now, int | float) or (isinstance(now, Tensor) and not now.dim()))
+        ]
+
+    def __exit__(self, *_: object) -> None:
+        lists = self._lists()
+        for path, items in self.appended().items():
+            del lists[path][-len(items) :]
+
+    def extend(self, appended: dict[tuple[Any, ...], list[Any]]) -> None:
+        for (name, *key), items in appended.items():
+            container = getattr(self._module, name)
+            (container.setdefault(key[0], []) if key else container).extend(items)

@@ -1,0 +1,54 @@
+"""Goes through the containers that batches and outputs come in: sequences, mappings, dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+
+def fields_of(value: Any) -> dict[Any, Any] | None:
+    """The items of a mapping or a dataclass, and None for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def items_of(value: Any) -> Iterable[Any]:
+    return value if isinstance(value, tuple | list) else (fields_of(value) or {}).values()
+
+
+def rebuilt(like: Any, items: Any) -> Any:
+    """A container of the type of `like`, with a list of other items, or a dict of other fields."""
+    if isinstance(like, tuple | list):
+        return getattr(like, "_make", type(like))(items)
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return items
+    result = copy.copy(like)
+    for key, item in items.items():
+        if isinstance(result, MutableMapping):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, tuple | list) or fields_of(value) is not None
+
+
+def map_items(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to each item of a container. Anything else is returned as it is."""
+    if isinstance(value, tuple | list):
+        return rebuilt(value, [function(item) for item in value])
+    if (fields := fields_of(value)) is None:
+        return value
+    return rebuilt(value, {key: function(item) for key, item in fields.items()})
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to everything in `value` that is not a container."""
+    if not is_container(value):
+        return function(value)
+    return map_items(lambda item: map_leaves(function, item), value)

@@ -1,0 +1,82 @@
+"""Hugging Face's image classifiers, made small here."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from commands import shoal, summary_of, train
+from PIL import Image
+
+from shoal.models import AutoImageClassifier
+
+transformers = pytest.importorskip("transformers")
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+
+def make():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
+    config = transformers.ViTConfig(
+        **sizes, intermediate_size=24, image_size=12, id2label={0: "cat", 1: "dog"}
+    )
+    model = transformers.ViTForImageClassification(config)
+    model.save_pretrained("base")
+    Path("base/preprocessor_config.json").write_text(
+        '{"image_processor_type": "ViTImageProcessor", "size": {"height": 12, "width": 12},'
+        ' "image_mean": [0.5, 0.5, 0.5], "image_std": [0.1, 0.2, 0.3]}'
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("classes", "is_kept"),
+    [
+        ((), True),
+        ((2,), True),
+        ((2, ["cat", "dog"]), True),
+        ((2, ["dog", "cat"]), False),
+        ((3,), False),
+    ],
+)
+def test_the_head_is_new_where_the_classes_differ(classes, is_kept):
+    expected, model = make(), AutoImageClassifier("base", None, True, *classes)
+    assert torch.equal(model.classifier.weight, expected.classifier.weight) == is_kept
+    assert bool(model.notices()) != is_kept
+    torch.testing.assert_close(model.vit.state_dict(), expected.vit.state_dict())
+
+
+@pytest.mark.slow
+def test_fine_tunes_in_a_pipeline_with_its_own_preprocessing_and_exports():
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    make()
+    generator, names = np.random.default_rng(0), ["blue", "green", "red"]
+    for split in ("train", "val"):
+        for label, name in enumerate(names):
+            (folder := Path("photos", split, name)).mkdir(parents=True)
+            for i in range(4):
+                pixels = generator.integers(0, 100, (20, 30, 3), np.uint8)
+                pixels[..., 2 - label] += 150
+                Image.fromarray(pixels).save(folder / f"{i}.png")
+    line = (
+        "model=hf_image_classifier model.name=base data=image_folder data.path=photos run_dir=run"
+    )
+    outcome = train(
+        f"{line} data.batch_size=6 strategy=pipe trainer.max_steps=20 optimizer.lr=0.01"
+    )
+    assert (outcome.code, outcome.err) == (0, "")
+    assert "its head is new" in outcome.out
+    assert summary_of("run")["val_accuracy"] == 1
+    shutil.rmtree("base")
+    assert shoal("eval run run_dir=scored").code == 0
+    assert shoal("export run tuned").code == 0
+    model = transformers.AutoModelForImageClassification.from_pretrained("tuned")
+    assert list(model.config.id2label.values()) == names
+    images = [Image.open(path) for path in sorted(Path("photos/val").glob("*/*"))]
+    inputs = AutoImageProcessor.from_pretrained("tuned")(images, return_tensors="pt")
+    loss = model(**inputs, labels=torch.arange(12) // 4).loss.item()
+    for run in ("run", "scored"):
+        assert summary_of(run)["val_loss"] == pytest.approx(loss, abs=1e-5)

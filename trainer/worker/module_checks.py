@@ -1,0 +1,66 @@
+"""The preflight checks of how the model is run: by its own steps, with its own loss, or by a task."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+
+from shoal.strategies.measuring import sample_batch
+from shoal.trainer.config.components import optional_method
+from shoal.trainer.config.schema import Config
+from shoal.trainer.data.loaders import Data
+from shoal.trainer.worker import model_inputs
+from shoal.trainer.worker.lightning_module import has_own_steps, reads_predictions
+
+
+def has_own_optimizer(model: nn.Module) -> bool:
+    is_module = isinstance(model, LightningModule) and has_own_steps(model)
+    return is_module and is_overridden("configure_optimizers", model)
+
+
+def check_own_steps(
+    config: Config, model: LightningModule, overridden: Collection[str]
+) -> Iterator[str]:
+    """Yields what a LightningModule overrides. Turns off validation if it has no step for that."""
+    name, groups = type(model).__name__, {"task": "training_step"}
+    if has_own_optimizer(model):
+        groups |= dict.fromkeys(("optimizer", "scheduler"), "configure_optimizers")
+    methods = " and ".join(dict.fromkeys(groups.values()))
+    yield f"{name} has its own {methods}, in place of the config's {', '.join(groups)}."
+    for key in sorted(overridden):
+        if method := groups.get(key.partition(".")[0]):
+            yield f"{key} has no effect: {name}.{method} is used instead."
+    if is_overridden("train_dataloader", model):
+        yield f"{name}.train_dataloader is not used: the data is {config.data.node['_target_']}."
+    if not is_overridden("validation_step", model) and config.trainer.limit_val_batches != 0:
+        config.trainer.limit_val_batches = 0
+        yield f"{name} has no validation_step, so the run is not validated."
+
+
+def target_argument(model: nn.Module, task: Any, data: Data, notices: list[str]) -> str | None:
+    """Returns the argument under which the model gets the target, if it computes its own loss."""
+    if has_own_steps(model) or not (
+        reads_predictions(task) and model_inputs.may_take_target(model)
+    ):
+        return None
+    batch = sample_batch.first_batch(data.train)
+    name = None if batch is None else model_inputs.find_target_argument(model, task, batch)
+    if name is not None:
+        model_name = type(model).__name__
+        notices.append(f"{model_name} takes {name}, so any loss that it gives replaces the task's.")
+    return name
+
+
+def model_notices(model: nn.Module) -> Iterator[str]:
+    """Yields the model's own notices, and one if weights would be trained in eval mode."""
+    yield from (optional_method(model, "notices") or list)()
+    for name, part in model.named_modules():
+        if not part.training and any(parameter.requires_grad for parameter in part.parameters()):
+            yield (
+                f"{name or type(model).__name__} is in eval mode, as from_pretrained leaves a model, "
+                "and is trained so: with no dropout, and with fixed BatchNorm statistics. Call "
+                ".train() on it where it is built to change that."
+            )
+            return

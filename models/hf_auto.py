@@ -54,7 +54,7 @@ class _AutoModel:
 
     @classmethod
     def from_assets(cls, folder: Path, *args: Any, **kwargs: Any) -> Any:
-        """Builds the model from a checkpoint's copy of `assets()`, for the caller to give weights."""
+        """Builds the model from a checkpoint's copy of `assets()`, without any weights."""
         return type(cls.__name__, (cls,), {"saved_files": folder})(*args, **kwargs)
 
     def _build(self, name: str | None, dropout: float | None, pretrained: bool) -> Any:
@@ -100,7 +100,7 @@ class _AutoModel:
             raise ValueError(
                 f"model.name={self.name} is {named} ({kind}), which transformers "
                 f"{transformers.__version__} does not have, and Shoal runs no code from a model's "
-                "files. Try a newer transformers, or load it in a function that model._target_ names."
+                "files. Try a newer transformers, or a function that loads it, as model._target_."
             )
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(values))

@@ -49,8 +49,8 @@ def find(name: str, file: str) -> Path | None:
         if type(error).__name__ == "GatedRepoError":
             raise ValueError(
                 f"model.name={name} is gated, and needs an account that has accepted its terms. "
-                f"Try accepting them at https://huggingface.co/{name}, and then running hf auth login "
-                "or setting HF_TOKEN."
+                f"Try accepting them at https://huggingface.co/{name}, and then running "
+                "hf auth login or setting HF_TOKEN."
             ) from error
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise ValueError(
@@ -172,7 +172,7 @@ class ImageProcessor:
         self.size = self(Image.new("RGB", (64, 64)), resize=True).shape[-1]
 
     def __call__(self, image: Any, resize: bool) -> Tensor:
-        """Returns (3, height, width). Without `resize`, it only scales and normalises the values."""
+        """Returns (3, height, width). Without `resize`, it only normalises the values."""
         options = {} if resize else {"do_resize": False, "do_center_crop": False}
         pixels: Tensor = self._processor(image, return_tensors="pt", **options)["pixel_values"][0]
         return pixels

@@ -98,7 +98,8 @@ def main() -> None:
     rows = [[kind, *(str(own[verdict]) for verdict in VERDICTS)] for kind, own in counts.items()]
     print_table(["", "within 1e-9", *VERDICTS[1:]], rows)
     print(
-        f"The largest difference among the exact is {worst:.0e}. Not exact: {', '.join(others) or 'none'}."
+        f"The largest difference among the exact is {worst:.0e}. "
+        f" Not exact: {', '.join(others) or 'none'}."
     )
     print(
         f"Another {counts['all']['unbuilt']} do not build or train at these sizes in plain PyTorch."

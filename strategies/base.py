@@ -168,6 +168,9 @@ class MicrobatchStrategy(Strategy):
         self.stop_agreed = self.wants_to_stop()
         return outcomes
 
+    def _finish_backward(self) -> None:
+        """Called once a batch's gradients are in place, before the hooks that follow backward."""
+
     def _reduce_gradients(self) -> None:
         """Finishes reducing the gradients over the ranks."""
 
@@ -380,6 +383,7 @@ class MicrobatchStrategy(Strategy):
         for parameter, grad in self._stashed_grads:
             parameter.grad = grad
         self._stashed_grads = []
+        self._finish_backward()
         return self.precision_plugin.post_backward(closure_loss, self.module)
 
     def optimizer_step(

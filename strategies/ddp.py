@@ -199,8 +199,8 @@ class DataParallelStrategy(DistributedStrategy):
         sums, self._unreduced = self._unreduced, MetricSums()
         return super()._reduce_metrics(sums, training)
 
-    def _reduce_gradients(self) -> None:
-        if not self._is_reduced:
+    def _finish_backward(self) -> None:
+        if not (self._is_reduced or self._accumulating):
             with self.recorder.span("gradient exchange"):
                 self._ddp(lambda: None).backward()
 

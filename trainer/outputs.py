@@ -33,8 +33,8 @@ def predictions_in(output: Any) -> Tensor:
     key = next((key for key in _PREDICTION_KEYS if key in parts), None)
     if key is None and not (len(parts) == 1 or (parts and isinstance(output, tuple | list))):
         raise ShoalError(
-            f"The model gives a {type(output).__name__} with the tensors {list(parts)}, and the task "
-            "cannot tell which are the predictions.\nName them logits, or write a task whose "
+            f"The model gives a {type(output).__name__} with the tensors {list(parts)}, and the "
+            "task cannot tell which are the predictions.\nName them logits, or write a task whose "
             "loss(output, target) picks them."
         )
     return parts[key or next(iter(parts))]

@@ -39,7 +39,8 @@ KINDS = {
 # Each pattern matches the configs' many names for one kind of size.
 _SIZES = {
     r"hidden_size|n_embd|d_model|dim|emb(ed)?_dim|embedding_size|word_embed_proj_dim": 32,
-    r"intermediate_size(_mlp)?|n_inner|d_?ff|((en|de)coder_)?ffn_dim|hidden_dim|ffn_hidden_size": 48,
+    r"intermediate_size(_mlp)?|n_inner|d_?ff|hidden_dim|ffn_hidden_size": 48,
+    r"((en|de)coder_)?ffn_dim": 48,
     r"(moe|shared|shared_expert)_intermediate_size|(kv|q)_lora_rank": 16,
     r"((qk_[nr]ope|v)_)?head_dim|d_kv|patch_size": 8,
     r"num_(hidden_|decoder_)?layers|n_layers?|(en|de)coder_layers|rotary_dim": 4,

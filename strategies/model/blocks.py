@@ -23,7 +23,7 @@ _NO_BLOCKS = (nn.ParameterList, nn.ParameterDict, *METRIC_TYPES)
 class Blocks:
     """The blocks of `model`, in the order in which it declares them.
 
-    `in_sequence` says that they are the layers of a plain `nn.Sequential`, and so run in this order.
+    `in_sequence` says they are the layers of a plain `nn.Sequential`, which run in this order.
     """
 
     model: nn.Module

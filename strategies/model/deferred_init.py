@@ -112,8 +112,8 @@ def use_pretrained_weights(module: nn.Module) -> None:
     readers = method()
     if unknown := sorted(readers.keys() - module.state_dict().keys()):
         raise ShoalError(
-            f"{type(module).__name__}.pretrained_weights() names {unknown[0]}, which the model does "
-            "not have.\nUse the keys of the model's own state_dict()."
+            f"{type(module).__name__}.pretrained_weights() names {unknown[0]}, which the model "
+            "does not have.\nUse the keys of the model's own state_dict()."
         )
     set_initial_weights(module, readers)
 
@@ -130,8 +130,8 @@ def build_deferred(factory: Callable[[], nn.Module], seed: int = 0) -> nn.Module
 def record_constructor(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
     """Returns `factory()`, with each tensor deferred to what the constructor would make of it.
 
-    A model that cannot be recorded is built eagerly instead, from the same seed, with a warning that
-    gives the cause.
+    A model that cannot be recorded is built eagerly instead, from the same seed, with a warning
+    that gives the cause.
     """
     with preserve_rng_state(_CPU):
         reseed(seed, _CPU)

@@ -66,7 +66,7 @@ class DraftLayer:
         return [values[slot] for slot in trial.outputs if slot in values]
 
     def run(self, inputs: dict[int, Tensor], recompute_context: Context | None = None) -> Any:
-        """Returns the outputs. Given a context to recompute in, it uses activation checkpointing."""
+        """Returns the outputs. With a `recompute_context`, it uses activation checkpointing."""
         if recompute_context is None:
             return self._play(inputs)
         parts = self._runner.blocks.parts[self.block]
@@ -159,7 +159,7 @@ class LayerProfiler:
 
 
 def _with_an_optimizer(strategy: MicrobatchStrategy) -> Any:
-    """Gives the strategy an optimizer and a scheduler for a while, for a step that logs its rate."""
+    """Gives the strategy a stand-in optimizer and scheduler, for a step that logs its rate."""
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.0)
     schedule = LRSchedulerConfig(torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0))
     stack = ExitStack()
@@ -201,8 +201,8 @@ def layer_profiler(
             if error.obj is not module:
                 raise
             raise ShoalError(
-                f"{type(module).__name__} has no {error.name} yet. To find where to cut, Shoal runs "
-                "one step before on_fit_start.\nSet that attribute in __init__ or in setup."
+                f"{type(module).__name__} has no {error.name} yet. To find where to cut, Shoal "
+                "runs one step before on_fit_start.\nSet that attribute in __init__ or in setup."
             ) from error
         return LayerProfiler(module, runner, drafts, chunk, outline, trials, objective.targets)
 

@@ -135,7 +135,7 @@ class _Scout(Transcriber):
         if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
             raise ShoalError(
                 f"The step calls torch.distributed.{name}, which only some of a pipeline's ranks "
-                "would reach.\nRemove it, since Shoal merges the ranks' results, or try strategy=ddp."
+                "would reach.\nRemove it, as Shoal merges the ranks' results, or try strategy=ddp."
             )
         for tensor in read:
             self._use(tensor)

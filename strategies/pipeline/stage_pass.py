@@ -111,7 +111,7 @@ class StagePass(Transcriber):
             self.lists.append(Snapshot(each for each in found if isinstance(each, list)))
 
     def undo(self) -> None:
-        """Takes back what the replay left in modules, and what an unfinished step added to lists."""
+        """Takes back what the replay left in modules, and what a cut step added to lists."""
         for snapshot in reversed(self.lists if self.handoff.note else []):
             snapshot.restore()
         for snapshot in reversed(self._replayed):
@@ -157,9 +157,9 @@ class StagePass(Transcriber):
                 )
             if (ref := self.refs.get(tensor)) in self._missing:
                 raise ShoalError(
-                    f"{user} on stage {self._plan.index} uses a result of {self.events[ref[0]].name}"
-                    " that was not sent there, as the first batch did not use it.\nTry "
-                    "strategy.fixed_shapes=false, or PipelineStrategy(fixed_shapes=False)."
+                    f"{user} on stage {self._plan.index} uses a result of "
+                    f"{self.events[ref[0]].name} that was not sent there, as the first batch did "
+                    "not use it.\nTry strategy.fixed_shapes=false (fixed_shapes=False)."
                 )
 
     # Replaying
@@ -168,7 +168,7 @@ class StagePass(Transcriber):
         event = self._script[len(self.events)] if len(self.events) < len(self._script) else None
         if event is None or event[:2] != (kind, name):
             raise ShoalError(
-                f"The step took another path on stage {self._plan.index} than on the stages before: "
+                f"The step took another path on stage {self._plan.index} than on those before: "
                 f"it came to {name}, and they to {event.name if event else 'the cut'}.\nMake it "
                 f"depend only on the batch and the model, and not on a rank or a clock. {_USE_DDP}."
             )

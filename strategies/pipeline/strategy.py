@@ -130,6 +130,9 @@ class PipelineStrategy(DistributedStrategy):
         is_new = self._split_module is not self.module
         if is_new:
             self._split(trainer, self.find_blocks())
+        # A model summary would run the whole model on it.
+        example, self.module.example_input_array = self.module.example_input_array, None
+        self._until_teardown.callback(setattr, self.module, "example_input_array", example)
         if trainer.state.fn == "fit":
             super().setup(trainer)
         else:  # DDPStrategy would copy rank 0's weights to the others
@@ -208,8 +211,8 @@ class PipelineStrategy(DistributedStrategy):
         if (batch := sample_batch.first_batch(loader)) is None:
             if self._auto_balance:
                 rank_zero_warn(
-                    "The data cannot be read twice, so balance=auto goes by parameter counts instead "
-                    "of measured times. Pass a list as balance to choose the cuts yourself.",
+                    "The data cannot be read twice, so balance=auto goes by parameter counts "
+                    "instead of measured times. Pass a list as balance to choose the cuts.",
                     category=ShoalWarning,
                 )
             return Outline.assumed(blocks), None

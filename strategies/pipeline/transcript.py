@@ -71,7 +71,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def decode(encoded: Slot | bytes, resolve: Callable[[Slot | int], Any]) -> Any:
-    """Rebuilds a result or a change. `resolve` gives the object for a slot or an argument's place."""
+    """Rebuilds a result or a change. `resolve` gives the object for each stand-in."""
     return resolve(encoded) if isinstance(encoded, Slot) else _Unpickler(encoded, resolve).load()
 
 
@@ -123,7 +123,7 @@ class Transcriber(glue.GlueMode):
         return self.refs.get(tensor) is not None or self.is_weight(tensor)
 
     def read_by(self, name: str, args: Any, kwargs: Any) -> list[Tensor]:
-        """The operands that must be real. A placeholder has a shape, and another rank's weight not."""
+        """The operands that must be real. A placeholder has a shape, but an absent weight not."""
         if name in glue.READS_TYPE:
             return []
         if name in glue.READS_SHAPE or name in _LIKE:

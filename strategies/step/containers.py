@@ -1,4 +1,4 @@
-"""Goes through the containers that batches and outputs come in: sequences, mappings, dataclasses."""
+"""Walks the containers that batches and outputs come in: sequences, mappings, dataclasses."""
 
 import copy
 import dataclasses

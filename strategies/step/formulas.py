@@ -58,7 +58,7 @@ class Formula(NamedTuple):
                 yield from part.denominators()
 
     def mean_over(self, samples: int) -> "Formula":
-        """What it is a mean over. Of several terms' counts, the first that the data's values decide."""
+        """What it is a mean over. Of several counts, the first that the data's values decide."""
         if self.degree > 0:
             return Formula("constant", value=1)
         counts = sorted(self.denominators(), key=Formula.depends_on_values, reverse=True)

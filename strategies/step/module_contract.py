@@ -59,7 +59,7 @@ def install_step_methods(module: LightningModule, strategy: str) -> None:
     if not callable(getattr(module, "loss", None)):
         raise ShoalError(
             f"{name} has no {STEPS[kind]} and no loss method, so {strategy} has nothing to run.\n"
-            f"Add {STEPS[kind]}(self, batch, batch_idx), or `layers` and loss(self, output, target)."
+            f"Add {STEPS[kind]}(self, batch, batch_idx), or layers and loss(self, output, target)."
         )
     for each in ("train", "val", "test"):
         if not has_own_step(module, each):

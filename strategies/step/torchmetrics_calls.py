@@ -89,7 +89,7 @@ class DeferredMetrics:
         return result
 
     def apply(self, calls: Sequence[list[MetricCall]], rows: Sequence[Any]) -> list[Any]:
-        """Makes the micro-batches' calls, as one if they are alike. Returns those calls' results."""
+        """Makes the micro-batches' calls, as one if they are alike. Returns its results."""
         if all([call[:2] for call in own] == [call[:2] for call in calls[0]] for own in calls):
             results: list[Any] = []
             merger = merging.Merger(rows, results)

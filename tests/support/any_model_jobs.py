@@ -32,6 +32,7 @@ def run(name, strategy=None, **options):
     torch.manual_seed(0)
     module, record = MODULES[name](), Record()
     train, val = (DataLoader(list(module.batches(seed)), batch_size=None) for seed in (0, 1))
+    options["enable_model_summary"] = name == "reporting"
     trainer = make_trainer(strategy, [record], stock=strategy is None, **options)
     trainer.fit(module, train, val)
     result = {

@@ -31,7 +31,7 @@ def loss_method(task: object) -> str:
 
 
 def reads_predictions(task: Any) -> bool:
-    """Whether the task's loss looks only at the predictions, and not at the model's whole output."""
+    """Whether the task's loss looks only at the predictions, and not at the whole output."""
     return hasattr(getattr(task, loss_method(task)), "reads_predictions")
 
 

@@ -1,6 +1,6 @@
 """Turns a batch into a model's arguments and a task's target.
 
-A model that computes its own loss gets the target too. `find_target_argument` says under which name.
+A model that computes its own loss gets the target too.
 """
 
 import functools
@@ -50,7 +50,7 @@ def _by_name(model: nn.Module, input: Any) -> dict[str, Any]:
 
 
 def _next_tokens(tokens: Tensor, labels: Tensor) -> Tensor:
-    """Shifts labels that repeat the tokens, as Hugging Face's do. Others are the targets already."""
+    """Shifts labels that repeat the tokens, as Hugging Face's do. Others stay as they are."""
     if labels.shape != tokens.shape:
         return labels
     are_aligned = ((labels == tokens) | (labels == IGNORED)).all()
@@ -69,8 +69,8 @@ def _without_mask(model: nn.Module, input: dict[str, Any]) -> Any:
         return input  # it takes the dict
     if (input["attention_mask"].long().diff() > 0).any():
         raise ShoalError(
-            f"The batch is padded on the left, and {type(model).__name__} takes no attention_mask.\n"
-            'Pad on the right, with the tokenizer\'s padding_side="right".'
+            f"The batch is padded on the left, and {type(model).__name__} takes no attention_mask."
+            '\nPad on the right, with the tokenizer\'s padding_side="right".'
         )
     return input["input_ids"]
 

@@ -1,4 +1,4 @@
-"""The preflight checks of how the model is run: by its own steps, with its own loss, or by a task."""
+"""The preflight checks of how a model is run: by its own steps, its own loss, or a task."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -59,8 +59,8 @@ def model_notices(model: nn.Module) -> Iterator[str]:
     for name, part in model.named_modules():
         if not part.training and any(parameter.requires_grad for parameter in part.parameters()):
             yield (
-                f"{name or type(model).__name__} is in eval mode, as from_pretrained leaves a model, "
-                "and is trained so: with no dropout, and with fixed BatchNorm statistics. Call "
+                f"{name or type(model).__name__} is in eval mode, as from_pretrained leaves a "
+                "model, and is trained so: with no dropout, and fixed BatchNorm statistics. Call "
                 ".train() on it where it is built to change that."
             )
             return

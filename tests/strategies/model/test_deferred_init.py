@@ -110,7 +110,8 @@ def test_a_truncated_normal_is_deferred():
         nn.init.trunc_normal_((layer := nn.Linear(64, 64)).weight, std=5, a=-5, b=5)
         return layer
 
-    assert (model := build_deferred(truncated)).weight.is_meta
+    model = build_deferred(truncated)
+    assert model.weight.is_meta
     weight = materialize(model).weight
     assert 4.9 < weight.abs().max() <= 5
     assert weight.std().item() == pytest.approx(0.54 * 5, rel=0.05)

@@ -167,8 +167,8 @@ class OwnStep(Objective):
         if self.training:
             return self._with_loss(output, given, merger) if merger else StepResult(None)
         returned = output.get("loss") if isinstance(output, Mapping) else output
-        if name := next((name for name in VALIDATION_LOSSES if name in logged), None):
-            return StepResult(output, *logged[name])
+        if losses := [logged[name] for name in VALIDATION_LOSSES if name in logged]:
+            return StepResult(output, *losses[0])
         if self.kind == "val" and isinstance(returned, Tensor) and not returned.dim():
             return StepResult(output, float(returned), self.samples)
         return StepResult(output)

@@ -326,7 +326,7 @@ class Reporting(Stack):
                 "recall": torchmetrics.Recall("multiclass", num_classes=3, average="macro"),
             }
         )
-        self.collected, self.example_input_array = [], torch.zeros(1, WIDTH)
+        self.collected, self.example_input_array = [], torch.zeros(1, WIDTH).double()
 
     def training_step(self, batch, batch_idx):
         x, labels = batch

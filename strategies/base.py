@@ -11,6 +11,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -29,6 +30,8 @@ from shoal.strategies.batchnorm.patching import (
 )
 from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 from shoal.strategies.measuring.recorder import Recorder
+from shoal.strategies.model import setup_hooks
+from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
 from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.options import (
@@ -38,9 +41,13 @@ from shoal.strategies.options import (
     check_chunks,
     check_precision,
 )
-from shoal.strategies.step import batches, module_contract
+from shoal.strategies.step import batches, merging, module_contract
+from shoal.strategies.step.accumulation import Accumulation
 from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.metrics import LayersAndLoss, MetricSum, MetricSums, Objective
+from shoal.strategies.step.forward_state import Change, ForwardState
+from shoal.strategies.step.layers_and_loss import LayersAndLoss
+from shoal.strategies.step.metrics import MetricSums
+from shoal.strategies.step.objective import Objective, Outcome, StepResult
 from shoal.strategies.step.own_step import OwnStep
 from shoal.strategies.step.seeds import derive_seed, preserve_rng_state
 from shoal.strategies.step.sharded_loader import Shard, ShardedLoader, can_shard
@@ -64,6 +71,14 @@ class LocalRows(NamedTuple):
 
     rows: range  # indices into the tensors that this rank has loaded
     in_batch: range  # the same samples' indices in the global batch
+
+
+class Report(NamedTuple):
+    """What a rank's micro-batches of one batch gave, or all the ranks' together."""
+
+    sums: MetricSums
+    outcomes: list[Outcome]
+    changes: list[Change]
 
 
 def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Tensor:
@@ -110,11 +125,15 @@ class MicrobatchStrategy(Strategy):
         self.stop_agreed = False
         self._logger = logger
         self._seed = 0
-        self._accumulated: MetricSums | None = None  # since the last optimizer step
+        self._accumulation: Accumulation | None = None
+        self._loaded: Shard | None = None  # the latest that a `ShardedLoader` has yielded
+        self._shard: Shard | None = None  # of the batch that is running
+        self._changing: set[nn.Module] = set()  # the modules whose forward pass changes their state
+        self._kinds_run: set[str] = set()
         self._norm_kernel: Kernel = local_kernel
         self._norms_checked = False
         self._stashed_grads: list[tuple[nn.Parameter, Tensor | None]] = []
-        self._until_teardown = ExitStack()
+        self._until_setup, self._until_teardown = ExitStack(), ExitStack()
 
     @abstractmethod
     def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
@@ -146,9 +165,6 @@ class MicrobatchStrategy(Strategy):
         """Returns `(i, n)`: this rank loads the samples i, i + n, ... of each batch."""
         return 0, 1
 
-    def _on_shard_loaded(self, shard: Shard) -> None:
-        """Called by the `ShardedLoader` each time that it yields this rank's shard of a batch."""
-
     def _partition_batch(self, loaded: int) -> tuple[int, list[LocalRows]]:
         """Returns the size of the global batch, and this rank's rows of each micro-batch."""
         ranges = batches.even_ranges(range(loaded), min(self.chunks or 1, loaded)) if loaded else []
@@ -158,17 +174,12 @@ class MicrobatchStrategy(Strategy):
         """How many of a batch's samples BatchNorm sees together."""
         return samples // (self.chunks or 1)
 
-    def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
-        """Sums the metrics over the ranks, and sets `stop_agreed`."""
+    def _gather_reports(self, report: Report, objective: Objective) -> Report:
+        """Joins the ranks' reports, and sets `stop_agreed`."""
         self.stop_agreed = self.wants_to_stop()
-        return sums.on_host()
+        return report
 
-    def _gather_outcomes(self, outcomes: list[Any]) -> list[Any]:
-        """Collects every rank's outcomes of a module's own step, and sets `stop_agreed`."""
-        self.stop_agreed = self.wants_to_stop()
-        return outcomes
-
-    def _finish_backward(self) -> None:
+    def _show_gradients(self) -> None:
         """Called once a batch's gradients are in place, before the hooks that follow backward."""
 
     def _reduce_gradients(self) -> None:
@@ -199,20 +210,30 @@ class MicrobatchStrategy(Strategy):
         vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
         super().connect(model)
 
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._until_setup.enter_context(setup_hooks.before_weights(self.module))
+
     def setup_precision_plugin(self) -> None:
         """Lightning calls this in every kind of run, once the module is complete."""
         super().setup_precision_plugin()
-        if any(module_contract.has_own_step(self.module, k) for k in ("train", "val", "test")):
-            self._until_teardown.enter_context(unsynchronised(self.module))
+        self._until_teardown.enter_context(unsynchronised(self.module))
 
     def setup(self, trainer: Trainer) -> None:
+        self._until_setup.close()
+        self._set_up(trainer)
+        setup_hooks.set_up_averaging(self.module)
+
+    def _set_up(self, trainer: Trainer) -> None:
+        """Subclasses make the weights before they call this, and their runner after."""
         self._seed = self.broadcast(torch.initial_seed())
-        self._accumulated = None
+        self._accumulation, self._changing, self._kinds_run = None, set(), set()
         self.recorder.device = self.root_device
         self._norms = batch_norms_in(self.module)
         super().setup(trainer)
 
     def teardown(self) -> None:
+        self._until_setup.close()
         self._until_teardown.close()
         if self.lightning_module is not None:
             module_contract.remove_step_methods(self.lightning_module)
@@ -231,13 +252,23 @@ class MicrobatchStrategy(Strategy):
                 self._seed, "data", trainer.current_epoch if training else "held out"
             )
 
-        return ShardedLoader(dataloader, *self._loader_shard(), seed, self._on_shard_loaded)
+        # These hooks may look at the samples together, as mixup does.
+        is_seen = module_contract.has_hook(trainer, *module_contract.BATCH_HOOKS)
+        rank, ranks = (0, 1) if is_seen else self._loader_shard()
+        return ShardedLoader(
+            dataloader, rank, ranks, seed, partial(setattr, self, "_loaded"), self._cuts_batches
+        )
+
+    @property
+    def _cuts_batches(self) -> bool:
+        return self.chunks != 1 or self._loader_shard()[1] > 1
 
     def batch_to_device(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
         self.batch_arrived = time.perf_counter()
         self.recorder.add("data", self.loading_since)
+        self._shard, self._loaded = self._loaded, None
         self._check_batch(batch)
         return super().batch_to_device(batch, device, dataloader_idx)
 
@@ -253,7 +284,7 @@ class MicrobatchStrategy(Strategy):
 
     def objective_for(self, kind: str, samples: int, arguments: Sequence[Any]) -> Objective:
         if not module_contract.has_own_step(self.module, kind):
-            return LayersAndLoss(self.module, kind, samples)
+            return LayersAndLoss(self.module, kind, samples, self._logger)
         return OwnStep(self.module, kind, samples, arguments)
 
     def _norm_context(
@@ -283,99 +314,73 @@ class MicrobatchStrategy(Strategy):
     def _cut(self, batch: Any, batch_idx: int, kind: str) -> list[Microbatch]:
         """Returns this rank's micro-batches, and sets `samples`."""
         parts = self.parts_of(batch, kind)
-        is_whole = self.chunks == 1 and self._loader_shard()[1] == 1
-        loaded = batches.count_samples(*parts, strict=not is_whole)
-        self.samples, local = self._partition_batch(loaded)
+        cutter = batches.Cutter(batch, parts, (self._shard and self._shard.dims) or {})
+        if self._cuts_batches:
+            cutter.check()
+        self.samples, local = self._partition_batch(cutter.samples)
         step = self.module.global_step if kind == "train" else 0
         microbatches = []
         for rows, in_batch in local:
             # A dummy sample, if this rank has none.
-            input, target = (
-                parts
-                if is_whole
-                else (batches.take(part, rows or range(1), loaded) for part in parts)
-            )
+            input, target = cutter.take(rows or range(1)) if self._cuts_batches else parts
             seed = derive_seed(self._seed, kind, step, batch_idx, in_batch.start)
-            microbatches.append(Microbatch(input, target, len(rows), seed, in_batch))
+            microbatches.append(
+                Microbatch(input, target, len(rows), seed, in_batch, cutter.has_columns)
+            )
         return microbatches
 
-    def _step(self, kind: str, batch: Any, *arguments: Any) -> Any:
-        training = kind == "train"
-        microbatches = self._cut(batch, arguments[0] if arguments else 0, kind)
+    def _step(self, kind: str, batch: Any, *arguments: Any) -> StepResult:
+        batch_idx = arguments[0] if arguments else 0
+        microbatches = self._cut(batch, batch_idx, kind)
         objective = self.objective_for(kind, self.samples, arguments)
+        if self._cuts_batches or self.cuts_model:
+            is_first = batch_idx == 0 or kind not in self._kinds_run
+            objective.state = ForwardState(self.module, self._changing, is_first)
+            self._kinds_run.add(kind)
         if microbatches:
+            training = objective.training
             norms = self._norm_context(microbatches, self.samples) if training else nullcontext()
             with preserve_rng_state(self.root_device), norms:
                 self._run_microbatches(microbatches, objective)
-        if not isinstance(objective, OwnStep):
-            return self._finish_layers_and_loss(objective)
-        outcomes = self._gather_outcomes(objective.outcomes)
-        result = objective.finish(outcomes, self.root_device)
-        loss = MetricSum((result.loss or 0.0) * result.count, result.count)
-        self.tally = MetricSums({} if result.loss is None else {"loss": loss})
-        return result.output
-
-    def _finish_layers_and_loss(self, objective: Objective) -> dict[str, Any]:
-        kind, training = objective.kind, objective.training
-        sums = self.tally = self._reduce_metrics(objective.sums, training)
-        for name, score in sums.scores.items():
-            if score.targets:
-                self.module.log(
-                    f"{kind}_{name}",
-                    score.mean,
-                    prog_bar=name == "loss",
-                    logger=self._logger,
-                    batch_size=score.targets,
-                    sync_dist=not training,
-                )
-        loss = torch.tensor(
-            (sums if sums.scores else objective.sums).loss.mean, dtype=torch.float64
-        )
-        return {"loss": loss, "samples": self.samples, "tally": sums}
+        changes = objective.state.end_passes() if objective.state else []
+        own = Report(objective.sums.on_host(), objective.outcomes, changes)
+        sums, *notes = self._gather_reports(own, objective)
+        outcomes, changes = merging.moved(notes, self.root_device)
+        if objective.state is not None:
+            objective.state.finish(changes, self.samples, objective.warn)
+        result = objective.finish(sums, sorted(outcomes, key=lambda each: each.rows[0]))
+        self.tally = result.sums
+        return result
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
-        if self._accumulated is None:
-            self.module.zero_grad()
-        if module_contract.has_own_step(self.module, "train"):
-            outputs = self._own_training_step(batch, batch_idx)
-            self._accumulated = MetricSums()  # with no count, as the gradients are means already
-        else:
-            outputs = self._step("train", batch, batch_idx)
-            self._accumulated = MetricSums.merge([self._accumulated or MetricSums(), self.tally])
+        trainer = self.module.trainer
+        accumulation = self._accumulation = self._accumulation or Accumulation(
+            self.module,
+            trainer.accumulate_grad_batches,
+            self._reduce_gradients,
+            self._gradient_divisor(),
+            is_watched=module_contract.has_hook(trainer, "on_after_backward"),
+        )
+        accumulation.begin_batch()
+        result = self._step("train", batch, batch_idx)
+        is_last = not compat.is_accumulating(trainer)
+        accumulation.end_batch(result.sums.loss.targets, result.is_mean, is_last)
+        self._accumulation = None if is_last else accumulation
+        if result.output is None and trainer.world_size == 1:
+            return None  # Lightning then calls no `backward`. It refuses None from several ranks.
         # Lightning zeroes the gradients between here and `backward`, which puts them back.
         self._stashed_grads = [(p, p.grad) for p in self.module.parameters()]
         self.module.zero_grad()
-        return outputs
-
-    def _own_training_step(self, batch: Any, batch_idx: int) -> Any:
-        """Adds the gradient of the batch's mean loss, over the number of accumulated batches.
-
-        Each batch has a count of its own, which is known only after its backward passes. So the
-        earlier batches' gradients are kept apart meanwhile.
-        """
-        earlier = [(p, p.grad) for p in self.module.parameters() if p.grad is not None]
-        self.module.zero_grad()
-        outputs = self._step("train", batch, batch_idx)
-        self._divide_gradients(
-            self.tally.loss.targets * self.module.trainer.accumulate_grad_batches
-        )
-        for parameter, grad in earlier:
-            parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
-        return outputs
-
-    def _divide_gradients(self, count: float) -> None:
-        grads = [p.grad for p in self.module.parameters() if p.grad is not None]
-        if grads and count not in (0, self._gradient_divisor()):
-            compat.foreach_div_(grads, count / self._gradient_divisor())
+        return torch.zeros(()) if result.output is None else result.output
 
     def validation_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
-        return self._step("val", batch, batch_idx, *_)
+        return self._step("val", batch, batch_idx, *_).output
 
     def test_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
-        return self._step("test", batch, batch_idx, *_)
+        return self._step("test", batch, batch_idx, *_).output
 
     def predict_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
-        return self._step("predict", batch, batch_idx, *_)
+        return self._step("predict", batch, batch_idx, *_).output
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Restores the gradients that `training_step` computed, and runs the backward hooks."""
@@ -383,28 +388,21 @@ class MicrobatchStrategy(Strategy):
         for parameter, grad in self._stashed_grads:
             parameter.grad = grad
         self._stashed_grads = []
-        self._finish_backward()
+        self._show_gradients()
         return self.precision_plugin.post_backward(closure_loss, self.module)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
-        """Reduces the gradients, turns the accumulated sums into means, and steps the optimizer."""
         start = None
 
-        def finish_gradients() -> Any:
+        def timed_closure() -> Any:
             nonlocal start
             loss = closure()
-            self._reduce_gradients()
             start = self.recorder.mark()
-            accumulated, self._accumulated = self._accumulated or MetricSums(), None
-            count = accumulated.loss.targets
-            if accumulated.loss_is_mean:
-                count = self.module.trainer.accumulate_grad_batches
-            self._divide_gradients(count)
             return loss
 
-        result = super().optimizer_step(optimizer, finish_gradients, model, **kwargs)
+        result = super().optimizer_step(optimizer, timed_closure, model, **kwargs)
         self.recorder.add("optimizer", start)
         return result
 
@@ -414,7 +412,8 @@ class MicrobatchStrategy(Strategy):
 
     def _optimized_parameters(self) -> list[nn.Parameter]:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return [p for group in groups for p in group["params"] if p.grad is not None]
+        held = (p for group in groups for p in group["params"] if not isinstance(p, Absent))
+        return [p for p in held if p.grad is not None]
 
     def _clip_gradients(
         self,

@@ -71,6 +71,9 @@ _count_modes = import_private("torch._C:_len_torch_function_stack")
 _pop_mode = import_private("torch._C:_pop_torch_function_stack")
 _push_mode = import_private("torch._C:_push_on_torch_function_stack")
 _without_dispatch_modes = import_private("torch.utils._python_dispatch:_disable_current_modes")
+_data_address = import_private("torch._C:_data_address")
+LAZY_CLONE = private(torch.ops.aten, "_lazy_clone").default
+NO_TORCH_FUNCTION = import_private("torch._C:_disabled_torch_function_impl")
 TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
 private(*TRUNCATED_NORMAL)
 _graph_task_id = import_private("torch._C:_current_graph_task_id")
@@ -107,9 +110,37 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     private(torch.autograd.Variable, "_execution_engine").queue_callback(callback)
 
 
-def op_arguments(op: Any) -> list[Any]:
-    """The declared arguments of an ATen operator, each with its `name` and `is_write`."""
-    return list(private(op, "_schema").arguments)
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors that a call of an ATen operator changes in place."""
+    declared = private(op, "_schema").arguments
+    named = dict(zip((item.name for item in declared), args, strict=False)) | kwargs
+    written = tree_leaves([named.get(item.name) for item in declared if item.is_write])
+    return [item for item in written if item is not None]
+
+
+def wrapper_like(cls: type, like: Tensor, device: Any) -> Any:
+    """An instance of a tensor subclass, with the layout of `like` and no memory."""
+    make = private(Tensor, "_make_wrapper_subclass")
+    return make(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether it is an ordinary dense tensor, with some elements in memory."""
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_plain and tensor.layout == torch.strided and not tensor.is_meta and tensor.numel() > 0
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A copy that takes no memory until one of the two is written to."""
+    try:
+        return LAZY_CLONE(tensor.detach())  # type: ignore[no-any-return]
+    except RuntimeError:  # its memory is NumPy's, or a file's
+        return tensor.detach().clone()
+
+
+def is_unwritten(tensor: Tensor, clone: Tensor) -> bool:
+    """Whether a tensor still shares its memory with its `lazy_clone`."""
+    return bool(_data_address(tensor) == _data_address(clone))
 
 
 def version_counter(tensor: Tensor) -> int:
@@ -162,6 +193,13 @@ def forward_hooks(module: nn.Module) -> list[tuple[Any, bool]]:
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
     """The dicts that hold the module's own parameters, buffers and children."""
     return [private(module, table) for table in ("_parameters", "_buffers", "_modules")]
+
+
+def is_saved(module: nn.Module, name: str) -> bool:
+    """Whether the module's attribute is a parameter, or a buffer that is in its state dict."""
+    parameters, buffers, _ = tables_of(module)
+    is_buffer = name in buffers and name not in private(module, "_non_persistent_buffers_set")
+    return is_buffer or name in parameters
 
 
 # The attribute that a module calls in place of its hooks and `forward`, if it is set.
@@ -250,6 +288,17 @@ def take_layer_sync(strategy: Any) -> Any:
 
 def disable_distributed_sampler(trainer: Any) -> None:
     set_private(private(trainer, "_accelerator_connector"), "use_distributed_sampler", False)
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether another batch follows this one before the optimizer's step."""
+    return bool(private(trainer.fit_loop, "_should_accumulate")())
+
+
+def before_update(plugin: Any, callback: Callable[[], None]) -> list[tuple[Any, str, Any]]:
+    """The attribute with which `callback` runs after the hooks and clipping, within the step."""
+    hooks = private(plugin, "_after_closure")
+    return [(plugin, "_after_closure", lambda *args: (hooks(*args), callback()))]
 
 
 def loader_of(loop: Any) -> Any:

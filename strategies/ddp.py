@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shoal.strategies import compat
-from shoal.strategies.base import StageInfo
+from shoal.strategies.base import Report, StageInfo
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.herring.hook import Herring, as_herring, herring_hook
@@ -24,10 +24,11 @@ from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.options import CheckpointMode, Reduce, checkpointed_microbatches
+from shoal.strategies.sparse_grads import sum_sparse
 from shoal.strategies.step import batches
 from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.metrics import MetricSums, Objective
-from shoal.strategies.step.own_step import OwnStep
+from shoal.strategies.step.metrics import MetricSums
+from shoal.strategies.step.objective import Objective
 
 
 class _LossModule(nn.Module):
@@ -37,13 +38,26 @@ class _LossModule(nn.Module):
     still run a backward pass and join the all-reduce.
     """
 
-    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+    def __init__(self, parameters: Iterable[nn.Parameter], device: torch.device) -> None:
         super().__init__()
         self.weights = nn.ParameterList(parameters)
-        self.anchor = nn.Parameter(self.weights[0].new_zeros(()))
+        dtype = self.weights[0].dtype if self.weights else None
+        self.anchor = nn.Parameter(torch.zeros((), dtype=dtype, device=device))
 
     def forward(self, loss: Callable[[], Tensor | None]) -> Tensor:
         return 0 * self.anchor + (0 if (value := loss()) is None else value)
+
+
+def _has_reentrant_checkpoint(loss: Tensor) -> bool:
+    """Whether a reentrant checkpoint hides some weights from the graph, and so from torch's DDP."""
+    nodes, seen = [loss.grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            if "checkpoint" in node.name().lower():
+                return True
+            seen.add(node)
+            nodes += (parent for parent, _ in node.next_functions)
+    return False
 
 
 class DataParallelStrategy(DistributedStrategy):
@@ -82,15 +96,19 @@ class DataParallelStrategy(DistributedStrategy):
             self._settings = self._settings._replace(
                 ddp_comm_hook=herring_hook, ddp_comm_state=herring
             )
-        self._accumulating = self._is_reduced = False
-        self._unreduced = MetricSums()
+        self._is_reduced = self._has_state = False
+        self._unsent = Report(MetricSums(), [], [])
+        self._sparse: list[nn.Parameter] = []
+        self._has_reentrant = False
 
-    def setup(self, trainer: Trainer) -> None:
+    def _set_up(self, trainer: Trainer) -> None:
         self._synchronise_loaders(trainer)
         blocks = self.find_blocks()
         self._check_norms(self.world_size)
         materialize(self.module)
-        super().setup(trainer)
+        tables = (m for m in self.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        self._sparse = list(dict.fromkeys(table.weight for table in tables if table.sparse))
+        super()._set_up(trainer)
         if self.sync_bn and self._norms and self.sync_kernel is None:
             self._synchronise_norms(ranks=1)
         precision = self.precision_plugin.forward_context
@@ -102,10 +120,16 @@ class DataParallelStrategy(DistributedStrategy):
 
     def configure_ddp(self) -> None:
         self._trainable = [p.requires_grad for p in self.module.parameters()]
-        # `find_unused_parameters` also keeps the buckets, and so the order of summation, fixed.
+        # Until one step has shown what the backward pass does, the all-reduce waits for its end.
+        self._knows_backward = False
+        # The reducer is given sums, which a rank without samples must join too. So it has to find
+        # unused parameters. That also keeps the buckets, and so the order of summation, fixed.
         options: dict[str, Any] = {"gradient_as_bucket_view": True} | self._settings.ddp_kwargs
-        options["find_unused_parameters"] = True
-        self._ddp = DistributedDataParallel(_LossModule(self.module.parameters()), **options)
+        options |= {"find_unused_parameters": True, "static_graph": False}
+        sparse = set(self._sparse)
+        dense = (p for p in self.module.parameters() if p not in sparse)
+        self._ddp = DistributedDataParallel(_LossModule(dense, self.root_device), **options)
+        broadcast_all(self._sparse, 0)
         state, wrapper = self._settings.ddp_comm_state, self._settings.ddp_comm_wrapper
         if isinstance(state, Herring):
             state.connect()
@@ -124,15 +148,6 @@ class DataParallelStrategy(DistributedStrategy):
         checksum = batches.fingerprint(batch) if self._shard is None else self._shard.checksum
         self._checksum = zlib.crc32(checksum.to_bytes(4), self._checksum)
 
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        """Skips the all-reduce. Lightning enters this during gradient accumulation."""
-        self._accumulating = True
-        try:
-            yield
-        finally:
-            self._accumulating = False
-
     def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
         with self._runner.intercepting():
             if objective.training:
@@ -147,12 +162,14 @@ class DataParallelStrategy(DistributedStrategy):
             self.checkpoint, len(microbatches), exempt=len(microbatches) - 1
         )
         # The all-reduce overlaps the last backward pass, if every rank has samples for that pass.
-        # A module's own step sets earlier batches' gradients aside, so they cannot take part.
-        accumulates = self.module.trainer.accumulate_grad_batches > 1
+        assert self._accumulation is not None
         overlaps = (
-            not self._accumulating
+            self._knows_backward
+            and not self._has_reentrant
+            and self._accumulation.reduces_after_backward(
+                compat.is_accumulating(self.module.trainer)
+            )
             and objective.samples // len(microbatches) >= self.world_size
-            and not (accumulates and isinstance(objective, OwnStep))
         )
         self._is_reduced = overlaps
         for i, microbatch in enumerate(microbatches):
@@ -162,6 +179,8 @@ class DataParallelStrategy(DistributedStrategy):
                     with self.recorder.span("forward", i):
                         run = partial(self._runner.forward, objective, microbatch, i in recomputed)
                         loss = self._ddp(run)
+                    if not self._knows_backward:
+                        self._has_reentrant |= _has_reentrant_checkpoint(loss)
                     with self.recorder.span("backward", i), self._timing_exchange(loss, i, reduces):
                         loss.backward()
             elif self.sync_kernel is not None:
@@ -190,19 +209,51 @@ class DataParallelStrategy(DistributedStrategy):
             trainable = [p for p in self.module.parameters() if p.requires_grad]
             torch.autograd.grad(loss, trainable, allow_unused=True)
 
-    def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
-        if not training:
-            return super()._reduce_metrics(sums, training)
-        self._unreduced = MetricSums.merge([self._unreduced, sums])
-        if self._accumulating:
-            return MetricSums()
-        sums, self._unreduced = self._unreduced, MetricSums()
-        return super()._reduce_metrics(sums, training)
+    def _gather_reports(self, report: Report, objective: Objective) -> Report:
+        """During gradient accumulation, keeps a report that only has a sum until the last batch."""
+        if not objective.training:
+            return super()._gather_reports(report, objective)
+        assert self._accumulation is not None
+        unsent, self._unsent = self._unsent, Report(MetricSums(), [], [])
+        sums = MetricSums.merge([unsent.sums, report.sums])
+        report = Report(sums, unsent.outcomes + report.outcomes, unsent.changes + report.changes)
+        is_due = not compat.is_accumulating(self.module.trainer) or self._accumulation.is_watched
+        # All ranks must come to the same answer here, so each needs samples to go by.
+        is_sum = objective.samples >= self.world_size and objective.is_only_a_sum()
+        if is_sum and not is_due and not self._has_state:
+            self._unsent = report
+            return Report(MetricSums(), [], [])
+        report = super()._gather_reports(report, objective)
+        self._has_state |= bool(report.changes)
+        return report
 
-    def _finish_backward(self) -> None:
-        if not (self._is_reduced or self._accumulating):
-            with self.recorder.span("gradient exchange"):
-                self._ddp(lambda: None).backward()
+    def _learn_backward(self) -> None:
+        """Tells all ranks of the reentrant checkpoints and the sparse gradients that any has met."""
+        parameters = list(self.module.parameters())
+        own = [i for i, p in enumerate(parameters) if p.grad is not None and p.grad.is_sparse]
+        found, reentrant = zip(*self.gather_objects((own, self._has_reentrant)), strict=True)
+        self._has_reentrant = any(reentrant)
+        if new := {parameters[i] for own in found for i in own} - set(self._sparse):
+            self._sparse = [p for p in parameters if p in new or p in set(self._sparse)]
+            self.configure_ddp()
+        self._knows_backward = True
+
+    def _use_gradients(self) -> Any:
+        """A loss of 0 that tells a new reducer which parameters have gradients already."""
+        return sum(p.flatten()[:0].sum() for p in self._ddp.module.weights if p.grad is not None)
+
+    def _reduce_gradients(self) -> None:
+        if is_new := not self._knows_backward:
+            self._learn_backward()
+        if self._is_reduced and not self._sparse:
+            return
+        with self.recorder.span("gradient exchange"):
+            if not self._is_reduced:
+                self._ddp(self._use_gradients if is_new else lambda: None).backward()
+            for parameter in self._sparse:
+                sum_sparse(parameter)
+                if parameter.grad is not None:
+                    parameter.grad /= self.world_size
 
     def _gradient_divisor(self) -> int:
         return self.world_size

@@ -4,6 +4,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.base import LocalRows, MicrobatchStrategy
+from shoal.strategies.base import LocalRows, MicrobatchStrategy, Report
 from shoal.strategies.batchnorm.convert import is_synchronised
 from shoal.strategies.batchnorm.exchange import Exchange
 from shoal.strategies.batchnorm.patching import batch_norms_in
@@ -26,7 +27,8 @@ from shoal.strategies.process_groups import group_for, norm_group
 from shoal.strategies.step import batches, merging, seeds
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import MetricSum, MetricSums
-from shoal.strategies.step.sharded_loader import Shard
+from shoal.strategies.step.objective import Objective
+from shoal.strategies.step.own_step import OwnStep
 
 
 def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
@@ -82,7 +84,6 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         self.sync_bn = sync_bn
         self.sync_bn_group_size = sync_bn_group_size
         self.sync_kernel: SyncKernel | None = None
-        self._shard: Shard | None = None
         self.host_group: Any = None
         self._checksum = 0  # of the batches since the ranks last compared checksums
 
@@ -130,15 +131,12 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
     def _loader_shard(self) -> tuple[int, int]:
         return self._replica()
 
-    def _on_shard_loaded(self, shard: Shard) -> None:
-        self._shard = shard
-
     def _partition_batch(self, loaded: int) -> tuple[int, list[LocalRows]]:
         """Splits the global batch into micro-batches, and then each of those over the replicas.
 
         In that order, a micro-batch has the same samples as it would in one process.
         """
-        shard, self._shard = self._shard, None
+        shard = None if self._shard is None or self._shard.is_whole else self._shard
         index, count = self._replica()
         if count == 1:
             return super()._partition_batch(loaded)
@@ -198,24 +196,22 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def _gather_checked(self, value: Any) -> Sequence[Any]:
-        """All-gathers `value`, compares the batches' checksums, and sets `stop_agreed`."""
-        own, self._checksum = (value, self._checksum, self.wants_to_stop()), 0
-        values, checksums, stops = zip(*self.gather_objects(own), strict=True)
+    def _gather_reports(self, report: Report, objective: Objective) -> Report:
+        """Also compares the batches' checksums. A training step with only a loss sends numbers."""
+        flags, self._checksum = (self._checksum, self.wants_to_stop()), 0
+        if objective.training and not isinstance(objective, OwnStep):
+            has_notes = bool(report.outcomes or report.changes)
+            totals, targets, notes, *agreed = self._gather_numbers(
+                *report.sums.loss, has_notes, *flags
+            )
+            if not any(notes):
+                self._agree(*agreed)
+                return Report(MetricSums({"loss": MetricSum(sum(totals), sum(targets))}), [], [])
+        own = report.sums, *merging.moved(report[1:], torch.device("cpu")), *flags
+        sums, outcomes, changes, *agreed = zip(*self.gather_objects(own), strict=True)
+        self._agree(*agreed)
+        return Report(MetricSums.merge(sums), [*chain(*outcomes)], [*chain(*changes)])
+
+    def _agree(self, checksums: Sequence[Any], stops: Sequence[Any]) -> None:
         self.stop_agreed = any(stops)
         check_same_batches(checksums)
-        return values
-
-    def _gather_outcomes(self, outcomes: list[Any]) -> list[Any]:
-        gathered = self._gather_checked(merging.moved(outcomes, torch.device("cpu")))
-        return [outcome for of_rank in gathered for outcome in of_rank]
-
-    def _reduce_metrics(self, sums: MetricSums, training: bool) -> MetricSums:
-        sums = sums.on_host()
-        if not training:
-            return MetricSums.merge(self._gather_checked(sums))
-        own, self._checksum = (sums.loss_is_mean, self._checksum, self.wants_to_stop()), 0
-        totals, targets, are_means, checksums, stops = self._gather_numbers(*sums.loss, *own)
-        self.stop_agreed = any(stops)
-        check_same_batches(checksums)
-        return MetricSums({"loss": MetricSum(sum(totals), sum(targets))}, any(are_means))

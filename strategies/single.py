@@ -12,7 +12,7 @@ from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.options import CheckpointMode, checkpointed_microbatches
 from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.objective import Objective
 
 
 class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
@@ -42,10 +42,10 @@ class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
     def restore_checkpoint_after_setup(self) -> bool:
         return True  # with deferred initialisation, the weights do not exist before set-up
 
-    def setup(self, trainer: Trainer) -> None:
+    def _set_up(self, trainer: Trainer) -> None:
         blocks = self.find_blocks()
         materialize(self.module)
-        super().setup(trainer)
+        super()._set_up(trainer)
         precision = self.precision_plugin.forward_context
         self._runner = BlockRunner(blocks, self.root_device, precision, self.recorder.recomputing)
         size = sum(p.numel() for p in blocks.model.parameters())

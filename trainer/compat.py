@@ -66,3 +66,10 @@ def start_epoch_at(trainer: Trainer, batch: int, validates_first: bool) -> None:
             trainer.training = True
 
     set_private(loop, "reset", reset_once)
+
+
+def after_batch_hooks(trainer: Trainer, callback: Callable[[], None]) -> None:
+    """Calls `callback` after each batch, once the callbacks' and the module's hooks have run."""
+    connector = private(trainer, "_logger_connector")
+    on_batch_end = connector.on_batch_end
+    set_private(connector, "on_batch_end", lambda: (on_batch_end(), callback()))

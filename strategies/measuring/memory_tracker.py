@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.strategies.compat import TorchDispatchMode, tree_leaves
+from shoal.strategies.compat import LAZY_CLONE, TorchDispatchMode, has_values, tree_leaves
 
 
 def storages(value: Any) -> dict[int, torch.UntypedStorage]:
     """The storages of the dense tensors in `value`, by `id`, which is valid while they live."""
     tensors = (item for item in tree_leaves(value) if isinstance(item, Tensor))
-    dense = (t.untyped_storage() for t in tensors if t.layout == torch.strided and not t.is_meta)
+    dense = (t.untyped_storage() for t in tensors if has_values(t))
     return {id(storage): storage for storage in dense}
 
 
@@ -40,6 +40,8 @@ class MemoryTracker(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        if op is LAZY_CLONE:
+            return result
         if made := {k: s for k, s in storages(result).items() if k not in self._known}:
             for key in made.keys() - storages((args, kwargs)).keys():
                 if size := made[key].nbytes():

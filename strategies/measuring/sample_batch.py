@@ -2,15 +2,16 @@
 
 import copy
 import time
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.strategies import compat
-from shoal.strategies.step.batches import tensors_in
+from shoal.strategies.step.batches import Cutter
+from shoal.strategies.step.sample_dims import Dims
+from shoal.strategies.step.sharded_loader import Shard, ShardedLoader, can_shard
 
 
 def first_loader(trainer: Trainer) -> Any:
@@ -27,30 +28,32 @@ def _is_one_shot(loader: Any) -> bool:
     return repeats_itself or isinstance(loader, Iterator) or isinstance(samples, Iterator)
 
 
-def first_batch(loader: Any) -> Any:
-    """Returns the first batch, or None if there is none or the loader can be read only once."""
+class FirstBatch(NamedTuple):
+    batch: Any
+    dims: Dims
+    samples: int  # in a full batch; the first may be a short one
+
+
+def first_batch(loader: Any) -> FirstBatch | None:
+    """Returns None if there is no batch, or the loader can be read only once."""
     if loader is None or _is_one_shot(loader):
         return None
     owners = (loader, getattr(loader, "sampler", None))
     generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
     states = [generator.get_state() for generator in generators]
+    shards: list[Shard] = []
+    # A copy, so that persistent workers do not outlive this call.
+    own = copy.copy(loader) if isinstance(loader, DataLoader) else loader
     try:
-        # A copy, so that persistent workers do not outlive this call.
-        return next(iter(copy.copy(loader) if isinstance(loader, DataLoader) else loader), None)
+        batches = ShardedLoader(own, 0, 1, int, shards.append) if can_shard(own) else own
+        if (batch := next(iter(batches), None)) is None:
+            return None
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
-
-
-def samples_in(loader: Any, batch: Any) -> int:
-    """Returns the number of samples in a full batch. `batch`, the first, may be a short one."""
+    dims = shards[0].dims or {} if shards else {}
     size = getattr(loader, "batch_size", None) or 0
-    rows = Counter(len(tensor) for tensor in tensors_in(batch) if tensor.dim())
-    return (
-        max(size, next(iter(rows)))
-        if len(rows) == 1
-        else size or max(rows, key=rows.__getitem__, default=1)
-    )
+    return FirstBatch(batch, dims, max(size, Cutter(batch, (batch, None), dims).samples))
 
 
 def loading_seconds(loader: Any) -> float:

@@ -9,7 +9,7 @@ block that overwrites its input. So this uses the same saved-tensor hooks, round
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
@@ -25,35 +26,52 @@ from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import Snapshot
 
 Context = Callable[[], AbstractContextManager[Any]]
-Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
-def copy_buffers(modules: Iterable[nn.Module]) -> Buffers:
-    return [
-        (module, name, buffer.clone())
-        for module in modules
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
+class _StateBefore:
+    """The buffers of some modules as they were before a pass, and any weights that it changed."""
 
+    def __init__(self, parts: Sequence[nn.Module], copies_weights: bool) -> None:
+        self._parts = parts
+        self._tables = Snapshot(compat.tables_of(part)[1] for part in parts)
+        self._versions = [(p, compat.version_counter(p)) for p in self._own(0)]
+        tensors = [*self._own(1), *(self._own(0) if copies_weights else ())]
+        self._copies = [(tensor, compat.lazy_clone(tensor)) for tensor in tensors]
 
-@contextmanager
-def scratch_buffers(copies: Buffers) -> Iterator[None]:
-    """Runs the block on `copies`, and leaves the modules' own buffers as they are."""
-    originals = [getattr(module, name) for module, name, _ in copies]
-    for module, name, copy in copies:
-        setattr(module, name, copy)
-    try:
-        yield
-    finally:
-        for (module, name, _), original in zip(copies, originals, strict=True):
-            setattr(module, name, original)
+    def _own(self, table: int) -> list[Tensor]:
+        found = (t for part in self._parts for t in compat.tables_of(part)[table].values())
+        return list({id(t): t for t in found if t is not None and compat.has_values(t)}.values())
+
+    def end_pass(self) -> bool:
+        """Forgets the weights that the pass has left alone. Returns whether it changed any."""
+        self._copies = [
+            (tensor, copy)
+            for tensor, copy in self._copies
+            if not isinstance(tensor, nn.Parameter)
+            or not (compat.is_unwritten(tensor, copy) or torch.equal(tensor, copy))
+        ]
+        was_written = any(compat.version_counter(p) != version for p, version in self._versions)
+        return was_written or any(isinstance(tensor, nn.Parameter) for tensor, _ in self._copies)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Goes back to that state within the block, and undoes whatever the block changes."""
+        now = [(tensor, tensor.data) for tensor, _ in self._copies]
+        for tensor, copy in self._copies:
+            tensor.data = compat.lazy_clone(copy)
+        try:
+            with self._tables.restored(), compat.preserving_version(tuple(t for t, _ in now)):
+                yield
+        finally:
+            for tensor, data in now:
+                tensor.data = data
 
 
 @dataclass
 class Habits:
     """What blocks were seen to do in their first pass. Until then the worst is assumed."""
 
-    updates_buffers: dict[Hashable, bool] = field(default_factory=dict)
+    changes_weights: dict[Hashable, bool] = field(default_factory=dict)
     is_overwritten: dict[Hashable, bool] = field(default_factory=dict)  # of each of their inputs
 
 
@@ -137,7 +155,7 @@ class Checkpoint:
         self._tape = Tape(device, self._inputs.keep)
         self._saved: list[weakref.ref[_Saved]] = []
         self._attributes = Snapshot.of_modules(parts)
-        self._buffers = copy_buffers(parts) if habits.updates_buffers.get(self._key, True) else []
+        self._state = _StateBefore(parts, habits.changes_weights.get(self._key, True))
 
     def _pack(self, tensor: Tensor) -> _Saved:
         saved = _Saved(self, tensor)
@@ -157,9 +175,9 @@ class Checkpoint:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._tape.begin(function, args, kwargs)
         self._tape.end(result := self._discarding(function, args, kwargs))
-        if self._key not in self._habits.updates_buffers:
-            same = all(torch.equal(getattr(part, name), old) for part, name, old in self._buffers)
-            self._habits.updates_buffers[self._key] = not same
+        with glue.outside_glue(TorchFunctionMode):
+            known = self._habits.changes_weights
+            known[self._key] = self._state.end_pass() or known.get(self._key, False)
         return result
 
     def run_op(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -191,12 +209,11 @@ class Checkpoint:
             matches &= ref is not None
             return tensor
 
-        buffers = [(part, name, old.clone()) for part, name, old in self._buffers]
         with (
             torch.enable_grad(),
             self._context(),
             self._attributes.restored(),
-            scratch_buffers(buffers),
+            self._state.restored(),
             saved_tensors_hooks(refill, lambda tensor: tensor),
         ):
             self._tape.play(self._inputs.fresh())

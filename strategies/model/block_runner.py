@@ -26,12 +26,15 @@ from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch, tensors_in
-from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.forward_state import ForwardState
+from shoal.strategies.step.objective import Objective
 from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
 
 
 class Observer(Protocol):
     """A function mode for the glue, which also stands between the step and its blocks."""
+
+    stage: int
 
     def __enter__(self) -> Any: ...
 
@@ -46,6 +49,7 @@ class _Pass:
     microbatch: Microbatch
     observer: Observer | None
     tail: LossInCheckpoint | None  # None without activation checkpointing
+    state: ForwardState | None
     calls: int = 0
     block: nn.Module | None = None  # the last that was called
     checkpoints: list[Checkpoint] = field(default_factory=list)
@@ -82,6 +86,8 @@ class BlockRunner:
         self._pass: _Pass | None = None
         self._in_block = False
         self._originals = {block: compat.call_of(block) for block in blocks.modules}
+        self._in_blocks = {part for parts in blocks.parts.values() for part in parts}
+        self._compiled = {block for block in blocks.index if compat.compiler_of(block)}
         self._changes = [
             *self._compile_blocks(),
             *_without_caches(blocks.model),
@@ -98,6 +104,7 @@ class BlockRunner:
                 for block in self.blocks.index.keys() & set(holder.modules()):
                     if not compat.compiler_of(block):
                         self._originals[block] = compiler(compat.call_of(block))
+                        self._compiled.add(block)
                 yield from compat.uncompiled(holder)
 
     def intercepting(self) -> Any:
@@ -112,11 +119,14 @@ class BlockRunner:
     ) -> Tensor | None:
         """Runs the objective on the micro-batch. Returns the tensor to call backward on, if any."""
         tail = LossInCheckpoint() if recompute and torch.is_grad_enabled() else None
-        self._pass = current = _Pass(microbatch, observer, tail)
+        self._pass = current = _Pass(microbatch, observer, tail, objective.state)
         reseed(derive_seed(microbatch.seed, "step"), self.device)
         with ExitStack() as stack:
             stack.callback(self._end_pass, current)
             given = stack.enter_context(self._protected(microbatch, objective.training))
+            if objective.state is not None:
+                stage = observer.stage if observer else 0
+                stack.enter_context(objective.state.around_pass(microbatch, stage, self._in_blocks))
             for context in (self.precision(), observer, tail):
                 stack.enter_context(context or nullcontext())
             root = objective.run(given)
@@ -212,8 +222,12 @@ class BlockRunner:
             self.before_block(microbatch)
         reseed(seed, self.device)
         outer, self._in_block = self._in_block, True
+        state = self._pass.state if self._pass and block not in self._compiled else None
         try:
-            with self._depthwise_override.on(self._depthwise[block]):
+            with (
+                self._depthwise_override.on(self._depthwise[block]),
+                state.following(self.blocks.parts[block]) if state else nullcontext(),
+            ):
                 return self._originals[block](*args, **kwargs)
         finally:
             self._in_block = outer

@@ -182,20 +182,28 @@ def like(tensor: Tensor, values: Tensor) -> Tensor:
     return nn.Parameter(values, tensor.requires_grad) if is_parameter else values
 
 
+def own_attributes(tensor: Tensor) -> dict[str, Any]:
+    """What others have set on the tensor, such as a mark for an optimizer's groups."""
+    return {key: item for key, item in vars(tensor).items() if key not in (_INIT_ATTR, _READ_ATTR)}
+
+
 def replace_contents(tensor: Tensor, other: Tensor) -> None:
-    """Gives `tensor` the contents of `other` in place, so that ties and references stay valid."""
-    if tensor.is_meta:
-        vars(other).update(
-            {key: item for key, item in vars(tensor).items() if key not in (_INIT_ATTR, _READ_ATTR)}
-        )
-        torch.utils.swap_tensors(tensor, other)
-    else:
-        tensor.data = other.data
+    """Gives a meta tensor the contents of `other`, so that ties and references stay valid."""
+    vars(other).update(own_attributes(tensor))
+    torch.utils.swap_tensors(tensor, other)
+
+
+def is_deferred(tensor: Tensor) -> bool:
+    return _INIT_ATTR in vars(tensor)
+
+
+def materialize_tensor(tensor: Tensor) -> None:
+    replace_contents(tensor, materialized_copy(tensor))
 
 
 def materialize(module: nn.Module) -> nn.Module:
     """Allocates and initialises, in place, the tensors that `build_deferred` left out."""
     for _, tensor in named_tensors(module):
         if tensor.is_meta:
-            replace_contents(tensor, materialized_copy(tensor))
+            materialize_tensor(tensor)
     return module

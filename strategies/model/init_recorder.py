@@ -140,10 +140,7 @@ class OpRecorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if op.overloadpacket in (torch.ops.aten.set_, torch.ops.aten.resize_):
             raise self.give_up("resizes a tensor in place")
-        declared = compat.op_arguments(op)
-        named = dict(zip((item.name for item in declared), args, strict=False)) | kwargs
-        written = tree_leaves([named.get(item.name) for item in declared if item.is_write])
-        written = [item for item in written if item is not None]
+        written = compat.written_arguments(op, args, kwargs)
         try:
             if not all(map(_is_meta, written)):
                 raise RuntimeError("The result has to be real.")

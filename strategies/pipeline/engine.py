@@ -12,6 +12,7 @@ import torch
 
 from shoal.strategies import compat
 from shoal.strategies.measuring.recorder import Recorder
+from shoal.strategies.model.absent import refusing_absent
 from shoal.strategies.model.activation_checkpointing import Context
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
@@ -34,7 +35,7 @@ from shoal.strategies.pipeline.stage import MicrobatchState, Stage
 from shoal.strategies.pipeline.stage_pass import StagePlan
 from shoal.strategies.pipeline.weight_grads import WeightGrads
 from shoal.strategies.step.batches import Microbatch, shapes_of
-from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.objective import Objective
 
 _FORWARD_ACTIONS = ("F", "SEND_F", "RECV_F")
 
@@ -132,6 +133,7 @@ class Engine:
         try:
             with (
                 quiet_schedules(),
+                refusing_absent(),
                 self._runner.intercepting(),
                 deferring if training else nullcontext(),
                 torch.inference_mode(False),  # or changes in place could not be seen

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shoal.strategies.distributed import broadcast_all
 from shoal.strategies.herring.hook import Herring
 from shoal.strategies.pipeline.mesh import ProcessMesh
+from shoal.strategies.sparse_grads import sum_sparse
 
 _BUCKET_BYTES = 32 << 20
 _MAX_PENDING_BUCKETS = 2
@@ -95,12 +96,17 @@ class GradSync:
             if not trainable:
                 continue
             # A parameter that no rank used keeps no gradient, as it would in one process.
-            used = torch.tensor([p.grad is not None for p in trainable], dtype=torch.int32)
-            used = used.to(self._device)
+            kinds = [
+                [p.grad is not None, bool(p.grad is not None and p.grad.is_sparse)]
+                for p in trainable
+            ]
+            used = torch.tensor(kinds, dtype=torch.int32).to(self._device)
             dist.all_reduce(used, group=copies.group)
             grads = []
-            for p, users in zip(trainable, used.tolist(), strict=True):
-                if users:
-                    p.grad = torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
+            for p, (users, sparse) in zip(trainable, used.tolist(), strict=True):
+                if sparse:
+                    sum_sparse(p, copies.group)
+                elif users:
+                    p.grad = torch.zeros_like(p) if p.grad is None else p.grad
                     grads.append(p.grad)
             _all_reduce(grads, copies)

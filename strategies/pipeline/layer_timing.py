@@ -19,6 +19,7 @@ from shoal.strategies.base import MicrobatchStrategy
 from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.measuring.link import clock
+from shoal.strategies.measuring.sample_batch import FirstBatch
 from shoal.strategies.model.activation_checkpointing import Checkpoint, Context, Habits
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
@@ -170,20 +171,21 @@ def _with_an_optimizer(strategy: MicrobatchStrategy) -> Any:
 
 
 def layer_profiler(
-    strategy: MicrobatchStrategy, blocks: Blocks, batch: Any
+    strategy: MicrobatchStrategy, blocks: Blocks, first: FirstBatch
 ) -> Callable[[int], LayerProfiler]:
-    """Returns a function that scouts the step on so many of `batch`'s samples, once for each."""
+    """Returns a function that scouts the step on so many samples of a batch, once for each."""
     module, precision, device = strategy.module, strategy.precision_plugin, strategy.root_device
     kind = module_contract.kind_of_run(module.trainer)
-    batch = compat.before_batch_transfer(module, precision.convert_input(batch))
-    parts = strategy.parts_of(Strategy.batch_to_device(strategy, batch), kind)
-    count = batches.count_samples(*parts)
+    batch = compat.before_batch_transfer(module, precision.convert_input(first.batch))
+    batch = Strategy.batch_to_device(strategy, batch)
+    cutter = batches.Cutter(batch, strategy.parts_of(batch, kind), first.dims)
+    cutter.check()
 
     @functools.cache
     def profiler_for(samples: int) -> LayerProfiler:
-        rows = [row % count for row in range(samples)]  # the first batch may be a short one
-        input, target = (batches.take(part, rows, count) for part in parts)
-        chunk = Microbatch(input, target, samples, 0, range(samples))
+        rows = [row % cutter.samples for row in range(samples)]  # the first batch may be short
+        input, target = cutter.take(rows)
+        chunk = Microbatch(input, target, samples, 0, range(samples), cutter.has_columns)
         runner = BlockRunner(blocks, device, precision.forward_context)
         objective = strategy.objective_for(kind, samples, (0,))
         drafts = Drafts(module, device, dtype_of(precision))

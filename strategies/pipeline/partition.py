@@ -1,27 +1,27 @@
 """Decides which ranks hold each part of a module, and frees the rest on this rank.
 
 A rank keeps the module's whole structure, so that names, `configure_optimizers` and the numbering
-of an optimizer's state are those of the unsplit model. Other ranks' tensors are merely empty.
+of an optimizer's state are those of the unsplit model. Other ranks' tensors are `Absent`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.model.absent import Absent, Origin
 from shoal.strategies.model.blocks import Blocks
-from shoal.strategies.model.deferred_init import like, materialize, own_tensors, replace_contents
+from shoal.strategies.model.deferred_init import like, materialize, own_attributes, own_tensors
 from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 
 
 class _RemoteLayerGuard:
-    """A hook that raises if a layer held by another rank, and so empty here, is run or saved."""
+    """A hook that raises if a layer held by another rank, and so empty here, is run."""
 
     def __init__(self, name: str, position: int, lifted: list[bool]) -> None:
         self.name, self.position, self._lifted = name, position, lifted
@@ -75,8 +75,7 @@ class Partition:
         for block, layers in outline.layers_of(blocks).items():
             for part in blocks.parts[block]:
                 self._owners.setdefault(part, set()).update(positions[i] for i in layers)
-        self._emptied: list[nn.Parameter] = []
-        self._empty_others(where, blocks)
+        self._replace_others(where, blocks)
         materialize(module)
 
         parameters = {p: tuple(sorted(where[p])) for p in module.parameters()}
@@ -93,30 +92,30 @@ class Partition:
             if len(held_by) * mesh.replicas > 1
         }
 
-    def _empty_others(self, where: Mapping[Tensor, set[int]], blocks: Blocks) -> None:
+    def _replace_others(self, where: dict[Tensor, set[int]], blocks: Blocks) -> None:
         names = {part: name for name, part in self._module.named_modules()}
         names |= {part: name for name, part in blocks.model.named_modules()}
-        foreign: dict[Tensor, None] = {}
+        stand_ins: dict[Tensor, Tensor] = {}
         for part in self._module.modules():
-            own = [
-                tensor
-                for _, tensor in own_tensors(part)
+            self._owners |= {(part, key): where[tensor] for key, tensor in own_tensors(part)}
+            foreign = [
+                (key, tensor)
+                for key, tensor in own_tensors(part)
                 if self._mesh.position not in where[tensor]
                 and (part in self._owners or isinstance(tensor, nn.Parameter))
             ]
-            self._owners |= {(part, name): where[tensor] for name, tensor in own_tensors(part)}
-            if own:
-                name = names[part] or type(part).__name__
-                guard = _RemoteLayerGuard(name, min(where[own[0]]), self._lifted)
-                part.register_forward_pre_hook(guard)
-                part.register_state_dict_pre_hook(guard)
-                foreign |= dict.fromkeys(own)
-        for tensor in foreign:
-            # As many dimensions as before: optimizers often group parameters by that.
-            empty = torch.zeros((0,) * tensor.dim(), dtype=tensor.dtype)
-            replace_contents(tensor, like(tensor, empty))
-            if isinstance(tensor, nn.Parameter):
-                self._emptied.append(tensor)
+            if foreign:
+                name, holder = names[part] or type(part).__name__, min(where[foreign[0][1]])
+                part.register_forward_pre_hook(_RemoteLayerGuard(name, holder, self._lifted))
+            for key, tensor in foreign:
+                if tensor not in stand_ins:
+                    origin = Origin(f"{names[part]}.{key}".lstrip("."), min(where[tensor]))
+                    stand_ins[tensor] = like(tensor, Absent(tensor, origin, "cpu"))
+                    vars(stand_ins[tensor]).update(own_attributes(tensor))
+                setattr(part, key, stand_ins[tensor])
+        for tensor, stand_in in stand_ins.items():
+            where[stand_in] = where[tensor]
+            tensor.data = tensor.new_empty(0)  # the user's code may still refer to it
 
     def holds_key(self, key: str) -> bool:
         """Whether this rank holds the entry of the module's state dict with that key."""
@@ -129,7 +128,7 @@ class Partition:
 
     @contextmanager
     def unguarded(self) -> Iterator[None]:
-        """Lets modules be called or saved within the block, although their tensors are empty."""
+        """Lets modules be called within the block, although their tensors are empty."""
         self._lifted.append(True)
         try:
             yield
@@ -140,13 +139,3 @@ class Partition:
         """The buffers that this rank holds."""
         named = self._module.named_buffers(remove_duplicate=False)
         return [buffer for name, buffer in named if self.holds_key(name)]
-
-    def refuse_foreign_grads(self) -> None:
-        """Raises if a parameter that this rank does not hold has been given a gradient."""
-        for parameter in self._emptied:
-            if parameter.grad is not None:
-                raise ShoalError(
-                    f"{self.absent[id(parameter)]} is used outside its own layer, on a rank that "
-                    "does not hold it.\nTo share a weight, assign it to both modules (b.weight = "
-                    "a.weight). To penalise weights, use the optimizer's weight decay."
-                )

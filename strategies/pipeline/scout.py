@@ -30,7 +30,7 @@ from shoal.strategies.pipeline.transcript import Ref, Transcriber
 from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import MODULE_INTERNALS, Snapshot, replaced_attributes
 from shoal.strategies.step.batches import Microbatch, shapes_of
-from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.objective import Objective
 
 _LONG_WAIT_S = 0.002
 

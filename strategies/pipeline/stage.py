@@ -30,7 +30,7 @@ from shoal.strategies.pipeline.weight_grads import (
     accumulate_weight_grads,
 )
 from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.objective import Objective
 
 Tensors = list[Tensor | None]
 

@@ -94,7 +94,7 @@ class StagePass(Transcriber):
 
     def __init__(self, plan: StagePlan, received: Handoff | None, training: bool) -> None:
         super().__init__(plan.blocks, plan.buffers)
-        self._plan, self._training = plan, training
+        self._plan, self._training, self.stage = plan, training, plan.index
         note = received.note if received else None
         self._script = note.events if note else []
         self._received = (

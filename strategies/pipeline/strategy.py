@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from shoal.strategies import compat
 from shoal.strategies.base import StageInfo, squared_norm
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all, check_same_batches
@@ -19,8 +20,10 @@ from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.herring.hook import Herring, as_herring
 from shoal.strategies.measuring import sample_batch
 from shoal.strategies.measuring.link import Link, measure_link
+from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks, Patterns
 from shoal.strategies.options import CheckpointMode, Reduce
+from shoal.strategies.pipeline.absent_grads import AbsentGrads
 from shoal.strategies.pipeline.balance import (
     Cost,
     best_balance,
@@ -37,10 +40,15 @@ from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.partition import Partition, is_split
 from shoal.strategies.pipeline.schedules import order_for
 from shoal.strategies.step import batches, seeds
+from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.containers import walk, with_items
+from shoal.strategies.step.module_contract import has_hook
+from shoal.strategies.step.objective import Objective
 
 _CPU = torch.device("cpu")
+# The hooks that see gradients. Only the first is called during gradient accumulation.
+_STEP_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 
 
 class PipelineStrategy(DistributedStrategy):
@@ -125,7 +133,7 @@ class PipelineStrategy(DistributedStrategy):
             self._plan_layout, chunks=self.chunks, schedule=schedule, balance=balance
         )
 
-    def setup(self, trainer: Trainer) -> None:
+    def _set_up(self, trainer: Trainer) -> None:
         self._synchronise_loaders(trainer)
         is_new = self._split_module is not self.module
         if is_new:
@@ -134,7 +142,9 @@ class PipelineStrategy(DistributedStrategy):
         example, self.module.example_input_array = self.module.example_input_array, None
         self._until_teardown.callback(setattr, self.module, "example_input_array", example)
         if trainer.state.fn == "fit":
-            super().setup(trainer)
+            super()._set_up(trainer)
+            hide = compat.before_update(self.precision_plugin, self._absent_grads.hide)
+            self._until_teardown.enter_context(replaced_attributes(hide))
         else:  # DDPStrategy would copy rank 0's weights to the others
             assert self.accelerator is not None
             self.accelerator.setup(trainer)
@@ -184,6 +194,7 @@ class PipelineStrategy(DistributedStrategy):
         positions = [layout.rank_of(stage) for stage, own in enumerate(ranges) for _ in own]
         self._partition = Partition(self.module, blocks, outline, positions, self._mesh)
         self._grad_sync = GradSync(self._partition.shared, self._mesh, self._herring)
+        self._absent_grads = AbsentGrads(self.module, self._partition.primary, self.root_device)
         if self.sync_bn and layout.replicas > 1 and batch_norms_in(self.module):
             self._synchronise_norms(layout.ranks)
         self._engine = Engine(
@@ -208,7 +219,7 @@ class PipelineStrategy(DistributedStrategy):
         layout = self.layout
         if layout.stages == 1 and blocks.in_sequence:
             return Outline.assumed(blocks), None
-        if (batch := sample_batch.first_batch(loader)) is None:
+        if (first := sample_batch.first_batch(loader)) is None:
             if self._auto_balance:
                 rank_zero_warn(
                     "The data cannot be read twice, so balance=auto goes by parameter counts "
@@ -218,8 +229,8 @@ class PipelineStrategy(DistributedStrategy):
             return Outline.assumed(blocks), None
 
         def work() -> tuple[Outline, list[Cost] | None]:
-            samples = sample_batch.samples_in(loader, batch) / (layout.replicas * layout.chunks)
-            profiler = layer_profiler(self, blocks, batch)(max(1, round(samples)))
+            samples = first.samples / (layout.replicas * layout.chunks)
+            profiler = layer_profiler(self, blocks, first)(max(1, round(samples)))
             profiler.outline.check_stages(blocks, layout.stages)
             is_timed = (
                 self._auto_balance and layout.stages > 1 and self.module.trainer.state.fn == "fit"
@@ -277,10 +288,23 @@ class PipelineStrategy(DistributedStrategy):
             self._engine.run(microbatches, objective)
 
     def _reduce_gradients(self) -> None:
-        self._partition.refuse_foreign_grads()
         if self._partition.shared:
             with self.recorder.span("gradient exchange"):
                 self._grad_sync.sum_gradients()
+
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
+        self._absent_grads.hide()
+        return super().training_step(batch, batch_idx)
+
+    def _show_gradients(self) -> None:
+        trainer = self.module.trainer
+        hooks = _STEP_HOOKS[: 1 if compat.is_accumulating(trainer) else None]
+        self._absent_grads.show(with_norms=has_hook(trainer, *hooks))
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        self._absent_grads.show_again()
+        return result
 
     def _squared_grad_norm(self) -> Tensor:
         counted = (p for p in self._optimized_parameters() if p in self._partition.primary)
@@ -291,8 +315,7 @@ class PipelineStrategy(DistributedStrategy):
     # Checkpoints: rank 0 gathers what a single process would have written.
 
     def local_state_dict(self) -> dict[str, Any]:
-        with self._partition.unguarded():
-            state = self.module.state_dict()
+        state = self.module.state_dict()
         return {key: value for key, value in state.items() if self._partition.holds_key(key)}
 
     def _gather_on_rank_zero(self, entries: dict[Any, Any]) -> dict[Any, Any]:
@@ -303,8 +326,7 @@ class PipelineStrategy(DistributedStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         whole = self._gather_on_rank_zero(self.local_state_dict())
-        with self._partition.unguarded():
-            state = self.module.state_dict()  # for the order of its keys, and its metadata
+        state = self.module.state_dict()  # for the order of its keys, and its metadata
         state.update(whole)
         return state
 
@@ -318,14 +340,13 @@ class PipelineStrategy(DistributedStrategy):
         whole = self._gather_on_rank_zero({i: s for i, s in saved["state"].items() if i in own})
         return saved | {"state": dict(sorted(whole.items()))}
 
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with self._partition.unguarded():
-            present = self.module.state_dict()
-        state = {
-            key: value if self._partition.holds_key(key) else present.get(key, value)
-            for key, value in checkpoint["state_dict"].items()
-        }
-        self.module.load_state_dict(state, strict=strict)
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Also gathers what rank 0 lacks of the callbacks' state, such as averaged weights."""
+        found = {path: item for path, item in walk(checkpoint) if isinstance(item, Tensor)}
+        lacking = self.gather_objects([p for p, t in found.items() if isinstance(t, Absent)])[0]
+        own = {p: found[p] for p in lacking if p in found and not isinstance(found[p], Absent)}
+        whole = with_items(checkpoint, self._gather_on_rank_zero(own))
+        super().save_checkpoint(whole, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         states = []

@@ -107,6 +107,8 @@ def _change(container: Any, before: Any) -> tuple[Any, Any]:
 class Transcriber(glue.GlueMode):
     """Writes the transcript of a pass. `buffers` has the ids of the module's buffers."""
 
+    stage = 0
+
     def __init__(self, blocks: Blocks, buffers: Container[int]) -> None:
         super().__init__()
         self.blocks = blocks

@@ -90,7 +90,7 @@ class AttributeWatch:
         return {path: each for path, each in found.items() if isinstance(each, list)}
 
     def __enter__(self) -> Self:
-        self._values = dict(vars(self._module))
+        self._values = self._public()
         self._ends = {path: (own, len(own), own[-1:]) for path, own in self._lists().items()}
         return self
 
@@ -102,13 +102,21 @@ class AttributeWatch:
                 found[path] = now[length:]
         return found
 
+    def _public(self) -> dict[str, Any]:
+        """The public attributes, and the items of those that are dicts."""
+        found = {}
+        for name, value in vars(self._module).items():
+            if not name.startswith("_"):
+                items = value.items() if isinstance(value, dict) else ()
+                found |= {name: value} | {f"{name}[{key!r}]": item for key, item in items}
+        return found
+
     def assigned(self) -> list[str]:
         """The attributes that hold another number than before."""
         return [
             name
-            for name, now in vars(self._module).items()
-            if now is not self._values.get(name, now)
-            and not name.startswith("_")
+            for name, now in self._public().items()
+            if now is not self._values.get(name, None if name.endswith("]") else now)
             and (isinstance(now, int | float) or (isinstance(now, Tensor) and not now.dim()))
         ]
 
@@ -117,7 +125,6 @@ class AttributeWatch:
         for path, items in self.appended().items():
             del lists[path][-len(items) :]
 
-    def extend(self, appended: dict[tuple[Any, ...], list[Any]]) -> None:
-        for (name, *key), items in appended.items():
-            container = getattr(self._module, name)
-            (container.setdefault(key[0], []) if key else container).extend(items)
+    def extend(self, path: tuple[Any, ...], items: list[Any]) -> None:
+        container = getattr(self._module, path[0])
+        (container.setdefault(path[1], []) if path[1:] else container).extend(items)

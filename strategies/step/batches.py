@@ -3,13 +3,14 @@
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.step.containers import is_container, items_of, map_items, map_leaves
+from shoal.strategies.step.containers import is_container, items_of, map_items, map_leaves, walk
+from shoal.strategies.step.sample_dims import PACKED, SHARED, Dims
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _FINGERPRINT_VALUES = 4096
@@ -28,6 +29,7 @@ class Microbatch:
     samples: int
     seed: int
     rows: range = range(0)  # its samples' indices in the global batch
+    has_columns: bool = False  # whether a tensor has its samples along a later dimension
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Microbatch":
         """A copy in new containers, with `function` applied to every tensor."""
@@ -74,19 +76,6 @@ def _lengths(value: Any) -> list[int]:
     return [length for item in items_of(value) for length in _lengths(item)]
 
 
-def count_samples(input: Any, target: Any, strict: bool = True) -> int:
-    """The first dimension of the tensors. If not `strict`, they need not agree, and any will do."""
-    rows = [len(tensor) for tensor in tensors_in((input, target)) if tensor.dim()]
-    sizes = dict.fromkeys(rows or _lengths(input))
-    if len(sizes) != 1 and strict:
-        shapes = [tuple(tensor.shape) for tensor in tensors_in((input, target))]
-        raise ShoalError(
-            f"Cannot cut a batch into chunks, because its tensors have the shapes {shapes}.\n"
-            "Make the samples the first dimension of every tensor in the batch."
-        )
-    return next(iter(sizes), 1)
-
-
 def even_ranges(samples: range, parts: int) -> list[range]:
     """Splits into consecutive ranges whose lengths differ by one at most, the longer ones first."""
     size, extra = divmod(len(samples), parts)
@@ -94,24 +83,74 @@ def even_ranges(samples: range, parts: int) -> list[range]:
     return [samples[starts[part] : starts[part + 1]] for part in range(parts)]
 
 
-def _is_list_of_samples(value: Any, samples: int) -> bool:
-    return type(value) in (list, tuple) and len(value) == samples and not tensors_in(value)
+class Cutter:
+    """Selects samples from a batch, and from the parts that were made of it, such as its input.
 
-
-def take(value: Any, rows: Sequence[int], samples: int) -> Any:
-    """Selects `rows` from the tensors in `value`, and from its lists of texts and the like.
-
-    `samples` is how many it has. Scalars are left as they are.
+    `dims` says where the batch has them, if its loader has found that. Otherwise they are the first
+    dimension of every tensor, and the items of each list of texts and the like that has as many.
     """
-    if _is_list_of_samples(value, samples):
-        return type(value)(value[row] for row in rows)
-    if isinstance(value, Tensor):
-        if not value.dim():
+
+    def __init__(self, batch: Any, parts: Any, dims: Dims) -> None:
+        self._batch, self._parts = batch, parts
+        known = [(path, item, dims[path]) for path, item in walk(batch) if path in dims]
+        known = [each for each in known if isinstance(each[1], Tensor | list | tuple)]
+        self._dims = {id(item): dim for _, item, dim in known}
+        self._packed = [path for path, _, dim in known if dim == PACKED]
+        lists = [item for _, item, dim in known if dim == 0 and not isinstance(item, Tensor)]
+        # A list of tensors is known by its first item too, as it may have been made a tuple.
+        self._firsts = {id(own[0]) for own in lists if own and tensors_in(own[0])}
+        self.has_columns = any(dim > 0 for dim in self._dims.values())
+        sizes = [item.shape[dim] for _, item, dim in known if dim >= 0 and isinstance(item, Tensor)]
+        rows = [len(tensor) for tensor in tensors_in(parts) if tensor.dim()]
+        self._sizes = list(dict.fromkeys([*sizes, *map(len, lists)] or rows or _lengths(parts[0])))
+        self.samples = self._sizes[0] if self._sizes else 1
+
+    def check(self) -> None:
+        """Raises if the batch cannot be cut."""
+        if self._packed:
+            name = "batch" + "".join(f"[{key!r}]" for key in self._packed[0])
+            raise ShoalError(
+                f"Cannot cut a batch into micro-batches, because {name} grows with the samples but "
+                "has no row for each.\nPad it, or make it a list with an item for each sample."
+            )
+        if len(self._sizes) != 1:
+            self._refuse_shapes()
+
+    def _refuse_shapes(self) -> NoReturn:
+        shapes = [tuple(tensor.shape) for tensor in tensors_in(self._parts)]
+        raise ShoalError(
+            f"Cannot cut a batch into chunks, because its tensors have the shapes {shapes}.\n"
+            "Make the samples the first dimension of every tensor in the batch."
+        )
+
+    def take(self, rows: Sequence[int]) -> Any:
+        """The parts, with only these samples. Scalars are left as they are."""
+        return tuple(self._take(part, rows) for part in self._parts)
+
+    def _lists_samples(self, value: Any) -> bool:
+        if type(value) not in (list, tuple) or len(value) != self.samples:
+            return False
+        if id(value) in self._dims:
+            return self._dims[id(value)] == 0
+        return id(value[0]) in self._firsts or not tensors_in(value)
+
+    def _take(self, value: Any, rows: Sequence[int]) -> Any:
+        if self._lists_samples(value):
+            return type(value)(value[row] for row in rows)
+        if not isinstance(value, Tensor):
+            return map_items(lambda item: self._take(item, rows), value)
+        # A tensor that was made from the batch has the samples where the batch has them.
+        places = [dim for dim in self._dims.values() if dim >= 0] or [0]
+        fitting = (d for d in places if value.shape[d : d + 1] == (self.samples,))
+        if not value.dim() or (dim := self._dims.get(id(value), next(fitting, None))) == SHARED:
             return value
-        if isinstance(rows, range) and rows.step == 1:
-            return value[rows.start : rows.stop]
-        return value[list(rows)]
-    return map_items(lambda item: take(item, rows, samples), value)
+        if dim is None:
+            self._refuse_shapes()
+        is_run = isinstance(rows, range) and rows.step == 1
+        taken = value[
+            (*[slice(None)] * dim, slice(rows[0], rows[-1] + 1) if is_run else list(rows))
+        ]
+        return taken.contiguous() if dim else taken
 
 
 def shapes_of(value: Any) -> tuple[Any, ...]:

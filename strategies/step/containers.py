@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
+
+Path = tuple[Any, ...]  # the keys and indices that lead to an item
 
 
 def fields_of(value: Any) -> dict[Any, Any] | None:
@@ -52,3 +54,25 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if not is_container(value):
         return function(value)
     return map_items(lambda item: map_leaves(function, item), value)
+
+
+def children_of(value: Any) -> dict[Any, Any]:
+    return dict(enumerate(value)) if isinstance(value, tuple | list) else fields_of(value) or {}
+
+
+def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yields `value` and everything in it, with their paths."""
+    yield path, value
+    for key, child in children_of(value).items():
+        yield from walk(child, (*path, key))
+
+
+def with_items(value: Any, items: Mapping[Path, Any]) -> Any:
+    """Returns `value` with other items at those paths. It copies only the containers on the way."""
+    if not items or () in items:
+        return items.get((), value)
+    within: dict[Any, dict[Path, Any]] = {}
+    for path, item in items.items():
+        within.setdefault(path[0], {})[path[1:]] = item
+    new = {key: with_items(child, within.get(key, {})) for key, child in children_of(value).items()}
+    return rebuilt(value, list(new.values()) if isinstance(value, tuple | list) else new)

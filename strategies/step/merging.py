@@ -9,49 +9,58 @@ from torch import Tensor
 
 from shoal.strategies.step import formulas
 from shoal.strategies.step.containers import fields_of, map_leaves, rebuilt
-from shoal.strategies.step.formula_tracker import FormulaTracker
+from shoal.strategies.step.formula_tracker import FormulaTracker, touch
 from shoal.strategies.step.formulas import Formula
+from shoal.strategies.step.tracked_numbers import untracked
 
 
-class Scalar:
-    """One micro-batch's value of a number, or of a tensor with no dimensions."""
+class Reduced:
+    """One micro-batch's value of a number, or of a tensor that has no rows for the samples."""
 
     def __init__(self, value: Any, formula: Formula) -> None:
         self.value, self.formula = value, formula
 
 
-class Pooled:
-    """A tensor that has no rows for the samples, such as a mean for each class."""
-
-    def __init__(self, value: Tensor) -> None:
-        self.value = value
-
-
 def capture(value: Any, tracker: FormulaTracker) -> Any:
-    """Detaches `value`, and marks its scalars with their formulas."""
+    """Detaches `value`, and marks what is reduced over the samples with its formula."""
 
     def leaf(item: Any) -> Any:
-        if isinstance(item, Tensor) and item.dim():
-            return item.detach() if tracker.is_per_sample(item) else Pooled(item.detach())
+        if isinstance(item, Tensor) and tracker.has_rows(item):
+            return item.detach()
         if isinstance(item, np.floating | np.integer):
             item = item.item()
         if isinstance(item, Tensor | int | float) and not isinstance(item, bool):
-            formula = tracker.formula_of(item)
-            return Scalar(item.detach().clone() if isinstance(item, Tensor) else item, formula)
+            own = item.detach().clone() if isinstance(item, Tensor) else untracked(item)
+            return Reduced(own, tracker.sizes.resolved(tracker.formula_of(item)))
         return item
 
     return map_leaves(leaf, value)
 
 
+def touch_all(value: Any) -> None:
+    """Uses the tensors of something that `capture` gave. See `touch`."""
+
+    def leaf(item: Any) -> None:
+        if isinstance(item, Reduced):
+            touch(item.formula)
+        if isinstance(own := unmarked(item), Tensor):
+            own.detach()
+
+    map_leaves(leaf, value)
+
+
+def _on_host(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.cpu() if value.dim() else value.item()
+
+
 def moved(value: Any, device: torch.device) -> Any:
-    """Moves the tensors of something that `capture` gave. Those in formulas become numbers."""
+    """Moves the tensors of something that `capture` gave. Those in formulas go to the host."""
 
     def leaf(item: Any) -> Any:
-        if isinstance(item, Scalar):
-            numbers = item.formula.map_values(lambda v: v.item() if isinstance(v, Tensor) else v)
-            return Scalar(leaf(item.value), numbers)
-        if isinstance(item, Pooled):
-            return Pooled(leaf(item.value))
+        if isinstance(item, Reduced):
+            return Reduced(leaf(item.value), item.formula.map_values(_on_host))
         if not isinstance(item, Tensor):
             return item
         return item.to(device, copy=True)  # a pickled view would take its whole storage along
@@ -59,9 +68,16 @@ def moved(value: Any, device: torch.device) -> Any:
     return map_leaves(leaf, value)
 
 
+def without_empty(parts: Sequence[Reduced]) -> list[int]:
+    """The indices of the parts, but for any 0 that a step gave for a mean with nothing to count."""
+    counts = [part.formula.degree == 0 and part.formula.has("total") for part in parts]
+    is_zero = [not torch.as_tensor(part.value).any() for part in parts]
+    return [i for i in range(len(parts)) if counts[i] or not is_zero[i] or not any(counts)]
+
+
 def unmarked(value: Any) -> Any:
     """Undoes `capture`."""
-    return map_leaves(lambda v: v.value if isinstance(v, Scalar | Pooled) else v, value)
+    return map_leaves(lambda v: v.value if isinstance(v, Reduced) else v, value)
 
 
 class Merger:
@@ -71,32 +87,62 @@ class Merger:
         self.samples = [len(each) for each in rows]
         self._order = np.argsort(np.concatenate(rows))
         self._metric_results = metric_results
+        self.has_averaged = False
 
-    def number(self, parts: Sequence[Scalar], weights: Sequence[float] | None = None) -> Tensor:
-        """The whole batch's value, in float64. An average has `weights`, or else the samples'."""
-        weights = weights or self.samples
+    def exactly(self, parts: Sequence[Reduced], weights: Sequence[float] | None = None) -> Tensor:
+        """The whole batch's value, in float64. Raises `Unlike` if the formulas do not give it.
+
+        An "average" has `weights`, or else the samples'.
+        """
+        weights, results = weights or self.samples, self._metric_results
         try:
-            return formulas.evaluate([p.formula for p in parts], weights, self._metric_results)
+            return formulas.evaluate([part.formula for part in parts], weights, results)
         except formulas.Unlike:
-            return formulas.average([float(part.value) for part in parts], weights)
+            if len(parts) == 1:
+                return formulas.average([parts[0].value], [1]).cpu()
+        kept = without_empty(parts)
+        return formulas.evaluate(
+            [parts[i].formula for i in kept], [weights[i] for i in kept], results
+        )
+
+    def number(self, parts: Sequence[Reduced], weights: Sequence[float] | None = None) -> Tensor:
+        """As `exactly`, or else the average, which sets `has_averaged` if the parts differ."""
+        try:
+            return self.exactly(parts, weights)
+        except formulas.Unlike:
+            values = [torch.as_tensor(part.value, dtype=torch.float64).cpu() for part in parts]
+            self.has_averaged |= not all(torch.equal(value, values[0]) for value in values)
+            return formulas.average(values, weights or self.samples)
+
+    def merge_added(self, parts: Sequence[list[Any]]) -> list[Any]:
+        """Merges what the micro-batches added to a list. Plain numbers and texts are all kept."""
+        is_plain = any(
+            isinstance(item, str) or (isinstance(item, Reduced) and item.formula.kind == "constant")
+            for item in parts[0]
+        )
+        merged: list[Any] = self._listed(parts) if is_plain else self.merge(parts)
+        return merged
+
+    def _listed(self, parts: Sequence[Any]) -> list[Any]:
+        items: list[Any] = unmarked([item for part in parts for item in part])
+        return [items[i] for i in self._order] if self._has_rows(parts) else items
 
     def merge(self, parts: Sequence[Any]) -> Any:
-        """Scalars go by their formulas. Rows are joined, in the order of the batch."""
+        """What is reduced goes by its formula. Rows are joined, in the order of the batch."""
         first = parts[0]
-        if len(parts) == 1 and not isinstance(first, Scalar) and not self._metric_results:
+        if len(parts) == 1 and not self._metric_results:
             return unmarked(first)
         if any(type(part) is not type(first) for part in parts):
             return unmarked(list(parts))
-        if isinstance(first, Scalar):
+        if isinstance(first, Reduced):
+            if len({np.shape(unmarked(part)) for part in parts}) > 1:
+                return self._joined(unmarked(list(parts)))
             return self._like(first.value, self.number(parts))
-        if isinstance(first, Pooled):
-            return self._pooled([part.value for part in parts])
         if isinstance(first, Tensor | np.ndarray) and first.ndim:
             return self._joined(parts)
         if isinstance(first, tuple | list):
             if self._are_rows(parts):
-                items = unmarked([item for part in parts for item in part])
-                return [items[i] for i in self._order] if self._has_rows(parts) else items
+                return self._listed(parts)
             return rebuilt(first, [self.merge(column) for column in zip(*parts, strict=True)])
         if (fields := fields_of(first)) is not None:
             each = [fields_of(part) or {} for part in parts]
@@ -106,18 +152,10 @@ class Merger:
     @staticmethod
     def _like(value: Any, number: Tensor) -> Any:
         if isinstance(value, Tensor):
-            is_exact = value.is_floating_point() or number == number.round()
+            is_exact = value.is_floating_point() or torch.equal(number, number.long())
             return number.to(value.device, value.dtype if is_exact else None)
-        is_whole = isinstance(value, int) and number == number.round()
+        is_whole = isinstance(value, int) and number == number.long()
         return int(number) if is_whole else float(number)
-
-    def _pooled(self, tensors: list[Tensor]) -> Any:
-        if len({tensor.shape for tensor in tensors}) > 1:
-            return self._joined(tensors)
-        if all(torch.equal(tensor, tensors[0]) for tensor in tensors):
-            return tensors[0]
-        weighted = (t * n for t, n in zip(tensors, self.samples, strict=True))
-        return sum(weighted) / sum(self.samples) if tensors[0].is_floating_point() else sum(tensors)
 
     def _has_rows(self, parts: Sequence[Any]) -> bool:
         return [len(part) for part in parts] == self.samples
@@ -128,7 +166,7 @@ class Merger:
             return True
 
         def is_field(item: Any, samples: int) -> bool:
-            if isinstance(item, Scalar):
+            if isinstance(item, Reduced):
                 return item.formula.kind != "constant"
             return isinstance(item, Tensor | np.ndarray) and item.shape[:1] == (samples,)
 
@@ -137,7 +175,12 @@ class Merger:
         return is_list and self._has_rows(parts) and not any(fields)
 
     def _joined(self, parts: Sequence[Any]) -> Any:
-        if len({part.shape[1:] for part in parts}) > 1:  # as generated texts of different lengths
-            return list(parts)
-        joined = torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)
-        return joined[self._order] if self._has_rows(parts) else joined
+        """Joins tensors along the first dimension that has the samples, or else along the first."""
+        dims = range(min(part.ndim for part in parts))
+        dim = next((d for d in dims if [part.shape[d] for part in parts] == self.samples), None)
+        along = dim or 0
+        if len({(part.shape[:along], part.shape[along + 1 :]) for part in parts}) > 1:
+            return list(parts)  # as generated texts of different lengths
+        join = torch.cat if isinstance(parts[0], Tensor) else np.concatenate
+        joined = join(list(parts), along)
+        return joined if dim is None else joined[(*[slice(None)] * dim, self._order)]

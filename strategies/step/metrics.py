@@ -3,7 +3,6 @@
 Averaging the micro-batches' means would be wrong as soon as they differ in size or in padding.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,10 +11,6 @@ import torch
 from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.step import formulas
-from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.formula_tracker import FormulaTracker
-from shoal.strategies.step.module_contract import call_model
 
 
 class MetricSum(NamedTuple):
@@ -48,7 +43,6 @@ class MetricSums:
     """Running sums of the loss and the metrics by name, kept in float64 on their device."""
 
     scores: dict[str, MetricSum] = field(default_factory=dict)
-    loss_is_mean: bool = False  # whether the module's `loss` gave a mean, and not (sum, count)
 
     def add(self, scores: dict[str, MetricSum]) -> None:
         for name, score in scores.items():
@@ -65,71 +59,11 @@ class MetricSums:
 
     def on_host(self) -> "MetricSums":
         scores = {name: MetricSum(*map(float, score)) for name, score in self.scores.items()}
-        return MetricSums(scores, self.loss_is_mean)
+        return MetricSums(scores)
 
     @classmethod
     def merge(cls, all_sums: Iterable["MetricSums"]) -> "MetricSums":
         merged = cls()
         for sums in all_sums:
             merged.add(sums.scores)
-            merged.loss_is_mean |= sums.loss_is_mean
         return merged
-
-
-class Objective(ABC):
-    """The step that a strategy runs on each micro-batch of one batch of `samples`."""
-
-    def __init__(self, module: Any, kind: str, samples: int) -> None:
-        self.module = module
-        self.kind = kind  # a key of `STEPS`
-        self.training = kind == "train"
-        self.samples = samples
-        self.sums = MetricSums()
-
-    @property
-    def targets(self) -> float:
-        """The count that the loss is a mean over, in this rank's micro-batches so far."""
-        return float(self.sums.loss.targets)
-
-    @abstractmethod
-    def run(self, microbatch: Microbatch) -> Tensor | None:
-        """Runs the model and the loss. In training, returns the tensor to call backward on.
-
-        That is a sum over the micro-batch, as the whole batch's count is not known yet. For a dummy
-        batch, whose backward pass must run but add nothing, it is multiplied by 0.
-        """
-
-
-class LayersAndLoss(Objective):
-    """Calls a module's `layers`, and sums its `loss` and, in evaluation, its `metrics`."""
-
-    def run(self, microbatch: Microbatch) -> Tensor | None:
-        if getattr(self.module, "finds_loss_count", False):
-            output, loss = self._with_count(microbatch)
-        else:
-            output = call_model(self.module.layers, microbatch.input)
-            loss = self.module.loss(output, microbatch.target)
-        scores = {"loss": as_metric_sum(loss, microbatch.samples)}
-        total = torch.as_tensor(scores["loss"].total).reshape(())
-        if not microbatch.samples:
-            return 0 * total
-        if not self.training and callable(getattr(self.module, "metrics", None)):
-            for name, value in self.module.metrics(output, microbatch.target).items():
-                scores[name] = as_metric_sum(value, microbatch.samples, f"metric {name}")
-        self.sums.add(scores)
-        self.sums.loss_is_mean = not isinstance(loss, tuple | list)
-        # A mean is weighted by the micro-batch's fraction of this batch, as in stock Lightning.
-        return total / self.samples if self.sums.loss_is_mean else total
-
-    def _with_count(self, microbatch: Microbatch) -> tuple[Any, Any]:
-        """Returns the output, and the loss as a sum and the count that it was a mean over."""
-        samples = max(1, microbatch.samples)
-        with FormulaTracker(samples, set(map(id, self.module.buffers()))) as tracker:
-            output = call_model(self.module.layers, microbatch.input)
-            loss = self.module.loss(output, microbatch.target)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            return output, loss
-        if (formula := tracker.formula_of(loss)).degree > 0:
-            return output, (loss, samples)
-        count = formulas.own_value(formula.mean_over(samples))
-        return output, (loss * count, count)

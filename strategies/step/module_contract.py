@@ -18,6 +18,7 @@ STEPS = {
     "test": "test_step",
     "predict": "predict_step",
 }
+BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _KIND_OF_RUN = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 
@@ -34,6 +35,16 @@ def has_own_step(module: LightningModule, kind: str) -> bool:
     """Whether the module's own method runs. The default `predict_step` calls its `forward`."""
     is_placeholder = vars(module).get(STEPS[kind]) is _placeholder_step
     return kind == "predict" or (not is_placeholder and is_overridden(STEPS[kind], module))
+
+
+def has_hook(trainer: Trainer, *names: str) -> bool:
+    """Whether the module, its data module or a callback overrides one of Lightning's hooks.
+
+    A callback can say that its own need not count, with `reads_only_totals`.
+    """
+    owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
+    owners = [each for each in owners if not getattr(each, "reads_only_totals", False)]
+    return any(hasattr(o, name) and is_overridden(name, o) for o in owners for name in names)
 
 
 def install_step_methods(module: LightningModule, strategy: str) -> None:

@@ -3,6 +3,9 @@
 A DistributedSampler makes the batch grow with the world size, and pads the data with repeats. Here
 the loader's own batches are the global ones. Each sample is loaded under a seed of its own, so
 random augmentation does not depend on which process loads it.
+
+A `collate_fn` or a `__getitems__` may look at the samples together, to pad or to mix them. Every rank
+then loads the whole batch.
 """
 
 import zlib
@@ -10,8 +13,16 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
+from shoal.strategies.step.sample_dims import Dims, find_dims
 from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
 
 _CPU = torch.device("cpu")
@@ -48,6 +59,8 @@ class Shard(NamedTuple):
 
     samples: int
     checksum: int  # of the samples' indices
+    is_whole: bool = False  # whether the rank has loaded all of it
+    dims: Dims | None = None
 
 
 class _ShardSampler:
@@ -68,7 +81,7 @@ class _ShardSampler:
             seeded = [(index, derive_seed(seed, position)) for position, index in positions]
             # A rank with an empty shard loads one dummy sample, as an empty batch has no shape.
             own = seeded[self._rank :: self._ranks] or seeded[:1]
-            yield own, Shard(len(indices), zlib.crc32(repr(indices).encode()))
+            yield own, Shard(len(indices), zlib.crc32(repr(indices).encode()), self._ranks == 1)
 
 
 class _ShardDataset(Dataset[Any]):
@@ -77,9 +90,10 @@ class _ShardDataset(Dataset[Any]):
     It forwards attributes to the real data set, so that a `worker_init_fn` can treat it as that.
     """
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], finds_dims: bool) -> None:
         may_be_random = type(unwrap_subsets(dataset)) is not TensorDataset
         vars(self).update(_source=dataset, _collate=collate, _may_be_random=may_be_random)
+        vars(self)["_dims"] = None if finds_dims and _looks_at_batch(dataset, collate) else {}
 
     def __getattr__(self, name: str) -> Any:
         if "_source" not in vars(self):  # it is being unpickled
@@ -91,13 +105,35 @@ class _ShardDataset(Dataset[Any]):
 
     def __getitem__(self, request: Any) -> tuple[Any, Shard]:
         seeded, shard = request
-        samples: list[Any] = []
         with preserve_rng_state(_CPU):
-            for index, seed in seeded:
-                if self._may_be_random or not samples:  # seeding is slower than indexing a tensor
-                    reseed(seed, _CPU)
-                samples.append(self._source[index])
-            return self._collate(samples), shard
+            if self._dims is None and _loads_batches(self._source):
+                vars(self)["_dims"] = find_dims(lambda own: self._collate(self._load(own)), seeded)
+            samples = self._load(seeded)
+            if self._dims is None:
+                with preserve_rng_state(_CPU):
+                    vars(self)["_dims"] = find_dims(self._collate, samples)
+            return self._collate(samples), shard._replace(dims=self._dims)
+
+    def _load(self, seeded: list[tuple[Any, int]]) -> Any:
+        if _loads_batches(self._source):
+            reseed(seeded[0][1], _CPU)
+            return self._source.__getitems__([index for index, _ in seeded])
+        samples: list[Any] = []
+        for index, seed in seeded:
+            if self._may_be_random or not samples:  # seeding is slower than indexing a tensor
+                reseed(seed, _CPU)
+            samples.append(self._source[index])
+        return samples
+
+
+def _loads_batches(dataset: Any) -> bool:
+    return callable(getattr(unwrap_subsets(dataset), "__getitems__", None))
+
+
+def _looks_at_batch(dataset: Any, collate: Any) -> bool:
+    """Whether a sample's part of a batch may depend on the other samples."""
+    per_sample = collate is default_collate or getattr(collate, "per_sample", False)
+    return _loads_batches(dataset) or not per_sample
 
 
 def _identity(item: Any) -> Any:
@@ -109,8 +145,8 @@ def can_shard(loader: Any) -> bool:
     return (
         type(loader) is DataLoader
         and not isinstance(loader.dataset, IterableDataset)
-        and hasattr(type(loader.dataset), "__getitem__")
-        and getattr(type(loader.dataset), "__getitem__", None) is not Dataset.__getitem__
+        and getattr(type(loader.dataset), "__getitem__", Dataset.__getitem__)
+        is not Dataset.__getitem__
         and isinstance(loader.batch_sampler, Sized)
         and isinstance(loader.sampler, Sized)
     )
@@ -119,7 +155,8 @@ def can_shard(loader: Any) -> bool:
 class ShardedLoader(LoaderWrapper):
     """Yields the samples `rank`, `rank + ranks`, ... of each of `loader`'s batches.
 
-    `seed` gives the current epoch's seed. `on_batch` is called as each batch is yielded.
+    `seed` gives the current epoch's seed. `on_batch` is called as each batch is yielded. If the
+    batches `are_cut`, it finds where they have their samples.
     """
 
     def __init__(
@@ -129,12 +166,15 @@ class ShardedLoader(LoaderWrapper):
         ranks: int,
         seed: Callable[[], int],
         on_batch: Callable[[Shard], None],
+        are_cut: bool = True,
     ) -> None:
         super().__init__(loader)
+        if _looks_at_batch(loader.dataset, loader.collate_fn):
+            rank, ranks = 0, 1
         self._on_batch = on_batch
         self._shard_sampler = _ShardSampler(loader.batch_sampler, rank, ranks, seed)
         self._loader = DataLoader(
-            _ShardDataset(loader.dataset, loader.collate_fn),
+            _ShardDataset(loader.dataset, loader.collate_fn, are_cut),
             batch_size=None,
             sampler=self._shard_sampler,
             collate_fn=_identity,

@@ -44,6 +44,9 @@ class DeferredMetrics:
         self._metrics = {n: m for n, m in module.named_modules() if isinstance(m, METRIC_TYPES)}
         self._scratch: dict[str, Any] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._metrics)
+
     def name_of(self, metric: Metric, stated: str | None) -> str:
         if (name := next((n for n, m in self._metrics.items() if m is metric), stated)) is None:
             raise ShoalError(

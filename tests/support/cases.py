@@ -26,7 +26,7 @@ from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.pipeline import layer_timing
 from shoal.strategies.pipeline.layout import plan_layout
 from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.metrics import Objective
+from shoal.strategies.step.objective import Objective
 
 VOCAB = 11
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv")

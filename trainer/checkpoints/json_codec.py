@@ -1,7 +1,8 @@
 """Encodes small pieces of state as JSON, so that nothing has to be pickled.
 
 An object with one key stands for what JSON lacks: {"tuple": [...]}, {"dict": [[key, value], ...]},
-{"float": "inf"} and {"tensor": [dtype, shape, values]}.
+{"float": "inf"}, {"tensor": [dtype, shape, values]}, and {"stored": key} for a tensor that is in the
+checkpoint's tensor files.
 """
 
 import math
@@ -12,9 +13,15 @@ import numpy as np
 import torch
 
 
+class Stored(str):
+    """The key of a tensor in the checkpoint's tensor files."""
+
+
 def pack(value: Any) -> Any:
     """Returns `value` in a form that JSON can hold. Raises TypeError for an unsupported type."""
     match value:
+        case Stored():
+            return {"stored": str(value)}
         case np.generic():
             return pack(value.item())
         case float() if not math.isfinite(value):
@@ -39,6 +46,8 @@ def unpack(value: Any) -> Any:
             return [unpack(item) for item in value]
         case {"float": text}:
             return float(text)
+        case {"stored": key}:
+            return Stored(key)
         case {"tuple": items}:
             return tuple(unpack(items))
         case {"dict": pairs}:

@@ -3,15 +3,13 @@
     model/NAME, task/NAME          the state dicts
     optimizer/model/NAME/FIELD     such as exp_avg
     optimizer_groups               the learning rate and the other settings
-    callbacks/KEY
-    plateau_schedulers, module     of a user's LightningModule; the last from `on_save_checkpoint`
 
-No RNG state is saved: every random draw is seeded from `seed` and the position in the run.
+The rest is in `extra_state.py`. No RNG state is saved: every random draw is seeded from `seed` and the position in the run.
 """
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,13 +17,13 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
 from shoal.strategies.base import strategy_of
-from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.strategies.errors import ShoalWarning
+from shoal.strategies.model.absent import Absent
 from shoal.trainer.checkpoints import json_codec
 
 Fetch = Callable[[list[str]], Iterable[tuple[str, Tensor]]]
 
-_OPTIMIZER, _GROUPS, _CALLBACKS = "optimizer/", "optimizer_groups", "callbacks/"
-_PLATEAU, _MODULE = "plateau_schedulers", "module"
+_OPTIMIZER, _GROUPS = "optimizer/", "optimizer_groups"
 
 
 def key_for(trainer: Trainer, name: str) -> str:
@@ -36,40 +34,22 @@ def key_for(trainer: Trainer, name: str) -> str:
     return f"{'model' if owner == 'layers' else owner}/{rest}"
 
 
-def plateau_schedulers(trainer: Trainer) -> list[Any]:
-    """The schedulers that go by a metric, and so cannot be replayed."""
-    return [each.scheduler for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
-
-
-def _entries(trainer: Trainer) -> Iterator[tuple[str, Any]]:
+def entries(trainer: Trainer, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields this rank's weights and optimizer state. `weights` are saved in place of the module's."""
     [optimizer] = trainer.optimizers
     for name, value in strategy_of(trainer).local_state_dict().items():
-        yield key_for(trainer, name), value
+        yield key_for(trainer, name), weights.get(name, value)
     for name, parameter in trainer.lightning_module.named_parameters():
-        for field, value in optimizer.state.get(parameter, {}).items():
+        state = {} if isinstance(parameter, Absent) else optimizer.state.get(parameter, {})
+        for field, value in state.items():
             yield f"{_OPTIMIZER}{key_for(trainer, name)}/{field}", value
     yield _GROUPS, [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
 
 
-def _callback_entries(trainer: Trainer) -> Iterator[tuple[str, Any]]:
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if state := callback.state_dict():
-            yield _CALLBACKS + callback.state_key, state
-    if schedulers := plateau_schedulers(trainer):
-        rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
-        yield _PLATEAU, {"rates": rates, "states": [each.state_dict() for each in schedulers]}
-    checkpoint: dict[str, Any] = {"state_dict": {}}
-    trainer.lightning_module.on_save_checkpoint(checkpoint)
-    if added := {key: value for key, value in checkpoint.items() if key != "state_dict"}:
-        yield _MODULE, added
-
-
-def collect(
-    trainer: Trainer, only_callbacks: bool = False
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Returns this rank's tensors, and its other values as `json_codec` packs them."""
+def encode(entries: Iterable[tuple[str, Any]]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Returns the tensors, and the other values as `json_codec` packs them."""
     tensors, values = {}, {}
-    for key, value in (*(() if only_callbacks else _entries(trainer)), *_callback_entries(trainer)):
+    for key, value in entries:
         if isinstance(value, Tensor):
             tensors[key] = value.detach()
             continue
@@ -149,26 +129,8 @@ def load_optimizer(
     optimizer.load_state_dict({"state": dict(state), "param_groups": settings})
 
 
-def load_module_state(trainer: Trainer, values: dict[str, Any]) -> None:
-    """Restores what only a user's own LightningModule has."""
-    if _PLATEAU in values:
-        saved = json_codec.unpack(values[_PLATEAU])
-        for scheduler, own in zip(plateau_schedulers(trainer), saved["states"], strict=False):
-            scheduler.load_state_dict(own)
-        for group, rate in zip(trainer.optimizers[0].param_groups, saved["rates"], strict=False):
-            group["lr"] = rate
-    if _MODULE in values:
-        checkpoint = {"state_dict": {}} | json_codec.unpack(values[_MODULE])
-        trainer.lightning_module.on_load_checkpoint(checkpoint)
-
-
-def load_callbacks(trainer: Trainer, values: dict[str, Any]) -> None:
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if (key := _CALLBACKS + callback.state_key) in values:
-            try:
-                callback.load_state_dict(json_codec.unpack(values[key]))
-            except Exception as error:
-                raise ShoalError(
-                    f"{type(callback).__name__} cannot load its saved state: {error!r}.\n"
-                    "Mend its load_state_dict, or resume without it."
-                ) from error
+def load_rates(trainer: Trainer, values: dict[str, Any]) -> None:
+    """Restores the learning rates, where no scheduler has set them."""
+    saved = json_codec.unpack(values.get(_GROUPS, []))
+    for group, own in zip(trainer.optimizers[0].param_groups, saved, strict=False):
+        group["lr"] = own["lr"]

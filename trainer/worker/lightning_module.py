@@ -8,8 +8,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.step import batches
 from shoal.strategies.step.metrics import MetricSum, as_metric_sum
+from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 from shoal.trainer import outputs
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.worker import builders, model_inputs
@@ -49,12 +49,19 @@ class ConfiguredModule(LightningModule):
     """Joins a model and a task. The strategy runs its steps, and calls `layers` and `loss`."""
 
     wraps_model = True
+    accumulates_counts = True  # so accumulated batches weigh as one large batch
+    title = "The task"
 
     def __init__(self, spec: RunSpec, model: nn.Module) -> None:
         super().__init__()
         self.layers = model
         self.task = builders.build_task(spec.config.task)
-        self.finds_loss_count = spec.target_argument is not None
+        self._has_own_loss = spec.target_argument is not None
+        if not isinstance(self.task, nn.Module):  # so that they move with the module
+            metrics = getattr(self.task, "__dict__", {}).items()
+            self.task_metrics = nn.ModuleDict(
+                {k: v for k, v in metrics if isinstance(v, METRIC_TYPES)}
+            )
         self._spec = spec
         self._loss_method = loss_method(self.task)
 
@@ -62,17 +69,12 @@ class ConfiguredModule(LightningModule):
         return model_inputs.split(self.layers, self.task, batch, self._spec.target_argument)
 
     def loss(self, output: Any, target: Any) -> MetricSum | Tensor:
-        """Returns the loss as a sum and a count, so gradient accumulation weights by size.
-
-        Or the model's own loss, whose count the strategy finds.
-        """
+        """Returns the loss as a sum and a count, or as a mean, whose count the strategy finds."""
         others = outputs.losses_in(output) if reads_predictions(self.task) else {}
-        if "loss" in others or (self.finds_loss_count and len(others) == 1):
+        if "loss" in others or (self._has_own_loss and len(others) == 1):
             return others.get("loss", next(iter(others.values())))
         loss = getattr(self.task, self._loss_method)(output, target)
-        is_pair = isinstance(loss, tuple | list)
-        rows = () if is_pair else (batches.tensors_in(target) or batches.tensors_in(output))[0]
-        total, count = as_metric_sum(loss, len(rows))
+        total, count = as_metric_sum(loss, 1)
         for name, value in others.items():
             if name == "aux_loss" and (weight := self._aux_weight()) is not None:
                 total = total + weight * value * count
@@ -82,7 +84,7 @@ class ConfiguredModule(LightningModule):
                     'task would drop.\nHave the model return its whole loss under the key "loss", '
                     "or write a task whose loss(output, target) adds it."
                 )
-        return MetricSum(total, count)
+        return MetricSum(total, count) if isinstance(loss, tuple | list) else total
 
     def _aux_weight(self) -> float | None:
         config = getattr(self.layers, "config", None)
@@ -91,7 +93,7 @@ class ConfiguredModule(LightningModule):
         return next((weight for weight in found if weight is not None), None)
 
     def metrics(self, output: Any, target: Any) -> dict[str, Any]:
-        is_only_loss = self.finds_loss_count and not outputs.has_predictions(output)
+        is_only_loss = self._has_own_loss and not outputs.has_predictions(output)
         is_scored = hasattr(self.task, "metrics") and not is_only_loss
         return self.task.metrics(output, target) if is_scored else {}
 

@@ -83,14 +83,14 @@ def _build_profiler(name: str | None, folder: Path, rank: int) -> Profiler | Non
 
 
 def build_trainer(
-    spec: RunSpec, index: int, folder: Path, shoal_callbacks: list[Callback]
+    spec: RunSpec, index: int, folder: Path, first: list[Callback], last: list[Callback]
 ) -> Trainer:
-    """Builds the Trainer, with `shoal_callbacks` ahead of the user's callbacks.
+    """Builds the Trainer, with the user's callbacks between those that are `first` and `last`.
 
     `index` is the rank's position among those that this launcher started.
     """
     config, placement = spec.config, spec.placement
-    callbacks = [*shoal_callbacks, StopOnEmptyEpoch(), *builders.build_callbacks(config)]
+    callbacks = [*first, StopOnEmptyEpoch(), *builders.build_callbacks(config), *last]
     position = spec.start.position if spec.start else Position()
     settings: dict[str, Any] = config.trainer.model_dump() | {
         "accelerator": placement.accelerator,

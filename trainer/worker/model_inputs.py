@@ -19,8 +19,8 @@ from shoal.strategies.pipeline.drafts import Drafts
 from shoal.strategies.pipeline.scout import scout
 from shoal.strategies.step import batches
 from shoal.strategies.step.batches import TARGET_KEYS, Microbatch
-from shoal.strategies.step.metrics import Objective
 from shoal.strategies.step.module_contract import call_model, is_sequential
+from shoal.strategies.step.objective import Objective
 from shoal.strategies.step.seeds import preserve_rng_state
 from shoal.trainer.cross_entropy import IGNORED
 
@@ -108,14 +108,14 @@ class _OutputOf(Objective):
 
 def _gives_a_tensor(model: nn.Module, input: Any) -> bool:
     """Runs the model on a sample or two, without building it whole."""
-    count = batches.count_samples(input, None, strict=False)
-    samples = min(2, count)
-    microbatch = Microbatch(batches.take(input, range(samples), count), None, samples, 0)
+    cutter = batches.Cutter(input, (input, None), {})
+    samples = min(2, cutter.samples)
     floats = (t.dtype for t in batches.tensors_in(input) if t.is_floating_point())
     runner = BlockRunner(find_blocks(model), _CPU, torch.no_grad)
     try:
         with preserve_rng_state(_CPU):
             objective = _OutputOf(model, "val", samples)
+            microbatch = Microbatch(*cutter.take(range(samples)), samples, 0)
             scout(runner, objective, microbatch, Drafts(model, _CPU, next(floats, None)))
     except Exception:  # it may need the target; any other fault shows when the run starts
         return False

@@ -45,8 +45,8 @@ def target_argument(model: nn.Module, task: Any, data: Data, notices: list[str])
         reads_predictions(task) and model_inputs.may_take_target(model)
     ):
         return None
-    batch = sample_batch.first_batch(data.train)
-    name = None if batch is None else model_inputs.find_target_argument(model, task, batch)
+    first = sample_batch.first_batch(data.train)
+    name = None if first is None else model_inputs.find_target_argument(model, task, first.batch)
     if name is not None:
         model_name = type(model).__name__
         notices.append(f"{model_name} takes {name}, so any loss that it gives replaces the task's.")

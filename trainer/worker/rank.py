@@ -97,11 +97,13 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     ]
     if spec.space is not None:  # first, so that the other callbacks see its choice
         callbacks.insert(0, Planner(spec, send_on_rank0))
+    last: list[Callback] = []
     if spec.trains:
-        callbacks.append(Saver(spec, folder, files, meters, send_on_rank0))
+        callbacks.append(saver := Saver(spec, folder, files, meters, send_on_rank0))
+        last.append(LambdaCallback(on_train_end=saver.finish))
         callbacks += [Timeline(spec, meters, send_on_rank0)] if config.timeline else []
         callbacks.append(LambdaCallback(on_train_start=lambda *_: send(TrainingStarted())))
-    trainer = build_trainer(spec, index, folder, callbacks)
+    trainer = build_trainer(spec, index, folder, callbacks, last)
     if rank == 0:  # not earlier: the preflight check has shown what building the job prints
         log_capture.forward_prints(send)
 

@@ -42,6 +42,8 @@ class Meters(Callback):
     A step's time runs from the end of the one before, less any validation or save in between.
     """
 
+    reads_only_totals = True  # of the gradients
+
     def __init__(self, spec: RunSpec, send: Send) -> None:
         self.validated_at: int | None = None
         self.train_loss: float | None = None  # of the last step
@@ -175,8 +177,7 @@ class Meters(Callback):
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         scores = {name: score.mean for name, score in self._val_sums.scores.items()}
-        if has_own_step(module, "val"):
-            scores = self._logged_in_validation(trainer) | scores
+        scores = scores | self._logged_in_validation(trainer) | scores
         self.val_loss = scores.get("loss", math.nan)
         if scores:
             self.validated_at = trainer.global_step

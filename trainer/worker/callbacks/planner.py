@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from shoal.strategies.base import strategy_of
+from shoal.strategies.compat import without_modes
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.measuring import sample_batch
 from shoal.strategies.model.blocks import Blocks, find_blocks
@@ -54,7 +55,7 @@ class Planner(Callback):
         if stage != "fit":
             return
         strategy, began = strategy_of(trainer), time.perf_counter()
-        with seeds.preserve_rng_state(strategy.root_device):
+        with seeds.preserve_rng_state(strategy.root_device), without_modes():
             loader = sample_batch.first_loader(trainer)
             # On every rank, in case reading a batch changes the loader's state.
             batch = sample_batch.first_batch(loader)
@@ -152,7 +153,7 @@ class Planner(Callback):
         per_machine = strategy.gather_objects(self._space.per_machine)[0]
         space = self._space = replace(self._space, per_machine=per_machine)
         space = replace(space, limit=space.limit or usable)
-        samples = sample_batch.samples_in(loader, batch)
+        samples = batch.samples
         if not spec.plan_only:  # a run accepts pre-made batches with fewer samples than `chunks`
             replicas = space.ranks // (space.stages or 1)
             samples = max(samples, replicas * (space.chunks or 1))

@@ -16,7 +16,7 @@ from torch import Tensor
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError
 from shoal.trainer import compat
-from shoal.trainer.checkpoints import resume_config, state
+from shoal.trainer.checkpoints import extra_state, resume_config, state
 from shoal.trainer.checkpoints.catalog import is_here
 from shoal.trainer.checkpoints.tensor_store import Reader
 from shoal.trainer.protocol.run_spec import RunSpec
@@ -81,11 +81,14 @@ class Restorer(Callback):
                 for _ in range(0 if schedule.reduce_on_plateau else done // schedule.frequency):
                     schedule.scheduler.step()  # type: ignore[call-arg]
         state.load_optimizer(trainer, source.fetch, source.meta_tensors, values, unchanged)
-        state.load_callbacks(trainer, values)
-        state.load_module_state(trainer, values)
+        extra_state.load(trainer, source.fetch, values)
         compat.set_progress(trainer, position.step, position.epoch, position.batches)
         compat.start_epoch_at(trainer, position.batch, self._metadata.awaits_validation)
         trainer.should_stop = resume_config.stays_stopped(self._start.checkpoint, self._spec.config)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if not trainer.lr_scheduler_configs:  # it has none, or a callback has taken it away
+            state.load_rates(trainer, self._metadata.values)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not self._done:

@@ -6,17 +6,22 @@ import os
 import shutil
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
 from shoal.strategies.base import strategy_of
+from shoal.strategies.compat import has_values, lazy_clone
 from shoal.strategies.distributed import DistributedStrategy
 from shoal.strategies.errors import ShoalError
 from shoal.trainer import compat
 from shoal.trainer.checkpoints import catalog, state, tensor_store
+from shoal.trainer.checkpoints.extra_state import ExtraState
 from shoal.trainer.protocol.checkpoint import ASSETS, TENSORS, CheckpointMetadata, Position
 from shoal.trainer.protocol.events import Saved, Send
 from shoal.trainer.protocol.planning import PLANNED_KEYS
@@ -58,6 +63,9 @@ class Saver(Callback):
 
     A step is saved before its validation, which could fail. The validation loss and the callbacks'
     updated state are added at the start of the next batch. A new best is saved only then.
+
+    Where hooks keep weights of their own, as an average does, an epoch's last step is saved only
+    then too, or in `finish`: the hooks at an epoch's end or the run's may change those weights.
     """
 
     def __init__(
@@ -73,11 +81,18 @@ class Saver(Callback):
         self._is_best = False
         self._awaits_validation = False
         self._val_loss: float | None = None
+        self._extras = ExtraState()
+        self._has_stepped = self._is_put_off = False
+        self._at_end: list[Tensor] = []  # the weights, when the last step has to wait for `finish`
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            compat.after_batch_hooks(trainer, partial(self._after_step, trainer))
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        if self._between_steps and (self._is_best or self._is_put_off):
+            self._save(trainer)
         if self._between_steps and self._val_loss is not None:
-            if self._is_best:
-                self._save(trainer)
             self._update_metadata(trainer)
         self._between_steps = False
 
@@ -93,16 +108,26 @@ class Saver(Callback):
             batch=0 if ends_epoch else batch_idx + 1,
             batches=compat.batches_done(trainer),
         )
-        config = self._spec.config
         self._awaits_validation = compat.is_validation_due(trainer)
         self._between_steps, self._val_loss, self._is_best = True, None, False
-        is_due = config.save_every_n_steps and trainer.global_step % config.save_every_n_steps == 0
-        if is_due or trainer.global_step == self._spec.total_steps:
-            self._save(trainer)
+        self._has_stepped = True
+
+    def _after_step(self, trainer: Trainer) -> None:
+        if not self._has_stepped:
+            return
+        self._has_stepped, every = False, self._spec.config.save_every_n_steps
+        is_last = trainer.global_step == self._spec.total_steps
+        if is_last or (every and trainer.global_step % every == 0):
+            ends_epoch = is_last or not self._position.batch
+            self._is_put_off = ends_epoch and self._extras.collect(trainer).keeps_weights
+            if not self._is_put_off:
+                self._save(trainer)
         self._stop_if_agreed(trainer)
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._stop_if_agreed(trainer)
+        # Such hooks may have swapped their weights for the module's, until the validation ends.
+        if strategy_of(trainer).stop_agreed and not self._extras.collect(trainer).keeps_weights:
+            self._stop_if_agreed(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         loss = self._meters.val_loss
@@ -114,9 +139,25 @@ class Saver(Callback):
             self._update_metadata(trainer)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._between_steps:
+        if not self._between_steps:
+            return
+        extras = self._extras.collect(trainer)
+        if extras.keeps_weights and not extras.replaces_weights:
+            self._at_end = [lazy_clone(p) for p in module.parameters() if has_values(p)]
+        else:
             self._save(trainer)
             self._update_metadata(trainer)
+
+    def finish(self, trainer: Trainer, module: LightningModule) -> None:
+        """Saves the last step if `on_train_end` has not. Call it after the other callbacks' own."""
+        if not self._between_steps or self._position.step == self._saved_step:
+            return
+        now, before, self._at_end = filter(has_values, module.parameters()), self._at_end, []
+        has_changed = not all(map(torch.equal, now, before))
+        if any(strategy_of(trainer).gather_objects(has_changed)):
+            self._val_loss = self._meters.validated_at = None  # so that it is validated again
+        self._save(trainer)
+        self._update_metadata(trainer)
 
     def _update_metadata(self, trainer: Trainer) -> None:
         """Adds the validation loss and the callbacks' state to this step's checkpoint, if any.
@@ -135,7 +176,7 @@ class Saver(Callback):
                 metadata.val_loss, metadata.awaits_validation = self._val_loss, False
                 metadata.val_fingerprint = self._spec.val_fingerprint
             if trainer.state.fn == "fit":
-                metadata.values |= state.collect(trainer, only_callbacks=True)[1]
+                metadata.values |= state.encode(self._extras.without_weights(trainer))[1]
                 metadata.stopped_early = trainer.should_stop
             _flush_loggers(trainer)
             catalog.write_metadata(folder, metadata)
@@ -171,7 +212,8 @@ class Saver(Callback):
         if self._position.step == self._saved_step or not self._spec.config.keep_checkpoints:
             return
         start, strategy = time.perf_counter(), strategy_of(trainer)
-        tensors, values = state.collect(trainer)
+        extras, self._is_put_off = self._extras.collect(trainer), False
+        tensors, values = state.encode([*state.entries(trainer, extras.weights), *extras.entries])
         if nonfinite := next(
             filter(None, strategy.gather_objects(state.first_nonfinite(trainer, tensors))), 0
         ):
@@ -179,42 +221,42 @@ class Saver(Callback):
                 f"{nonfinite} is not finite after step {self._position.step}, so that step is not "
                 "saved.\nTry a lower optimizer.lr, and check the data and the model's gradients."
             )
-        partial = self._folder / catalog.FOLDER / catalog.PARTIAL
+        folder = self._folder / catalog.FOLDER / catalog.PARTIAL
         group = strategy.host_group if isinstance(strategy, DistributedStrategy) else None
         shards: list[Path] = []
 
         def write() -> tuple[dict[str, tuple[int, int]], dict[str, Any]]:
-            tensor_store.write(tensors, partial, group)
-            shards.extend(partial.glob(f"{TENSORS}/__{trainer.global_rank}_*"))
+            tensor_store.write(tensors, folder, group)
+            shards.extend(folder.glob(f"{TENSORS}/__{trainer.global_rank}_*"))
             return {f"{TENSORS}/{file.name}": catalog.size_and_crc(file) for file in shards}, values
 
         parts = self._run_on_all_ranks(trainer, write)
 
         def finish() -> None:
             if isinstance(strategy, DistributedStrategy):
-                send_files(shards if self._is_remote else [], partial / TENSORS, strategy)
+                send_files(shards if self._is_remote else [], folder / TENSORS, strategy)
             if self._is_remote:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(folder, ignore_errors=True)
             elif trainer.is_global_zero:
-                self._commit(trainer, partial, parts)
+                self._commit(trainer, folder, parts)
 
         self._run_on_all_ranks(trainer, finish)
         self._saved_step = self._position.step
         self._send(Saved(self._saved_step))
         self._meters.exclude(time.perf_counter() - start)
 
-    def _commit(self, trainer: Trainer, partial: Path, parts: list[Any]) -> None:
-        """Adds the assets and the metadata to `partial`, and renames it to `step_N`.
+    def _commit(self, trainer: Trainer, folder: Path, parts: list[Any]) -> None:
+        """Adds the assets and the metadata to `folder`, and renames it to `step_N`.
 
         It runs on rank 0. `parts` holds each rank's file checksums and non-tensor values.
         """
         for name, text in self._assets.items():
-            (partial / ASSETS).mkdir(exist_ok=True)
-            (partial / ASSETS / name).write_text(text, encoding="utf-8")
-            fsync(partial / ASSETS / name)
+            (folder / ASSETS).mkdir(exist_ok=True)
+            (folder / ASSETS / name).write_text(text, encoding="utf-8")
+            fsync(folder / ASSETS / name)
         files = {name: sums for of_rank, _ in parts for name, sums in of_rank.items()}
-        for file in partial.glob("*/*"):
-            if (name := file.relative_to(partial).as_posix()) not in files:
+        for file in folder.glob("*/*"):
+            if (name := file.relative_to(folder).as_posix()) not in files:
                 files[name] = catalog.size_and_crc(file)
         spec, rows = self._spec, strategy_of(trainer).stage_table
         config = spec.config.model_dump()
@@ -234,10 +276,10 @@ class Saver(Callback):
             values={key: value for _, of_rank in reversed(parts) for key, value in of_rank.items()},
             files=dict(sorted(files.items())),
         )
-        catalog.write_metadata(partial, metadata)
-        for folder in (*partial.glob("*/"), partial):
-            fsync(folder)
+        catalog.write_metadata(folder, metadata)
+        for each in (*folder.glob("*/"), folder):
+            fsync(each)
         _flush_loggers(trainer)
-        partial.rename(catalog.folder_for(self._folder, self._position.step))
-        fsync(partial.parent)
+        folder.rename(catalog.folder_for(self._folder, self._position.step))
+        fsync(folder.parent)
         catalog.prune(self._folder, spec.config.keep_checkpoints)

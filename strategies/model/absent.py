@@ -1,0 +1,142 @@
+"""Stands in for a tensor that another rank holds, for hooks and callbacks that go through them all.
+
+It has the shape and the type, and no memory. What is computed from it is absent too, and a write to
+it is left to its holder. So an average of the weights works unchanged, each rank keeping its own
+part. Reading a value raises an error that names the tensor.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from shoal.strategies import compat
+from shoal.strategies.errors import ShoalError
+
+_ATEN = torch.ops.aten
+_NEW = (_ATEN.new_zeros, _ATEN.new_ones, _ATEN.new_empty, _ATEN.new_full)
+
+
+@dataclass
+class Origin:
+    name: str
+    holder: int  # its rank in the pipeline
+    norm: Tensor | None = None  # where the holder has told it
+
+
+class Absent(Tensor):
+    origin: Origin
+    in_step: ClassVar[bool] = False
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    @staticmethod
+    def __new__(cls: Any, like: Tensor, origin: Origin, device: Any = None) -> Any:
+        tensor = compat.wrapper_like(cls, like, device or like.device)
+        tensor.origin = origin
+        return tensor
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        name, holder = self.origin.name, self.origin.holder
+        if Absent.in_step:
+            raise ShoalError(
+                f"{name} is used outside its own layer, on a rank that does not hold it.\nTo share "
+                "a weight, assign it to both modules (b.weight = a.weight). To penalise weights, "
+                "use the optimizer's weight decay."
+            )
+        raise ShoalError(
+            f"{name} lives on rank {holder} of the pipeline, and its values cannot be read here.\n"
+            "Use what this rank holds, from trainer.strategy.local_state_dict(), or try "
+            "strategy=ddp. Make copies of weights in on_fit_start or later. For the whole model, "
+            "call trainer.save_checkpoint(path) on every rank, and load that file."
+        )
+
+    tolist = numpy = untyped_storage = __reduce_ex__ = __array__ = refuse
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"Absent({self.origin.name}, shape={list(self.shape)}, rank={self.origin.holder})"
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        copy = Absent(self, replace(self.origin, norm=None))
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        absent = next(item for item in compat.tree_leaves((args, kwargs)) if isinstance(item, cls))
+        if op.overloadpacket in _NEW:
+            return op(torch.empty(0, dtype=absent.dtype, device=absent.device), *args[1:], **kwargs)
+        if op in (_ATEN.detach.default, _ATEN.alias.default):
+            return cls(absent, absent.origin)
+        if cls.in_step:
+            absent.refuse()
+        if op.__name__.startswith("_foreach"):
+            return _one_by_one(op, args, kwargs)
+        if (norm := absent.origin.norm) is not None and _is_whole_norm(op, args, kwargs):
+            return norm.to(kwargs.get("dtype") or absent.dtype, copy=True)
+        if written := compat.written_arguments(op, args, kwargs):
+            return _write(op, written, args, absent)
+        return _derive(op, args, kwargs, absent)
+
+
+def _one_by_one(op: Any, args: Any, kwargs: Any) -> Any:
+    columns = [i for i, item in enumerate(args) if isinstance(item, list)]
+    single = getattr(_ATEN, op.overloadpacket.__name__.removeprefix("_foreach_"))
+    single = _ATEN.linalg_vector_norm if single is _ATEN.norm else single
+    results = [
+        single(*(item[row] if i in columns else item for i, item in enumerate(args)), **kwargs)
+        for row in range(len(args[0]))
+    ]
+    return None if op.overloadpacket.__name__.endswith("_") else results
+
+
+def _is_whole_norm(op: Any, args: Any, kwargs: Any) -> bool:
+    order, dims = (*args[1:], None, None)[:2]
+    is_norm = op.overloadpacket in (_ATEN.linalg_vector_norm, _ATEN.norm)
+    return is_norm and order in (2, None) and not dims and not any(args[3:])
+
+
+def _write(op: Any, written: list[Tensor], args: Any, absent: Absent) -> Tensor:
+    for tensor in written:
+        if not isinstance(tensor, Absent):
+            absent.refuse()
+        norm, tensor.origin.norm = tensor.origin.norm, None
+        if norm is not None and op.overloadpacket in (_ATEN.mul_, _ATEN.div_):
+            factor = torch.as_tensor(args[1])
+            if not isinstance(factor, Absent) and not factor.dim():
+                tensor.origin.norm = op.overloadpacket(norm.clone(), factor.abs())
+    return written[0]
+
+
+def _derive(op: Any, args: Any, kwargs: Any, absent: Absent) -> Any:
+    def on_meta(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
+        return torch.device("meta") if isinstance(item, torch.device) else item
+
+    def wrap(item: Any) -> Absent:
+        if not isinstance(item, Tensor):
+            absent.refuse()
+        return Absent(item, replace(absent.origin, norm=None), kwargs.get("device", absent.device))
+
+    try:
+        meta_args, meta_kwargs = compat.tree_map(on_meta, (args, kwargs))
+        result = op(*meta_args, **meta_kwargs)
+    except (RuntimeError, NotImplementedError):  # it needs values
+        absent.refuse()
+    return compat.tree_map(wrap, result)
+
+
+@contextmanager
+def refusing_absent() -> Iterator[None]:
+    """Makes any use of an absent tensor an error, as it is within a step."""
+    Absent.in_step = True
+    try:
+        yield
+    finally:
+        Absent.in_step = False

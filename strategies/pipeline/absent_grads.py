@@ -1,0 +1,56 @@
+"""Gives other ranks' parameters `Absent` gradients while hooks run.
+
+With None, a hook that clips by the norm of all the gradients would silently take a stage's for the
+model's. These know their norms, so it is exact. The optimizer must not see them.
+"""
+
+from collections.abc import Container
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shoal.strategies.model.absent import Absent, Origin
+
+
+class AbsentGrads:
+    """`primary` has the parameters that this rank speaks for."""
+
+    def __init__(
+        self, module: nn.Module, primary: Container[nn.Parameter], device: torch.device
+    ) -> None:
+        self._parameters, self._primary, self._device = list(module.parameters()), primary, device
+        self._absent = {i: p for i, p in enumerate(self._parameters) if isinstance(p, Absent)}
+        self._grads: dict[int, Absent] = {}
+        self._shown: list[int] = []
+
+    def _all_norms(self) -> torch.Tensor:
+        """Each parameter's gradient norm, and whether it has a gradient. Every rank must call it."""
+        table = torch.zeros(2, len(self._parameters), dtype=torch.float64, device=self._device)
+        for i, p in enumerate(self._parameters):
+            if p in self._primary and p.grad is not None:
+                dense = p.grad.coalesce().values() if p.grad.is_sparse else p.grad
+                table[0, i], table[1, i] = torch.linalg.vector_norm(dense), 1
+        dist.all_reduce(table)
+        return table
+
+    def show(self, with_norms: bool) -> None:
+        self._shown = [i for i, p in self._absent.items() if p.requires_grad]
+        if with_norms:
+            norms, exist = self._all_norms()
+            self._shown = [i for i, has in enumerate(exist.tolist()) if has and i in self._absent]
+        for i in self._shown:
+            p, grad = self._absent[i], self._grads.get(i)
+            if grad is None or (grad.dtype, grad.device) != (p.dtype, p.device):
+                origin = Origin(f"The gradient of {p.origin.name}", p.origin.holder)
+                grad = self._grads[i] = Absent(p, origin)
+            grad.origin.norm = norms[i] if with_norms else None
+        self.show_again()
+
+    def show_again(self) -> None:
+        for i in self._shown:
+            self._absent[i].grad = self._grads[i]
+
+    def hide(self) -> None:
+        for i in self._shown:
+            self._absent[i].grad = None

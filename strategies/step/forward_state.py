@@ -1,0 +1,244 @@
+"""State that a forward pass changes, such as a moving average, with the result of the whole batch.
+
+Every micro-batch starts from the state that the batch started from. What each makes of it is then
+merged by its formula, on every rank that holds it. Where that cannot be exact, the micro-batches
+follow one another instead, the replicas take the first one's state, and a warning names it.
+BatchNorm has its own way.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shoal.strategies import compat
+from shoal.strategies.step import formulas, merging
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.formula_tracker import FormulaTracker
+from shoal.strategies.step.merging import Reduced
+from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
+
+
+class Change(NamedTuple):
+    """What one micro-batch did to one tensor."""
+
+    name: str
+    rows: list[int]
+    stage: int
+    way: str  # "formula"; "same", for a change that no sample was seen in; or "in turn"
+    value: Any  # a `Reduced`, the changed elements' mask and values, or the tensor
+
+
+@dataclass(eq=False)
+class _Entry:
+    name: str
+    module: nn.Module
+    key: str
+    tensor: Tensor
+    version: int = 0
+    start: Tensor | None = None  # a copy-on-write copy, from the start of the batch
+    memory: Tensor | None = None  # the tensor's own, once that has changed
+    flags: list[Any] = field(default_factory=list)
+    is_in_turn: bool = False
+    is_replaced: bool = False  # by another tensor, and not in place
+
+    @property
+    def current(self) -> Any:
+        return getattr(self.module, self.key)
+
+    def read_flags(self) -> list[Any]:
+        return [item for item in vars(self.module).values() if isinstance(item, int | float)]
+
+
+def _state_of(module: nn.Module) -> list[_Entry]:
+    """The parameters and buffers, and the plain tensors that `module` itself has."""
+    metrics = {p for m in module.modules() if isinstance(m, METRIC_TYPES) for p in m.modules()}
+    found: dict[int, _Entry] = {}
+    for prefix, part in module.named_modules():
+        parameters, buffers, _ = compat.tables_of(part)
+        own = parameters if isinstance(part, compat.BatchNormBase) else parameters | buffers
+        for key, item in (own | (vars(part) if part is module else {})).items():
+            if isinstance(item, Tensor) and part not in metrics:
+                found.setdefault(id(item), _Entry(f"{prefix}.{key}".lstrip("."), part, key, item))
+    return [entry for entry in found.values() if compat.has_values(entry.tensor)]
+
+
+def _outside_inference() -> AbstractContextManager[Any]:
+    return torch.inference_mode(False)
+
+
+class ForwardState:
+    """Watches the state of `module` through one batch.
+
+    `changing` has the modules whose state has changed before, and gets those that do now. Their
+    blocks are followed closely. So is every block with a buffer, if this batch `is_first`.
+    """
+
+    def __init__(self, module: nn.Module, changing: set[nn.Module], is_first: bool) -> None:
+        self.changes: list[Change] = []
+        self._changing, self._is_first = changing, is_first
+        self._entries = _state_of(module)
+        self._ids = {id(entry.tensor) for entry in self._entries}
+        self._trackers: list[FormulaTracker] = []  # of the glue, and of the blocks
+        self._followed: set[nn.Module] = set()  # the modules whose blocks had a tracker
+        self._watched = []  # after each pass; the other parameters go by their versions
+        with _outside_inference(), torch.no_grad():
+            for entry in self._entries:
+                entry.version = compat.version_counter(entry.tensor)
+                is_weight = isinstance(entry.tensor, nn.Parameter)
+                if is_first or not is_weight or entry.module in changing:
+                    entry.start, entry.flags = compat.lazy_clone(entry.tensor), entry.read_flags()
+                    self._watched.append(entry)
+        self.has_buffers = any(not isinstance(e.tensor, nn.Parameter) for e in self._entries)
+        self._with_buffers = {e.module for e in self._watched if not e.tensor.requires_grad}
+
+    def glue_tracker(self) -> FormulaTracker | None:
+        return self._trackers[0] if self._trackers else None
+
+    def following(self, parts: list[nn.Module]) -> AbstractContextManager[Any]:
+        """Tracks formulas within a block of these modules, if it may change its state."""
+        may_change = self._changing | self._with_buffers if self._is_first else self._changing
+        if not self._trackers or may_change.isdisjoint(parts):
+            return nullcontext()
+        self._followed.update(parts)
+        return self._trackers[1]
+
+    @contextmanager
+    def around_pass(
+        self, microbatch: Microbatch, stage: int, in_blocks: set[nn.Module]
+    ) -> Iterator[None]:
+        samples = max(1, microbatch.samples)
+        self._trackers = [FormulaTracker(samples, self._ids, guards) for guards in (True, False)]
+        reset = [e for e in self._watched if e.memory is not None and not e.is_in_turn]
+        latest = [entry.tensor.data for entry in reset]
+        for entry in reset:
+            self._go_back(entry)
+        try:
+            # An earlier pass's backward may still need what this one overwrites. It has its own.
+            with compat.preserving_version(tuple(entry.tensor for entry in reset)):
+                yield
+        finally:
+            with _outside_inference(), torch.no_grad():
+                changed = [entry for entry in self._watched if self._has_changed(entry)]
+                for entry, data in zip(reset, latest, strict=True):
+                    entry.tensor.data = entry.tensor.data if entry in changed else data
+                for entry in changed:
+                    self._note(entry, microbatch, stage, entry.module not in in_blocks)
+            self._trackers = []
+
+    def _go_back(self, entry: _Entry) -> None:
+        assert entry.start is not None
+        with _outside_inference():
+            entry.tensor.data = compat.lazy_clone(entry.start)
+        setattr(entry.module, entry.key, entry.tensor)
+
+    def _has_changed(self, entry: _Entry) -> bool:
+        now, start = entry.current, entry.start
+        if not isinstance(now, Tensor) or start is None or compat.is_unwritten(now, start):
+            return False
+        is_traced = any(tracker.known_formula(now) for tracker in self._trackers)
+        return (
+            is_traced
+            or now.shape != start.shape
+            or not bool(((now == start) | (now != now) & (start != start)).all())
+        )
+
+    def _note(self, entry: _Entry, microbatch: Microbatch, stage: int, in_glue: bool) -> None:
+        now, start = entry.current.detach(), entry.start
+        assert start is not None
+        known = (tracker.known_formula(entry.current) for tracker in self._trackers)
+        formula = next(filter(None, known), None)
+        is_saved = compat.is_saved(entry.module, entry.key)
+        if formula is None and entry.current is not entry.tensor and not is_saved:
+            self._watched.remove(entry)  # a cache, such as a table that grows
+            return
+        entry.is_replaced |= entry.current is not entry.tensor
+        was_followed = in_glue or entry.module in self._followed
+        was_followed |= isinstance(entry.tensor, nn.Parameter)
+        self._changing.add(entry.module)
+        entry.memory = entry.tensor.data if entry.memory is None else entry.memory
+        entry.is_in_turn |= (
+            not was_followed
+            or now.shape != start.shape
+            or entry.flags != entry.read_flags()
+            or (formula is not None and formula.has("opaque"))
+        )
+        if not microbatch.samples:
+            return
+        if entry.is_in_turn:
+            way, value = "in turn", now
+            self.changes = [change for change in self.changes if change.name != entry.name]
+        elif formula is not None:
+            way, value = "formula", Reduced(now.clone(), formula)
+        else:
+            way, value = "same", (places := (now != start).flatten().nonzero(), now.take(places))
+        self.changes.append(Change(entry.name, list(microbatch.rows), stage, way, value))
+
+    def end_passes(self) -> list[Change]:
+        """Returns the changes, with any parameter that has only now begun to change."""
+        for entry in self._entries:
+            if entry.start is None and entry.version != compat.version_counter(entry.tensor):
+                self._changing.add(entry.module)
+                self.changes.append(Change(entry.name, [0], 0, "in turn", entry.tensor.detach()))
+        return self.changes
+
+    def finish(self, changes: list[Change], samples: int, warn: Callable[[str], None]) -> None:
+        """Takes all the ranks' changes to a batch of `samples`, and sets what this rank holds."""
+        by_name = defaultdict(list)
+        for change in changes:
+            by_name[change.name].append(change)
+        entries = {entry.name: entry for entry in self._entries}
+        with _outside_inference(), torch.no_grad():
+            for entry in self._watched:
+                if entry.memory is not None and entry.name not in by_name:  # by a dummy batch
+                    self._set(entry, entry.start)
+            for name, own in by_name.items():
+                value, is_exact = _merged(own, entries[name].start if name in entries else None)
+                if name in entries:
+                    self._set(entries[name], value)
+                if not is_exact and len(own[0].rows) < samples:
+                    warn(
+                        f"changes {name} in a way that Shoal cannot merge over micro-batches. So "
+                        "it differs from the whole batch's, and replicas take the first one's."
+                    )
+
+    def _set(self, entry: _Entry, value: Any) -> None:
+        tensor = entry.tensor
+        tensor.data = tensor.data if entry.memory is None else entry.memory
+        if tensor.shape == value.shape and not entry.is_replaced:
+            tensor.copy_(value)
+        elif isinstance(tensor, nn.Parameter):
+            tensor.data = value.to(tensor.device)
+        else:
+            tensor = value.to(tensor.device, tensor.dtype, copy=True)
+        setattr(entry.module, entry.key, tensor)
+
+
+def _merged(changes: list[Change], start: Tensor | None) -> tuple[Tensor | None, bool]:
+    """Returns the tensor's new value, and whether that is the whole batch's."""
+    ways = defaultdict(list)
+    first = min(change.stage for change in changes)
+    for change in changes:
+        if change.way == "same" or change.stage == first:  # later stages replay an assignment
+            ways[change.way].append(change)
+    if ways["in turn"]:
+        return ways["in turn"][0].value, False
+    if own := ways["formula"]:
+        merger = merging.Merger([change.rows for change in own])
+        try:
+            return merger.exactly([change.value for change in own]), not ways["same"]
+        except formulas.Unlike:
+            return own[0].value.value, False
+    places, values = (
+        torch.cat(part).flatten() for part in zip(*(c.value for c in changes), strict=True)
+    )
+    distinct, which = places.unique(return_inverse=True)
+    agreed = values.new_empty(len(distinct)).scatter_reduce_(
+        0, which, values, "amax", include_self=False
+    )
+    merged = None if start is None else start.to(agreed.device, copy=True).put_(distinct, agreed)
+    return merged, torch.allclose(agreed[which], values)

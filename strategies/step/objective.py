@@ -1,0 +1,222 @@
+"""The base of what a strategy runs on each micro-batch: the user's code, and its side effects.
+
+While that code runs, what it logs, adds to a list of the module or gives to a torchmetrics object is
+only noted. The notes of all ranks are then merged, and every rank acts on them once.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torchmetrics import Metric
+
+from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.strategies.step import merging
+from shoal.strategies.step.attributes import AttributeWatch, replaced_attributes
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.formula_tracker import FormulaTracker
+from shoal.strategies.step.forward_state import ForwardState
+from shoal.strategies.step.mean_loss import WeightedLoss
+from shoal.strategies.step.merging import Merger, Reduced
+from shoal.strategies.step.metrics import MetricSums
+from shoal.strategies.step.torchmetrics_calls import DeferredMetrics, MetricCall
+
+_LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
+
+
+@dataclass
+class Outcome:
+    """What the user's code did for one micro-batch."""
+
+    rows: list[int] = field(default_factory=list)
+    output: Any = None
+    loss: WeightedLoss | None = None
+    logs: list[tuple[str, Any, dict[str, Any]]] = field(default_factory=list)
+    metric_calls: list[MetricCall] = field(default_factory=list)
+    appended: dict[Any, list[Any]] = field(default_factory=dict)
+    assigned: list[str] = field(default_factory=list)
+    guesses: list[float] = field(default_factory=list)  # see `Sizes`
+
+    def is_empty(self) -> bool:
+        noted = self.logs or self.metric_calls or self.appended or self.assigned
+        return self.output is None and self.loss is None and not noted
+
+
+@dataclass
+class StepResult:
+    """The whole batch's result."""
+
+    output: Any
+    sums: MetricSums
+    # Whether the loss is this batch's mean, and not a sum over a count that accumulates.
+    is_mean: bool = False
+
+
+class Objective:
+    """The step that a strategy runs on each micro-batch of one batch of `samples`."""
+
+    title = "The step"  # in messages
+
+    def __init__(self, module: Any, kind: str, samples: int) -> None:
+        self.module = module
+        self.kind = kind  # a key of `STEPS`
+        self.training = kind == "train"
+        self.samples = samples
+        self.sums = MetricSums()
+        self.outcomes: list[Outcome] = []
+        self.state: ForwardState | None = None
+        self._metrics = DeferredMetrics(module)
+        self._loggers = [m for m in module.modules() if isinstance(m, LightningModule)]
+        self._buffers = set(map(id, module.buffers()))
+
+    @property
+    def targets(self) -> float:
+        """The count that the loss is a mean over, in this rank's micro-batches so far."""
+        weights = (float(each.loss.weight.value) for each in self.outcomes if each.loss)
+        return float(self.sums.loss.targets) + sum(weights)
+
+    def is_only_a_sum(self) -> bool:
+        """Whether the batch has given a summed loss, and can have changed nothing else."""
+        may_change = self._metrics or (self.state is not None and self.state.has_buffers)
+        return bool(self.sums.scores) and not may_change
+
+    def run(self, microbatch: Microbatch) -> Tensor | None:
+        """Runs the model and the loss. In training, returns the tensor to call backward on.
+
+        That is a sum over the micro-batch, as the whole batch's count is not known yet. For a dummy
+        batch, whose backward pass must run but add nothing, it is multiplied by 0.
+        """
+        raise NotImplementedError
+
+    def finish(self, sums: MetricSums, outcomes: list[Outcome]) -> StepResult:
+        """Takes all the ranks' sums and outcomes, and logs and updates what the step would have."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _noting(self, microbatch: Microbatch) -> Iterator[tuple[Outcome, FormulaTracker]]:
+        """Notes the block's side effects in an outcome, which is then added to `outcomes`."""
+        outcome, samples = Outcome(list(microbatch.rows)), max(1, microbatch.samples)
+        tracker = self.state.glue_tracker() if self.state else None
+        tracker = tracker or FormulaTracker(samples, self._buffers)
+        tracker.has_columns = microbatch.has_columns
+        log = partial(self._note_log, outcome, tracker)
+        with (
+            replaced_attributes((module, "log", log) for module in self._loggers),
+            self._metrics.deferring(outcome.metric_calls, tracker),
+            AttributeWatch(self.module) as watch,
+            tracker,
+        ):
+            yield outcome, tracker
+            outcome.appended = merging.capture(watch.appended(), tracker)
+            outcome.assigned, outcome.guesses = watch.assigned(), tracker.sizes.guesses
+            merging.touch_all(outcome)
+        if microbatch.samples and not outcome.is_empty():
+            self.outcomes.append(outcome)
+
+    def _note_log(
+        self,
+        outcome: Outcome,
+        tracker: FormulaTracker,
+        name: str,
+        value: Any,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        options = dict(zip(_LOG_OPTIONS, args, strict=False)) | options
+        options.pop("sync_dist_group", None)
+        if isinstance(value, Metric):
+            value = self._metrics.name_of(value, options.get("metric_attribute"))
+        elif isinstance(value, Tensor) and value.numel() == 1:
+            value = merging.capture(value.squeeze() if value.dim() else value, tracker)
+        elif isinstance(value, Tensor | str | Mapping | list | tuple | None):
+            raise ShoalError(
+                f"{self.title} logs {name!r}, which is not one number.\nLog its mean, for one."
+            )
+        else:
+            value = merging.capture(int(value) if isinstance(value, bool) else value, tracker)
+        outcome.logs.append((name, value, options))
+
+    def _apply_effects(self, outcomes: list[Outcome]) -> tuple[list[Any], dict[str, Any]]:
+        """Returns the torchmetrics calls' results, and each logged mean with its batch size."""
+        if not outcomes:
+            return [], {}
+        rows = [each.rows for each in outcomes]
+        results = self._metrics.apply([each.metric_calls for each in outcomes], rows)
+        for path in dict.fromkeys(path for each in outcomes for path in each.appended):
+            given = [each for each in outcomes if path in each.appended]
+            merger = Merger([each.rows for each in given], results)
+            added = merger.merge_added([each.appended[path] for each in given])
+            AttributeWatch(self.module).extend(path, added)
+        if len(outcomes[0].rows) < self.samples:
+            self._warn_of_split(outcomes)
+        return results, self._log(outcomes, results)
+
+    def _warn_of_split(self, outcomes: list[Outcome]) -> None:
+        for name in dict.fromkeys(name for each in outcomes for name in each.assigned):
+            self.warn(
+                f"sets self.{name}, which happens once for each micro-batch, and only on the "
+                "rank that runs it. Use self.log, a torchmetrics object or a buffer instead."
+            )
+        sizes = {len(each.rows) for each in outcomes}
+        ratios = {round(each.guesses[0] / len(each.rows), 6) for each in outcomes if each.guesses}
+        is_confirmed = len(sizes) > 1 == len(ratios) and all(each.guesses for each in outcomes)
+        if ratios and not is_confirmed:
+            self.warn(
+                f"divides a sum by {next(e.guesses[0] for e in outcomes if e.guesses):g}, which "
+                "Shoal takes to grow with the samples. If it does, divide by x.shape[0] on its own. "
+                "If it is a constant, make it a tensor."
+            )
+
+    def _log(
+        self, outcomes: list[Outcome], metric_results: Sequence[Any]
+    ) -> dict[str, tuple[float, int]]:
+        means = {}
+        entries: dict[tuple[str, int], list[tuple[list[int], Any, dict[str, Any]]]] = {}
+        for outcome in outcomes:
+            repeats: Counter[str] = Counter()
+            for name, value, options in outcome.logs:
+                entries.setdefault((name, repeats[name]), []).append((outcome.rows, value, options))
+                repeats[name] += 1
+        for (name, _), parts in entries.items():
+            rows, values, all_options = zip(*parts, strict=True)
+            merger, options = Merger(rows, metric_results), dict(all_options[0])
+            sizes = [int(merging.unmarked(each.get("batch_size")) or 0) for each in all_options]
+            options |= {"batch_size": sum(sizes) or sum(merger.samples), "sync_dist": False}
+            if isinstance(values[0], str):
+                options["metric_attribute"] = values[0]
+                merged: Any = self.module.get_submodule(values[0])
+            else:
+                weights = sizes if len(set(sizes)) > 1 else None
+                merged = _logged_value(values, merger, weights, options.get("reduce_fx", "mean"))
+                if options.get("reduce_fx", "mean") == "mean":
+                    means[name] = float(merged), options["batch_size"]
+            if merger.has_averaged:
+                self.warn(
+                    f"logs {name!r}, which Shoal cannot make from sums over the samples, so it is "
+                    "averaged over the micro-batches. Use a torchmetrics object for an exact value."
+                )
+            self.module.log(name, merged, **options)
+        return means
+
+    def warn(self, text: str) -> None:
+        if self.module.trainer.is_global_zero:
+            warnings.warn(f"{self.title} {text}", ShoalWarning, stacklevel=1)
+
+
+def _logged_value(
+    values: Sequence[Reduced], merger: Merger, weights: list[int] | None, reduce_fx: Any
+) -> float | Tensor:
+    """Merges a logged value. One with no known formula is reduced as the step asks for steps."""
+    reductions: dict[str, Callable[..., float]] = {"sum": sum, "max": max, "min": min}
+    reduce = reductions.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower())
+    if reduce and all(value.formula.kind in ("average", "constant") for value in values):
+        return reduce(float(value.value) for value in values)
+    number, first = merger.number(values, weights), values[0].value
+    is_float = isinstance(first, Tensor) and first.is_floating_point()
+    return number.to(first.dtype) if is_float else float(number)

@@ -28,6 +28,7 @@ from shoal.strategies.batchnorm.patching import (
     local_kernel,
     patch_batch_norms,
 )
+from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 from shoal.strategies.measuring.recorder import Recorder
 from shoal.strategies.model import setup_hooks
@@ -132,6 +133,7 @@ class MicrobatchStrategy(Strategy):
         self._kinds_run: set[str] = set()
         self._norm_kernel: Kernel = local_kernel
         self._norms_checked = False
+        self._shared_norms: list[compat.BatchNormBase] = []  # that stages on several ranks call
         self._stashed_grads: list[tuple[nn.Parameter, Tensor | None]] = []
         self._until_setup, self._until_teardown = ExitStack(), ExitStack()
 
@@ -178,6 +180,9 @@ class MicrobatchStrategy(Strategy):
         """Joins the ranks' reports, and sets `stop_agreed`."""
         self.stop_agreed = self.wants_to_stop()
         return report
+
+    def _share_norm_updates(self, pool: PendingUpdates) -> None:
+        """Adds the other ranks' updates of the `_shared_norms` to `pool`."""
 
     def _show_gradients(self) -> None:
         """Called once a batch's gradients are in place, before the hooks that follow backward."""
@@ -288,7 +293,7 @@ class MicrobatchStrategy(Strategy):
         return OwnStep(self.module, kind, samples, arguments)
 
     def _norm_context(
-        self, microbatches: list[Microbatch], samples: int
+        self, microbatches: list[Microbatch], samples: int, pool: PendingUpdates | None
     ) -> AbstractContextManager[None]:
         """Patches the BatchNorm layers for one training batch.
 
@@ -305,11 +310,8 @@ class MicrobatchStrategy(Strategy):
                 stacklevel=1,
             )
         self._norms_checked = True
-        pooled = self.chunks != 1
-        is_ordinary = (
-            self._norm_kernel is local_kernel and not pooled and microbatches[0].samples > 1
-        )
-        return patch_batch_norms([] if is_ordinary else norms, self._norm_kernel, pooled)
+        is_ordinary = self._norm_kernel is local_kernel and not pool and microbatches[0].samples > 1
+        return patch_batch_norms([] if is_ordinary else norms, self._norm_kernel, pool)
 
     def _cut(self, batch: Any, batch_idx: int, kind: str) -> list[Microbatch]:
         """Returns this rank's micro-batches, and sets `samples`."""
@@ -337,11 +339,18 @@ class MicrobatchStrategy(Strategy):
             is_first = batch_idx == 0 or kind not in self._kinds_run
             objective.state = ForwardState(self.module, self._changing, is_first)
             self._kinds_run.add(kind)
+        is_pooled = objective.training and self._norms and (self.chunks != 1 or self._shared_norms)
+        if pool := PendingUpdates() if is_pooled else None:
+            objective.before_pass = pool.begin_pass
         if microbatches:
-            training = objective.training
-            norms = self._norm_context(microbatches, self.samples) if training else nullcontext()
-            with preserve_rng_state(self.root_device), norms:
+            norms = (
+                self._norm_context(microbatches, self.samples, pool) if objective.training else None
+            )
+            with preserve_rng_state(self.root_device), norms or nullcontext():
                 self._run_microbatches(microbatches, objective)
+        if pool:
+            self._share_norm_updates(pool)
+            pool.finish()
         changes = objective.state.end_passes() if objective.state else []
         own = Report(objective.sums.on_host(), objective.outcomes, changes)
         sums, *notes = self._gather_reports(own, objective)

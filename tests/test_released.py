@@ -21,7 +21,8 @@ def test_a_released_name_imports_and_takes_the_same_arguments(name):
     then = inspect.signature(eval(f"lambda {text[1:-1]}: None")).parameters
     now = inspect.signature(target).parameters
     for place, old in enumerate(then.values()):
-        assert now[old.name].replace(annotation=old.empty) == old
+        default = old.empty if old.default is old.empty else now[old.name].default  # may be new
+        assert now[old.name].replace(annotation=old.empty, default=default) == old
         assert old.kind != old.POSITIONAL_OR_KEYWORD or list(now)[place] == old.name
     assert all(now[added].default is not now[added].empty for added in now.keys() - then.keys())
 

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 from transformers.models.auto import modeling_auto
 
 from shoal.strategies import PipelineStrategy, ShoalError
+from shoal.strategies.model.absent import Absent
 
 VOCAB, SAMPLES, LENGTH, PIXELS = 128, 5, 12, 64
 CHUNKS = ((0, 2), (2, 4), (4, 5))
@@ -89,7 +90,9 @@ def batches(name: str) -> list[dict[str, Tensor]]:
     generator, made = torch.Generator().manual_seed(0), []
     for _ in range(2):
         if name.startswith("image/"):
-            pixels = torch.randn(SAMPLES, 3, PIXELS, PIXELS, generator=generator).double()
+            pixels = torch.randn(
+                SAMPLES, 3, PIXELS, PIXELS, generator=generator, dtype=torch.float64
+            )
             made.append({"pixel_values": pixels, "labels": torch.arange(SAMPLES) % 2})
             continue
         tokens = torch.randint(3, VOCAB, (SAMPLES, LENGTH), generator=generator)
@@ -183,7 +186,7 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
         trainer.fit(Module(model), loader, loader)
     except ShoalError as error:
         return {"verdict": "refused", "reason": str(error)}
-    held = {key: p for key, p in model.named_parameters() if p.shape == expected[key].shape}
+    held = {key: p for key, p in model.named_parameters() if not isinstance(p, Absent)}
     errors = [
         (p - expected[key]).abs().nan_to_num(1).max().item() for key, p in held.items() if p.numel()
     ]

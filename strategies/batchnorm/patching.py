@@ -7,7 +7,6 @@ activation. Here each layer keeps its class, and only its call of `F.batch_norm`
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
 from shoal.strategies.batchnorm.moments import Moments
+from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.compat import BatchNormBase
 from shoal.strategies.errors import ShoalWarning
 
@@ -46,36 +46,6 @@ def local_kernel(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[T
     return output, Moments.of(mean, biased, values)
 
 
-@dataclass
-class _Update:
-    running_mean: Tensor
-    running_var: Tensor
-    momentum: float | Tensor
-    parts: list[Tensor] = field(default_factory=list)
-
-
-class _PendingUpdates:
-    """Collects the micro-batches' statistics, to update each layer's running ones once a batch."""
-
-    def __init__(self) -> None:
-        self._updates: dict[Tensor, _Update] = {}
-        self._counters: dict[Tensor, Tensor] = {}
-
-    def note_counter(self, counter: Tensor | None) -> None:
-        if counter is not None and counter not in self._counters:
-            self._counters[counter] = counter + 1
-
-    def add(self, update: _Update, moments: Moments) -> None:
-        self._updates.setdefault(update.running_mean, update).parts.append(moments.packed())
-
-    def finish(self) -> None:
-        for update in self._updates.values():
-            merged = Moments.merge(torch.stack(update.parts))
-            merged.update(update.running_mean, update.running_var, update.momentum)
-        for counter, once_more in self._counters.items():
-            counter.copy_(counter.minimum(once_more))
-
-
 class _Intercept(TorchFunctionMode):
     """Reroutes calls of `F.batch_norm` within the block."""
 
@@ -93,7 +63,7 @@ class PatchedForward:
     """Replaces one BatchNorm layer's `forward`, so that it trains with `kernel`."""
 
     def __init__(
-        self, layer: BatchNormBase, kernel: Kernel, pool: _PendingUpdates | None = None
+        self, layer: BatchNormBase, kernel: Kernel, pool: PendingUpdates | None = None
     ) -> None:
         self._layer = layer
         self._kernel = kernel
@@ -109,7 +79,7 @@ class PatchedForward:
             return own(*args, **kwargs)
         # Only activation checkpointing runs a layer during a backward pass.
         if self._pool is not None and not compat.in_backward_pass():
-            self._pool.note_counter(layer.num_batches_tracked)
+            self._pool.note_call(layer)
         if is_plain:
             return self._plain_forward(*args, **kwargs)
         with _Intercept(self._batch_norm) as intercept:
@@ -162,19 +132,20 @@ class PatchedForward:
             if self._pool is None:
                 moments.update(running_mean, running_var, momentum)
             else:
-                self._pool.add(_Update(running_mean, running_var, momentum), moments)
+                self._pool.add(self._layer, (running_mean, running_var), momentum, moments)
         return output
 
 
 @contextmanager
 def patch_batch_norms(
-    layers: Iterable[BatchNormBase], kernel: Kernel = local_kernel, pooled: bool = False
+    layers: Iterable[BatchNormBase],
+    kernel: Kernel = local_kernel,
+    pool: PendingUpdates | None = None,
 ) -> Iterator[None]:
     """Makes `layers` train with `kernel` within the block.
 
-    If `pooled`, running statistics are updated once, when the block ends, from all its calls.
+    With a `pool`, the updates of the running statistics wait there.
     """
-    pool = _PendingUpdates() if pooled else None
     before = {layer: vars(layer).get("forward") for layer in layers}
     for layer in before:
         vars(layer)["forward"] = PatchedForward(layer, kernel, pool)
@@ -185,5 +156,3 @@ def patch_batch_norms(
             del vars(layer)["forward"]
             if forward is not None:
                 vars(layer)["forward"] = forward
-    if pool is not None:
-        pool.finish()

@@ -121,11 +121,11 @@ class BlockRunner:
         tail = LossInCheckpoint() if recompute and torch.is_grad_enabled() else None
         self._pass = current = _Pass(microbatch, observer, tail, objective.state)
         reseed(derive_seed(microbatch.seed, "step"), self.device)
+        objective.before_pass(stage := observer.stage if observer else 0)
         with ExitStack() as stack:
             stack.callback(self._end_pass, current)
             given = stack.enter_context(self._protected(microbatch, objective.training))
             if objective.state is not None:
-                stage = observer.stage if observer else 0
                 stack.enter_context(objective.state.around_pass(microbatch, stage, self._in_blocks))
             for context in (self.precision(), observer, tail):
                 stack.enter_context(context or nullcontext())

@@ -142,9 +142,8 @@ def record_constructor(factory: Callable[[], nn.Module], seed: int) -> nn.Module
         if model is None:
             reseed(seed, _CPU)
             model = factory()
-    sizes = (
-        [(p.numel(), p.is_meta) for p in model.parameters()] if isinstance(model, nn.Module) else []
-    )
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    sizes = [(p.numel(), p.is_meta) for p in parameters if not nn.parameter.is_lazy(p)]
     if 2 * sum(size for size, is_meta in sizes if not is_meta) > sum(size for size, _ in sizes):
         warnings.warn(
             f"{type(model).__name__} is built whole on every rank, as its constructor "

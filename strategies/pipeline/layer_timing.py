@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from shoal.strategies import compat
 from shoal.strategies.base import MicrobatchStrategy
 from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.measuring.link import clock
 from shoal.strategies.measuring.sample_batch import FirstBatch
@@ -83,7 +84,7 @@ def time_passes(layer: DraftLayer, recompute: bool = False) -> Cost:
     products: list[DeferredGrad] = []
     with (
         weight_grads.intercepting([layer.block]),
-        patch_batch_norms(batch_norms_in(layer.block), pooled=True),
+        patch_batch_norms(batch_norms_in(layer.block), pool=PendingUpdates()),
     ):
         marks[0] = clock(layer.device)
         outputs = layer.run(layer.inputs(), weight_grads.deferring if recompute else None)

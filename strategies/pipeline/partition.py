@@ -117,6 +117,10 @@ class Partition:
             where[stand_in] = where[tensor]
             tensor.data = tensor.new_empty(0)  # the user's code may still refer to it
 
+    def is_shared(self, part: nn.Module) -> bool:
+        """Whether several of the pipeline's ranks call the module."""
+        return len(self._owners.get(part, ())) > 1
+
     def holds_key(self, key: str) -> bool:
         """Whether this rank holds the entry of the module's state dict with that key."""
         *path, name = key.split(".")

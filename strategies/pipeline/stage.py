@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage
 
+from shoal.strategies.compat import lazy_clone
 from shoal.strategies.measuring.recorder import Recorder
 from shoal.strategies.model.activation_checkpointing import Context
 from shoal.strategies.model.block_runner import BlockRunner
@@ -109,7 +110,7 @@ class Stage(PipelineStage):
         state, (note, tensors) = self.states[mb_index], prev_stage_outputs
         state.input_spec = describe(tensors, f"stage {self.stage_index - 1}")
         # A checkpoint of the stage before may hold a tensor that this one changes in place.
-        own = [t.detach().clone() if state.recompute else t.detach() for t in tensors]
+        own = [lazy_clone(t) if state.recompute else t.detach() for t in tensors]
         state.received = Handoff(note, own)
 
     def _tag(self, sender: int, microbatch: int) -> int:

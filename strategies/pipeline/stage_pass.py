@@ -110,6 +110,10 @@ class StagePass(Transcriber):
             found = (each for module in plan.blocks.outside for _, each in containers_of(module))
             self.lists.append(Snapshot(each for each in found if isinstance(each, list)))
 
+    @property
+    def has_called_block(self) -> bool:
+        return bool(self._calls)
+
     def undo(self) -> None:
         """Takes back what the replay left in modules, and what a cut step added to lists."""
         for snapshot in reversed(self.lists if self.handoff.note else []):

@@ -15,6 +15,7 @@ from torch.optim import LBFGS, Optimizer
 from shoal.strategies import compat
 from shoal.strategies.base import StageInfo, squared_norm
 from shoal.strategies.batchnorm.patching import batch_norms_in
+from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all, check_same_batches
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.herring.hook import Herring, as_herring
@@ -194,6 +195,7 @@ class PipelineStrategy(DistributedStrategy):
         positions = [layout.rank_of(stage) for stage, own in enumerate(ranges) for _ in own]
         self._partition = Partition(self.module, blocks, outline, positions, self._mesh)
         self._grad_sync = GradSync(self._partition.shared, self._mesh, self._herring)
+        self._shared_norms = list(filter(self._partition.is_shared, batch_norms_in(self.module)))
         self._absent_grads = AbsentGrads(self.module, self._partition.primary, self.root_device)
         if self.sync_bn and layout.replicas > 1 and batch_norms_in(self.module):
             self._synchronise_norms(layout.ranks)
@@ -286,6 +288,14 @@ class PipelineStrategy(DistributedStrategy):
             microbatches = [microbatch for microbatch in microbatches if microbatch.samples]
         if microbatches:
             self._engine.run(microbatches, objective)
+
+    def _share_norm_updates(self, pool: PendingUpdates) -> None:
+        if self._shared_norms:
+            own = move_data_to_device([pool.export(norm) for norm in self._shared_norms], _CPU)
+            for rank, updates in enumerate(self.gather_objects(own)):
+                if rank // self._mesh.ranks == self._mesh.replica and rank != self.global_rank:
+                    for norm, of_norm in zip(self._shared_norms, updates, strict=True):
+                        pool.absorb(norm, move_data_to_device(of_norm, self.root_device))
 
     def _reduce_gradients(self) -> None:
         if self._partition.shared:

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import Snapshot, containers_of, is_unchanged
@@ -118,6 +119,10 @@ class Transcriber(glue.GlueMode):
         self._buffers = buffers
         self._born = 0  # tensors, in the event that is being written
 
+    @property
+    def has_called_block(self) -> bool:
+        return any(event.kind == "block" for event in self.events)
+
     def is_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or id(tensor) in self._buffers
 
@@ -138,6 +143,12 @@ class Transcriber(glue.GlueMode):
 
     def on_op(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         read = self.read_by(name, args, kwargs)
+        is_update = (
+            len(read) == 1 and isinstance(read[0], nn.Parameter) and not glue.is_random(name)
+        )
+        if is_update and glue.written_by(name, args, kwargs) and not self.has_called_block:
+            # Every stage comes by here, and so can change the weights that it holds.
+            return read[0] if isinstance(read[0], Absent) else func(*args, **kwargs)
         if any(map(self.is_derived, read)) or glue.is_random(name):
             return self.on_derived_op(name, func, args, kwargs, read)
         return func(*args, **kwargs)

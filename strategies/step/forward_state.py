@@ -9,7 +9,7 @@ BatchNorm has its own way.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -42,16 +42,12 @@ class _Entry:
     version: int = 0
     start: Tensor | None = None  # a copy-on-write copy, from the start of the batch
     memory: Tensor | None = None  # the tensor's own, once that has changed
-    flags: list[Any] = field(default_factory=list)
     is_in_turn: bool = False
     is_replaced: bool = False  # by another tensor, and not in place
 
     @property
     def current(self) -> Any:
         return getattr(self.module, self.key)
-
-    def read_flags(self) -> list[Any]:
-        return [item for item in vars(self.module).values() if isinstance(item, int | float)]
 
 
 def _state_of(module: nn.Module) -> list[_Entry]:
@@ -81,7 +77,8 @@ class ForwardState:
     def __init__(self, module: nn.Module, changing: set[nn.Module], is_first: bool) -> None:
         self.changes: list[Change] = []
         self._changing, self._is_first = changing, is_first
-        self._entries = _state_of(module)
+        self._module, self._entries = module, _state_of(module)
+        self._flags = self._read_flags() if is_first or changing else None
         self._ids = {id(entry.tensor) for entry in self._entries}
         self._trackers: list[FormulaTracker] = []  # of the glue, and of the blocks
         self._followed: set[nn.Module] = set()  # the modules whose blocks had a tracker
@@ -91,10 +88,20 @@ class ForwardState:
                 entry.version = compat.version_counter(entry.tensor)
                 is_weight = isinstance(entry.tensor, nn.Parameter)
                 if is_first or not is_weight or entry.module in changing:
-                    entry.start, entry.flags = compat.lazy_clone(entry.tensor), entry.read_flags()
+                    entry.start = compat.lazy_clone(entry.tensor)
                     self._watched.append(entry)
         self.has_buffers = any(not isinstance(e.tensor, nn.Parameter) for e in self._entries)
         self._with_buffers = {e.module for e in self._watched if not e.tensor.requires_grad}
+
+    def _read_flags(self) -> dict[str, list[Any]]:
+        """Each module's Python numbers. State cannot go back if one says that it has changed."""
+        parts = self._module.named_modules()
+        return {n: [v for v in vars(m).values() if isinstance(v, int | float)] for n, m in parts}
+
+    def _has_new_flags(self, entry: _Entry) -> bool:
+        names, now = entry.name.split("."), self._read_flags()
+        above = (".".join(names[:depth]) for depth in range(len(names)))
+        return self._flags is None or any(now.get(n) != self._flags.get(n) for n in above)
 
     def glue_tracker(self) -> FormulaTracker | None:
         return self._trackers[0] if self._trackers else None
@@ -161,16 +168,21 @@ class ForwardState:
         was_followed |= isinstance(entry.tensor, nn.Parameter)
         self._changing.add(entry.module)
         entry.memory = entry.tensor.data if entry.memory is None else entry.memory
-        entry.is_in_turn |= (
-            not was_followed
+        is_repeated = entry.is_in_turn
+        entry.is_in_turn = (
+            is_repeated
+            or not was_followed
             or now.shape != start.shape
-            or entry.flags != entry.read_flags()
+            or self._has_new_flags(entry)
             or (formula is not None and formula.has("opaque"))
         )
         if not microbatch.samples:
             return
         if entry.is_in_turn:
             way, value = "in turn", now
+            entry.start, entry.memory = compat.lazy_clone(now), None
+            if was_followed and formula is None and not is_repeated:
+                return  # it has happened once, and by no sample, so alike on every rank
             self.changes = [change for change in self.changes if change.name != entry.name]
         elif formula is not None:
             way, value = "formula", Reduced(now.clone(), formula)

@@ -71,6 +71,7 @@ class Objective:
         self.sums = MetricSums()
         self.outcomes: list[Outcome] = []
         self.state: ForwardState | None = None
+        self.before_pass: Callable[[int], None] = lambda stage: None
         self._metrics = DeferredMetrics(module)
         self._loggers = [m for m in module.modules() if isinstance(m, LightningModule)]
         self._buffers = set(map(id, module.buffers()))

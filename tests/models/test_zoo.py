@@ -12,13 +12,10 @@ pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
 NAMES = [
-    *(
-        f"causal_lm/{name}"
-        for name in ("llama", "gpt2", "mixtral", "gemma4_text", "granite", "opt")
-    ),
+    *(f"causal_lm/{name}" for name in ("llama", "gpt2", "mixtral", "gemma2", "granite", "opt")),
     *(f"causal_lm/{name}" for name in ("mamba", "bert", "rwkv")),
     *(f"seq2seq/{name}" for name in ("t5", "bart", "switch_transformers")),
-    *(f"image/{name}" for name in ("vit", "resnet", "swin")),
+    *(f"image/{name}" for name in ("vit", "resnet", "convnext")),
 ]
 JOBS = [(name, *way) for name, way in zip(NAMES, itertools.product(SCHEDULES, MODES), strict=True)]
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from shoal.models import TransformerLM
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
+from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import materialize
@@ -236,7 +237,7 @@ def train(case):
         "losses": watch.losses,
         "validations": watch.validations,
         "calls": watch.calls,
-        "elements": sum(p.numel() for p in module.parameters()),
+        "elements": sum(p.numel() for p in module.parameters() if not isinstance(p, Absent)),
         "moments": sum(s["exp_avg"].numel() for s in trainer.optimizers[0].state.values()),
         "table": trainer.strategy.stage_table,
     }

@@ -139,7 +139,7 @@ def watched_lm(vocab_size: int, max_len: int, layers: int, dim: int):
 
     def note(*_):
         real = (it for it in gc.get_objects() if type(it) is nn.Parameter and not it.is_meta)
-        with open("held.txt", "a") as file:
+        with open("held.txt", "a") as file, torch._C.DisableTorchFunction():  # past the drafts
             print(sum(parameter.nbytes for parameter in real), file=file)
 
     model = TransformerLM(vocab_size, max_len, layers, dim)

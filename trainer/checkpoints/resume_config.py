@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from shoal.strategies.errors import ShoalError
+from shoal.trainer.config.built_in import FORMER_TARGETS
 from shoal.trainer.config.keys import Key, OnResume
 from shoal.trainer.config.schema import KEYS, LOADER_KEYS, Config
 from shoal.trainer.config.values import as_text, dotted
@@ -13,8 +14,6 @@ from shoal.trainer.protocol.checkpoint import Checkpoint
 Values = dict[str, Any]
 
 REPLACES_CONFIG = "experiment"  # if the command sets this key, its config replaces the saved one
-# The `_target_` of a config group's option, and the one that it had when a run may have been saved.
-_FORMER_TARGETS = {"shoal.models.AutoCausalLM": "shoal.models.HFCausalLM"}
 
 
 def _keys(rule: OnResume) -> tuple[str, ...]:
@@ -45,7 +44,7 @@ def overlay(saved: Values, given: Values, keys: Collection[str]) -> Values:
 
     `given` is the config that the command composes by itself, and `keys` are those that it sets.
     """
-    former = _FORMER_TARGETS.get(given["model"].get("_target_"))
+    former = FORMER_TARGETS.get(given["model"].get("_target_"))
     if former is not None and former == saved["model"]["_target_"]:
         given = given | {"model": given["model"] | {"_target_": former}}
     if REPLACES_CONFIG in keys:

@@ -16,7 +16,7 @@ import yaml
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.checkpoints.catalog import FOLDER
-from shoal.trainer.config.built_in import CONF_DIR
+from shoal.trainer.config.built_in import CONF_DIR, FORMER_TARGETS
 from shoal.trainer.protocol.checkpoint import Checkpoint
 from shoal.trainer.system.tracebacks import is_user_code
 
@@ -70,7 +70,7 @@ def check(config: Mapping[str, Any], checkpoint: Checkpoint, given: Any = None) 
     `config` is derived from the checkpoint's, and `given` from the command line alone.
     """
     built_in = [yaml.safe_load(file.read_text()) for file in CONF_DIR.glob("*/*.yaml")]
-    known = {target for _, target in _targets([given, built_in])}
+    known = {target for _, target in _targets([given, built_in])} | {*FORMER_TARGETS.values()}
     folder = checkpoint.folder.resolve()
     run = folder.parents[1] if folder.parent.name == FOLDER else folder
     for key, target in _targets(config):

@@ -9,6 +9,8 @@ import yaml
 import shoal
 
 CONF_DIR = Path(shoal.__file__).with_name("conf").resolve()
+# The `_target_` of a config group's option, and the one that it had when a run may have been saved.
+FORMER_TARGETS = {"shoal.models.AutoCausalLM": "shoal.models.HFCausalLM"}
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.measuring.memory_tracker import MemoryTracker, storages
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.layer_timing import DraftLayer
@@ -76,7 +77,10 @@ def _measure_passes(
         saved.extend(storages(tensor).values())
         return tensor.detach()
 
-    with MemoryTracker() as tracker, patch_batch_norms(batch_norms_in(layer.block), pooled=True):
+    with (
+        MemoryTracker() as tracker,
+        patch_batch_norms(batch_norms_in(layer.block), pool=PendingUpdates()),
+    ):
         with (
             weight_grads.intercepting([layer.block]) if queue else nullcontext(),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),

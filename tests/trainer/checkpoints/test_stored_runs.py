@@ -121,6 +121,7 @@ def test_a_stored_hugging_face_run_resumes_under_the_command_that_made_it():
 def test_a_stored_hugging_face_run_and_transformers_own_class_take_each_others_weights():
     run = stored("llama")
     assets, old = run / "checkpoints/step_2/assets", load_weights(run)
+    old = {name: weight.float().double() for name, weight in old.items()}  # as it is built
     line = f"model=hf_causal_lm model.name={assets} model.pretrained=false data=synthetic_tokens"
     line += " data.vocab_size=5 data.seq_len=4 trainer.precision=64-true optimizer.lr=0"
     assert shoal(f"train {line} trainer.max_steps=1 init_from=run run_dir=next").code == 0

@@ -45,7 +45,6 @@ MISTAKES = {
     "optimizer.lr=-1": "Invalid learning rate",
     "model._target_=mine.Net": "there is no module mine",
     "model._target_=users.Net": "Try model._target_=users.net.",
-    "model._target_=users.TwoInputs strategy=pipe": "nn.Sequential",
     "trainer.sync_batchnorm=true": "Try strategy=ddp_syncbn.",
     "+trainer.barebones=true": "Shoal does not take",
     "trainer.max_steps=3 trainer.min_epochs=2": "Try trainer.max_steps=206",

@@ -83,7 +83,7 @@ def test_every_built_in_option_has_a_spec_with_a_cost_model(option):
     [
         ("strategy=pipe trainer.devices=4 strategy.stages=2", "schedule=1f1b strategy.stages=4"),
         ("strategy=ddp", "strategy=pipe"),
-        ("model._target_=users.TwoInputs", ""),  # which cannot be pipelined
+        ("model._target_=users.TwoInputs", ""),  # whose one block cannot be cut
     ],
 )
 def test_every_hint_on_memory_is_accepted(line, hints):

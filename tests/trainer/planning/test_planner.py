@@ -154,7 +154,7 @@ def test_a_plan_names_settings_that_are_at_odds():
 @given(st.integers(1, 12), st.integers(1, 20), st.integers(1, 50))
 def test_every_pipeline_that_it_offers_is_one_that_training_accepts(ranks, layers, batch):
     space = SearchSpace(ranks, ranks, planned_by_default(ranks), checkpoint="never")
-    piped = [choice for choice in candidates(space, layers, batch, True) if choice.balance]
+    piped = [choice for choice in candidates(space, layers, batch) if choice.balance]
     for choice in piped:
         asked = {key: getattr(choice, key) for key in ("chunks", "schedule", "balance", "stages")}
         layout = plan_layout(world_size=ranks, layers=layers, batch_size=batch, **asked)

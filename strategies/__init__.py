@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shoal.strategies.model.deferred_init import build_deferred
     from shoal.strategies.pipeline.strategy import PipelineStrategy
     from shoal.strategies.single import SingleStrategy
+    from shoal.strategies.verification.script import verify
 
 __all__ = [
     "DataParallelStrategy",
@@ -31,6 +32,7 @@ __all__ = [
     "convert_sync_batchnorm",
     "herring_hook",
     "revert_sync_batchnorm",
+    "verify",
 ]
 
 _MODULES = {
@@ -43,6 +45,7 @@ _MODULES = {
     "convert_sync_batchnorm": "batchnorm.convert",
     "herring_hook": "herring.hook",
     "revert_sync_batchnorm": "batchnorm.convert",
+    "verify": "verification.script",
 }
 
 

@@ -144,6 +144,10 @@ class MicrobatchStrategy(Strategy):
     def _check_batch(self, batch: Any) -> None:
         """Checks that this rank has the same global batch as the others."""
 
+    def batch_checksum(self, batch: Any) -> int:
+        """Of the global batch that is running. It is the same on ranks that load other shards."""
+        return batches.fingerprint(batch) if self._shard is None else self._shard.checksum
+
     def gather_objects(self, value: Any) -> list[Any]:
         """All-gathers a Python object, without waiting for a GPU. Every rank must call it."""
         return [value]
@@ -152,7 +156,7 @@ class MicrobatchStrategy(Strategy):
         """Runs `work` on one rank. Every rank must call it, and gets its result or its refusal."""
         result: Any = None
         try:
-            result = work() if self.module.global_rank == rank else None
+            result = work() if getattr(self, "global_rank", 0) == rank else None
         except ShoalError as error:
             result = ShoalError(str(error))
         if isinstance(result := self.gather_objects(result)[rank], ShoalError):
@@ -326,9 +330,8 @@ class MicrobatchStrategy(Strategy):
             # A dummy sample, if this rank has none.
             input, target = cutter.take(rows or range(1)) if self._cuts_batches else parts
             seed = derive_seed(self._seed, kind, step, batch_idx, in_batch.start)
-            microbatches.append(
-                Microbatch(input, target, len(rows), seed, in_batch, cutter.has_columns)
-            )
+            form = cutter.has_columns, cutter.has_lists
+            microbatches.append(Microbatch(input, target, len(rows), seed, in_batch, *form))
         return microbatches
 
     def _step(self, kind: str, batch: Any, *arguments: Any) -> StepResult:

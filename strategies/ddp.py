@@ -25,7 +25,6 @@ from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.options import CheckpointMode, Reduce, checkpointed_microbatches
 from shoal.strategies.sparse_grads import sum_sparse
-from shoal.strategies.step import batches
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import MetricSums
 from shoal.strategies.step.objective import Objective
@@ -145,8 +144,7 @@ class DataParallelStrategy(DistributedStrategy):
 
     def _check_batch(self, batch: Any) -> None:
         """Adds the batch to a checksum, which the ranks compare when they next reduce metrics."""
-        checksum = batches.fingerprint(batch) if self._shard is None else self._shard.checksum
-        self._checksum = zlib.crc32(checksum.to_bytes(4), self._checksum)
+        self._checksum = zlib.crc32(self.batch_checksum(batch).to_bytes(4), self._checksum)
 
     def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
         with self._runner.intercepting():
@@ -228,7 +226,7 @@ class DataParallelStrategy(DistributedStrategy):
         return report
 
     def _learn_backward(self) -> None:
-        """Tells all ranks of the reentrant checkpoints and the sparse gradients that any has met."""
+        """Tells all ranks of the reentrant checkpoints and sparse gradients that any has met."""
         parameters = list(self.module.parameters())
         own = [i for i, p in enumerate(parameters) if p.grad is not None and p.grad.is_sparse]
         found, reentrant = zip(*self.gather_objects((own, self._has_reentrant)), strict=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import shoal
 from shoal.strategies.errors import ShoalError, closest
-from shoal.trainer.commands import evaluate, export, generate, plan, report
+from shoal.trainer.commands import evaluate, export, generate, plan, report, verify
 from shoal.trainer.commands import train as training
 from shoal.trainer.commands.hydra_job import add_cwd_to_path
 
@@ -22,6 +22,9 @@ _COMMANDS = {
     "train": _Command(training, "train a model, or continue a run", takes_folder=False),
     "plan": _Command(
         plan, "predict the speed and memory of each way to split the work", takes_folder=False
+    ),
+    "verify": _Command(
+        verify, "check that a job gives the result of one process", takes_folder=False
     ),
     "report": _Command(report, "compare the runs of a sweep"),
     "eval": _Command(evaluate, "score a run's model"),

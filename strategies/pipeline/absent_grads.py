@@ -25,7 +25,7 @@ class AbsentGrads:
         self._shown: list[int] = []
 
     def _all_norms(self) -> torch.Tensor:
-        """Each parameter's gradient norm, and whether it has a gradient. Every rank must call it."""
+        """Each parameter's gradient norm, and whether it has one. Every rank must call it."""
         table = torch.zeros(2, len(self._parameters), dtype=torch.float64, device=self._device)
         for i, p in enumerate(self._parameters):
             if p in self._primary and p.grad is not None:

@@ -98,7 +98,7 @@ class PipelineStrategy(DistributedStrategy):
     ) -> None:
         check_settings(schedule, balance, stages)
         super().__init__(chunks, checkpoint, blocks, logger, sync_bn, sync_bn_group_size, **kwargs)
-        self._herring = as_herring(reduce)
+        self.herring = as_herring(reduce)
         unused = [*self._settings.ddp_kwargs, *(name for name in kwargs if name.startswith("ddp_"))]
         # The other start methods copy rank 0's weights back, as if they were the whole model's.
         if self._settings.start_method != "popen":
@@ -194,7 +194,7 @@ class PipelineStrategy(DistributedStrategy):
         ]
         positions = [layout.rank_of(stage) for stage, own in enumerate(ranges) for _ in own]
         self._partition = Partition(self.module, blocks, outline, positions, self._mesh)
-        self._grad_sync = GradSync(self._partition.shared, self._mesh, self._herring)
+        self._grad_sync = GradSync(self._partition.shared, self._mesh, self.herring)
         self._shared_norms = list(filter(self._partition.is_shared, batch_norms_in(self.module)))
         self._absent_grads = AbsentGrads(self.module, self._partition.primary, self.root_device)
         if self.sync_bn and layout.replicas > 1 and batch_norms_in(self.module):

@@ -10,12 +10,12 @@ from shoal.strategies import compat
 class Accumulation:
     """The gradients of one optimizer step, which `module`'s parameters hold.
 
-    A (sum, count) loss is divided once, by the count of all the batches. A mean loss counts the same
-    for each batch, as in stock Lightning. Its count is known only after the backward passes, so
-    the earlier batches' gradients are set aside meanwhile.
+    A (sum, count) loss is divided once, by the count of all the batches. A mean loss counts the
+    same for each batch, as in stock Lightning. Its count is known only after the backward passes,
+    so the earlier batches' gradients are set aside meanwhile.
 
-    `reduce` sums the gradients over the ranks and divides them by `divisor`. If `is_watched`, a hook
-    reads them after every batch, so each batch is reduced and divided at once.
+    `reduce` sums the gradients over the ranks and divides them by `divisor`. If `is_watched`, a
+    hook reads them after every batch, so each batch is reduced and divided at once.
     """
 
     def __init__(

@@ -30,6 +30,7 @@ class Microbatch:
     seed: int
     rows: range = range(0)  # its samples' indices in the global batch
     has_columns: bool = False  # whether a tensor has its samples along a later dimension
+    has_lists: bool = False  # whether it has a list with an item for each sample
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Microbatch":
         """A copy in new containers, with `function` applied to every tensor."""
@@ -104,6 +105,7 @@ class Cutter:
         rows = [len(tensor) for tensor in tensors_in(parts) if tensor.dim()]
         self._sizes = list(dict.fromkeys([*sizes, *map(len, lists)] or rows or _lengths(parts[0])))
         self.samples = self._sizes[0] if self._sizes else 1
+        self.has_lists = False  # whether `take` has met a list of the samples
 
     def check(self) -> None:
         """Raises if the batch cannot be cut."""
@@ -136,6 +138,7 @@ class Cutter:
 
     def _take(self, value: Any, rows: Sequence[int]) -> Any:
         if self._lists_samples(value):
+            self.has_lists = True
             return type(value)(value[row] for row in rows)
         if not isinstance(value, Tensor):
             return map_items(lambda item: self._take(item, rows), value)

@@ -26,6 +26,7 @@ _COPIES = frozenset(
     {"float", "double", "to", "type_as", "detach", "clone", "cpu", "cuda", "data", "contiguous"}
 )
 _VIEWS = frozenset({"__getitem__", "view", "narrow", "squeeze", "unsqueeze", "flatten", "reshape"})
+_LISTINGS = frozenset({"tolist", "numpy", "__array__", "unbind", "__iter__", "split"})
 _CPU = torch.device("cpu")
 
 
@@ -117,6 +118,7 @@ class FormulaTracker(glue.GlueMode):
         read = operands[:1] if name in _COPIES else operands[name.startswith("new_") :]
         tags = [self._tag(tensor) for tensor in read]
         result, tag = self._run(name, Call(func, args, kwargs, bool(written)), tags)
+        self.sizes.has_length |= name in _LISTINGS and _ROWS in tags
         if name not in _COPIES:
             self._recent, self.sizes.was_just_read = None, False
         if isinstance(result, int | float) and not isinstance(result, bool):
@@ -132,6 +134,8 @@ class FormulaTracker(glue.GlueMode):
         first = size[0] if isinstance(size, tuple) and size else size
         is_first = isinstance(first, int) and not (name == "size" and args[1:] and args[1])
         if not (is_first and self._tag(args[0]) is _ROWS and self.sizes.grows(first)):
+            lengths = size if isinstance(size, tuple) else [size]
+            self.sizes.has_length |= self.has_columns and any(map(self.sizes.grows, lengths))
             return size
         self.sizes.note_read(by_len=name == "__len__")
         formula = Formula("total", value=first)

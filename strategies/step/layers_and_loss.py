@@ -22,8 +22,8 @@ def _is_pair(value: Any) -> bool:
 class LayersAndLoss(Objective):
     """Calls a module's `layers`, and sums its `loss` and, in evaluation, its `metrics`.
 
-    A metric is a (sum, count), a torchmetrics object, or a plain value. A plain one that is not made
-    of sums, such as an AUROC, is computed again from the whole batch's output, on every rank.
+    A metric is a (sum, count), a torchmetrics object, or a plain value. A plain one that is not
+    made of sums, such as an AUROC, is computed again from the whole batch's output, on every rank.
     """
 
     def __init__(self, module: Any, kind: str, samples: int, logger: bool = True) -> None:

@@ -1,7 +1,7 @@
 """The base of what a strategy runs on each micro-batch: the user's code, and its side effects.
 
-While that code runs, what it logs, adds to a list of the module or gives to a torchmetrics object is
-only noted. The notes of all ranks are then merged, and every rank acts on them once.
+While that code runs, what it logs, adds to a list of the module or gives to a torchmetrics object
+is only noted. The notes of all ranks are then merged, and every rank acts on them once.
 """
 
 import warnings
@@ -106,6 +106,7 @@ class Objective:
         tracker = self.state.glue_tracker() if self.state else None
         tracker = tracker or FormulaTracker(samples, self._buffers)
         tracker.has_columns = microbatch.has_columns
+        tracker.sizes.has_length = microbatch.has_lists
         log = partial(self._note_log, outcome, tracker)
         with (
             replaced_attributes((module, "log", log) for module in self._loggers),
@@ -165,13 +166,14 @@ class Objective:
                 "rank that runs it. Use self.log, a torchmetrics object or a buffer instead."
             )
         sizes = {len(each.rows) for each in outcomes}
-        ratios = {round(each.guesses[0] / len(each.rows), 6) for each in outcomes if each.guesses}
-        is_confirmed = len(sizes) > 1 == len(ratios) and all(each.guesses for each in outcomes)
-        if ratios and not is_confirmed:
+        guesses = [each.guesses[0] for each in outcomes if each.guesses]
+        # It is a count after all if every micro-batch has one, which follows their sizes.
+        is_confirmed = len(guesses) == len(outcomes) and len(sizes) == len(set(guesses)) > 1
+        if guesses and not is_confirmed:
             self.warn(
-                f"divides a sum by {next(e.guesses[0] for e in outcomes if e.guesses):g}, which "
-                "Shoal takes to grow with the samples. If it does, divide by x.shape[0] on its own. "
-                "If it is a constant, make it a tensor."
+                f"scales a sum by {guesses[0]:g}, and Shoal "
+                "cannot tell whether that grows with the samples. If it does, divide by x.shape[0] "
+                "on its own. If it is a constant, make it a tensor."
             )
 
     def _log(

@@ -4,8 +4,8 @@ A DistributedSampler makes the batch grow with the world size, and pads the data
 the loader's own batches are the global ones. Each sample is loaded under a seed of its own, so
 random augmentation does not depend on which process loads it.
 
-A `collate_fn` or a `__getitems__` may look at the samples together, to pad or to mix them. Every rank
-then loads the whole batch.
+A `collate_fn` or a `__getitems__` may look at the samples together, to pad or to mix them. Every
+rank then loads the whole batch.
 """
 
 import zlib

@@ -4,6 +4,7 @@
 a sum that is scaled by one of those is really a mean.
 """
 
+import inspect
 import itertools
 import math
 import operator
@@ -15,16 +16,26 @@ from shoal.strategies.step import formulas
 from shoal.strategies.step.formulas import Formula
 
 
+def _is_in_source(number: float) -> bool:
+    """Whether the function of the user's that is running has this number as a literal."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("shoal.strategies.", "torch.")):
+        frame = frame.f_back
+    return frame is not None and number in frame.f_code.co_consts
+
+
 class Sizes:
     """What one pass has read of the sizes of its `samples`."""
 
     def __init__(self, samples: int) -> None:
         self.guesses: list[float] = []  # the numbers that may as well have been constants
         self.selected: set[int] = set()  # the lengths of what masks have selected
-        self.was_read = self.was_just_read = self.has_length = False
+        self.was_read = self.was_just_read = False
+        self.has_length = False  # whether the step may have a size as a plain integer
         self._samples = samples
         self._summed = {samples}
         self._sure: set[float] = set()
+        self._literals: set[float] = set()
 
     def grows(self, size: int) -> bool:
         """Whether a first dimension of this size is taken to grow with the samples."""
@@ -38,20 +49,23 @@ class Sizes:
         self._summed.update(itertools.accumulate(shape, operator.mul))
 
     def note_operand(self, number: float) -> None:
-        if self.was_just_read:
+        if (self.was_read or self.has_length) and _is_in_source(number):
+            self._literals.add(number)
+        elif self.was_just_read:
             self._sure.add(number)
 
     def _count_in(self, kind: str, number: float) -> float | None:
         count = abs(number if kind == "div" or not number else 1 / number)
         if not count or not math.isclose(count, round(count / self._samples) * self._samples):
             return None
-        is_whole = round(count) in self._summed
-        if number in self._sure or (is_whole and self.was_read):
-            return count
-        if is_whole or self.has_length or (self.was_read and isinstance(number, float)):
-            self.guesses.append(count)
-            return count
-        return None
+        if not (self.has_length or (self.was_read and isinstance(number, float))):
+            return None
+        is_whole, is_literal = round(count) in self._summed, number in self._literals
+        if is_literal and not is_whole and self._samples > 1:
+            return None
+        if is_literal or not (number in self._sure or (is_whole and self.was_read)):
+            self.guesses.append(number)
+        return None if is_literal and isinstance(number, float) else count
 
     def _as_mean(self, formula: Formula) -> Formula:
         if formula.degree <= 0 or not formula.parts:
@@ -66,8 +80,4 @@ class Sizes:
 
     def resolved(self, formula: Formula) -> Formula:
         """The formula as a mean, if each of its sums is scaled by what looks like a count."""
-        guessed = len(self.guesses)
-        if (mean := self._as_mean(formula)).degree == 0:
-            return mean
-        del self.guesses[guessed:]
-        return formula
+        return mean if (mean := self._as_mean(formula)).degree == 0 else formula

@@ -53,6 +53,19 @@ def _method(name: str, is_reflected: bool) -> Callable[[Tracked, Any], Any]:
     return method
 
 
+def _losing(name: str) -> Callable[..., Any]:
+    """A method of `int` that gives a plain number, which may still be a size."""
+
+    def method(self: Tracked, *other: Any) -> Any:
+        if tracker := self.tracker():
+            tracker.sizes.has_length = True
+        return vars(int)[name](self, *other)
+
+    return method
+
+
+for _name in ("__int__", "__floordiv__"):
+    setattr(_Int, _name, _losing(_name))
 for _name in _ARITHMETIC:
     setattr(Tracked, f"__{_name}__", _method(_name, False))
     setattr(Tracked, f"__r{_name}__", _method(_name, True))

@@ -1,8 +1,8 @@
 """Encodes small pieces of state as JSON, so that nothing has to be pickled.
 
 An object with one key stands for what JSON lacks: {"tuple": [...]}, {"dict": [[key, value], ...]},
-{"float": "inf"}, {"tensor": [dtype, shape, values]}, and {"stored": key} for a tensor that is in the
-checkpoint's tensor files.
+{"float": "inf"}, {"tensor": [dtype, shape, values]}, and {"stored": key} for a tensor that is in
+the checkpoint's tensor files.
 """
 
 import math

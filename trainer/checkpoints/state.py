@@ -4,7 +4,8 @@
     optimizer/model/NAME/FIELD     such as exp_avg
     optimizer_groups               the learning rate and the other settings
 
-The rest is in `extra_state.py`. No RNG state is saved: every random draw is seeded from `seed` and the position in the run.
+The rest is in `extra_state.py`. No RNG state is saved: every random draw is seeded from `seed` and
+the position in the run.
 """
 
 import warnings
@@ -35,7 +36,7 @@ def key_for(trainer: Trainer, name: str) -> str:
 
 
 def entries(trainer: Trainer, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yields this rank's weights and optimizer state. `weights` are saved in place of the module's."""
+    """Yields this rank's weights and optimizer state. `weights` replace the module's."""
     [optimizer] = trainer.optimizers
     for name, value in strategy_of(trainer).local_state_dict().items():
         yield key_for(trainer, name), weights.get(name, value)

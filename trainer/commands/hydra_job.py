@@ -100,7 +100,7 @@ def _replace_nans(values: list[float], sweeper: Any) -> list[float]:
 class HydraJob:
     """The task function of one command. It is called once for each job of a sweep."""
 
-    action: str  # train, eval or plan
+    action: str  # train, eval, plan or verify
     args: list[str]  # the arguments, as they were typed
     prepared: list[str]  # the same, as they were passed to Hydra
     launch: str = field(default_factory=lambda: secrets.token_hex(8))  # identifies this command

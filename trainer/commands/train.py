@@ -1,4 +1,4 @@
-"""The `shoal train` command, and the Hydra entry point that `eval` and `plan` share with it."""
+"""The `shoal train` command, and the Hydra entry point that `eval`, `plan` and `verify` share."""
 
 import os
 import signal
@@ -20,6 +20,7 @@ from shoal.trainer.config import overrides
 from shoal.trainer.config.hydra_errors import explain
 from shoal.trainer.config.units import near
 from shoal.trainer.launcher import restarts
+from shoal.trainer.launcher.job import DRY_RUNS
 from shoal.trainer.sweeps.jobs import NoteFolder
 from shoal.trainer.system import signals
 
@@ -27,13 +28,12 @@ INTERRUPTED = 130  # the exit code
 
 
 def _scratch_folder(action: str) -> AbstractContextManager[str | None]:
-    """Gives Hydra a temporary output folder in a follower or for `shoal plan`, and else None.
+    """Gives Hydra a temporary output folder in a follower or a dry run, and else None.
 
     Only the leader of a run creates the run folder.
     """
-    return (
-        TemporaryDirectory(prefix="shoal-") if is_follower() or action == "plan" else nullcontext()
-    )
+    is_scratch = is_follower() or action in DRY_RUNS
+    return TemporaryDirectory(prefix="shoal-") if is_scratch else nullcontext()
 
 
 def _report_sweep(folder: Path, entry: HydraJob) -> None:
@@ -72,7 +72,7 @@ def _run_hydra(action: str) -> bool:
 
 
 def run(action: str) -> None:
-    """Runs the jobs that `sys.argv` describes. `action` is train, eval or plan."""
+    """Runs the jobs that `sys.argv` describes. `action` is train, eval, plan or verify."""
     add_cwd_to_path()
     try:
         with signals.launcher_handlers():

@@ -121,6 +121,17 @@ class PlanConfig(Section):
     file: str | None = key(None, "Where shoal plan writes every prediction, as JSON.")
 
 
+class VerifyConfig(Section):
+    steps: Count = key(3, "Optimizer steps that shoal verify compares.")
+    tolerance: Annotated[float, Field(gt=0)] | None = key(
+        None, "Of each tensor's relative difference; 1e-6, or in float32 1e-3."
+    )
+    against: Literal["auto", "process", "split"] = key(
+        "auto", "One plain process, or another split; auto takes the first if the model fits."
+    )
+    float64: bool = key(True, "false runs in float32, which takes half the memory.")
+
+
 class Config(Section):
     model: Node = key(..., "The network.")
     task: Node = key(..., "The loss and the metrics.")
@@ -144,6 +155,7 @@ class Config(Section):
         None, "On each rank's tensors, such as 2GiB, for the planner to keep to.", _QUIET
     )
     plan: PlanConfig = key(PlanConfig(), "The planner.", _QUIET)
+    verify: VerifyConfig = key(VerifyConfig(), "The comparison with one process.", _QUIET)
     matmul_precision: Literal["highest", "high", "medium"] = key(
         "highest", "high lets a GPU multiply float32 matrices in TF32."
     )

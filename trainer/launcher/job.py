@@ -24,7 +24,15 @@ from shoal.trainer.launcher.display import Display, resume_override
 from shoal.trainer.launcher.processes import RankStuck, WorkerFailed, launch
 from shoal.trainer.launcher.run_folder import RunFolder
 from shoal.trainer.protocol.checkpoint import Checkpoint
-from shoal.trainer.protocol.events import Chosen, Event, Notice, Planned, Send, TrainingStarted
+from shoal.trainer.protocol.events import (
+    Chosen,
+    Event,
+    Notice,
+    Planned,
+    Send,
+    TrainingStarted,
+    Verified,
+)
 from shoal.trainer.protocol.planning import PlanResult
 from shoal.trainer.protocol.run_spec import (
     JobRequest,
@@ -35,13 +43,15 @@ from shoal.trainer.protocol.run_spec import (
 )
 from shoal.trainer.system import signals
 
+DRY_RUNS = ("plan", "verify")  # the actions that leave no run folder
+
 
 class Command(NamedTuple):
     """What the command line asks of a job, beyond its config."""
 
     keys: set[str]  # the config keys that it sets
     swept: set[str]  # those of them that differ between a sweep's jobs
-    action: str = "train"  # or eval, or plan
+    action: str = "train"  # or eval, plan or verify
     args: Sequence[str] = ()  # the arguments, as they were typed
     is_restart: bool = False  # requeued, or part of a sweep that is run again
     finished: summary.Summary | None = None  # the summary of a job that need not run again
@@ -58,7 +68,7 @@ class Job:
         self.config = config
         self.command = command
         self.keys, self.is_eval = command.keys, command.action == "eval"
-        self.plan_only = command.action == "plan"
+        self.plan_only, self._verifies = command.action == "plan", command.action == "verify"
         self.start: StartPoint | None = None
         self._start_is_own = False  # whether `start` was found in the job's own folder
         self._named: Checkpoint | None = None  # the one that `resume` names, once verified
@@ -133,7 +143,8 @@ class Job:
             verb = "is stuck" if isinstance(failure, RankStuck) else "failed"
             text += oom_hints.hint_for(text, spec.memory_hints)
             text = f"{self.name_rank(failure)} {verb}.\n{text}"
-            text += "" if self.plan_only else f"\nMore is in {spec.config.run_dir / log}"
+            has_log = self.command.action not in DRY_RUNS
+            text += f"\nMore is in {spec.config.run_dir / log}" * has_log
         if override := resume_override(spec):
             last = catalog.list_folders(Path(spec.config.run_dir))[0].name
             text += f"\nThe checkpoint {last} is whole, and {override} continues from it."
@@ -151,9 +162,10 @@ class Job:
         with self.rendezvous_info(spec) as rendezvous:
             jobs = [(spec, index, rendezvous) for index in range(len(placement.devices))]
             on_cuda = placement.accelerator == "cuda"
+            entry = "verification:verify_rank" if self._verifies else "rank:train_rank"
             try:
                 stop_signals = launch(
-                    "shoal.trainer.worker.rank:train_rank", jobs, relay, on_cuda, self.watch
+                    f"shoal.trainer.worker.{entry}", jobs, relay, on_cuda, self.watch
                 )
             except WorkerFailed as failure:
                 raise self._report_failure(failure, spec, rendezvous.folder) from None
@@ -205,8 +217,8 @@ class Job:
         began = time.monotonic()
         if self.command.finished is not None:
             return self.command.finished
-        if self.plan_only:
-            return self._run_planner(notices)
+        if self.command.action in DRY_RUNS:
+            return self._dry_run(notices)
         with self._open_folder() as folder:
             self.config.run_dir = str(folder.path)
             self.start = self._find_start(folder)
@@ -218,23 +230,34 @@ class Job:
             folder.begin(spec.config, spec.checkpoint if spec.trains else None)
             return self._run_and_summarise(spec, began, folder)
 
-    def _run_planner(self, notices: list[str]) -> summary.Summary:
+    def _dry_run(self, notices: list[str]) -> summary.Summary:
         def on_event(event: Event) -> None:
-            results.append(event.result) if isinstance(event, Planned) else self.send(event)
+            results.append(event) if isinstance(event, Planned | Verified) else self.send(event)
 
         if self.config.get("resume") is not None:
-            raise ShoalError("shoal plan does not take resume.\nTry --config-path RUN.")
-        results: list[PlanResult] = []
+            action = self.command.action
+            raise ShoalError(f"shoal {action} does not take resume.\nTry --config-path RUN.")
+        results: list[Planned | Verified] = []
         for text in notices:
             self.send(Notice(text))
         self.train(spec := self.build_spec(), on_event)
+        if isinstance(result := results[0], Planned):
+            self._show_plan(result.result, spec)
+            return {}
+        for key in sorted({"chunks", "checkpoint"} & set(spec.auto_keys)):
+            self.send(Notice(f"{key}=auto goes by timings, so its default is verified instead."))
+        self.display.say(result.report)
+        if not result.agrees:
+            raise ShoalError("The split changes this job's result.")
+        return {}
+
+    def _show_plan(self, result: PlanResult, spec: RunSpec) -> None:
         try:
-            for item in plan_report.describe(results[0], spec, self.command.args):
+            for item in plan_report.describe(result, spec, self.command.args):
                 self.display.say(item)
         finally:
             if spec.config.plan.file is not None:
-                plan_report.save(results[0], Path(spec.config.plan.file).expanduser())
-        return {}
+                plan_report.save(result, Path(spec.config.plan.file).expanduser())
 
     def _run_and_summarise(self, spec: RunSpec, began: float, folder: RunFolder) -> summary.Summary:
         def on_event(event: Event) -> None:

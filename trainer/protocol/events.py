@@ -24,6 +24,14 @@ class Planned:
 
 
 @dataclass(frozen=True)
+class Verified:
+    """`shoal verify` has compared its runs."""
+
+    agrees: bool
+    report: str
+
+
+@dataclass(frozen=True)
 class Chosen:
     """The planner has chosen the settings of a training run."""
 
@@ -92,5 +100,5 @@ class Printed:
 
 
 Progress = Planned | Chosen | StagesReady | TrainingStarted | Stepped | Validated | Saved
-Event = Progress | Measured | Notice | Printed
+Event = Progress | Verified | Measured | Notice | Printed
 Send = Callable[[Event], None]

@@ -51,7 +51,7 @@ class _PlacementEnvironment(LightningEnvironment):
         pass
 
 
-def _build_strategy(spec: RunSpec, index: int) -> MicrobatchStrategy:
+def build_strategy(spec: RunSpec, index: int) -> MicrobatchStrategy:
     config, placement = spec.config, spec.placement
     strategy_spec = registry.find(config.strategy)
     arguments: dict[str, Any] = {
@@ -83,11 +83,18 @@ def _build_profiler(name: str | None, folder: Path, rank: int) -> Profiler | Non
 
 
 def build_trainer(
-    spec: RunSpec, index: int, folder: Path, first: list[Callback], last: list[Callback]
+    spec: RunSpec,
+    index: int,
+    folder: Path,
+    strategy: MicrobatchStrategy,
+    first: list[Callback],
+    last: list[Callback],
+    **changes: Any,
 ) -> Trainer:
     """Builds the Trainer, with the user's callbacks between those that are `first` and `last`.
 
-    `index` is the rank's position among those that this launcher started.
+    `index` is the rank's position among those that this launcher started. `changes` replace
+    the config's arguments of the Trainer.
     """
     config, placement = spec.config, spec.placement
     callbacks = [*first, StopOnEmptyEpoch(), *builders.build_callbacks(config), *last]
@@ -105,16 +112,17 @@ def build_trainer(
         settings["gradient_clip_algorithm"] = None
     if spec.start is not None:
         settings["num_sanity_val_steps"] = 0
-    strategy = _build_strategy(spec, index)
+    if "logger" not in changes:
+        first_step = position.step + 1 if spec.start else 0
+        settings["logger"] = builders.build_loggers(config, first_step) or False
     strategy.wants_to_stop = signals.stop_request.is_set
     trainer = Trainer(
         strategy=strategy,
         callbacks=callbacks,
-        logger=builders.build_loggers(config, position.step + 1 if spec.start else 0) or False,
         default_root_dir=folder,
         enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
         enable_model_summary=False,
-        **settings,
+        **settings | changes,
     )
     wrap_loaders(trainer, config.seed, position)
     compat.disable_signal_handlers(trainer)

@@ -26,7 +26,7 @@ from shoal.trainer.worker.callbacks.restorer import Restorer
 from shoal.trainer.worker.callbacks.saver import Saver, Stopped
 from shoal.trainer.worker.callbacks.timeline import Timeline
 from shoal.trainer.worker.lightning_module import build_module
-from shoal.trainer.worker.lightning_trainer import build_trainer
+from shoal.trainer.worker.lightning_trainer import build_strategy, build_trainer
 
 
 def _init_process_group(spec: RunSpec, index: int, rendezvous: RendezvousInfo) -> None:
@@ -52,23 +52,26 @@ def _init_process_group(spec: RunSpec, index: int, rendezvous: RendezvousInfo) -
     dist.init_process_group(backend, None, timeout, placement.ranks, rank, store)
 
 
-def _run(
-    spec: RunSpec, trainer: Trainer, module: LightningModule, data: Data, meters: Meters
-) -> None:
+def fit(spec: RunSpec, trainer: Trainer, module: LightningModule, data: Data) -> None:
+    torch.manual_seed(spec.config.seed)
+    reseed(spec.config.seed, torch.device("cpu"))
     if spec.trains and data.module is None:
         trainer.fit(module, data.train, data.val)
     elif spec.trains:
         trainer.fit(module, datamodule=data.module)
+
+
+def _run(
+    spec: RunSpec, trainer: Trainer, module: LightningModule, data: Data, meters: Meters
+) -> None:
+    fit(spec, trainer, module, data)
     validates = data.val is not None and spec.config.trainer.limit_val_batches != 0
     if validates and meters.validated_at != trainer.global_step:
         trainer.validate(module, data.module or data.val, verbose=False)
 
 
-def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send) -> int | None:
-    """Trains, evaluates or plans on one rank. Returns the signal, if one stopped the run.
-
-    `index` is the rank's position among those that this launcher started.
-    """
+def set_up_process(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send) -> None:
+    """Captures the output, takes the device and its threads, and joins the other ranks."""
     config, placement = spec.config, spec.placement
     rank = placement.first_rank + index
     log_capture.redirect_output(Path(rendezvous.folder, "logs", f"rank{rank}.log"))
@@ -76,8 +79,7 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     torch.set_num_threads(placement.threads)
     if config.matmul_precision != "highest":
         torch.set_float32_matmul_precision(config.matmul_precision)
-    on_cuda = placement.accelerator == "cuda"
-    if on_cuda:
+    if placement.accelerator == "cuda":
         torch.cuda.set_device(placement.devices[index])
     else:
         cpu_tuning.keep_freed_memory()
@@ -86,6 +88,15 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     if registry.find(config.strategy).distributed:
         _init_process_group(spec, index, rendezvous)
 
+
+def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send) -> int | None:
+    """Trains, evaluates or plans on one rank. Returns the signal, if one stopped the run.
+
+    `index` is the rank's position among those that this launcher started.
+    """
+    set_up_process(spec, index, rendezvous, send)
+    config, rank = spec.config, spec.placement.first_rank + index
+    on_cuda = spec.placement.accelerator == "cuda"
     saved_files = assets.data_arguments(config.data.node, spec.checkpoint)
     data = open_data(config, pinned=on_cuda, replaced=saved_files)
     (module, model), folder = build_module(spec), Path(rendezvous.folder)
@@ -103,12 +114,10 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
         last.append(LambdaCallback(on_train_end=saver.finish))
         callbacks += [Timeline(spec, meters, send_on_rank0)] if config.timeline else []
         callbacks.append(LambdaCallback(on_train_start=lambda *_: send(TrainingStarted())))
-    trainer = build_trainer(spec, index, folder, callbacks, last)
+    trainer = build_trainer(spec, index, folder, build_strategy(spec, index), callbacks, last)
     if rank == 0:  # not earlier: the preflight check has shown what building the job prints
         log_capture.forward_prints(send)
 
-    torch.manual_seed(config.seed)
-    reseed(config.seed, torch.device("cpu"))
     stopped_by = None
     try:
         _run(spec, trainer, module, data, meters)

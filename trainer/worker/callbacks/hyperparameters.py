@@ -12,7 +12,7 @@ from shoal.trainer.protocol.run_spec import RunSpec
 
 def _settings(spec: RunSpec) -> dict[str, Any]:
     values = dict(
-        dotted(spec.config.model_dump(exclude={"logger", "callbacks", "run_dir", "plan"}))
+        dotted(spec.config.model_dump(exclude={"logger", "callbacks", "run_dir", "plan", "verify"}))
     )
     values["trainer.devices"] = spec.placement.ranks
     if spec.layout is not None and spec.config.schedule == "auto":

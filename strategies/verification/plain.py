@@ -1,0 +1,47 @@
+"""The reference that a job is compared with: one process, and the whole batch at once."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch.strategies import Strategy
+from torch import Tensor
+
+from shoal.strategies.single import SingleStrategy
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.module_contract import STEPS, has_own_step
+from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
+
+
+class PlainStrategy(SingleStrategy):
+    """Loads data as Shoal does, and leaves a module's own steps to stock Lightning.
+
+    Another `salt` gives the steps other random numbers, and changes nothing else.
+    """
+
+    def __init__(self, salt: int = 0) -> None:
+        super().__init__()
+        self._salt = salt
+
+    def _cut(self, batch: Any, batch_idx: int, kind: str) -> list[Microbatch]:
+        whole = super()._cut(batch, batch_idx, kind)
+        return [replace(each, seed=each.seed + self._salt) for each in whole]
+
+    def _stock_step(self, kind: str, *arguments: Any) -> Any:
+        with preserve_rng_state(self.root_device):
+            reseed(derive_seed(self._salt, self.module.global_step), self.root_device)
+            return getattr(Strategy, STEPS[kind])(self, *arguments)
+
+    def training_step(self, *arguments: Any) -> Any:  # type: ignore[override]
+        if has_own_step(self.module, "train"):
+            return self._stock_step("train", *arguments)
+        return super().training_step(*arguments)
+
+    def validation_step(self, *arguments: Any) -> Any:  # type: ignore[override]
+        if has_own_step(self.module, "val"):
+            return self._stock_step("val", *arguments)
+        return super().validation_step(*arguments)
+
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        owner: Any = Strategy if has_own_step(self.module, "train") else SingleStrategy
+        loss: Tensor = owner.backward(self, closure_loss, *args, **kwargs)
+        return loss

@@ -1,0 +1,116 @@
+"""The result of a verification, and its words."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shoal.strategies.verification.trace import Difference, Probe, Trace, distance
+
+_BY_KIND = {
+    "loss": "No layer mixes the samples, so the loss does, as a contrastive one does.",
+    "logged value": "It is not made of sums over the samples. Use a torchmetrics object.",
+    "gradient": "The loss is the same, so a term's count differs from the others', or an autograd "
+    "function or a hook makes a gradient that depends on the batch.",
+    "weight": "The gradients are the same, so the optimizer or a hook depends on the split.",
+    "buffer": "The forward pass updates it in a way that is not made of sums over the samples.",
+}
+_BY_KIND["validation metric"] = _BY_KIND["logged value"]
+_BY_PART = {
+    "randomness": "The step draws random numbers that Shoal could not turn off, or its kernels "
+    "are not deterministic. Such draws follow the micro-batches, so those cannot be checked.",
+    "checkpoint": "A block does something else when it is recomputed, as with a Python counter.",
+    "stages": "Some code uses what only another rank has: a Python attribute that a block sets, "
+    "or, in an optimizer or a hook, the other parameters.",
+}
+_DATA = "The loader gives other batches in each run. Seed it, and let it start afresh each time."
+_WIRE = " A communication hook, or Herring's wire_dtype, may also round the gradients."
+
+
+class Cause(NamedTuple):
+    part: str  # chunks, checkpoint, stages, replicas, data or randomness
+    difference: Difference
+    reason: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `verify` found. It is true if the runs agree, and prints as a report."""
+
+    compared: str  # the two runs, in words
+    tolerance: float
+    largest: Difference  # of all, if they agree; else the first that is past the tolerance
+    counts: str  # of what was compared, in words
+    causes: Sequence[Cause] = ()
+    notes: Sequence[str] = ()
+
+    @property
+    def agrees(self) -> bool:
+        return self.largest.size <= self.tolerance
+
+    def __bool__(self) -> bool:
+        return self.agrees
+
+    def __str__(self) -> str:
+        lines = [f"Compared {self.compared}: {self.counts}.", *self.notes]
+        if self.agrees:
+            worst = f"The largest difference: {_describe(self.largest)}" * bool(self.largest.size)
+            return "\n".join([*lines, f"They agree, within {self.tolerance:g}. {worst}".rstrip()])
+        lines.append(
+            f"They DIFFER, by more than {self.tolerance:g}. First: {_describe(self.largest)}"
+        )
+        for part, difference, reason in self.causes:
+            where = "" if difference.key == self.largest.key else f" First: {_describe(difference)}"
+            lines += [f"Cause: {part}.{where}", f"  Likely reason: {reason}"]
+        return "\n".join(lines)
+
+
+def _describe(difference: Difference) -> str:
+    (step, kind, name), size, values = difference
+    what = f"the {kind} {'of ' * (kind == 'gradient')}{name}".rstrip()
+    when = f"{'after' if kind in ('weight', 'buffer', 'validation metric') else 'in'} step {step}"
+    amount = "" if math.isinf(size) else f", by {size:.2g} of its size"
+    return f"{what} {when}{amount}" + (
+        " ({:.9g} against {:.9g}).".format(*values) if values else "."
+    )
+
+
+def _first_mixing(found: Trace, expected: Trace, tolerance: float) -> Probe | None:
+    """Where the first sample's activations begin to depend on the samples beside it."""
+    for probe, (shape, wanted) in expected.first_sample.items():
+        own_shape, own = found.first_sample.get(probe, (None, wanted))
+        if own_shape == shape and distance(own, wanted) > tolerance:
+            return probe
+    return None
+
+
+def _mixing_reason(probe: Probe, part: str, sync_fix: str) -> str:
+    layer, replicas = f"{probe.name} ({probe.type_name})", part == "replicas"
+    share = "a replica's share of the batch" if replicas else "one micro-batch"
+    if not probe.is_output:
+        return f"The code that makes the input of {layer} mixes the samples, and sees only {share}."
+    if not probe.is_batch_norm:
+        return f"{layer} mixes the samples, as subtracting their mean does, and sees only {share}."
+    fix = sync_fix if replicas else "chunks=1, or a norm of each sample such as GroupNorm"
+    return f"BatchNorm takes its statistics from {share}, first in {layer}. Try {fix}."
+
+
+def explain(
+    part: str, first: Difference, found: Trace, expected: Trace, tolerance: float, sync_fix: str
+) -> Cause:
+    """Finds the likely reason why two runs differ, whose splits differ only in `part`."""
+    kind = first.key.kind
+    if kind == "batch":
+        return Cause("data", first, _DATA)
+    if part in _BY_PART:
+        reason = _BY_PART[part]
+    elif probe := _first_mixing(found, expected, tolerance):
+        return Cause(part, first, _mixing_reason(probe, part, sync_fix))
+    elif kind == "loss" and first.key.step > 1:
+        reason = "The first step is the same, so the step keeps state, or this batch is unlike it."
+    elif kind == "loss" and not expected.first_sample:
+        reason = "A layer or the loss mixes the samples, as BatchNorm or a contrastive loss does."
+    else:
+        reason = _BY_KIND[kind] + _WIRE * (kind == "gradient" and part == "replicas")
+    new = dict.fromkeys(text for text in found.warnings if text not in expected.warnings)
+    return Cause(part, first, reason + "".join(f"\n  Shoal warned: {text}" for text in new))

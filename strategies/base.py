@@ -50,8 +50,9 @@ from shoal.strategies.step.layers_and_loss import LayersAndLoss
 from shoal.strategies.step.metrics import MetricSums
 from shoal.strategies.step.objective import Objective, Outcome, StepResult
 from shoal.strategies.step.own_step import OwnStep
+from shoal.strategies.step.sample_dims import Dims
 from shoal.strategies.step.seeds import derive_seed, preserve_rng_state
-from shoal.strategies.step.sharded_loader import Shard, ShardedLoader, can_shard
+from shoal.strategies.step.sharded_loader import Shard, wrap_loader
 from shoal.strategies.step.torchmetrics_calls import unsynchronised
 
 T = TypeVar("T")
@@ -129,6 +130,7 @@ class MicrobatchStrategy(Strategy):
         self._accumulation: Accumulation | None = None
         self._loaded: Shard | None = None  # the latest that a `ShardedLoader` has yielded
         self._shard: Shard | None = None  # of the batch that is running
+        self._stream_dims: dict[bool, Dims] = {}  # by whether it is the training loader
         self._changing: set[nn.Module] = set()  # the modules whose forward pass changes their state
         self._kinds_run: set[str] = set()
         self._norm_kernel: Kernel = local_kernel
@@ -251,8 +253,6 @@ class MicrobatchStrategy(Strategy):
         super().teardown()
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        if not can_shard(dataloader):
-            return dataloader
         trainer = self.module.trainer
         training = trainer.training
 
@@ -264,9 +264,15 @@ class MicrobatchStrategy(Strategy):
         # These hooks may look at the samples together, as mixup does.
         is_seen = module_contract.has_hook(trainer, *module_contract.BATCH_HOOKS)
         rank, ranks = (0, 1) if is_seen else self._loader_shard()
-        return ShardedLoader(
-            dataloader, rank, ranks, seed, partial(setattr, self, "_loaded"), self._cuts_batches
+        return wrap_loader(
+            dataloader, rank, ranks, seed, partial(self._on_loaded, training), self._cuts_batches
         )
+
+    def _on_loaded(self, training: bool, report: Shard | Dims) -> None:
+        if isinstance(report, Shard):
+            self._loaded = report
+        else:  # Lightning reads a stream one batch ahead, so this is not of the next to run
+            self._stream_dims[training] = report
 
     @property
     def _cuts_batches(self) -> bool:
@@ -306,10 +312,12 @@ class MicrobatchStrategy(Strategy):
         """
         norms = [norm for norm in self._norms if norm.training]
         seen = max(1, self._norm_samples(samples))
-        if norms and not self._norms_checked and seen < min(samples, MIN_BATCH_NORM_SAMPLES):
+        if norms and not self._norms_checked and seen < samples:
             warnings.warn(
-                f"BatchNorm sees only {plural(seen, 'sample')} at a time, which can cost accuracy. "
-                f"A larger batch or fewer chunks would give it {MIN_BATCH_NORM_SAMPLES} or more.",
+                f"BatchNorm sees only {plural(seen, 'sample')} at a time, so the result is not "
+                f"that of the whole batch of {samples}."
+                + f" Fewer than {MIN_BATCH_NORM_SAMPLES} can cost accuracy: try a larger batch or "
+                "fewer chunks." * (seen < MIN_BATCH_NORM_SAMPLES),
                 ShoalWarning,
                 stacklevel=1,
             )
@@ -320,7 +328,8 @@ class MicrobatchStrategy(Strategy):
     def _cut(self, batch: Any, batch_idx: int, kind: str) -> list[Microbatch]:
         """Returns this rank's micro-batches, and sets `samples`."""
         parts = self.parts_of(batch, kind)
-        cutter = batches.Cutter(batch, parts, (self._shard and self._shard.dims) or {})
+        dims = self._shard.dims if self._shard else self._stream_dims.get(kind == "train")
+        cutter = batches.Cutter(batch, parts, dims or {})
         if self._cuts_batches:
             cutter.check()
         self.samples, local = self._partition_batch(cutter.samples)

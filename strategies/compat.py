@@ -63,6 +63,7 @@ tree_unflatten = import_private("torch.utils._pytree:tree_unflatten")
 tree_map = import_private("torch.utils._pytree:tree_map")
 foreach_div_ = import_private("torch:_foreach_div_")
 preserving_version = import_private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")
+_set_versions = import_private("torch._C._autograd:_unsafe_set_version_counter")
 disable_dynamo = import_private("torch:_disable_dynamo")
 in_functorch_transform = import_private("torch._C:_are_functorch_transforms_active")
 # False in a backward pass that asks for only some gradients, as `torch.autograd.grad` does.
@@ -146,6 +147,11 @@ def is_unwritten(tensor: Tensor, clone: Tensor) -> bool:
 def version_counter(tensor: Tensor) -> int:
     """The tensor's version, which every in-place operation increments. Or 0 if it has none."""
     return 0 if tensor.is_inference() else int(private(tensor, "_version"))
+
+
+def set_version_counter(tensor: Tensor, version: int) -> None:
+    if not tensor.is_inference():
+        _set_versions((tensor,), (version,))
 
 
 def version_probe(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from shoal.strategies import compat
 from shoal.strategies.step.batches import Cutter
 from shoal.strategies.step.sample_dims import Dims
-from shoal.strategies.step.sharded_loader import Shard, ShardedLoader, can_shard
+from shoal.strategies.step.sharded_loader import Shard, wrap_loader
 
 
 def first_loader(trainer: Trainer) -> Any:
@@ -41,17 +41,17 @@ def first_batch(loader: Any) -> FirstBatch | None:
     owners = (loader, getattr(loader, "sampler", None))
     generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
     states = [generator.get_state() for generator in generators]
-    shards: list[Shard] = []
+    reports: list[Shard | Dims] = [{}]
     # A copy, so that persistent workers do not outlive this call.
     own = copy.copy(loader) if isinstance(loader, DataLoader) else loader
     try:
-        batches = ShardedLoader(own, 0, 1, int, shards.append) if can_shard(own) else own
+        batches = wrap_loader(own, 0, 1, int, reports.append)
         if (batch := next(iter(batches), None)) is None:
             return None
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
-    dims = shards[0].dims or {} if shards else {}
+    dims = reports[-1].dims or {} if isinstance(reports[-1], Shard) else reports[-1]
     size = getattr(loader, "batch_size", None) or 0
     return FirstBatch(batch, dims, max(size, Cutter(batch, (batch, None), dims).samples))
 

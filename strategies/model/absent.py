@@ -25,6 +25,7 @@ class Origin:
     name: str
     holder: int  # its rank in the pipeline
     norm: Tensor | None = None  # where the holder has told it
+    is_sparse: bool = False  # likewise
 
 
 class Absent(Tensor):
@@ -57,6 +58,10 @@ class Absent(Tensor):
         )
 
     tolist = numpy = untyped_storage = __reduce_ex__ = __array__ = refuse
+
+    @property
+    def is_sparse(self) -> bool:  # type: ignore[override]
+        return self.origin.is_sparse
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Absent({self.origin.name}, shape={list(self.shape)}, rank={self.origin.holder})"

@@ -35,6 +35,7 @@ class _StateBefore:
         self._parts = parts
         self._tables = Snapshot(compat.tables_of(part)[1] for part in parts)
         self._versions = [(p, compat.version_counter(p)) for p in self._own(0)]
+        self._written: list[Tensor] = []  # even if with the values that they had
         tensors = [*self._own(1), *(self._own(0) if copies_weights else ())]
         self._copies = [(tensor, compat.lazy_clone(tensor)) for tensor in tensors]
 
@@ -50,8 +51,10 @@ class _StateBefore:
             if not isinstance(tensor, nn.Parameter)
             or not (compat.is_unwritten(tensor, copy) or torch.equal(tensor, copy))
         ]
-        was_written = any(compat.version_counter(p) != version for p, version in self._versions)
-        return was_written or any(isinstance(tensor, nn.Parameter) for tensor, _ in self._copies)
+        self._written = [p for p, version in self._versions if compat.version_counter(p) != version]
+        return bool(self._written) or any(
+            isinstance(tensor, nn.Parameter) for tensor, _ in self._copies
+        )
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -59,8 +62,9 @@ class _StateBefore:
         now = [(tensor, tensor.data) for tensor, _ in self._copies]
         for tensor, copy in self._copies:
             tensor.data = compat.lazy_clone(copy)
+        written = (*self._written, *(tensor for tensor, _ in now))
         try:
-            with self._tables.restored(), compat.preserving_version(tuple(t for t, _ in now)):
+            with self._tables.restored(), compat.preserving_version(written):
                 yield
         finally:
             for tensor, data in now:

@@ -25,26 +25,28 @@ class AbsentGrads:
         self._shown: list[int] = []
 
     def _all_norms(self) -> torch.Tensor:
-        """Each parameter's gradient norm, and whether it has one. Every rank must call it."""
-        table = torch.zeros(2, len(self._parameters), dtype=torch.float64, device=self._device)
+        """Each gradient's norm, and whether it exists and is sparse. Every rank must call it."""
+        table = torch.zeros(3, len(self._parameters), dtype=torch.float64, device=self._device)
         for i, p in enumerate(self._parameters):
             if p in self._primary and p.grad is not None:
                 dense = p.grad.coalesce().values() if p.grad.is_sparse else p.grad
                 table[0, i], table[1, i] = torch.linalg.vector_norm(dense), 1
+                table[2, i] = p.grad.is_sparse
         dist.all_reduce(table)
         return table
 
     def show(self, with_norms: bool) -> None:
         self._shown = [i for i, p in self._absent.items() if p.requires_grad]
         if with_norms:
-            norms, exist = self._all_norms()
-            self._shown = [i for i, has in enumerate(exist.tolist()) if has and i in self._absent]
+            norms, (exist, sparse) = (table := self._all_norms())[0], table[1:].tolist()
+            self._shown = [i for i, has in enumerate(exist) if has and i in self._absent]
         for i in self._shown:
             p, grad = self._absent[i], self._grads.get(i)
             if grad is None or (grad.dtype, grad.device) != (p.dtype, p.device):
                 origin = Origin(f"The gradient of {p.origin.name}", p.origin.holder)
                 grad = self._grads[i] = Absent(p, origin)
             grad.origin.norm = norms[i] if with_norms else None
+            grad.origin.is_sparse = with_norms and bool(sparse[i])
         self.show_again()
 
     def show_again(self) -> None:

@@ -30,7 +30,7 @@ class Drafts:
         self.device, self.dtype = device, dtype
         self.by_name = dict(named_tensors(module))
         self.buffers = set(map(id, module.buffers()))
-        self.updated_buffers: set[str] = set()
+        self.updated: set[str] = set()  # the names of those that were changed in place
         self._module = module
         self._names = {id(tensor): name for name, tensor in self.by_name.items()}
         self._copies: dict[Tensor, Tensor] = {}
@@ -66,11 +66,15 @@ class Drafts:
         result = func(*args, **kwargs)
         return next((weight for weight in weights if result is self._copies.get(weight)), result)
 
+    def written(self) -> list[str]:
+        """The names of the present drafts that have been changed in place."""
+        copies = self._copies.items()
+        return [self._names[id(tensor)] for tensor, copy in copies if compat.version_counter(copy)]
+
     def free(self) -> None:
         """Frees the drafts' memory, although an autograd graph may still refer to them."""
-        for tensor, copy in self._copies.items():
-            if id(tensor) in self.buffers and compat.version_counter(copy):
-                self.updated_buffers.add(self._names[id(tensor)])
+        self.updated.update(self.written())
+        for copy in self._copies.values():
             if copy.requires_grad:
                 copy.grad, copy.data = None, copy.new_empty(0)
         self._copies = {}

@@ -28,7 +28,8 @@ from shoal.strategies.pipeline.balance import Cost
 from shoal.strategies.pipeline.drafts import Drafts, dtype_of
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.outline import Outline
-from shoal.strategies.pipeline.scout import Trial, scout, without_traces
+from shoal.strategies.pipeline.scout import scout, without_traces
+from shoal.strategies.pipeline.trials import Trial
 from shoal.strategies.pipeline.weight_grads import (
     DeferredGrad,
     WeightGrads,

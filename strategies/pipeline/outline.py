@@ -26,9 +26,7 @@ class Outline:
     events: list[str] = field(default_factory=list)  # the names in a training step's transcript
     last_use: dict[Ref, int] = field(default_factory=dict)  # the layer, for each derived tensor
     sent: list[tuple[int, int]] = field(default_factory=list)  # bytes and tensors, at each cut
-    python_s: list[float] = field(
-        default_factory=list
-    )  # each layer's long waits between operations
+    python_s: list[float] = field(default_factory=list)  # each layer's waits between operations
 
     @classmethod
     def assumed(cls, blocks: Blocks) -> "Outline":

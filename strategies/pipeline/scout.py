@@ -8,7 +8,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,52 +26,13 @@ from shoal.strategies.pipeline import transcript
 from shoal.strategies.pipeline.drafts import Drafts
 from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.transcript import Ref, Transcriber
+from shoal.strategies.pipeline.trials import Trial, signature_of
 from shoal.strategies.step import glue
-from shoal.strategies.step.attributes import MODULE_INTERNALS, Snapshot, replaced_attributes
-from shoal.strategies.step.batches import Microbatch, shapes_of
+from shoal.strategies.step.attributes import Snapshot, replaced_attributes
+from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.objective import Objective
 
 _LONG_WAIT_S = 0.002
-
-
-@dataclass
-class Trial:
-    """A layer as a function that can be timed: a tape of its block's call and the glue after it."""
-
-    block: nn.Module
-    tape: Tape = field(init=False)
-    inputs: dict[int, Tensor] = field(default_factory=dict)  # copies, and the weights themselves
-    overwritten: set[int] = field(default_factory=set)  # among the inputs
-    outputs: list[int] = field(default_factory=list)  # what later layers use, or the loss
-    weights: set[Tensor] = field(default_factory=set)
-
-
-def _attribute_key(name: str, value: Any) -> Hashable:
-    """A hashable key for a module's attribute. Functions and other objects compare by identity."""
-    if isinstance(value, Tensor):
-        return shapes_of(value)
-    if name in ("layer_idx", compat.CALL_OVERRIDE, "forward"):
-        return None
-    is_plain = isinstance(value, bool | int | float | str | tuple | list | dict | None)
-    return repr(value) if is_plain else id(value)
-
-
-def _signature(block: nn.Module, arguments: list[Tensor]) -> Hashable:
-    """A key that is equal for repeats of a block, so that they are timed once and cost the same."""
-    settings = [
-        (
-            type(part),
-            compat.has_forward_hooks(part),
-            *(
-                (k, _attribute_key(k, v))
-                for k, v in vars(part).items()
-                if k not in MODULE_INTERNALS
-            ),
-        )
-        for part in block.modules()
-    ]
-    tensors = [tensor for _, tensor in named_tensors(block)] + arguments
-    return tuple(settings), shapes_of(tensors), tuple(t.requires_grad for t in tensors)
 
 
 class _Scout(Transcriber):
@@ -186,7 +146,7 @@ class _Scout(Transcriber):
         tensors = [x for x in transcript.arguments_of(args, kwargs) if isinstance(x, Tensor)]
         with glue.outside_glue(TorchFunctionMode):
             self.end_layer()
-            signature = _signature(block, tensors)
+            signature = signature_of(block, tensors)
             self._start_layer(block, signature).tape.begin(block, args, kwargs)
             for tensor in tensors:
                 self._use(tensor)
@@ -201,8 +161,9 @@ class _Scout(Transcriber):
             if signature not in self._is_plain:
                 self._is_plain[signature] = (
                     isinstance(output, Tensor)
-                    and _signature(block, [output, *tensors[1:]]) == signature
+                    and signature_of(block, [output, *tensors[1:]]) == signature
                     and [(e.written, e.changes) for e in self.events[events:]] == [((), ())]
+                    and not self._drafts.written()
                     and self._weights_used() <= {tensor for _, tensor in named_tensors(block)}
                     and not any(self._made_in.get(t) == self.layer for t in self._leaks(output))
                 )
@@ -289,9 +250,9 @@ class _Scout(Transcriber):
             yield from (
                 (c, reason) for c in range(layer) if sum(self._crosses(r, c) for r in refs) > 1
             )
-        for name in self._drafts.updated_buffers:
+        for name in self._drafts.updated:
             layers = self._users[self._drafts.by_name[name]]
-            reason = f"{name} is a buffer that the step updates, and it is used on both sides"
+            reason = f"{name} is updated by the step, and used on both sides"
             yield from ((cut, reason) for cut in range(min(layers), max(layers)))
 
     def outline(self, training: bool) -> Outline:

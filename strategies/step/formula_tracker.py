@@ -65,6 +65,7 @@ class FormulaTracker(glue.GlueMode):
         self._tags: glue.TensorMap[Formula] = glue.TensorMap()
         self._bases: glue.TensorMap[tuple[Tensor, bool]] = glue.TensorMap()  # and if it is whole
         self._recent: tuple[Any, Formula] | None = None  # a plain number that the last op gave
+        self._mixed: set[Formula] = set()  # what was pooled, and then combined with the samples
         self.sizes = Sizes(samples)
 
     def _is_state(self, tensor: Tensor) -> bool:
@@ -80,6 +81,9 @@ class FormulaTracker(glue.GlueMode):
         """Whether the micro-batches' values of the tensor are to be joined."""
         return tensor.dim() > 0 and self._tag(tensor) in (_ROWS, _COLUMNS, _SINGLE, OPAQUE)
 
+    def has_made(self, tensor: Tensor) -> bool:
+        return self._tags.get(tensor) is not None
+
     def assign(self, tensor: Tensor, formula: Formula) -> None:
         self._tags[tensor] = formula
 
@@ -87,6 +91,11 @@ class FormulaTracker(glue.GlueMode):
         """The formula of a tensor that was seen to be made from the samples."""
         tag = self._tag(tensor)
         return None if tag is _FIXED else OPAQUE if tag in (_ROWS, _COLUMNS, _SINGLE) else tag
+
+    def reaches_samples(self, formula: Formula | None) -> bool:
+        """Whether a sum or an extreme in the formula has been combined with single samples."""
+        mixed = {node for each in self._mixed for node in each.nodes() if node.over_samples}
+        return formula is not None and not mixed.isdisjoint(formula.nodes())
 
     def formula_of(self, value: Any) -> Formula:
         if isinstance(value, Tensor):
@@ -183,6 +192,7 @@ class FormulaTracker(glue.GlueMode):
         if _ROWS in tags or _COLUMNS in tags:
             if name in ("div", "mul") and (factor := self._formula_of_number(args[-1])):
                 tags = [*tags, factor]
+            self._mixed.update(tag for tag in tags if tag.over_samples)
             if OPAQUE in tags or any(_couples(name, tag) for tag in tags):
                 return func(*args, **kwargs), OPAQUE
             return self._on_samples(name, call, _COLUMNS in tags)

@@ -31,6 +31,7 @@ class Change(NamedTuple):
     stage: int
     way: str  # "formula"; "same", for a change that no sample was seen in; or "in turn"
     value: Any  # a `Reduced`, the changed elements' mask and values, or the tensor
+    is_fed_back: bool = False  # whether the samples' results depend on their own update
 
 
 @dataclass(eq=False)
@@ -125,8 +126,7 @@ class ForwardState:
         for entry in reset:
             self._go_back(entry)
         try:
-            # An earlier pass's backward may still need what this one overwrites. It has its own.
-            with compat.preserving_version(tuple(entry.tensor for entry in reset)):
+            with self._same_versions():
                 yield
         finally:
             with _outside_inference(), torch.no_grad():
@@ -136,6 +136,20 @@ class ForwardState:
                 for entry in changed:
                     self._note(entry, microbatch, stage, entry.module not in in_blocks)
             self._trackers = []
+
+    @contextmanager
+    def _same_versions(self) -> Iterator[None]:
+        """Leaves a tensor that each pass writes to at the version that their backwards expect."""
+        versions = ((entry, compat.version_counter(entry.tensor)) for entry in self._watched)
+        written = [(entry, latest) for entry, latest in versions if latest != entry.version]
+        for entry, _ in written:
+            compat.set_version_counter(entry.tensor, entry.version)
+        try:
+            yield
+        finally:
+            for entry, latest in written:
+                if compat.version_counter(entry.tensor) == entry.version:  # by another stage
+                    compat.set_version_counter(entry.tensor, latest)
 
     def _go_back(self, entry: _Entry) -> None:
         assert entry.start is not None
@@ -157,7 +171,8 @@ class ForwardState:
     def _note(self, entry: _Entry, microbatch: Microbatch, stage: int, in_glue: bool) -> None:
         now, start = entry.current.detach(), entry.start
         assert start is not None
-        known = (tracker.known_formula(entry.current) for tracker in self._trackers)
+        makers = [each for each in self._trackers if each.has_made(entry.current)]
+        known = (tracker.known_formula(entry.current) for tracker in makers or self._trackers)
         formula = next(filter(None, known), None)
         is_saved = compat.is_saved(entry.module, entry.key)
         if formula is None and entry.current is not entry.tensor and not is_saved:
@@ -188,13 +203,18 @@ class ForwardState:
             way, value = "formula", Reduced(now.clone(), formula)
         else:
             way, value = "same", (places := (now != start).flatten().nonzero(), now.take(places))
-        self.changes.append(Change(entry.name, list(microbatch.rows), stage, way, value))
+        is_fed_back = way == "formula" and any(t.reaches_samples(formula) for t in self._trackers)
+        self.changes.append(
+            Change(entry.name, list(microbatch.rows), stage, way, value, is_fed_back)
+        )
 
     def end_passes(self) -> list[Change]:
         """Returns the changes, with any parameter that has only now begun to change."""
         for entry in self._entries:
-            if entry.start is None and entry.version != compat.version_counter(entry.tensor):
-                self._changing.add(entry.module)
+            if entry.version == compat.version_counter(entry.tensor):
+                continue
+            self._changing.add(entry.module)  # even if the values are the same this time
+            if entry.start is None:
                 self.changes.append(Change(entry.name, [0], 0, "in turn", entry.tensor.detach()))
         return self.changes
 
@@ -212,7 +232,14 @@ class ForwardState:
                 value, is_exact = _merged(own, entries[name].start if name in entries else None)
                 if name in entries:
                     self._set(entries[name], value)
-                if not is_exact and len(own[0].rows) < samples:
+                if len(own[0].rows) == samples:
+                    continue
+                if any(change.is_fed_back for change in own):
+                    warn(
+                        f"updates {name} from the samples and then uses it, so each micro-batch "
+                        "sees only its own update. Use the value from before the update."
+                    )
+                elif not is_exact:
                     warn(
                         f"changes {name} in a way that Shoal cannot merge over micro-batches. So "
                         "it differs from the whole batch's, and replicas take the first one's."

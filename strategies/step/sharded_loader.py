@@ -8,6 +8,7 @@ A `collate_fn` or a `__getitems__` may look at the samples together, to pad or t
 rank then loads the whole batch.
 """
 
+import copy
 import zlib
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
@@ -140,7 +141,7 @@ def _identity(item: Any) -> Any:
     return item
 
 
-def can_shard(loader: Any) -> bool:
+def _can_shard(loader: Any) -> bool:
     """Whether `loader` is a plain map-style DataLoader, which `ShardedLoader` can wrap."""
     return (
         type(loader) is DataLoader
@@ -195,3 +196,48 @@ class ShardedLoader(LoaderWrapper):
         # generator keeps that draw from affecting any sampler.
         self._loader.generator = torch.Generator()
         return iter(self)
+
+
+class _DimsFinder:
+    """A `collate_fn` that also says where its batches have their samples."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+        self._dims: Dims | None = None
+
+    def __call__(self, samples: list[Any]) -> tuple[Any, Dims]:
+        if self._dims is None:
+            with preserve_rng_state(_CPU):
+                self._dims = find_dims(self._collate, samples)
+        return self._collate(samples), self._dims
+
+
+class _CollatedStream(LoaderWrapper):
+    """Yields the whole batches of a loader that cannot be sharded, and reports their `Dims`."""
+
+    def __init__(self, loader: DataLoader[Any], on_batch: Callable[[Shard | Dims], None]) -> None:
+        super().__init__(loader)
+        self._loader, self._on_batch = copy.copy(loader), on_batch
+        self._loader.collate_fn = _DimsFinder(loader.collate_fn)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch, dims in self._loader:
+            self._on_batch(dims)
+            yield batch
+
+
+def wrap_loader(
+    loader: Any,
+    rank: int,
+    ranks: int,
+    seed: Callable[[], int],
+    on_batch: Callable[[Shard | Dims], None],
+    are_cut: bool = True,
+) -> Any:
+    """Returns a `ShardedLoader` if it can. Any other loader gives every rank the whole batch."""
+    if _can_shard(loader):
+        return ShardedLoader(loader, rank, ranks, seed, on_batch, are_cut)
+    collates = type(loader) is DataLoader and loader.batch_sampler is not None
+    if are_cut and collates and _looks_at_batch(None, loader.collate_fn):
+        return _CollatedStream(loader, on_batch)
+    return loader

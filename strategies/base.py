@@ -8,7 +8,7 @@ optimisation would allow that too, but gives up gradient accumulation and clippi
 import time
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -27,16 +26,16 @@ from shoal.strategies.batchnorm.patching import (
     batch_norms_in,
     local_kernel,
     patch_batch_norms,
+    warn_of_split,
 )
 from shoal.strategies.batchnorm.pooling import PendingUpdates
-from shoal.strategies.errors import ShoalError, ShoalWarning, plural
+from shoal.strategies.errors import ShoalError
 from shoal.strategies.measuring.recorder import Recorder
 from shoal.strategies.model import setup_hooks
 from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
 from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.options import (
-    MIN_BATCH_NORM_SAMPLES,
     CheckpointMode,
     check_checkpoint,
     check_chunks,
@@ -45,6 +44,7 @@ from shoal.strategies.options import (
 from shoal.strategies.step import batches, merging, module_contract
 from shoal.strategies.step.accumulation import Accumulation
 from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.clipping import clip_gradients, squared_norm
 from shoal.strategies.step.forward_state import Change, ForwardState
 from shoal.strategies.step.layers_and_loss import LayersAndLoss
 from shoal.strategies.step.metrics import MetricSums
@@ -81,12 +81,6 @@ class Report(NamedTuple):
     sums: MetricSums
     outcomes: list[Outcome]
     changes: list[Change]
-
-
-def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Tensor:
-    grads = [p.grad for p in parameters if p.grad is not None]
-    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-    return nn.utils.get_total_norm(dense).to(device, torch.float64).square()
 
 
 class MicrobatchStrategy(Strategy):
@@ -218,7 +212,9 @@ class MicrobatchStrategy(Strategy):
         warnings.filterwarnings("ignore", "You defined a `validation_step` but have no")
         warnings.filterwarnings("ignore", "It is recommended to use .*sync_dist=True")
         # `LightningModule.clip_gradients` calls the plug-in, which sees only one rank's parameters.
-        vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
+        vars(self.precision_plugin)["clip_gradients"] = partial(
+            clip_gradients, self._optimized_parameters, self.grad_norm
+        )
         super().connect(model)
 
     def setup_environment(self) -> None:
@@ -311,16 +307,8 @@ class MicrobatchStrategy(Strategy):
         once, from the whole batch.
         """
         norms = [norm for norm in self._norms if norm.training]
-        seen = max(1, self._norm_samples(samples))
-        if norms and not self._norms_checked and seen < samples:
-            warnings.warn(
-                f"BatchNorm sees only {plural(seen, 'sample')} at a time, so the result is not "
-                f"that of the whole batch of {samples}."
-                + f" Fewer than {MIN_BATCH_NORM_SAMPLES} can cost accuracy: try a larger batch or "
-                "fewer chunks." * (seen < MIN_BATCH_NORM_SAMPLES),
-                ShoalWarning,
-                stacklevel=1,
-            )
+        if norms and not self._norms_checked:
+            warn_of_split(max(1, self._norm_samples(samples)), samples)
         self._norms_checked = True
         is_ordinary = self._norm_kernel is local_kernel and not pool and microbatches[0].samples > 1
         return patch_batch_norms([] if is_ordinary else norms, self._norm_kernel, pool)
@@ -435,20 +423,6 @@ class MicrobatchStrategy(Strategy):
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         held = (p for group in groups for p in group["params"] if not isinstance(p, Absent))
         return [p for p in held if p.grad is not None]
-
-    def _clip_gradients(
-        self,
-        optimizer: Optimizer,
-        clip_val: float = 0.0,
-        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
-    ) -> None:
-        if clip_val <= 0:
-            return
-        parameters = self._optimized_parameters()
-        if gradient_clip_algorithm == GradClipAlgorithmType.NORM:
-            nn.utils.clip_grads_with_norm_(parameters, clip_val, self.grad_norm())
-        elif parameters:
-            nn.utils.clip_grad_value_(parameters, clip_val)
 
 
 def strategy_of(trainer: Trainer) -> MicrobatchStrategy:

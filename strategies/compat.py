@@ -134,7 +134,7 @@ def has_values(tensor: Tensor) -> bool:
 def lazy_clone(tensor: Tensor) -> Tensor:
     """A copy that takes no memory until one of the two is written to."""
     try:
-        return LAZY_CLONE(tensor.detach())  # type: ignore[no-any-return]
+        return LAZY_CLONE(tensor.detach())
     except RuntimeError:  # its memory is NumPy's, or a file's
         return tensor.detach().clone()
 
@@ -301,7 +301,7 @@ def is_accumulating(trainer: Any) -> bool:
     return bool(private(trainer.fit_loop, "_should_accumulate")())
 
 
-def before_update(plugin: Any, callback: Callable[[], None]) -> list[tuple[Any, str, Any]]:
+def before_update(plugin: Any, callback: Callable[[], object]) -> list[tuple[Any, str, Any]]:
     """The attribute with which `callback` runs after the hooks and clipping, within the step."""
     hooks = private(plugin, "_after_closure")
     return [(plugin, "_after_closure", lambda *args: (hooks(*args), callback()))]

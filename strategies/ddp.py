@@ -97,7 +97,7 @@ class DataParallelStrategy(DistributedStrategy):
             )
         self._is_reduced = self._has_state = False
         self._unsent = Report(MetricSums(), [], [])
-        self._sparse: list[nn.Parameter] = []
+        self._sparse: list[Tensor] = []
         self._has_reentrant = False
 
     def _set_up(self, trainer: Trainer) -> None:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor
 
 
 @torch.no_grad()
-def sum_sparse(parameter: nn.Parameter, group: Any = None) -> None:
+def sum_sparse(parameter: Tensor, group: Any = None) -> None:
     """Gathers every rank's rows of the gradient. It stays None if no rank has any.
 
     If a rank's is dense, as that of a weight which is tied to a linear layer is, so is the sum.

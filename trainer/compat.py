@@ -68,7 +68,7 @@ def start_epoch_at(trainer: Trainer, batch: int, validates_first: bool) -> None:
     set_private(loop, "reset", reset_once)
 
 
-def after_batch_hooks(trainer: Trainer, callback: Callable[[], None]) -> None:
+def after_batch_hooks(trainer: Trainer, callback: Callable[[], object]) -> None:
     """Calls `callback` after each batch, once the callbacks' and the module's hooks have run."""
     connector = private(trainer, "_logger_connector")
     on_batch_end = connector.on_batch_end

@@ -18,7 +18,8 @@ from shoal.strategies import compat
 from shoal.strategies.batchnorm.moments import Moments
 from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.compat import BatchNormBase
-from shoal.strategies.errors import ShoalWarning
+from shoal.strategies.errors import ShoalWarning, plural
+from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 
 # Takes input, weight, bias and epsilon. Returns the output, and the statistics that it used.
 Kernel = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Moments]]
@@ -156,3 +157,15 @@ def patch_batch_norms(
             del vars(layer)["forward"]
             if forward is not None:
                 vars(layer)["forward"] = forward
+
+
+def warn_of_split(seen: int, samples: int) -> None:
+    """Warns if BatchNorm has `seen` of a batch's `samples` at a time, and not all of them."""
+    if seen >= samples:
+        return
+    text = f"BatchNorm sees only {plural(seen, 'sample')} at a time, so the result is not that of "
+    text += f"the whole batch of {samples}."
+    if seen < MIN_BATCH_NORM_SAMPLES:
+        text += f" Fewer than {MIN_BATCH_NORM_SAMPLES} can cost accuracy: try a larger batch or "
+        text += "fewer chunks."
+    warnings.warn(text, ShoalWarning, stacklevel=1)

@@ -71,7 +71,7 @@ class Absent(Tensor):
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         absent = next(item for item in compat.tree_leaves((args, kwargs)) if isinstance(item, cls))
         if op.overloadpacket in _NEW:

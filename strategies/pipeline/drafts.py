@@ -9,6 +9,7 @@ from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 
 from shoal.strategies import compat
+from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.model.deferred_init import like, materialized_copy, named_tensors, own_tensors
 from shoal.strategies.step import glue
 
@@ -32,6 +33,7 @@ class Drafts:
         self.buffers = set(map(id, module.buffers()))
         self.updated: set[str] = set()  # the names of those that were changed in place
         self._module = module
+        self._pooled = {id(b) for norm in batch_norms_in(module) for b in norm.buffers()}
         self._names = {id(tensor): name for name, tensor in self.by_name.items()}
         self._copies: dict[Tensor, Tensor] = {}
 
@@ -67,9 +69,9 @@ class Drafts:
         return next((weight for weight in weights if result is self._copies.get(weight)), result)
 
     def written(self) -> list[str]:
-        """The names of the present drafts that have been changed in place."""
-        copies = self._copies.items()
-        return [self._names[id(tensor)] for tensor, copy in copies if compat.version_counter(copy)]
+        """The names of the present drafts that were changed in place, but for BatchNorm's."""
+        ids = (id(t) for t, copy in self._copies.items() if compat.version_counter(copy))
+        return [self._names[each] for each in ids if each not in self._pooled]
 
     def free(self) -> None:
         """Frees the drafts' memory, although an autograd graph may still refer to them."""

@@ -187,7 +187,9 @@ def layer_profiler(
     def profiler_for(samples: int) -> LayerProfiler:
         rows = [row % cutter.samples for row in range(samples)]  # the first batch may be short
         input, target = cutter.take(rows)
-        chunk = Microbatch(input, target, samples, 0, range(samples), cutter.has_columns)
+        chunk = Microbatch(
+            input, target, samples, 0, range(samples), cutter.has_columns, cutter.has_lists
+        )
         runner = BlockRunner(blocks, device, precision.forward_context)
         objective = strategy.objective_for(kind, samples, (0,))
         drafts = Drafts(module, device, dtype_of(precision))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from shoal.strategies import compat
-from shoal.strategies.base import StageInfo, squared_norm
+from shoal.strategies.base import StageInfo
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all, check_same_batches
@@ -43,6 +43,7 @@ from shoal.strategies.pipeline.schedules import order_for
 from shoal.strategies.step import batches, seeds
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.clipping import squared_norm
 from shoal.strategies.step.containers import walk, with_items
 from shoal.strategies.step.module_contract import has_hook
 from shoal.strategies.step.objective import Objective

@@ -104,7 +104,7 @@ class AttributeWatch:
 
     def _public(self) -> dict[str, Any]:
         """The public attributes, and the items of those that are dicts."""
-        found = {}
+        found: dict[str, Any] = {}
         for name, value in vars(self._module).items():
             if not name.startswith("_"):
                 items = value.items() if isinstance(value, dict) else ()

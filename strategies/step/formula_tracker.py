@@ -206,7 +206,8 @@ class FormulaTracker(glue.GlueMode):
 
     def _on_samples(self, name: str, call: Call, in_columns: bool) -> tuple[Any, Formula]:
         func, args, kwargs, _ = call
-        first, reduction = args[0] if args else None, kwargs.get("reduction", name)
+        first: Any = args[0] if args else None
+        reduction = kwargs.get("reduction", name)
         if name in ("cross_entropy", "nll_loss") and reduction == "mean" and self._guards:
             total = func(*args, **kwargs | {"reduction": "sum"})
             count = sample_ops.targets_that_count(args[0], args[1], kwargs)

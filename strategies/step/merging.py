@@ -182,5 +182,5 @@ class Merger:
         if len({(part.shape[:along], part.shape[along + 1 :]) for part in parts}) > 1:
             return list(parts)  # as generated texts of different lengths
         join = torch.cat if isinstance(parts[0], Tensor) else np.concatenate
-        joined = join(list(parts), along)
+        joined: Any = join(list(parts), along)
         return joined if dim is None else joined[(*[slice(None)] * dim, self._order)]

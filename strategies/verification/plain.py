@@ -31,12 +31,12 @@ class PlainStrategy(SingleStrategy):
             reseed(derive_seed(self._salt, self.module.global_step), self.root_device)
             return getattr(Strategy, STEPS[kind])(self, *arguments)
 
-    def training_step(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def training_step(self, *arguments: Any) -> Any:
         if has_own_step(self.module, "train"):
             return self._stock_step("train", *arguments)
         return super().training_step(*arguments)
 
-    def validation_step(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def validation_step(self, *arguments: Any) -> Any:
         if has_own_step(self.module, "val"):
             return self._stock_step("val", *arguments)
         return super().validation_step(*arguments)

@@ -1,6 +1,5 @@
 """Makes the short, traced runs of a job, all in the processes that the job itself would have."""
 
-import gc
 import logging
 import warnings
 from abc import ABC, abstractmethod
@@ -90,7 +89,6 @@ class Runs:
         return self._trainer.world_size
 
     def _trace(self, strategy: MicrobatchStrategy, **changes: Any) -> Trace:
-        gc.collect()  # the last run's module and Trainer refer to each other
         tracer = Tracer(self._steps)
         changes |= _SHORT_RUN | {"precision": self.precision, "logger": DummyLogger()}
         changes |= {} if self.job.validates else {"limit_val_batches": 0}

@@ -122,7 +122,7 @@ def _saved_states(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> dic
         p: each.clone() for p, each in like.items() if isinstance(each, Absent)
     }
     paths = {str(key): p for p, key in saved.items() if isinstance(key, Stored) and p not in items}
-    return with_items(states, items | {paths[key]: t for key, t in fetch(list(paths))})  # type: ignore[no-any-return]
+    return with_items(states, items | {paths[key]: t for key, t in fetch(list(paths))})
 
 
 def load(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> None:

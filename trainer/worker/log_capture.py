@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -19,6 +20,14 @@ _MODEL_WARNING_PATHS = (
     "/torch/optim/",
     "/worker/lightning_module.py",
 )
+_LIBRARY_WARNING = re.compile(r"/(lightning|torchmetrics)(_utilities)?/")
+# Lightning's advice on what Shoal has set up, or says in its own words.
+_NOT_ABOUT_USER_CODE = re.compile(
+    r"does not have many workers|persistent_workers|available but not used|`srun` command"
+    r"|smaller than the logging interval|module\(s\) in eval mode|Checkpoint directory"
+    r"|but have no logger configured|`max_epochs` was not set|tensorboardX"
+    r"|Using `DistributedSampler`|You passed in a `val_dataloader` but have no"
+)
 
 
 def redirect_output(path: Path) -> None:
@@ -30,6 +39,15 @@ def redirect_output(path: Path) -> None:
             os.dup2(file.fileno(), stream.fileno())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
+
+
+def _warning_library(text: str, category: type[Warning], filename: str) -> str | None:
+    """Lightning or torchmetrics, if it is their warning about the user's module, data or hooks."""
+    found = _LIBRARY_WARNING.search(filename.rpartition("-packages")[2])
+    is_advice = issubclass(category, UserWarning | RuntimeWarning)
+    if not found or not is_advice or _NOT_ABOUT_USER_CODE.search(text):
+        return None
+    return "Lightning" if found[1] == "lightning" else found[1]
 
 
 def forward_warnings(send: Send, keep_others: bool) -> None:
@@ -47,6 +65,8 @@ def forward_warnings(send: Send, keep_others: bool) -> None:
             send(Notice(f"{filename}:{line}: {message}"))
         elif category is UserWarning and any(part in filename for part in _MODEL_WARNING_PATHS):
             send(Notice(f"torch warns: {message}"))
+        elif library := _warning_library(str(message), category, filename):
+            send(Notice(f"{library} warns: {message}"))
         elif keep_others:
             show_other(message, category, filename, line, *rest)
 

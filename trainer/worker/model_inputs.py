@@ -115,7 +115,7 @@ def _gives_a_tensor(model: nn.Module, input: Any) -> bool:
     try:
         with preserve_rng_state(_CPU):
             objective = _OutputOf(model, "val", samples)
-            microbatch = Microbatch(*cutter.take(range(samples)), samples, 0)
+            microbatch = Microbatch(cutter.take(range(samples))[0], None, samples, 0)
             scout(runner, objective, microbatch, Drafts(model, _CPU, next(floats, None)))
     except Exception:  # it may need the target; any other fault shows when the run starts
         return False

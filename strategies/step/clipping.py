@@ -1,0 +1,30 @@
+"""Clips the gradients that a rank holds, by the norm of the whole model's or by value."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from torch import Tensor, nn
+
+
+def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Tensor:
+    grads = [p.grad for p in parameters if p.grad is not None]
+    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    return nn.utils.get_total_norm(dense).to(device, torch.float64).square()
+
+
+def clip_gradients(
+    held: Callable[[], list[nn.Parameter]],
+    whole_norm: Callable[[], Tensor],
+    optimizer: object,
+    clip_val: float = 0.0,
+    gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+) -> None:
+    """With its first two arguments bound, it stands in for a precision plug-in's method."""
+    if clip_val <= 0:
+        return
+    parameters = held()
+    if gradient_clip_algorithm == GradClipAlgorithmType.NORM:
+        nn.utils.clip_grads_with_norm_(parameters, clip_val, whole_norm())
+    elif parameters:
+        nn.utils.clip_grad_value_(parameters, clip_val)

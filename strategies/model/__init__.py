@@ -1,1 +1,1 @@
-"""What the strategies do with a model: deferred initialisation and activation checkpointing."""
+"""What the strategies do with a model: find and run its blocks, defer its weights, recompute."""

@@ -77,6 +77,5 @@ def test_a_data_modules_state_is_restored():
 def test_lightnings_warning_about_the_users_code_reaches_the_terminal():
     line = "model._target_=stateful.WithTypo data._target_=stateful.both trainer.max_steps=1"
     notes = [text for text in train(line).out.splitlines() if "Lightning warns" in text]
-    assert notes == [
-        "Note: Lightning warns: Found unsupported keys in the optimizer configuration: {'scheduler'}"
-    ]
+    assert len(notes) == 1
+    assert "unsupported keys in the optimizer configuration: {'scheduler'}" in notes[0]

@@ -19,6 +19,7 @@ _SECTIONS = {
     "data": "Data",
     "trainer": "Trainer",
     "plan": "Planner",
+    "verify": "Verification",
 }
 
 

@@ -147,7 +147,8 @@ class StagePass(Transcriber):
             raise ShoalError(
                 f"The step calls {name}, which is on stage {stage}, after it has gone on to stage "
                 f"{plan.index}. The first batch did not, and a pipeline cannot go back, as "
-                f"generating text would need.\n{_USE_DDP}, or do this after training."
+                f"generating text or a second forward pass would need.\n{_USE_DDP}, or use the "
+                "first pass's output again, or do this after training."
             )
         self._check_present(tensors, name)
         return run(*args, **kwargs) if plan.is_last else super().on_block(block, run, args, kwargs)

@@ -1,6 +1,6 @@
 """The Lightning side of the pipeline: set-up, data, and checkpoints of the whole model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -312,8 +312,10 @@ class PipelineStrategy(DistributedStrategy):
         hooks = _STEP_HOOKS[: 1 if compat.is_accumulating(trainer) else None]
         self._absent_grads.show(with_norms=has_hook(trainer, *hooks))
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().optimizer_step(*args, **kwargs)
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        result = super().optimizer_step(optimizer, closure, model, **kwargs)
         self._absent_grads.show_again()
         return result
 

@@ -70,6 +70,9 @@ def test_fine_tunes_in_a_pipeline_with_its_own_preprocessing_and_exports():
     assert (outcome.code, outcome.err) == (0, "")
     assert "its head is new" in outcome.out
     assert summary_of("run")["val_accuracy"] == 1
+    assert "the processor's own is" not in outcome.out
+    other = train(f"{line}2 data.image_size=13 data.batch_size=6")
+    assert "data.image_size=13, but the processor's own is 12" in other.out
     shutil.rmtree("base")
     assert shoal("eval run run_dir=scored").code == 0
     assert shoal("export run tuned").code == 0

@@ -69,6 +69,14 @@ class Images(Dataset[tuple[Tensor, int]]):
     def assets(self) -> dict[str, str]:
         return {PROCESSOR_FILE: self.processor.definition} if self.processor else {}
 
+    def notices(self) -> list[str]:
+        if self.processor is None or self.processor.size == self.size:
+            return []
+        return [
+            f"data.image_size={self.size}, but the processor's own is {self.processor.size}, and "
+            f"an export keeps that. Resize images to {self.size} when you use the exported model."
+        ]
+
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = os.fsdecode(self.paths[index]), int(self.labels[index])
         is_random = self.training and self.min_crop is not None

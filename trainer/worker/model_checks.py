@@ -112,4 +112,5 @@ def check_model_and_data(
     model, data = build()
     if any(key.startswith("data.") for key in apply_defaults(config, model, overridden, notices)):
         model, data = build()
+    notices += (components.optional_method(data.source, "notices") or list)()
     return model, data

@@ -238,6 +238,8 @@ class MicrobatchStrategy(Strategy):
         self.recorder.device = self.root_device
         self._norms = batch_norms_in(self.module)
         super().setup(trainer)
+        if self._cuts_batches and trainer.is_global_zero:
+            module_contract.warn_of_batch_counts(self.module)
 
     def teardown(self) -> None:
         self._until_setup.close()

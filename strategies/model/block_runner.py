@@ -26,7 +26,6 @@ from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch, tensors_in
-from shoal.strategies.step.forward_state import ForwardState
 from shoal.strategies.step.objective import Objective
 from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
 
@@ -49,7 +48,7 @@ class _Pass:
     microbatch: Microbatch
     observer: Observer | None
     tail: LossInCheckpoint | None  # None without activation checkpointing
-    state: ForwardState | None
+    objective: Objective
     calls: int = 0
     block: nn.Module | None = None  # the last that was called
     checkpoints: list[Checkpoint] = field(default_factory=list)
@@ -119,7 +118,7 @@ class BlockRunner:
     ) -> Tensor | None:
         """Runs the objective on the micro-batch. Returns the tensor to call backward on, if any."""
         tail = LossInCheckpoint() if recompute and torch.is_grad_enabled() else None
-        self._pass = current = _Pass(microbatch, observer, tail, objective.state)
+        self._pass = current = _Pass(microbatch, observer, tail, objective)
         reseed(derive_seed(microbatch.seed, "step"), self.device)
         objective.before_pass(stage := observer.stage if observer else 0)
         with ExitStack() as stack:
@@ -180,6 +179,7 @@ class BlockRunner:
         self, current: _Pass, block: nn.Module, seed: int, args: Any, kwargs: Any
     ) -> Any:
         current.calls, current.block = current.calls + 1, block
+        current.objective.note_call(self.blocks.name_of(block), glue.operands(args, kwargs))
         run = partial(self.run_block, block, seed, current.microbatch)
         if current.tail is not None:
             current.tail.checkpoint = None
@@ -222,7 +222,7 @@ class BlockRunner:
             self.before_block(microbatch)
         reseed(seed, self.device)
         outer, self._in_block = self._in_block, True
-        state = self._pass.state if self._pass and block not in self._compiled else None
+        state = self._pass.objective.state if self._pass and block not in self._compiled else None
         try:
             with (
                 self._depthwise_override.on(self._depthwise[block]),

@@ -16,7 +16,7 @@ from shoal.strategies.step.tracked_numbers import Tracked, tracked, untracked
 # What a tensor is, if it has no formula.
 _ROWS = Formula("rows")  # a row for each sample
 _COLUMNS = Formula("columns")  # the samples are along a later dimension
-_SINGLE = Formula("single")  # from one sample, as in a loop over them
+_SINGLE = Formula("one sample")  # from one sample, as in a loop over them
 _FIXED = Formula("fixed")  # not from the samples, as far as is known
 
 _ALIASES = {"true_divide": "div", "divide": "div", "clip": "clamp", "__radd__": "add"}
@@ -47,7 +47,8 @@ def _couples(name: str, statistic: Formula) -> bool:
     """
     if name == "div" or not statistic.over_samples:
         return statistic.over_samples
-    return name in ("sub", "mul", "__getitem__") and statistic.has("total")
+    is_loss = name.endswith("_loss") or "cross_entropy" in name  # with weights from the batch
+    return (is_loss or name in ("sub", "mul", "__getitem__")) and statistic.has("total")
 
 
 class FormulaTracker(glue.GlueMode):
@@ -66,6 +67,7 @@ class FormulaTracker(glue.GlueMode):
         self._bases: glue.TensorMap[tuple[Tensor, bool]] = glue.TensorMap()  # and if it is whole
         self._recent: tuple[Any, Formula] | None = None  # a plain number that the last op gave
         self._mixed: set[Formula] = set()  # what was pooled, and then combined with the samples
+        self.written: set[int] = set()  # the ids of the state that was written to
         self.sizes = Sizes(samples)
 
     def _is_state(self, tensor: Tensor) -> bool:
@@ -80,6 +82,10 @@ class FormulaTracker(glue.GlueMode):
     def has_rows(self, tensor: Tensor) -> bool:
         """Whether the micro-batches' values of the tensor are to be joined."""
         return tensor.dim() > 0 and self._tag(tensor) in (_ROWS, _COLUMNS, _SINGLE, OPAQUE)
+
+    def is_coupled(self, tensor: Tensor) -> bool:
+        """Whether each sample's values in the tensor depend on the other samples."""
+        return self._tags.get(tensor) is OPAQUE and tensor.dim() > 0 and tensor.is_floating_point()
 
     def has_made(self, tensor: Tensor) -> bool:
         return self._tags.get(tensor) is not None
@@ -175,7 +181,10 @@ class FormulaTracker(glue.GlueMode):
     def _note_write(self, tensor: Tensor, tag: Formula) -> None:
         self._tags[tensor] = tag
         base, is_whole = self._bases.get(tensor) or (tensor, True)
-        if self._is_state(base) and tag is not _FIXED:
+        if not self._is_state(base):
+            return
+        self.written.add(id(base))
+        if tag is not _FIXED:
             self._tags[base] = tag if is_whole else OPAQUE
             touch(tag)
 

@@ -83,6 +83,7 @@ class ForwardState:
         self._ids = {id(entry.tensor) for entry in self._entries}
         self._trackers: list[FormulaTracker] = []  # of the glue, and of the blocks
         self._followed: set[nn.Module] = set()  # the modules whose blocks had a tracker
+        self._written: set[int] = set()  # also through `data`, which leaves the version as it is
         self._watched = []  # after each pass; the other parameters go by their versions
         with _outside_inference(), torch.no_grad():
             for entry in self._entries:
@@ -135,6 +136,7 @@ class ForwardState:
                     entry.tensor.data = entry.tensor.data if entry in changed else data
                 for entry in changed:
                     self._note(entry, microbatch, stage, entry.module not in in_blocks)
+            self._written.update(*(tracker.written for tracker in self._trackers))
             self._trackers = []
 
     @contextmanager
@@ -211,7 +213,8 @@ class ForwardState:
     def end_passes(self) -> list[Change]:
         """Returns the changes, with any parameter that has only now begun to change."""
         for entry in self._entries:
-            if entry.version == compat.version_counter(entry.tensor):
+            is_same = entry.version == compat.version_counter(entry.tensor)
+            if is_same and id(entry.tensor) not in self._written:
                 continue
             self._changing.add(entry.module)  # even if the values are the same this time
             if entry.start is None:

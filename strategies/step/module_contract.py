@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from shoal.strategies.errors import ShoalError
+from shoal.strategies.errors import ShoalError, ShoalWarning
 
 # Lightning's step methods, by the prefix of the values that they log.
 STEPS = {
@@ -75,6 +76,13 @@ def install_step_methods(module: LightningModule, strategy: str) -> None:
     for each in ("train", "val", "test"):
         if not has_own_step(module, each):
             vars(module)[STEPS[each]] = _placeholder_step
+
+
+def warn_of_batch_counts(module: nn.Module) -> None:
+    for name, part in module.named_modules():
+        if getattr(part, "scale_grad_by_freq", False):
+            text = f"{name} has scale_grad_by_freq, which counts the tokens of one micro-batch."
+            warnings.warn(text, ShoalWarning, stacklevel=1)
 
 
 def remove_step_methods(module: LightningModule) -> None:

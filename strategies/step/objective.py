@@ -42,9 +42,10 @@ class Outcome:
     appended: dict[Any, list[Any]] = field(default_factory=dict)
     assigned: list[str] = field(default_factory=list)
     guesses: list[float] = field(default_factory=list)  # see `Sizes`
+    mixed_for: str = ""  # the first block whose input the step had mixed over the samples
 
     def is_empty(self) -> bool:
-        noted = self.logs or self.metric_calls or self.appended or self.assigned
+        noted = self.logs or self.metric_calls or self.appended or self.assigned or self.mixed_for
         return self.output is None and self.loss is None and not noted
 
 
@@ -75,6 +76,7 @@ class Objective:
         self._metrics = DeferredMetrics(module)
         self._loggers = [m for m in module.modules() if isinstance(m, LightningModule)]
         self._buffers = set(map(id, module.buffers()))
+        self._running: tuple[Outcome, FormulaTracker] | None = None
 
     @property
     def targets(self) -> float:
@@ -99,6 +101,10 @@ class Objective:
         """Takes all the ranks' sums and outcomes, and logs and updates what the step would have."""
         raise NotImplementedError
 
+    def note_call(self, block: str, arguments: list[Tensor]) -> None:
+        if self._running is not None and any(map(self._running[1].is_coupled, arguments)):
+            self._running[0].mixed_for = self._running[0].mixed_for or block
+
     @contextmanager
     def _noting(self, microbatch: Microbatch) -> Iterator[tuple[Outcome, FormulaTracker]]:
         """Notes the block's side effects in an outcome, which is then added to `outcomes`."""
@@ -114,7 +120,11 @@ class Objective:
             AttributeWatch(self.module) as watch,
             tracker,
         ):
-            yield outcome, tracker
+            self._running = outcome, tracker
+            try:
+                yield outcome, tracker
+            finally:
+                self._running = None
             outcome.appended = merging.capture(watch.appended(), tracker)
             outcome.assigned, outcome.guesses = watch.assigned(), tracker.sizes.guesses
             merging.touch_all(outcome)
@@ -164,6 +174,11 @@ class Objective:
             self.warn(
                 f"sets self.{name}, which happens once for each micro-batch, and only on the "
                 "rank that runs it. Use self.log, a torchmetrics object or a buffer instead."
+            )
+        if block := next((each.mixed_for for each in outcomes if each.mixed_for), None):
+            self.warn(
+                f"mixes the samples before it calls {block}, and sees one micro-batch at a time. "
+                "Mix them in a collate_fn or in on_after_batch_transfer, which see the whole batch."
             )
         sizes = {len(each.rows) for each in outcomes}
         guesses = [each.guesses[0] for each in outcomes if each.guesses]

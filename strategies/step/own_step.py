@@ -61,6 +61,10 @@ class OwnStep(Objective):
         given = [each for each in outcomes if each.output is not None]
         merger = Merger([each.rows for each in given], results) if given else None
         output = merger.merge([each.output for each in given]) if merger else None
+        if self.training and merger and sum(merger.samples) < self.samples:
+            self.warn(
+                "returns None for some micro-batches only, so it skips those and not the batch."
+            )
         if self.training:
             return self._with_loss(output, given, merger) if merger else _result(None)
         returned = output.get("loss") if isinstance(output, Mapping) else output

@@ -112,7 +112,8 @@ def _empty_copy(metric: nn.Module) -> nn.Module:
     """Copies a metric without the samples that it has collected, or the weights that it uses."""
     states = (part.metric_state for part in metric.modules() if isinstance(part, Metric))
     memo: dict[int, Any] = {id(v): [] for own in states for v in own.values() if type(v) is list}
-    return copy.deepcopy(metric, memo | {id(p): p for p in metric.parameters()})
+    with unsynchronised(metric):  # the scout runs on one rank, before the strategy has done this
+        return copy.deepcopy(metric, memo | {id(p): p for p in metric.parameters()})
 
 
 def _scalars(result: Any) -> Iterator[tuple[Any, Tensor]]:

@@ -108,6 +108,14 @@ class Comparison:
         every = list(differences(found, expected))
         if not every:
             raise ShoalError("The job made no optimizer step.\nCheck its data and its limits.")
+        losses = {
+            key.step: value for key, value in expected[0].values.items() if key.kind == "loss"
+        }
+        if step := next((step for step, loss in losses.items() if not loss.isfinite().all()), None):
+            raise ShoalError(
+                f"The loss is not finite in step {step} of {other}, so there is nothing to compare."
+                "\nTry a lower learning rate, and check the data."
+            )
         counts = Counter(kind for kind, _ in {each.key[1:] for each in every})
         listed = ["the loss", *(plural(counts[kind], kind) for kind in KINDS[2:] if counts[kind])]
         bits, steps = runs.precision[:2], plural(every[-1].key.step, "step")
@@ -141,7 +149,9 @@ class Comparison:
             last = self._cause("replicas", self._runs.together(self._replicated(strategy)), before)
             last = last or self._cause("stages", found, before)
         if causes and not last and self._runs.world_size > 1:
-            self._notes.append("The job agrees with one process that has the same micro-batches.")
+            self._notes.append(
+                "The ranks add no difference: one process with these chunks gives the same."
+            )
         is_drawn = causes and causes[0].part == "randomness"
         return causes + [each for each in last if not (is_drawn and each.part == "replicas")]
 

@@ -1,6 +1,7 @@
 """Makes the short, traced runs of a job, all in the processes that the job itself would have."""
 
 import logging
+import traceback
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -108,7 +109,7 @@ class Runs:
         return self.group.gather_objects(self._trace(strategy))
 
     def alone(self, strategy: MicrobatchStrategy) -> list[Trace] | Exception:
-        """Runs the job on the first rank's device. Returns the error if torch raises one."""
+        """Runs the job on the first rank's device. Returns an error of memory or of float64."""
         device = self.group.root_device
 
         def work() -> list[Trace] | Exception:
@@ -117,10 +118,15 @@ class Runs:
             try:
                 with replaced_attributes([(dist, "is_initialized", bool)]):
                     return [self._trace(strategy, devices=devices, **alone)]
-            except (RuntimeError, TypeError) as error:
-                if self.precision != "64-true" and not isinstance(error, torch.OutOfMemoryError):
-                    raise
-                kind = MemoryError if isinstance(error, torch.OutOfMemoryError) else RuntimeError
-                return kind(str(error).partition("\n")[0])
+            except ShoalError:
+                raise
+            except torch.OutOfMemoryError as error:
+                return MemoryError(str(error))
+            except Exception as error:
+                if self.precision == "64-true" and isinstance(error, RuntimeError | TypeError):
+                    return RuntimeError(str(error).partition("\n")[0])
+                raise ShoalError(  # which every rank gets
+                    f"The job fails on one process too.\n{traceback.format_exc(-8)}"
+                ) from error
 
         return self.group.on_rank(0, work)

@@ -90,6 +90,11 @@ def verify(
             "verify takes one of Shoal's strategies, which no Trainer has yet.\n"
             "Try strategy=PipelineStrategy(chunks=8), written in the call itself."
         )
+    if isinstance(module, torch.nn.Module) and not isinstance(module, LightningModule):
+        raise ShoalError(
+            f"verify takes a LightningModule, and not a plain {type(module).__name__}.\n"
+            "Wrap it in one with a training_step, or try shoal verify model._target_=..."
+        )
     if against not in get_args(Against):
         raise not_a_choice("against", against, get_args(Against))
     if steps < 1:

@@ -106,6 +106,8 @@ def explain(
         reason = _BY_PART[part]
     elif probe := _first_mixing(found, expected, tolerance):
         return Cause(part, first, _mixing_reason(probe, part, sync_fix))
+    elif kind == "loss" and 0 in (first.values or ()):
+        reason = "One run skips this batch, and the step decides that for each micro-batch."
     elif kind == "loss" and first.key.step > 1:
         reason = "The first step is the same, so the step keeps state, or this batch is unlike it."
     elif kind == "loss" and not expected.first_sample:

@@ -126,6 +126,45 @@ def test_a_loss_that_micro_batches_cannot_give_is_named(loss):
         weights_with(loss, {"chunks": 4})
 
 
+def skipping(module, out, y):
+    return None if len(out) < 3 else out.mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [
+        (
+            lambda m, out, y: F.cross_entropy(out, y, 1 / (1 + y.bincount(minlength=8).double())),
+            "ties the samples",
+        ),
+        (lambda m, out, y: m(out + out.roll(1, 0)).mean(), "mixes the samples before it calls"),
+        (skipping, "returns None for some micro-batches"),
+    ],
+    ids=["weights from the batch", "mixup", "skipping"],
+)
+def test_a_step_that_needs_the_whole_batch_is_named(loss, words):
+    with pytest.warns(ShoalWarning, match=words):
+        weights_with(loss, {"chunks": 3})
+
+
+def test_an_average_that_the_step_keeps_through_data_moves_once_for_each_batch():
+    def loss(module, out, y):
+        first, *_, last = module.parameters()
+        last.data = 0.5 * last.data + (
+            0.1 * first.data.mean() if module.global_step else 0.5 * last.data
+        )
+        return F.cross_entropy(out.detach() + first.mean() * out.detach(), y)
+
+    assert_same_weights([weights_with(loss, {"chunks": 3})], weights_with(loss, None))
+
+
+def test_an_embedding_that_counts_its_tokens_is_named():
+    module = WithLoss(LOSSES["class_weights"])
+    module.table = torch.nn.Embedding(2, 2, scale_grad_by_freq=True)
+    with pytest.warns(ShoalWarning, match="table has scale_grad_by_freq"):
+        make_trainer({"chunks": 2}).fit(module, DataLoader([*module.batches(0)][:1], None))
+
+
 def test_a_counter_that_the_step_keeps_is_named():
     def loss(module, out, y):
         module.seen = getattr(module, "seen", 0) + 1

@@ -76,11 +76,15 @@ class Drawn(L.LightningModule):
             *(first, nn.Tanh(), second, nn.Tanh(), first if job.repeats_layer else nn.Identity()),
             nn.Linear(parts.DIM, parts.CLASSES),
         ).double()  # now, or stock Lightning would average the weights in float32
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=parts.CLASSES)
         self.auroc = torchmetrics.AUROC("multiclass", num_classes=parts.CLASSES)
         self.f1 = torchmetrics.F1Score("multiclass", num_classes=parts.CLASSES, average="macro")
 
     def training_step(self, batch, batch_idx):
-        return parts.LOSSES[self.job.loss](self.layers(parts.tokens_of(batch)), batch["y"])
+        out = self.layers(parts.tokens_of(batch))
+        self.accuracy.update(out, batch["y"])
+        self.log("so_far", self.accuracy.compute(), batch_size=len(out))
+        return parts.LOSSES[self.job.loss](out, batch["y"])
 
     def validation_step(self, batch, batch_idx):
         out, y = self.layers(parts.tokens_of(batch)), batch["y"]

@@ -85,7 +85,7 @@ def unlike_batches():
 def whole_model_after_training():
     module, case = Module(Case()), replace(Case(), batches=((8, 6),))
     make_trainer().fit(module, *loaders(case))
-    module.state_dict()
+    torch.save(module.state_dict(), "whole.pt")
 
 
 def everything():

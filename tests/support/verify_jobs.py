@@ -84,7 +84,7 @@ class Net(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         loss = contrastive if self.kind == "contrastive" else F.cross_entropy
-        return loss(self.net(batch[0]), batch[1])
+        return loss(self.net(batch[0]), batch[1]) * (torch.nan if self.kind == "nan" else 1)
 
     def validation_step(self, batch, batch_idx):
         out = self.net(batch[0])

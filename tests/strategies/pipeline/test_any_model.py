@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from ranks import run_on
 pytestmark = pytest.mark.slow
 
 WORLDS = (2, 3, 4)
+ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))
 MAIN = ("nanogpt", "resnet", "unet", "t5", "moe")
 AWKWARD = (
     "busy_glue",
@@ -28,12 +30,12 @@ ACCUMULATING = (("accumulate_grad_batches", 3), ("gradient_clip_val", 0.5))
 
 
 def jobs(world):
-    """The main models under every schedule, and the others under two. The modes take turns."""
+    """Each model under every schedule, with the worlds and the modes taking turns."""
     found = {}
     for i, name in enumerate(MAIN + AWKWARD):
         for j, schedule in enumerate(SCHEDULES):
-            if name in MAIN or (i + j + world) % 5 < 2:
-                mode = MODES[(i + j + world) % 3]
+            if ALL_CASES or world == WORLDS[(i + j) % 3]:
+                mode = MODES[(i // 3 + j + world * ALL_CASES) % 3]
                 settings = {"chunks": 3, "schedule": schedule, "checkpoint": mode}
                 found[name, f"{schedule}-{mode}"] = name, settings, {}
     for name, mode in itertools.product(WITH_DROPOUT, MODES):

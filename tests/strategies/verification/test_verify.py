@@ -57,6 +57,11 @@ def test_the_script_goes_on_as_it_was():
     assert torch.nn.functional.dropout(torch.ones(99)).min() == 0
 
 
+def test_a_loss_that_is_not_finite_does_not_pass():
+    with pytest.raises(ShoalError, match="not finite in step 1"):
+        check("nan", {"chunks": 2})
+
+
 def test_another_kind_of_strategy_is_refused():
     with pytest.raises(ShoalError, match="one of Shoal's strategies"):
         verify(Net("plain"), strategy="ddp")

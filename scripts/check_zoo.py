@@ -26,7 +26,7 @@ from shoal.strategies.pipeline import layer_timing
 
 SCHEDULES = ("1f1b", "zero_bubble", "gpipe", "zbv", "interleaved")
 MODES = ("never", "always", "except_last")
-VERDICTS = ("exact", "refused", "random", "wrong", "crashed")
+VERDICTS = ("exact", "refused", "warned", "random", "wrong", "crashed")
 RANKS, PATIENCE_S = 2, 180
 
 
@@ -73,6 +73,8 @@ def _next_result(results: Any) -> tuple[dict[str, Any], bool]:
             return result, False
         _, other = results.get(timeout=5 if result["verdict"] == "refused" else PATIENCE_S)
     except queue.Empty:
+        if result and result["verdict"] == "refused":  # in a step, so a launcher ends the others
+            return result, False
         return {"verdict": "crashed", "reason": f"A rank did not finish. {result}"}, False
     return other, other["verdict"] != "crashed"
 

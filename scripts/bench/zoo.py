@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 from transformers.models.auto import modeling_auto
 
 from shoal.strategies import PipelineStrategy, ShoalError
+from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.model.absent import Absent
 
 VOCAB, SAMPLES, LENGTH, PIXELS = 128, 5, 12, 64
@@ -43,7 +44,7 @@ _SIZES = {
     r"intermediate_size(_mlp)?|n_inner|d_?ff|hidden_dim|ffn_hidden_size": 48,
     r"((en|de)coder_)?ffn_dim": 48,
     r"(moe|shared|shared_expert)_intermediate_size|(kv|q)_lora_rank": 16,
-    r"((qk_[nr]ope|v)_)?head_dim|d_kv|patch_size": 8,
+    r"((qk_[nr]ope|v)_)?head_dim|d_kv|patch_size|mamba_(chunk_size|d_state)": 8,
     r"num_(hidden_|decoder_)?layers|n_layers?|(en|de)coder_layers|rotary_dim": 4,
     r"(num|encoder|decoder)_attention_heads|n_heads?|num_(key_value_)?heads": 4,
     r"num_(local_)?experts|n_routed_experts": 4,
@@ -154,8 +155,8 @@ class Module(L.LightningModule):
 def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
     """Trains a model in a pipeline over the job's ranks, and without. Every rank must call it.
 
-    Returns the `verdict`: "exact" or "wrong" with the largest `error`; "refused", "random" or
-    "unbuilt" with the `reason`.
+    Returns the `verdict`: "exact", "warned" or "wrong" with the largest `error`; "refused",
+    "random" or "unbuilt" with the `reason`. "warned" differs, as a warning of its loss has said.
     """
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -183,7 +184,8 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
     )
     loader: Any = DataLoader(batches(name), batch_size=None)  # type: ignore[arg-type]
     try:
-        trainer.fit(Module(model), loader, loader)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            trainer.fit(Module(model), loader, loader)
     except ShoalError as error:
         return {"verdict": "refused", "reason": str(error)}
     held = {key: p for key, p in model.named_parameters() if not isinstance(p, Absent)}
@@ -198,4 +200,8 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
         return {"verdict": "random", "reason": "It draws random numbers that no setting turns off."}
     error = max(worst) if set().union(*keys) == expected.keys() else 1.0
     shares = [len(own) / len(expected) for own in keys]
-    return {"verdict": "exact" if error <= 1e-9 else "wrong", "error": error, "shares": shares}
+    said = [str(each.message) for each in caught if each.category is ShoalWarning]
+    said = strategy.gather_objects(said)[0]
+    inexact = "warned" if any("comes whole from a block" in text for text in said) else "wrong"
+    verdict = "exact" if error <= 1e-9 else inexact
+    return {"verdict": verdict, "error": error, "shares": shares, "said": said}

@@ -1,5 +1,6 @@
 """A tape: some calls on tensors, recorded so that they can be made again on other tensors."""
 
+import copy
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -19,6 +20,18 @@ _NEVER_TAPED = glue.READS_TYPE | glue.READS_SHAPE | {"grad", "backward"}
 @dataclass(frozen=True)
 class _Slot:
     index: int
+
+
+def _as_it_is(value: Any) -> Any:
+    """Copies a key-value cache of transformers, which a call adds to, but not its tensors."""
+    if type(value) is list:
+        return list(map(_as_it_is, value))
+    if type(value) is dict:
+        return {key: _as_it_is(item) for key, item in value.items()}
+    if not hasattr(type(value), "get_seq_length"):
+        return value
+    vars(cache := copy.copy(value)).update(_as_it_is(vars(value)))
+    return cache
 
 
 @dataclass
@@ -64,7 +77,9 @@ class Tape:
 
     def begin(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         leaves, structure = compat.tree_flatten((args, kwargs))
-        leaves = [_Slot(self._slot_of(x, True)) if isinstance(x, Tensor) else x for x in leaves]
+        leaves = [
+            _Slot(self._slot_of(x, True)) if isinstance(x, Tensor) else _as_it_is(x) for x in leaves
+        ]
         self.calls.append(
             Call(function, leaves, structure, [], torch.is_grad_enabled(), self._autocast())
         )
@@ -112,7 +127,9 @@ class Tape:
             if isinstance(leaf, _Slot) and leaf.index not in wanted
         }
         for number, call in enumerate(self.calls):
-            leaves = [values[x.index] if isinstance(x, _Slot) else x for x in call.leaves]
+            leaves = [
+                values[x.index] if isinstance(x, _Slot) else _as_it_is(x) for x in call.leaves
+            ]
             args, kwargs = compat.tree_unflatten(leaves, call.structure)
             with self._state_of(call):
                 result = (first if first and not number else call.function)(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The Lightning side of the pipeline: set-up, data, and checkpoints of the whole model."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -51,6 +52,10 @@ from shoal.strategies.step.objective import Objective
 _CPU = torch.device("cpu")
 # The hooks that see gradients. Only the first is called during gradient accumulation.
 _STEP_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+_BY_COUNTS = (
+    "so balance=auto goes by parameter counts instead of measured times. Pass a list as balance to "
+    "choose the cuts."
+)
 
 
 class PipelineStrategy(DistributedStrategy):
@@ -225,8 +230,7 @@ class PipelineStrategy(DistributedStrategy):
         if (first := sample_batch.first_batch(loader)) is None:
             if self._auto_balance:
                 rank_zero_warn(
-                    "The data cannot be read twice, so balance=auto goes by parameter counts "
-                    "instead of measured times. Pass a list as balance to choose the cuts.",
+                    f"The data cannot be read twice, {_BY_COUNTS}",
                     category=ShoalWarning,
                 )
             return Outline.assumed(blocks), None
@@ -238,7 +242,13 @@ class PipelineStrategy(DistributedStrategy):
             is_timed = (
                 self._auto_balance and layout.stages > 1 and self.module.trainer.state.fn == "fit"
             )
-            costs = measure(profiler, self.checkpoint != "never") if is_timed else None
+            try:
+                costs = measure(profiler, self.checkpoint != "never") if is_timed else None
+            except (RuntimeError, ValueError) as error:  # as when the step first swaps its modules
+                reason = str(error).partition("\n")[0]
+                text = f"A block does not run on its own ({reason}), {_BY_COUNTS}"
+                warnings.warn(text, ShoalWarning, stacklevel=1)
+                costs = None
             return profiler.outline, costs
 
         return self.on_rank(layout.rank_of(layout.stages - 1), work)

@@ -4,6 +4,7 @@
 a sum that is scaled by one of those is really a mean.
 """
 
+import dis
 import inspect
 import itertools
 import math
@@ -16,12 +17,16 @@ from shoal.strategies.step import formulas
 from shoal.strategies.step.formulas import Formula
 
 
-def _is_in_source(number: float) -> bool:
-    """Whether the function of the user's that is running has this number as a literal."""
+def _in_source(number: float) -> tuple[bool, bool]:
+    """Whether the user's running function has this literal, and if it is this very operand."""
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith(("shoal.strategies.", "torch.")):
         frame = frame.f_back
-    return frame is not None and number in frame.f_code.co_consts
+    if frame is None or number not in frame.f_code.co_consts:
+        return False, False
+    before, index, operation = frame.f_code.co_code[frame.f_lasti - 2 : frame.f_lasti + 1]
+    is_direct = (dis.opname[before], dis.opname[operation]) == ("LOAD_CONST", "BINARY_OP")
+    return True, is_direct and frame.f_code.co_consts[index] == number
 
 
 class Sizes:
@@ -36,6 +41,7 @@ class Sizes:
         self._summed = {samples}
         self._sure: set[float] = set()
         self._literals: set[float] = set()
+        self._is_written_out: dict[float, bool] = {}  # at each of its uses, as in `x / 2`
 
     def grows(self, size: int) -> bool:
         """Whether a first dimension of this size is taken to grow with the samples."""
@@ -49,7 +55,9 @@ class Sizes:
         self._summed.update(itertools.accumulate(shape, operator.mul))
 
     def note_operand(self, number: float) -> None:
-        if (self.was_read or self.has_length) and _is_in_source(number):
+        is_literal, is_direct = _in_source(number)
+        self._is_written_out[number] = is_direct and self._is_written_out.get(number, True)
+        if is_literal:
             self._literals.add(number)
         elif self.was_just_read:
             self._sure.add(number)
@@ -58,7 +66,8 @@ class Sizes:
         count = abs(number if kind == "div" or not number else 1 / number)
         if not count or not math.isclose(count, round(count / self._samples) * self._samples):
             return None
-        if not (self.has_length or (self.was_read and isinstance(number, float))):
+        may_be_size = self.has_length or (self.was_read and isinstance(number, float))
+        if not may_be_size or self._is_written_out.get(number):
             return None
         is_whole, is_literal = round(count) in self._summed, number in self._literals
         if is_literal and not is_whole and self._samples > 1:

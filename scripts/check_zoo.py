@@ -101,7 +101,7 @@ def main() -> None:
     print_table(["", "within 1e-9", *VERDICTS[1:]], rows)
     print(
         f"The largest difference among the exact is {worst:.0e}. "
-        f" Not exact: {', '.join(others) or 'none'}."
+        f"Not exact: {', '.join(others) or 'none'}."
     )
     print(
         f"Another {counts['all']['unbuilt']} do not build or train at these sizes in plain PyTorch."

@@ -66,6 +66,7 @@ LOSSES = {
     "sum": lambda m, out, y: F.cross_entropy(out, y, reduction="sum") + 0.5 * out.square().sum(),
     "sum_over_a_constant": lambda m, out, y: out.square().sum() / 100,
     "sum_over_the_length": lambda m, out, y: out.square().sum() / len(out),
+    "half_a_sum_of_two": lambda m, out, y: out.view(len(y), -1).square().sum() / 2,
     "mean_times_the_length": lambda m, out, y: F.cross_entropy(out, y) * out.size(0),
     "scaled": lambda m, out, y: 2 * F.cross_entropy(out, y, ignore_index=0) / 3,
     "stacked": lambda m, out, y: torch.stack(

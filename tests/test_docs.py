@@ -94,6 +94,7 @@ def test_every_commands_values_are_accepted(page):
             check_values(words[command == "eval" :])
 
 
+@pytest.mark.slow
 def test_every_override_in_the_text_is_accepted():
     text = "".join(page.read_text() for page in PAGES)
     spans = set(re.findall(r"`((?:[a-z_.]+=[^\s`()]+ ?)+)`", text))

@@ -11,6 +11,8 @@ from cases import assert_same_weights
 from drawn_jobs import draw, run, run_all
 from ranks import run_on
 
+pytestmark = pytest.mark.slow
+
 DRAWS = int(os.environ.get("SHOAL_DRAWS", 60))
 SEEDS = {1: range(DRAWS * 3 // 10), 2: range(DRAWS * 6 // 10), 4: range(DRAWS // 10)}
 SAMPLE_STATE = ("moving_average", "reassigned_buffer", "running_maximum", "code_counts")
@@ -47,10 +49,7 @@ def results():
 
 
 @pytest.mark.timeout(10 * DRAWS)
-@pytest.mark.parametrize(
-    ("world", "seed"),
-    [pytest.param(w, s, marks=[pytest.mark.slow] * (w > 1)) for w in SEEDS for s in SEEDS[w]],
-)
+@pytest.mark.parametrize(("world", "seed"), [(w, seed) for w in SEEDS for seed in SEEDS[w]])
 def test_is_exact_or_told(results, world, seed):
     job, ranks = draw(seed, world), results(world)[seed]
     if refusal := ranks[0].get("refusal"):

@@ -109,6 +109,7 @@ def test_a_summary_has_every_key_that_a_stored_one_has():
     assert then.keys() <= summary_of("run").keys()
 
 
+@pytest.mark.slow
 def test_a_stored_hugging_face_run_resumes_under_the_command_that_made_it():
     run = stored("gpt2")
     name = yaml.safe_load((run / "config.yaml").read_text())["model"]["name"]

@@ -123,6 +123,7 @@ def test_a_limit_that_nothing_meets_is_refused_with_the_least_that_would_do():
     assert finish(f"{LM} strategy=ddp {enough} trainer.max_steps=1")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_auto_takes_any_model_and_as_many_chunks_as_the_limit_calls_for():
     line = "model._target_=users.Wide data._target_=users.records task=regression strategy=ddp"
     line += f" data.batch_size=8 trainer.max_steps=2 {QUICK}"

@@ -93,6 +93,7 @@ def test_idle_shares_of_a_drawn_step():
     assert gaps == [[(2, 5)], [(0, 1), (7, 9)]]
 
 
+@pytest.mark.slow
 def test_a_run_leaves_a_trace_a_picture_and_its_idle_shares():
     line = (
         f"{TINY} strategy=pipe chunks=4 schedule=1f1b trainer.max_steps=7 model.tie_embeddings=true"

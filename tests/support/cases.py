@@ -5,6 +5,7 @@ The data is skewed (uneven padding, uneven batches), so that a wrong average can
 
 import copy
 import functools
+import os
 from collections import Counter, OrderedDict
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.objective import Objective
 
 VOCAB = 11
+ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))  # on every world size, and not in turns
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv")
 MODES = ("always", "except_last", "never")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from batchnorm_jobs import Classifier, Job, efficientnet, images, small, train, train_all
-from cases import MODES, SCHEDULES, assert_same_weights
+from cases import ALL_CASES, MODES, SCHEDULES, assert_same_weights
 from ranks import run_on
 
 from shoal.strategies import Herring
@@ -23,9 +23,10 @@ def jobs(world):
             named[f"syncbn {chunks} {mode}"] = Job(
                 strategy=SYNCED | {"chunks": chunks, "checkpoint": mode}
             )
-        for schedule in ("gpipe", "zero_bubble", "zbv"):
-            pipe = {"chunks": 3, "checkpoint": mode, "schedule": schedule}
-            named[f"{schedule} {mode}"] = Job(strategy=pipe)
+        for i, schedule in enumerate(("gpipe", "zero_bubble", "zbv")):
+            if ALL_CASES or mode == MODES[(i + world) % 3]:
+                pipe = {"chunks": 3, "checkpoint": mode, "schedule": schedule}
+                named[f"{schedule} {mode}"] = Job(strategy=pipe)
     named["herring"] = Job(strategy=SYNCED | {"chunks": 2, "reduce": Herring(ranks_per_machine=1)})
     replicas = {"stages": 2 if world == 4 else 1, "chunks": 2, "sync_bn": True}
     for i, schedule in enumerate(SCHEDULES):
@@ -36,7 +37,9 @@ def jobs(world):
         "checkpoint": MODES[world % 3],
         "balance": {2: [9, 10], 3: [3, 8, 8], 4: [1, 5, 6, 7]}[world],
     }
-    return named | {"b0 pipe": replace(B0, samples=11, strategy=pipe)}
+    named["b0 pipe"] = replace(B0, samples=11, strategy=pipe)
+    turns = {"b0 syncbn": 3, "b0 pipe": 4}  # they are slow
+    return {k: job for k, job in named.items() if ALL_CASES or turns.get(k, world) == world}
 
 
 @functools.cache

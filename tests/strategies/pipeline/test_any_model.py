@@ -2,18 +2,16 @@
 
 import functools
 import itertools
-import os
 
 import pytest
 import torch
 from any_model_jobs import run, run_all
-from cases import MODES, SCHEDULES, assert_same_weights
+from cases import ALL_CASES, MODES, SCHEDULES, assert_same_weights
 from ranks import run_on
 
 pytestmark = pytest.mark.slow
 
 WORLDS = (2, 3, 4)
-ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))
 MAIN = ("nanogpt", "resnet", "unet", "t5", "moe")
 AWKWARD = (
     "busy_glue",
@@ -38,8 +36,9 @@ def jobs(world):
                 mode = MODES[(i // 3 + j + world * ALL_CASES) % 3]
                 settings = {"chunks": 3, "schedule": schedule, "checkpoint": mode}
                 found[name, f"{schedule}-{mode}"] = name, settings, {}
-    for name, mode in itertools.product(WITH_DROPOUT, MODES):
-        found[name, mode] = name, {"chunks": 3, "checkpoint": mode}, {}
+    for i, name in enumerate(WITH_DROPOUT):
+        for mode in MODES if ALL_CASES else [MODES[(i + world) % 3]]:
+            found[name, mode] = name, {"chunks": 3, "checkpoint": mode}, {}
     splits = {"ddp": {"ddp": True, "checkpoint": "always"}} | (
         {"2x2": {"stages": 2}} if world == 4 else {}
     )

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import random
 from collections import Counter
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import get_args
 
 import pytest
 import torch
-from cases import FEATURES, MODES, SCHEDULES, Case, assert_same_weights, train, train_all
+from cases import ALL_CASES, FEATURES, MODES, SCHEDULES, Case, assert_same_weights, train, train_all
 from ranks import run_on
 
 from shoal.strategies import Herring
@@ -19,9 +18,20 @@ from shoal.strategies.options import Servers
 pytestmark = pytest.mark.slow
 
 WORLDS = (2, 3, 4)
-ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))
 EVERY_WAY = list(itertools.product(SCHEDULES, MODES))
 BF16 = Case(trainer=(("precision", "bf16-mixed"),))
+
+
+def ways(world, turn=0):
+    """The schedules and modes for a world. It meets each of either, and the three meet all pairs."""
+    return [
+        (schedule, mode)
+        for schedule, mode in EVERY_WAY
+        if ALL_CASES or world == WORLDS[(SCHEDULES.index(schedule) + MODES.index(mode) + turn) % 3]
+    ]
+
+
+EVERY_WORLDS_WAYS = [(world, *way) for world in WORLDS for way in ways(world)]
 
 
 def cuts(world, schedule, seed):
@@ -33,14 +43,16 @@ def cuts(world, schedule, seed):
 def matrix(world):
     """Every feature under every schedule, with the worlds and the modes taking turns.
 
-    Two cases, one of which has most features at once, meet every world, schedule and mode.
+    Two cases, one of which has most features at once, meet every schedule in every mode.
     """
     jobs = {}
     for i, (feature, case) in enumerate(FEATURES.items()):
         for j, schedule in enumerate(SCHEDULES):
             is_due = ALL_CASES or world == WORLDS[(i + j) % 3]
             turn = [MODES[(i // 3 + i + j + world) % 3]] * is_due
-            for mode in MODES if feature in ("plain", "everything") else turn:
+            if feature in ("plain", "everything"):
+                turn = [mode for s, mode in ways(world, feature != "plain") if s == schedule]
+            for mode in turn:
                 settings = (
                     {"chunks": 4} | case.strategy | {"schedule": schedule, "checkpoint": mode}
                 )
@@ -53,7 +65,7 @@ def matrix(world):
 @functools.cache
 def piped(world):
     jobs = matrix(world)
-    for schedule, mode in EVERY_WAY:
+    for schedule, mode in ways(world):
         settings = {"chunks": 4, "schedule": schedule, "checkpoint": mode}
         settings["balance"] = cuts(world, schedule, seed=mode)
         jobs["dropout", schedule, mode] = Case("dropout").under(**settings)
@@ -84,14 +96,12 @@ def test_matches_one_process(world, job):
     assert_same_run(piped(world)[job], single(FEATURES[job[0]]))
 
 
-@pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize(("schedule", "mode"), EVERY_WAY)
+@pytest.mark.parametrize(("world", "schedule", "mode"), EVERY_WORLDS_WAYS)
 def test_dropout_masks_depend_on_neither_mode_nor_split(world, schedule, mode):
     assert_same_run(piped(world)["dropout", schedule, mode], single(Case("dropout"), chunks=4))
 
 
-@pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize(("schedule", "mode"), EVERY_WAY)
+@pytest.mark.parametrize(("world", "schedule", "mode"), EVERY_WORLDS_WAYS)
 def test_each_mode_recomputes_what_it_says(world, schedule, mode):
     per_layer = {"always": 8, "except_last": 7, "never": 4}[mode]
     for step in zip(
@@ -109,24 +119,22 @@ def test_bf16_stays_near_one_process(world, schedule):
     assert ranks[0]["losses"][0] != pytest.approx(single(Case())["losses"][0], abs=1e-6)
 
 
-@pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_a_rank_holds_and_optimises_only_its_own_layers(world, schedule):
-    ranks = piped(world)["plain", schedule, "never"]
+@pytest.mark.parametrize(("world", "schedule", "mode"), EVERY_WORLDS_WAYS)
+def test_a_rank_holds_and_optimises_only_its_own_layers(world, schedule, mode):
+    ranks = piped(world)["plain", schedule, mode]
     for number, rank in enumerate(ranks):
         own = sum(stage.parameters for stage in rank["table"] if stage.rank == number)
         assert rank["elements"] == rank["moments"] == own
     assert sum(rank["elements"] for rank in ranks) == single(Case())["elements"]
 
 
-@pytest.mark.parametrize("world", WORLDS)
-def test_the_schedules_that_auto_chooses_from_give_the_same_bits(world):
-    def weights(schedule, mode):
-        ranks = piped(world)["dropout", schedule, mode]
-        return {name: tensor for rank in ranks for name, tensor in rank["weights"].items()}
-
-    for schedule, mode in EVERY_WAY[len(MODES) :]:
-        assert_same_weights([weights(schedule, mode)], weights("1f1b", "never"), tolerance=0)
+def test_the_schedules_that_auto_chooses_from_give_the_same_bits():
+    first, *others = (
+        {name: tensor for rank in piped(world)[job] for name, tensor in rank["weights"].items()}
+        for world, *way in EVERY_WORLDS_WAYS
+        if "gpipe" not in (job := ("dropout", *way))
+    )
+    assert_same_weights(others, first, tolerance=0)
 
 
 def test_layouts_beyond_the_defaults():

@@ -58,7 +58,7 @@ class Attempt:
         self.wait_until(lambda: mark in self.output.read_text())
         time.sleep(chance.uniform(0, 0.6))
         if moment == "a save":
-            self.wait_until((self.run / catalog.FOLDER / catalog.PARTIAL).exists)
+            self.wait_until(lambda: bool(catalog.partial_folders(self.run)))
             time.sleep(chance.uniform(0, 0.02))
 
     def kill(self, victim: str, chance: random.Random) -> float | None:

@@ -37,6 +37,7 @@ from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
 from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.options import (
     CheckpointMode,
+    check_accelerator,
     check_checkpoint,
     check_chunks,
     check_precision,
@@ -46,7 +47,9 @@ from shoal.strategies.step.accumulation import Accumulation
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.clipping import clip_gradients, squared_norm
 from shoal.strategies.step.forward_state import Change, ForwardState
+from shoal.strategies.step.host_copies import HostCopies
 from shoal.strategies.step.layers_and_loss import LayersAndLoss
+from shoal.strategies.step.loss_scale import LossScale
 from shoal.strategies.step.metrics import MetricSums
 from shoal.strategies.step.objective import Objective, Outcome, StepResult
 from shoal.strategies.step.own_step import OwnStep
@@ -194,6 +197,10 @@ class MicrobatchStrategy(Strategy):
         """What reducing the gradients divides their sums by."""
         return 1
 
+    def _sum_over_stages(self, value: Tensor) -> Tensor:
+        """Sums a value over all the ranks, if they hold different parts of the model."""
+        return value
+
     def _squared_grad_norm(self) -> Tensor:
         return squared_norm(self._optimized_parameters(), self.root_device)
 
@@ -208,6 +215,7 @@ class MicrobatchStrategy(Strategy):
 
     def connect(self, model: LightningModule) -> None:
         check_precision(self.precision_plugin.precision)
+        check_accelerator(type(self.accelerator).__name__)
         module_contract.install_step_methods(model, type(self).__name__)
         warnings.filterwarnings("ignore", "You defined a `validation_step` but have no")
         warnings.filterwarnings("ignore", "It is recommended to use .*sync_dist=True")
@@ -237,6 +245,7 @@ class MicrobatchStrategy(Strategy):
         self._accumulation, self._changing, self._kinds_run = None, set(), set()
         self.recorder.device = self.root_device
         self._norms = batch_norms_in(self.module)
+        self._loss_scale = LossScale(self.precision_plugin, self.root_device, self._sum_over_stages)
         super().setup(trainer)
         if self._cuts_batches and trainer.is_global_zero:
             module_contract.warn_of_batch_counts(self.module)
@@ -344,6 +353,17 @@ class MicrobatchStrategy(Strategy):
         is_pooled = objective.training and self._norms and (self.chunks != 1 or self._shared_norms)
         if pool := PendingUpdates() if is_pooled else None:
             objective.before_pass = pool.begin_pass
+        is_shared = self.module.trainer.world_size > 1
+        last = next((each for each in reversed(microbatches) if each.samples), None)
+
+        def after_pass(microbatch: Microbatch, root: Tensor | None) -> Tensor | None:
+            # The step's one wait for the device. The host then runs ahead, through the backward
+            # pass, the optimizer's step and the loading of the next batch.
+            if microbatch is last:
+                objective.to_host(is_shared)
+            return self._loss_scale.scale(root) if objective.training and root is not None else root
+
+        objective.after_pass = after_pass
         if microbatches:
             norms = (
                 self._norm_context(microbatches, self.samples, pool) if objective.training else None
@@ -353,10 +373,14 @@ class MicrobatchStrategy(Strategy):
         if pool:
             self._share_norm_updates(pool)
             pool.finish()
-        changes = objective.state.end_passes() if objective.state else []
-        own = Report(objective.sums.on_host(), objective.outcomes, changes)
+        objective.to_host(is_shared)
+        with HostCopies() as copies:
+            changes = objective.state.end_passes() if objective.state else []
+            own = Report(
+                objective.sums, objective.outcomes, merging.to_host(changes, copies, is_shared)
+            )
         sums, *notes = self._gather_reports(own, objective)
-        outcomes, changes = merging.moved(notes, self.root_device)
+        outcomes, changes = merging.to_device(notes, self.root_device)
         if objective.state is not None:
             objective.state.finish(changes, self.samples, objective.warn)
         result = objective.finish(sums, sorted(outcomes, key=lambda each: each.rows[0]))
@@ -373,6 +397,7 @@ class MicrobatchStrategy(Strategy):
             is_watched=module_contract.has_hook(trainer, "on_after_backward"),
         )
         accumulation.begin_batch()
+        self._loss_scale.start()
         result = self._step("train", batch, batch_idx)
         is_last = not compat.is_accumulating(trainer)
         accumulation.end_batch(result.sums.loss.targets, result.is_mean, is_last)
@@ -399,6 +424,8 @@ class MicrobatchStrategy(Strategy):
         for parameter, grad in self._stashed_grads:
             parameter.grad = grad
         self._stashed_grads = []
+        if not compat.is_accumulating(self.module.trainer):
+            self._loss_scale.unscale(self.optimizers[0])
         self._show_gradients()
         return self.precision_plugin.post_backward(closure_loss, self.module)
 
@@ -413,7 +440,8 @@ class MicrobatchStrategy(Strategy):
             start = self.recorder.mark()
             return loss
 
-        result = super().optimizer_step(optimizer, timed_closure, model, **kwargs)
+        with self._loss_scale.in_step():
+            result = super().optimizer_step(optimizer, timed_closure, model, **kwargs)
         self.recorder.add("optimizer", start)
         return result
 

@@ -6,7 +6,7 @@ dropped one is refused by name. Look here first when a new version breaks the te
 
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib import metadata
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
 from shoal.strategies.errors import ShoalError
 
@@ -23,6 +24,13 @@ def _missing(name: str) -> ShoalError:
     return ShoalError(
         f"Shoal needs {name}, which {versions} do not have.\n"
         "Upgrade Shoal, or install the versions in its constraints.txt."
+    )
+
+
+if TorchVersion(torch.__version__.partition("+")[0]) < "2.11.0.dev":
+    raise ShoalError(
+        f"Shoal needs torch 2.11 or newer, and this is {torch.__version__}.\n"
+        'Try pip install "torch>=2.11".'
     )
 
 
@@ -62,6 +70,8 @@ tree_flatten = import_private("torch.utils._pytree:tree_flatten")
 tree_unflatten = import_private("torch.utils._pytree:tree_unflatten")
 tree_map = import_private("torch.utils._pytree:tree_map")
 foreach_div_ = import_private("torch:_foreach_div_")
+foreach_lerp_ = import_private("torch:_foreach_lerp_")
+foreach_add_ = import_private("torch:_foreach_add_")
 preserving_version = import_private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")
 _set_versions = import_private("torch._C._autograd:_unsafe_set_version_counter")
 disable_dynamo = import_private("torch:_disable_dynamo")
@@ -173,6 +183,12 @@ def has_grad_hooks(weight: Tensor) -> bool:
     )
 
 
+def after_unscaling(scaler: Any, callback: Callable[[Any], Any]) -> list[tuple[Any, str, Any]]:
+    """The attribute with which `callback` may replace a `GradScaler`'s flags of overflow."""
+    unscale = private(scaler, "_unscale_grads_")
+    return [(scaler, "_unscale_grads_", lambda *args: callback(unscale(*args)))]
+
+
 # torch: modules
 
 
@@ -241,30 +257,19 @@ def check_input_dim(layer: BatchNormBase, input: Tensor) -> None:
     private(layer, "_check_input_dim")(input)
 
 
-# torch: the pipeline runtime
+# torch: pipeline schedules
 
 
-def pipeline_runtime_class() -> Any:
-    """torch's schedule runtime, for stages that need no shape inference and no receive buffers.
+def add_sends_and_receives(order: list[list[str]], rank_of: Mapping[int, int]) -> list[list[str]]:
+    """Takes each rank's passes, such as "0F1", and adds messages, such as "0SEND_F1".
 
-    It is imported on demand, because only a pipeline needs it and the import is slow.
+    torch's pipelining is imported on demand, because only a pipeline needs it and that is slow.
     """
-    runtime = import_private("torch.distributed.pipelining.schedules:_PipelineScheduleRuntime")
     action = import_private("torch.distributed.pipelining.schedules:_Action")
-    private(runtime, "_initialize_stages")
-
-    class Runtime(runtime):  # type: ignore[misc, valid-type]
-        def load_order(self, order: list[list[str]]) -> None:
-            """Takes each rank's actions, such as "0F1", and adds the sends and receives."""
-            self.pipeline_order = {
-                rank: list(map(action.from_str, actions)) for rank, actions in enumerate(order)
-            }
-            private(self, "_prepare_schedule_with_comms")(self.pipeline_order)
-
-        def _initialize_stages(self, *args: Any, **kwargs: Any) -> None:
-            """Does nothing: Shoal's stages learn their shapes at run time."""
-
-    return Runtime
+    add = import_private("torch.distributed.pipelining.schedules:_add_send_recv")
+    passes = {rank: list(map(action.from_str, own)) for rank, own in enumerate(order)}
+    added = add(passes, stage_to_rank=rank_of.__getitem__, num_stages=len(rank_of))
+    return [list(map(str, added[rank])) for rank in range(len(order))]
 
 
 # Lightning
@@ -285,6 +290,13 @@ def ddp_settings(strategy: Any) -> DDPSettings:
     return DDPSettings._make(private(strategy, f"_{name}") for name in DDPSettings._fields)
 
 
+def connect_lazily(strategy: Any) -> None:
+    """Makes a `DDPStrategy`'s process group, as Lightning would but without a `device_id`."""
+    connect = import_private("lightning.fabric.utilities.distributed:_init_dist_connection")
+    backend = private(strategy, "_get_process_group_backend")()
+    connect(strategy.cluster_environment, backend, timeout=ddp_settings(strategy).timeout)
+
+
 def take_layer_sync(strategy: Any) -> Any:
     """Removes and returns the plug-in that `Trainer(sync_batchnorm=True)` gave the strategy."""
     plugin = private(strategy, "_layer_sync")
@@ -294,6 +306,21 @@ def take_layer_sync(strategy: Any) -> Any:
 
 def disable_distributed_sampler(trainer: Any) -> None:
     set_private(private(trainer, "_accelerator_connector"), "use_distributed_sampler", False)
+
+
+def share_sigterm_over(trainer: Any, group: Any) -> None:
+    """Has rank 0 pass on SIGTERM over `group`. Lightning would wait for the GPU in each step."""
+    loop, name = trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"
+
+    def share() -> None:
+        flag = torch.tensor([trainer.received_sigterm], device="cpu")
+        torch.distributed.broadcast(flag, 0, group)
+        if flag:
+            torch.distributed.barrier(group)
+            raise import_private("lightning.pytorch.utilities.exceptions:SIGTERMException")()
+
+    if name not in vars(loop):  # or else it is turned off
+        set_private(loop, name, share)
 
 
 def is_accumulating(trainer: Any) -> bool:

@@ -24,7 +24,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, check_group_size
 from shoal.strategies.process_groups import group_for, norm_group
-from shoal.strategies.step import batches, merging, seeds
+from shoal.strategies.step import batches, seeds
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import MetricSum, MetricSums
 from shoal.strategies.step.objective import Objective
@@ -108,6 +108,9 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         super().setup_distributed()
         # Small values that the host needs (metrics, checksums) use gloo, to avoid GPU syncs.
         self.host_group = group_for("facts", range(self.world_size), self._settings.timeout, "gloo")
+
+    def on_train_start(self) -> None:
+        compat.share_sigterm_over(self.module.trainer, self.host_group)
 
     def _synchronise_loaders(self, trainer: Trainer) -> None:
         """Makes all ranks read the same batches: no DistributedSampler, and the same RNG state."""
@@ -207,7 +210,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             if not any(notes):
                 self._agree(*agreed)
                 return Report(MetricSums({"loss": MetricSum(sum(totals), sum(targets))}), [], [])
-        own = report.sums, *merging.moved(report[1:], torch.device("cpu")), *flags
+        own = *report, *flags
         sums, outcomes, changes, *agreed = zip(*self.gather_objects(own), strict=True)
         self._agree(*agreed)
         return Report(MetricSums.merge(sums), [*chain(*outcomes)], [*chain(*changes)])

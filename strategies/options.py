@@ -65,8 +65,16 @@ def check_group_size(size: int | None, replicas: int, key: str = "sync_bn_group_
 
 
 def check_precision(precision: object, key: str = "precision") -> None:
-    if str(precision) in ("16", "16-mixed", "16-true"):
+    if precision == "16-true":
         raise ShoalError(
-            f"{key}={precision} is not supported: float16 needs loss scaling, which Shoal does not "
-            f"do.\nTry {key}=bf16-mixed, which needs none."
+            f"{key}=16-true is not supported: weights in float16 lose their small updates.\n"
+            f"Try {key}=16-mixed, or {key}=bf16-true."
+        )
+
+
+def check_accelerator(name: str) -> None:
+    if name == "MPSAccelerator":
+        raise ShoalError(
+            "Shoal adds up losses and statistics in float64, which Apple's GPUs lack.\n"
+            'Try Trainer(accelerator="cpu").'
         )

@@ -11,10 +11,19 @@ if hasattr(os, "SCHED_BATCH"):
 import pytest
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
 @pytest.fixture
-def scratch(tmp_path, monkeypatch):
-    """An empty working folder, with a cache of its own."""
+def scratch(tmp_path, monkeypatch, request):
+    """An empty working folder, with a cache of its own. Only a test marked `gpu` sees GPUs."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     return tmp_path

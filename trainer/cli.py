@@ -9,7 +9,6 @@ import shoal
 from shoal.strategies.errors import ShoalError, closest
 from shoal.trainer.commands import evaluate, export, generate, plan, report, verify
 from shoal.trainer.commands import train as training
-from shoal.trainer.commands.hydra_job import add_cwd_to_path
 
 
 class _Command(NamedTuple):
@@ -46,7 +45,6 @@ def _run(name: str, words: list[str]) -> None:
         return print(command.module.__doc__, end="")
     if command.takes_folder and (not words or ("=" in words[0] and not Path(words[0]).exists())):
         sys.exit(f"shoal {name} needs a run's folder first.\nSee shoal {name} --help.")
-    add_cwd_to_path()
     try:
         command.module.main(words)
     except ShoalError as error:

@@ -1,9 +1,11 @@
-"""Every private name of Lightning that the trainer uses. See `shoal.strategies.compat` for why.
+"""Every private name of Lightning and TensorBoard that the trainer uses.
 
 Shoal saves, restores and answers signals by itself, so it has to reach into the Trainer's loops.
 """
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -73,3 +75,15 @@ def after_batch_hooks(trainer: Trainer, callback: Callable[[], object]) -> None:
     connector = private(trainer, "_logger_connector")
     on_batch_end = connector.on_batch_end
     set_private(connector, "on_batch_end", lambda: (on_batch_end(), callback()))
+
+
+def replace_event_files(open_file: Callable[[Path], Any]) -> None:
+    """Has TensorBoard's writers in this process write local files through `open_file(path)`."""
+    module = import_private("tensorboard.summary.writer.event_file_writer:")
+    records = import_private("tensorboard.summary.writer.record_writer:RecordWriter")
+
+    def writer(file: Any) -> Any:
+        name = os.fsdecode(getattr(file, "filename", None) or file.name)  # TensorFlow's has `name`
+        return records(file if "://" in name else open_file(Path(name)))
+
+    set_private(module, "RecordWriter", writer)

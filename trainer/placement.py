@@ -11,6 +11,8 @@ from shoal.trainer.config.values import as_text
 from shoal.trainer.protocol.run_spec import Placement
 from shoal.trainer.system.hardware import usable_cores
 
+_MAX_RANKS_PER_CORE = 32
+
 
 def _gpus(wanted: Any) -> list[int]:
     """Returns the indices of the GPUs that `wanted` asks for: a list, a count, or None for all."""
@@ -26,9 +28,29 @@ def _gpus(wanted: Any) -> list[int]:
     return devices
 
 
+def _cpu_ranks(wanted: int | None, usual: int | None) -> list[int]:
+    ranks, cores = wanted or usual or DEFAULT_CPU_RANKS, usable_cores()
+    if ranks > _MAX_RANKS_PER_CORE * cores:
+        key = "trainer.devices" if wanted else "strategy.stages"
+        raise ShoalError(
+            f"{key}={ranks} would start {ranks:,} processes on {plural(cores, 'core')}, where the "
+            f"limit is {_MAX_RANKS_PER_CORE} for each.\nTry {key}={cores}, since more ranks than "
+            "cores are no faster. shoal plan predicts a larger job without running it."
+        )
+    return list(range(ranks))
+
+
 def _on_cuda(config: Config) -> bool:
     accelerator = config.trainer.accelerator
-    return accelerator != "cpu" and (accelerator != "auto" or torch.cuda.device_count() > 0)
+    if accelerator == "cpu" or not torch.cuda.device_count():
+        return accelerator not in ("cpu", "auto")
+    if not torch.cuda.is_available():  # the count is NVML's, which does not start CUDA
+        raise ShoalError(
+            f"This machine has a GPU, but torch cannot start CUDA {torch.version.cuda} on it, as "
+            "when the driver is too old.\nInstall a torch that is built for the CUDA version that "
+            "nvidia-smi shows, or try trainer.accelerator=cpu."
+        )
+    return True
 
 
 def _requested_devices(config: Config, on_cuda: bool) -> Any:
@@ -59,7 +81,7 @@ def place(
     wanted = _requested_devices(config, on_cuda := _on_cuda(config))
     if not distributed:
         wanted = wanted[:1] if isinstance(wanted, list) else 1
-    devices = _gpus(wanted) if on_cuda else list(range(wanted or cpu_ranks or DEFAULT_CPU_RANKS))
+    devices = _gpus(wanted) if on_cuda else _cpu_ranks(wanted, cpu_ranks)
     threads = _threads(len(devices) * launchers)
     return Placement("cuda" if on_cuda else "cpu", devices, threads, len(devices), len(devices))
 

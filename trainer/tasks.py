@@ -84,7 +84,8 @@ class Segmentation:
                 f"{target.dtype} targets of shape {list(target.shape)}.\n"
                 "It needs an integer for each pixel. Try model=unet data=segmentation."
             )
-        total = F.cross_entropy(_at_least_float32(output), target.long(), reduction="sum")
+        # On CUDA, the kernel that sums over pixels is not deterministic.
+        total = F.cross_entropy(_at_least_float32(output), target.long(), reduction="none").sum()
         return total, (target != IGNORED).sum()
 
     @reads_predictions

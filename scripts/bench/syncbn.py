@@ -53,7 +53,8 @@ class Batched(Exchange):
 
 class PerStatistic(Batched):
     def moments(self, own: Moments) -> Moments:
-        return Moments.merge(torch.cat([self.gather(part.double()) for part in own], 1))
+        rows = torch.cat([self.gather(part.double()) for part in own[:3]], 1)
+        return Moments.merge(rows, own.has_spread)
 
     def sums(self, first: Tensor, second: Tensor) -> Tensor:
         return torch.stack([self.total(first.clone()), self.total(second.clone())])

@@ -43,12 +43,12 @@ class Exchange:
         if row.is_cpu:  # gloo's all-gather goes round a ring, and its all-to-all goes direct
             dist.all_to_all_single(rows, row.repeat(self.size, 1), group=self.group)
         else:
-            dist.all_gather(list(rows), row, group=self.group)
+            dist.all_gather_into_tensor(rows.view(-1), row, self.group)
         return rows
 
     def moments(self, own: Moments) -> Moments:
         """Merges this rank's statistics with those of the other ranks."""
-        return Moments.merge(self.gather(own.packed()))
+        return Moments.merge(self.gather(own.packed()), own.has_spread)
 
     def sums(self, first: Tensor, second: Tensor) -> Tensor:
         """Sums two vectors over the ranks in one message, and returns them stacked."""

@@ -37,7 +37,7 @@ def local_kernel(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[T
 
     Unlike `F.batch_norm`, it accepts a single value per channel, which a short batch can leave.
     """
-    mean, var = torch.zeros_like(weight), torch.zeros_like(weight)
+    mean, var = weight.new_zeros(2, len(weight))
     # With a momentum of 1, the running statistics become the batch's.
     output = torch.batch_norm(
         x, weight, bias, mean, var, True, 1.0, eps, torch.backends.cudnn.enabled
@@ -80,7 +80,7 @@ class PatchedForward:
             return own(*args, **kwargs)
         # Only activation checkpointing runs a layer during a backward pass.
         if self._pool is not None and not compat.in_backward_pass():
-            self._pool.note_call(layer)
+            self._pool.note_call(layer, counts_itself=not is_plain)
         if is_plain:
             return self._plain_forward(*args, **kwargs)
         with _Intercept(self._batch_norm) as intercept:
@@ -102,7 +102,7 @@ class PatchedForward:
         momentum: Any = layer.momentum
         if layer.track_running_stats:
             running = (layer.running_mean, layer.running_var)
-            if (counter := layer.num_batches_tracked) is not None:
+            if self._pool is None and (counter := layer.num_batches_tracked) is not None:
                 counter.add_(1)
                 momentum = 1 / counter.double() if momentum is None else momentum
         momentum = 0.0 if momentum is None else momentum
@@ -131,7 +131,7 @@ class PatchedForward:
         output, moments = self._kernel(input, weight, bias, eps)
         if running_mean is not None and running_var is not None and not compat.in_backward_pass():
             if self._pool is None:
-                moments.update(running_mean, running_var, momentum)
+                moments.update([(running_mean, running_var)], momentum)
             else:
                 self._pool.add(self._layer, (running_mean, running_var), momentum, moments)
         return output

@@ -3,11 +3,10 @@
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from shoal.strategies.batchnorm.moments import Moments
-from shoal.strategies.compat import BatchNormBase, has_values
+from shoal.strategies.compat import BatchNormBase, foreach_add_, has_values
 
 Turn = tuple[int, int]  # a stage, and which of its calls of a layer in one pass
 
@@ -15,7 +14,7 @@ Turn = tuple[int, int]  # a stage, and which of its calls of a layer in one pass
 class _Update(NamedTuple):
     running: tuple[Tensor, Tensor]
     momentum: Any
-    parts: list[Tensor]
+    parts: list[Moments]
 
 
 class PendingUpdates:
@@ -23,20 +22,17 @@ class PendingUpdates:
 
     def __init__(self) -> None:
         self._updates: dict[BatchNormBase, dict[tuple[Turn, int], _Update]] = defaultdict(dict)
-        self._counted: dict[BatchNormBase, Tensor | None] = {}  # the batches, before this one
+        self._counted: dict[BatchNormBase, Tensor] = {}  # the batches, before this one
         self._stage, self._within = 0, 0
         self._calls: Counter[BatchNormBase] = Counter()
 
     def begin_pass(self, stage: int) -> None:
         self._stage, self._calls = stage, Counter()
 
-    def _remember(self, layer: BatchNormBase) -> None:
-        if layer not in self._counted:
-            counter = layer.num_batches_tracked
-            self._counted[layer] = None if counter is None else counter.clone()
-
-    def note_call(self, layer: BatchNormBase) -> None:
-        self._remember(layer)
+    def note_call(self, layer: BatchNormBase, counts_itself: bool) -> None:
+        """A layer that `counts_itself` would take each micro-batch for a batch."""
+        if counts_itself and layer not in self._counted and layer.num_batches_tracked is not None:
+            self._counted[layer] = layer.num_batches_tracked.clone()
         self._calls[layer] += 1
         self._within = 0  # a subclass may normalise several times in one call
 
@@ -45,7 +41,7 @@ class PendingUpdates:
     ) -> None:
         key, self._within = ((self._stage, self._calls[layer]), self._within), self._within + 1
         update = self._updates[layer].setdefault(key, _Update(running, momentum, []))
-        update.parts.append(moments.packed())
+        update.parts.append(moments)
 
     def export(self, layer: BatchNormBase) -> dict[Any, Any]:
         return {key: update[1:] for key, update in self._updates[layer].items()}
@@ -54,16 +50,29 @@ class PendingUpdates:
         """Adds another rank's updates of a layer, if this one holds it too."""
         mean, var = layer.running_mean, layer.running_var
         if exported and mean is not None and var is not None and has_values(mean):
-            self._remember(layer)
             self._updates[layer] |= {k: _Update((mean, var), *own) for k, own in exported.items()}
 
     def finish(self) -> None:
-        for layer, before in self._counted.items():
-            updates = sorted(self._updates[layer].items())
+        """Updates all the layers together, so that a deep model costs no more kernel launches."""
+        alike: dict[Any, list[_Update]] = defaultdict(list)
+        earlier: Counter[Tensor] = Counter()  # the updates of each running mean
+        counters, batches = [], []
+        for layer, own in self._updates.items():
+            updates, counter = sorted(own.items()), layer.num_batches_tracked
             turns = list(dict.fromkeys(turn for (turn, _), _ in updates))
-            for (turn, _), (running, momentum, parts) in updates:
-                if layer.momentum is None and before is not None:  # a plain average
-                    momentum = 1 / (before + turns.index(turn) + 1).double()
-                Moments.merge(torch.stack(parts)).update(*running, momentum)
-            if before is not None and layer.num_batches_tracked is not None and turns:
-                layer.num_batches_tracked.copy_(before + len(turns))
+            if counter is not None and turns:
+                counters.append(
+                    counter.copy_(self._counted[layer]) if layer in self._counted else counter
+                )
+                batches.append(len(turns))
+            for (turn, _), update in updates:
+                momentum, mean = update.momentum, update.running[0]
+                if layer.momentum is None and counter is not None:  # a plain average
+                    momentum = 1 / (counter + turns.index(turn) + 1).double()
+                alike[earlier[mean], momentum, len(update.parts), mean.dtype].append(update)
+                earlier[mean] += 1
+        for (_, momentum, *_), group in sorted(alike.items(), key=lambda item: item[0][0]):
+            moments = Moments.side_by_side([update.parts for update in group])
+            moments.update([update.running for update in group], momentum)
+        if counters:
+            foreach_add_(counters, batches)

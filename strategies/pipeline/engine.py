@@ -1,16 +1,11 @@
-"""Runs a batch's micro-batches through this rank's stages, on torch's schedule runtime.
-
-The runtime adds sends and receives to a schedule so that it cannot deadlock, and executes it.
-"""
+"""Runs a batch's micro-batches through this rank's stages, in the order of a schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 
-from shoal.strategies import compat
 from shoal.strategies.measuring.recorder import Recorder
 from shoal.strategies.model.absent import refusing_absent
 from shoal.strategies.model.activation_checkpointing import Context
@@ -25,11 +20,10 @@ from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.partition import Partition
 from shoal.strategies.pipeline.schedules import (
-    Order,
     acknowledged_grads,
     first_backward,
     order_for,
-    quiet_schedules,
+    with_messages,
 )
 from shoal.strategies.pipeline.stage import MicrobatchState, Stage
 from shoal.strategies.pipeline.stage_pass import StagePlan
@@ -37,23 +31,9 @@ from shoal.strategies.pipeline.weight_grads import WeightGrads
 from shoal.strategies.step.batches import Microbatch, shapes_of
 from shoal.strategies.step.objective import Objective
 
-_FORWARD_ACTIONS = ("F", "SEND_F", "RECV_F")
-
-
-_Runtime = compat.pipeline_runtime_class()
-
-
-def _build_runtime(stages: Sequence[Stage], order: Order, chunks: int, training: bool) -> Any:
-    runtime = _Runtime(list(stages), chunks, scale_grads=False)
-    runtime.load_order([list(map(str, actions)) for actions in order])
-    if not training:
-        own = runtime.pipeline_order_with_comms[runtime.rank]
-        own[:] = [action for action in own if action.computation_type.value in _FORWARD_ACTIONS]
-    return runtime
-
 
 class Engine:
-    """Owns this rank's stages, and a runtime for each number of micro-batches and each mode."""
+    """Owns this rank's stages."""
 
     def __init__(
         self,
@@ -74,7 +54,7 @@ class Engine:
         self._weight_grads = WeightGrads()
         self._override = ForwardOverride(self._weight_grads.forward)
         self._recorder = recorder
-        self._runtimes: dict[tuple[int, bool], Any] = {}
+        self._position = mesh.position
         self._runner = BlockRunner(
             blocks, mesh.device, precision, self._recompute_context, before_block
         )
@@ -93,37 +73,55 @@ class Engine:
             absent=partition.absent,
         )
         helpers = (self._runner, partition.unguarded, layout, mesh, self._weight_grads, recorder)
-        self._stages = [
-            Stage(plan(index, own[-1], index == layout.stages - 1), *helpers, fixed_shapes)
+        self._stages = {
+            index: Stage(plan(index, own[-1], index == layout.stages - 1), *helpers, fixed_shapes)
             for index, own in enumerate(layer_ranges(balance))
             if index in here
-        ]
+        }
 
     @contextmanager
     def _recompute_context(self) -> Iterator[None]:
         with self._recorder.recomputing(), self._weight_grads.deferring():
             yield
 
+    def _perform(self, index: int, kind: str, chunk: int) -> None:
+        stage = self._stages[index]
+        match kind:
+            case "RECV_F":
+                stage.receive_input(chunk)
+            case "F":
+                stage.forward(chunk)
+                if following := self._stages.get(index + 1):
+                    following.take_input(chunk, stage.states[chunk].handoff)
+            case "SEND_F":
+                stage.send_output(chunk)
+            case "RECV_B":
+                stage.receive_grads(chunk)
+            case "B" | "I":
+                stage.backward(chunk, with_weights=kind == "B")
+                if previous := self._stages.get(index - 1):
+                    previous.states[chunk].output_grads = stage.pop_input_grads(chunk)
+            case "SEND_B":
+                stage.send_grads(chunk)
+            case "W":
+                stage.backward_weights(chunk)
+            case _:
+                raise NotImplementedError(f"This torch has a new kind of action, {kind}.")
+
     def run(self, microbatches: list[Microbatch], objective: Objective) -> None:
         """Runs the schedule once: forward passes and, in training, backward passes."""
         count, training = len(microbatches), objective.training
         order = order_for(self._layout, count)
-        if (count, training) not in self._runtimes:
-            with quiet_schedules():
-                runtime = _build_runtime(self._stages, order, count, training)
-            self._runtimes[count, training] = runtime
         # Freezing a layer changes which tensors at a stage boundary need gradients.
         module = objective.module
         trainable = training and hash(tuple(p.requires_grad for p in module.parameters()))
         keys = [(objective.kind, trainable, shapes_of(each.input)) for each in microbatches]
         buffers = set(map(id, module.buffers()))
-        for stage in self._stages:
-            exempt = first_backward(order, stage.stage_index)
+        for index, stage in self._stages.items():
+            exempt = first_backward(order, index)
             recomputed = checkpointed_microbatches(self._checkpoint, count, exempt)
             stage.objective, stage.plan.buffers = objective, buffers
-            stage.acknowledged_grads = (
-                acknowledged_grads(order, stage.stage_index) if training else {}
-            )
+            stage.acknowledged_grads = acknowledged_grads(order, index) if training else {}
             stage.states = [
                 MicrobatchState(microbatches[i], keys[i], i in recomputed) for i in range(count)
             ]
@@ -132,16 +130,16 @@ class Engine:
         keeps_grad = torch.is_grad_enabled()
         try:
             with (
-                quiet_schedules(),
                 refusing_absent(),
                 self._runner.intercepting(),
                 deferring if training else nullcontext(),
                 torch.inference_mode(False),  # or changes in place could not be seen
                 torch.set_grad_enabled(keeps_grad),
             ):
-                self._runtimes[count, training].step(return_outputs=False)
-            for stage in self._stages:
+                for action in with_messages(order, training)[self._position]:
+                    self._perform(*action)
+            for stage in self._stages.values():
                 stage.finish_sends()
         finally:
-            for stage in self._stages:
+            for stage in self._stages.values():
                 stage.states, stage.rows = [], PendingEmbeddingGrads()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shoal.strategies.distributed import broadcast_all
 from shoal.strategies.herring.hook import Herring
+from shoal.strategies.model.absent import Absent
 from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.sparse_grads import sum_sparse
 
@@ -76,7 +77,8 @@ class GradSync:
         mesh: ProcessMesh,
         herring: Herring | None,
     ) -> None:
-        self._device = mesh.device
+        self._host = mesh.host
+        self._everyones = [p for parameters in shared.values() for p in parameters]
         self._shared = []
         for positions, parameters in shared.items():
             group = mesh.across_replicas(positions)
@@ -89,24 +91,28 @@ class GradSync:
         for copies in self._shared:
             broadcast_all(copies.parameters, copies.first, copies.group)
 
+    def _count_gradients(self) -> dict[nn.Parameter, list[int]]:
+        """On how many ranks each parameter has a gradient, and on how many a sparse one.
+
+        It goes over the host's group, so that no rank waits for its device.
+        """
+        grads = (None if isinstance(p, Absent) else p.grad for p in self._everyones)
+        kinds = [[grad is not None, grad is not None and grad.is_sparse] for grad in grads]
+        counts = torch.tensor(kinds, dtype=torch.int32, device="cpu")
+        dist.all_reduce(counts, group=self._host)
+        return dict(zip(self._everyones, counts.tolist(), strict=True))
+
     @torch.no_grad()
     def sum_gradients(self) -> None:
+        """Every rank of the job must call it."""
+        counts = self._count_gradients()
         for copies in self._shared:
-            trainable = [p for p in copies.parameters if p.requires_grad]
-            if not trainable:
-                continue
-            # A parameter that no rank used keeps no gradient, as it would in one process.
-            kinds = [
-                [p.grad is not None, bool(p.grad is not None and p.grad.is_sparse)]
-                for p in trainable
-            ]
-            used = torch.tensor(kinds, dtype=torch.int32).to(self._device)
-            dist.all_reduce(used, group=copies.group)
             grads = []
-            for p, (users, sparse) in zip(trainable, used.tolist(), strict=True):
+            for p in copies.parameters:
+                users, sparse = counts[p]
                 if sparse:
                     sum_sparse(p, copies.group)
-                elif users:
+                elif users:  # one that no rank used keeps no gradient, as in one process
                     p.grad = torch.zeros_like(p) if p.grad is None else p.grad
                     grads.append(p.grad)
             _all_reduce(grads, copies)

@@ -6,7 +6,8 @@ output the first time that it sees a micro-batch of some shape, and both ends ca
 micro-batches, short batches and new lengths then cost one small message each, and only once.
 
 Each micro-batch's `Note` goes beside its tensors, over the host's group. If either does not fit the
-cached spec, both take a detour: they are pickled together, and the note's place only says so.
+cached spec, both take a detour: they are pickled together, and the note's place only says so. A
+tensor that a model on a GPU keeps on the CPU, such as its sequences' lengths, uses that group too.
 """
 
 import pickle
@@ -35,6 +36,7 @@ class TensorSpec:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    on_cpu: bool
     # Dimensions from outermost to innermost in memory, so that channels-last stays channels-last.
     order: tuple[int, ...] = field(compare=False)
     requires_grad: bool = field(compare=False)
@@ -43,9 +45,15 @@ class TensorSpec:
     def of(cls, tensor: Tensor) -> "TensorSpec":
         dims = range(tensor.dim())
         order = dims if tensor.is_contiguous() else sorted(dims, key=lambda d: -tensor.stride()[d])
-        return cls(tuple(tensor.shape), tensor.dtype, tuple(order), tensor.requires_grad)
+        shape = tuple(tensor.shape)
+        return cls(shape, tensor.dtype, tensor.is_cpu, tuple(order), tensor.requires_grad)
+
+    def place(self, device: torch.device) -> torch.device:
+        """Where the tensor belongs, on a rank whose device is `device`."""
+        return torch.device("cpu") if self.on_cpu else device
 
     def empty(self, device: torch.device) -> Tensor:
+        device = self.place(device)
         return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
 
     def comm_buffer(self, tensor: Tensor) -> Tensor:
@@ -102,9 +110,13 @@ class P2PChannel:
         if len(self._spec_cache) > self._capacity:
             self._spec_cache.popitem(last=False)
 
+    def _group_for(self, spec: TensorSpec) -> Any:
+        is_on_device = spec.place(self._mesh.device) == self._mesh.device
+        return self._mesh.pipeline if is_on_device else self._mesh.host
+
     def _ops(self, op: Any, specs: Sequence[Any], tensors: Sequence[Any]) -> list[dist.P2POp]:
         return [
-            dist.P2POp(op, spec.comm_buffer(tensor), self._peer, self._mesh.pipeline)
+            dist.P2POp(op, spec.comm_buffer(tensor), self._peer, self._group_for(spec))
             for spec, tensor in zip(specs, tensors, strict=True)
             if tensor is not None and tensor.numel()
         ]
@@ -116,10 +128,7 @@ class P2PChannel:
         self, key: Hashable, handoff: Handoff, after: str, tag: int
     ) -> tuple[BoundarySpec, list[dist.P2POp]]:
         """Returns the spec that the gradients will have, and the sends. `tag` is for a detour."""
-        note, tensors = (
-            pickle.dumps(handoff.note),
-            [t.to(self._mesh.device) for t in handoff.tensors],
-        )
+        note, tensors = pickle.dumps(handoff.note), handoff.tensors
         actual = describe(tensors, after, _HEADER.size + 2 * len(note))
         if (spec := self._spec_cache.get(key)) is None:
             spec = actual
@@ -165,7 +174,8 @@ class P2PChannel:
         message = torch.empty(size, dtype=torch.uint8, device="cpu")
         dist.recv(message, self._peer, self._mesh.host, tag)
         note, spec, tensors = pickle.loads(message.numpy().data)
-        return spec, Handoff(note, [tensor.to(self._mesh.device) for tensor in tensors])
+        places = (item.place(self._mesh.device) for item in spec.items)
+        return spec, Handoff(note, list(map(Tensor.to, tensors, places)))
 
     def send_grads(self, spec: BoundarySpec, grads: Sequence[Tensor | None]) -> list[dist.P2POp]:
         """Returns the sends of the gradients, and of flags that say which of them exist.

@@ -20,6 +20,7 @@ instead of an order, so those two are written here.
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -28,6 +29,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.distributed import pipelining
 
+from shoal.strategies import compat
 from shoal.strategies.pipeline.layout import Layout
 
 _FROM_TORCH: dict[str, Any] = {
@@ -40,8 +42,8 @@ _TORCH_LOGGER = logging.getLogger("torch.distributed.pipelining.schedules")
 
 
 @contextmanager
-def quiet_schedules() -> Iterator[None]:
-    """Silences torch's schedules, which warn of bubbles and print themselves if a layer raises."""
+def _quiet_schedules() -> Iterator[None]:
+    """Silences torch's schedules, which warn of bubbles."""
     before, _TORCH_LOGGER.disabled = _TORCH_LOGGER.disabled, True
     try:
         yield
@@ -50,14 +52,19 @@ def quiet_schedules() -> Iterator[None]:
 
 
 class Action(NamedTuple):
-    """One pass of one stage over micro-batch number `chunk`."""
+    """One pass of one stage over micro-batch number `chunk`, or one of its messages."""
 
     stage: int
-    kind: str  # F, B, I or W
+    kind: str  # F, B, I or W; or SEND_F, RECV_F, SEND_B or RECV_B
     chunk: int
 
     def __str__(self) -> str:
         return f"{self.stage}{self.kind}{self.chunk}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Action":
+        stage, kind, chunk = re.split(r"(\D+)", text)
+        return cls(int(stage), kind, int(chunk))
 
 
 Order = tuple[tuple[Action, ...], ...]  # by rank
@@ -84,7 +91,7 @@ def _from_torch(layout: Layout, chunks: int) -> list[list[Action]]:
         )
         for _ in range(layout.stages_per_rank)
     ]
-    with quiet_schedules():
+    with _quiet_schedules():
         order = _FROM_TORCH[layout.schedule](stages, padded).pipeline_order
     return [
         [
@@ -103,6 +110,17 @@ def order_for(layout: Layout, chunks: int) -> Order:
         return tuple(map(tuple, _from_torch(layout, chunks)))
     build = {"gpipe": _gpipe, "1f1b": _one_f_one_b}[layout.schedule]
     return tuple(tuple(build(rank, layout.ranks, chunks)) for rank in range(layout.ranks))
+
+
+@functools.lru_cache(maxsize=64)
+def with_messages(order: Order, training: bool) -> Order:
+    """Adds the sends and receives, in an order that cannot deadlock even if each of them blocks."""
+    rank_of = {action.stage: rank for rank, own in enumerate(order) for action in own}
+    added = compat.add_sends_and_receives([list(map(str, own)) for own in order], rank_of)
+    return tuple(
+        tuple(action for action in map(Action.parse, own) if training or action.kind.endswith("F"))
+        for own in added
+    )
 
 
 def first_backward(order: Order, stage: int) -> int:

@@ -1,9 +1,9 @@
-"""A pipeline stage for torch's schedule runtime, with no shapes or buffers fixed in advance.
+"""A pipeline stage, with no shapes or buffers fixed in advance.
 
 torch's own stage allocates a receive buffer for every micro-batch and keeps them all, takes
 micro-batches of one shape only, and does not know which one it is running. This one holds a
-micro-batch's tensors from its receive to its backward pass, and no longer. It posts its own sends,
-because the runtime would keep every sent tensor until the step ends.
+micro-batch's tensors from its receive to its backward pass, and no longer. It posts each message by
+itself, since a batch of them cannot mix the device's group with the host's.
 """
 
 from collections.abc import Hashable
@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage
+from torch import Tensor
 
 from shoal.strategies.compat import lazy_clone
 from shoal.strategies.measuring.recorder import Recorder
@@ -38,7 +37,7 @@ Tensors = list[Tensor | None]
 
 @dataclass
 class MicrobatchState:
-    """What one stage holds for one micro-batch: its tensors, and its unfinished sends."""
+    """What one stage holds for one micro-batch: its tensors, and its unfinished messages."""
 
     microbatch: Microbatch
     key: Hashable  # everything that the shapes at a stage boundary may depend on
@@ -54,6 +53,7 @@ class MicrobatchState:
     input_grads: Tensors = field(default_factory=list)
     products: list[DeferredGrad] = field(default_factory=list)
     sends: list[Any] = field(default_factory=list)
+    receives: list[Any] = field(default_factory=list)
     backward_done: bool = False
 
     def send(self, ops: list[dist.P2POp]) -> None:
@@ -64,9 +64,18 @@ class MicrobatchState:
         while self.sends:
             self.sends.pop().wait()
 
+    def receive(self, ops: list[dist.P2POp]) -> None:
+        for op in ops:
+            work = op.op(op.tensor, group=op.group, tag=op.tag, group_src=op.group_peer)
+            self.receives.append(work)
 
-class Stage(PipelineStage):
-    """Consecutive layers on one rank. torch's runtime calls its methods, in the schedule's order.
+    def finish_receives(self) -> None:
+        while self.receives:
+            self.receives.pop().wait()
+
+
+class Stage:
+    """Consecutive layers on one rank. Its methods are a schedule's actions on a micro-batch.
 
     `Engine` sets `states`, `objective` and `acknowledged_grads` before each batch.
     """
@@ -82,8 +91,8 @@ class Stage(PipelineStage):
         recorder: Recorder,
         fixed_shapes: bool,
     ) -> None:
-        index = plan.index
-        super().__init__(nn.Module(), index, layout.stages, mesh.device, group=mesh.pipeline)
+        self._index = index = plan.index
+        self._stages = layout.stages
         self.plan = plan
         self._runner = runner
         self._unguarded = unguarded
@@ -101,38 +110,34 @@ class Stage(PipelineStage):
         for state in self.states:
             state.finish_sends()
 
-    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        state = self.states[fwd_chunk_id]
+    def receive_input(self, chunk: int) -> None:
+        state = self.states[chunk]
         state.input_spec, state.buffers, ops = self._to_previous.receive_input(state.key)
-        return ops
+        state.receive(ops)
 
-    def set_local_fwd_input(self, prev_stage_outputs: Any, mb_index: int) -> None:
-        state, (note, tensors) = self.states[mb_index], prev_stage_outputs
-        state.input_spec = describe(tensors, f"stage {self.stage_index - 1}")
+    def take_input(self, chunk: int, handoff: Handoff) -> None:
+        """Takes the output of a stage on the same rank."""
+        state, (note, tensors) = self.states[chunk], handoff
+        state.input_spec = describe(tensors, f"stage {self._index - 1}")
         # A checkpoint of the stage before may hold a tensor that this one changes in place.
         own = [lazy_clone(t) if state.recompute else t.detach() for t in tensors]
         state.received = Handoff(note, own)
 
-    def _tag(self, sender: int, microbatch: int) -> int:
-        return 1 + sender + self.num_stages * microbatch
+    def _tag(self, sender: int, chunk: int) -> int:
+        return 1 + sender + self._stages * chunk
 
-    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        for microbatch in self.acknowledged_grads.get(fwd_chunk_id, ()):
+    def forward(self, chunk: int) -> None:
+        state = self.states[chunk]
+        state.finish_receives()
+        for microbatch in self.acknowledged_grads.get(chunk, ()):
             self.states[microbatch].finish_sends()
-        state = self.states[fwd_chunk_id]
         if state.buffers:
-            tag, buffers, state.buffers = (
-                self._tag(self.stage_index - 1, fwd_chunk_id),
-                state.buffers,
-                [],
-            )
             state.input_spec, state.received = self._to_previous.open_input(
-                state.input_spec, buffers, tag
+                state.input_spec, state.buffers, self._tag(self._index - 1, chunk)
             )
-            del buffers
-        with self._recorder.span("forward", fwd_chunk_id, self.stage_index):
+            state.buffers = []
+        with self._recorder.span("forward", chunk, self._index):
             self._forward(state)
-        return state.handoff
 
     def _forward(self, state: MicrobatchState) -> None:
         if state.received is not None:
@@ -153,49 +158,40 @@ class Stage(PipelineStage):
         if not self.objective.training:
             state.received = state.loss = None
 
-    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        state, tag = self.states[fwd_chunk_id], self._tag(self.stage_index, fwd_chunk_id)
+    def send_output(self, chunk: int) -> None:
+        state = self.states[chunk]
         state.output_spec, ops = self._to_next.send_output(
-            state.key, state.handoff, self._last_layer, tag
+            state.key, state.handoff, self._last_layer, self._tag(self._index, chunk)
         )
         state.send(ops)
-        return []
 
-    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        state = self.states[bwd_chunk_id]
+    def receive_grads(self, chunk: int) -> None:
+        state = self.states[chunk]
         state.output_grads, state.grad_exists, ops = self._to_next.receive_grads(state.output_spec)
-        return ops
+        state.receive(ops)
 
-    def set_local_bwd_input(self, next_stage_bwd_outputs: Any, mb_index: int) -> None:
-        self.states[mb_index].output_grads = next_stage_bwd_outputs
-
-    def backward_one_chunk(
-        self,
-        bwd_chunk_id: int,
-        loss: Any = None,
-        full_backward: bool = True,
-        last_backward: bool = False,
-    ) -> None:
-        state = self.states[bwd_chunk_id]
+    def backward(self, chunk: int, with_weights: bool) -> None:
+        state = self.states[chunk]
+        state.finish_receives()
         if any(grad is not None for grad in state.output_grads):  # so the output was received
             state.finish_sends()
-        with self._recorder.span("backward", bwd_chunk_id, self.stage_index):
-            self._backward(state, full_backward)
+        with self._recorder.span("backward", chunk, self._index):
+            self._backward(state, with_weights)
 
-    def _backward(self, state: MicrobatchState, is_full: bool) -> None:
+    def _backward(self, state: MicrobatchState, with_weights: bool) -> None:
         grads = state.output_grads
         if state.grad_exists is not None:
             grads = [
                 g if e else None for g, e in zip(grads, state.grad_exists.tolist(), strict=True)
             ]
         roots: list[tuple[Tensor, Tensor | None]] = [
-            (output, grad.to(output.device))
+            (output, grad)
             for output, grad in zip(state.handoff.tensors, grads, strict=True)
             if grad is not None and output.requires_grad
         ]
         roots += [(state.loss, None)] if state.loss is not None and state.loss.requires_grad else []
         if roots:
-            queue = accumulate_weight_grad if is_full else state.products.append
+            queue = accumulate_weight_grad if with_weights else state.products.append
             with self._weight_grads.deferring(queue, self.rows):
                 torch.autograd.backward([t for t, _ in roots], [grad for _, grad in roots])
         state.input_grads = [t.grad for t in state.received.tensors] if state.received else []
@@ -209,18 +205,16 @@ class Stage(PipelineStage):
         if all(each.backward_done for each in self.states):
             self.rows.add_all()
 
-    def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
-        if products := self.states[bwd_chunk_id].products:
-            with self._recorder.span("weight gradients", bwd_chunk_id, self.stage_index):
+    def backward_weights(self, chunk: int) -> None:
+        if products := self.states[chunk].products:
+            with self._recorder.span("weight gradients", chunk, self._index):
                 accumulate_weight_grads(products)
 
-    def get_local_bwd_output(self, mb_index: int) -> Tensors:
-        state = self.states[mb_index]
+    def pop_input_grads(self, chunk: int) -> Tensors:
+        state = self.states[chunk]
         grads, state.input_grads = state.input_grads, []
         return grads
 
-    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        state = self.states[bwd_chunk_id]
-        grads = self.get_local_bwd_output(bwd_chunk_id)
-        state.send(self._to_previous.send_grads(state.input_spec, grads))
-        return []
+    def send_grads(self, chunk: int) -> None:
+        state = self.states[chunk]
+        state.send(self._to_previous.send_grads(state.input_spec, self.pop_input_grads(chunk)))

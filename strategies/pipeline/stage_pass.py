@@ -239,7 +239,6 @@ class StagePass(Transcriber):
                 if (tensor := self._tensors.get(ref)) is None:
                     continue
                 self._missing.discard(ref)
-                received = received.to(tensor.device)
                 if ref in self._adopted:
                     tensor.copy_(received)
                     continue

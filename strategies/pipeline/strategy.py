@@ -140,6 +140,12 @@ class PipelineStrategy(DistributedStrategy):
             self._plan_layout, chunks=self.chunks, schedule=schedule, balance=balance
         )
 
+    def setup_distributed(self) -> None:
+        """With a `device_id`, NCCL would queue a rank's sends and receives behind each other."""
+        self.set_world_ranks()
+        compat.connect_lazily(self)
+        super().setup_distributed()
+
     def _set_up(self, trainer: Trainer) -> None:
         self._synchronise_loaders(trainer)
         is_new = self._split_module is not self.module
@@ -329,11 +335,13 @@ class PipelineStrategy(DistributedStrategy):
         self._absent_grads.show_again()
         return result
 
+    def _sum_over_stages(self, value: Tensor) -> Tensor:
+        dist.all_reduce(value)
+        return value
+
     def _squared_grad_norm(self) -> Tensor:
         counted = (p for p in self._optimized_parameters() if p in self._partition.primary)
-        squared = squared_norm(counted, self.root_device)
-        dist.all_reduce(squared)
-        return squared
+        return self._sum_over_stages(squared_norm(counted, self.root_device))
 
     # Checkpoints: rank 0 gathers what a single process would have written.
 

@@ -25,6 +25,10 @@ def clip_gradients(
         return
     parameters = held()
     if gradient_clip_algorithm == GradClipAlgorithmType.NORM:
-        nn.utils.clip_grads_with_norm_(parameters, clip_val, whole_norm())
+        norm = whole_norm()
+        # With a factor of another type, torch would launch a kernel for each parameter.
+        for dtype in dict.fromkeys(p.dtype for p in parameters):
+            alike = [p for p in parameters if p.dtype == dtype]
+            nn.utils.clip_grads_with_norm_(alike, clip_val, norm.to(dtype.to_real()))
     elif parameters:
         nn.utils.clip_grad_value_(parameters, clip_val)

@@ -71,6 +71,11 @@ class Formula:
             self.degree = degrees[0] + (degrees[1] if self.kind == "mul" else -degrees[1])
         self.over_samples = self.kind in _OVER_SAMPLES or any(p.over_samples for p in self.parts)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A number is far quicker to pickle than a tensor."""
+        is_number = isinstance(self.value, Tensor) and not self.value.dim()
+        return vars(self) | ({"value": self.value.item()} if is_number else {})
+
     def nodes(self) -> list["Formula"]:
         """Itself and its parts at any depth, once each, and each after its own parts."""
         found: dict[Formula, None] = {}

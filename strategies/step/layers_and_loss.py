@@ -12,7 +12,7 @@ from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.merging import Merger
 from shoal.strategies.step.metrics import MetricSum, MetricSums, as_metric_sum
 from shoal.strategies.step.module_contract import call_model
-from shoal.strategies.step.objective import Objective, Outcome, StepResult
+from shoal.strategies.step.objective import Objective, Outcome, StepResult, as_logged
 
 
 def _is_pair(value: Any) -> bool:
@@ -131,8 +131,7 @@ class LayersAndLoss(Objective):
             sums.add(self._plain_metrics(scored, results))
         for name, score in sums.scores.items():
             if score.targets:
-                sync_dist = not self.training
-                self._log_value(name, score.mean, batch_size=score.targets, sync_dist=sync_dist)
+                self._log_value(name, as_logged(score.mean), batch_size=score.targets)
         loss = torch.tensor((sums if sums.scores else self.sums).loss.mean, dtype=torch.float64)
         is_mean = bool(means) and not getattr(self.module, "accumulates_counts", False)
         return StepResult({"loss": loss, "samples": self.samples, "tally": sums}, sums, is_mean)

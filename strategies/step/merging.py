@@ -11,14 +11,29 @@ from shoal.strategies.step import formulas
 from shoal.strategies.step.containers import fields_of, map_leaves, rebuilt
 from shoal.strategies.step.formula_tracker import FormulaTracker, touch
 from shoal.strategies.step.formulas import Formula
+from shoal.strategies.step.host_copies import HostCopies
 from shoal.strategies.step.tracked_numbers import untracked
 
 
 class Reduced:
-    """One micro-batch's value of a number, or of a tensor that has no rows for the samples."""
+    """One micro-batch's value of a number, or of a tensor that has no rows for the samples.
 
-    def __init__(self, value: Any, formula: Formula) -> None:
-        self.value, self.formula = value, formula
+    `device` is where the step had it, while `value` is on the host for merging.
+    """
+
+    def __init__(self, value: Any, formula: Formula, device: torch.device | None = None) -> None:
+        self.value, self.formula, self.device = value, formula, device
+
+    def like(self, value: Any) -> Any:
+        """Puts a tensor from the host where the step had this one, without waiting for a device."""
+        return value if self.device is None else value.to(self.device, non_blocking=True)
+
+
+class _FromDevice:
+    """The host's copy of a tensor, on its way to other ranks' devices."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
 
 def capture(value: Any, tracker: FormulaTracker) -> Any:
@@ -43,29 +58,37 @@ def touch_all(value: Any) -> None:
     def leaf(item: Any) -> None:
         if isinstance(item, Reduced):
             touch(item.formula)
-        if isinstance(own := unmarked(item), Tensor):
+        if isinstance(own := item.value if isinstance(item, Reduced) else item, Tensor):
             own.detach()
 
     map_leaves(leaf, value)
 
 
-def _on_host(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return value.cpu() if value.dim() else value.item()
-
-
-def moved(value: Any, device: torch.device) -> Any:
-    """Moves the tensors of something that `capture` gave. Those in formulas go to the host."""
+def to_host(value: Any, copies: HostCopies, for_other_ranks: bool) -> Any:
+    """Copies what is reduced in something that `capture` gave, and for other ranks the rows too."""
 
     def leaf(item: Any) -> Any:
         if isinstance(item, Reduced):
-            return Reduced(leaf(item.value), item.formula.map_values(_on_host))
-        if not isinstance(item, Tensor):
+            own = copies.start(item.value)
+            device = None if own is item.value else item.value.device
+            return Reduced(own, item.formula.map_values(copies.start), device)
+        if not (for_other_ranks and isinstance(item, Tensor)):
             return item
-        return item.to(device, copy=True)  # a pickled view would take its whole storage along
+        # A pickled view would take its whole storage along.
+        return item.clone() if item.is_cpu else _FromDevice(copies.start(item))
 
     return map_leaves(leaf, value)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Takes what any rank's `to_host` gave. What was on that rank's device belongs on `device`."""
+
+    def leaf(item: Any) -> Any:
+        if isinstance(item, Reduced) and item.device is not None:
+            return Reduced(item.value, item.formula, device)
+        return item.tensor.to(device, non_blocking=True) if isinstance(item, _FromDevice) else item
+
+    return value if device.type == "cpu" else map_leaves(leaf, value)
 
 
 def without_empty(parts: Sequence[Reduced]) -> list[int]:
@@ -77,7 +100,7 @@ def without_empty(parts: Sequence[Reduced]) -> list[int]:
 
 def unmarked(value: Any) -> Any:
     """Undoes `capture`."""
-    return map_leaves(lambda v: v.value if isinstance(v, Reduced) else v, value)
+    return map_leaves(lambda v: v.like(v.value) if isinstance(v, Reduced) else v, value)
 
 
 class Merger:
@@ -99,7 +122,7 @@ class Merger:
             return formulas.evaluate([part.formula for part in parts], weights, results)
         except formulas.Unlike:
             if len(parts) == 1:
-                return formulas.average([parts[0].value], [1]).cpu()
+                return formulas.average([parts[0].value], [1])
         kept = without_empty(parts)
         return formulas.evaluate(
             [parts[i].formula for i in kept], [weights[i] for i in kept], results
@@ -110,7 +133,7 @@ class Merger:
         try:
             return self.exactly(parts, weights)
         except formulas.Unlike:
-            values = [torch.as_tensor(part.value, dtype=torch.float64).cpu() for part in parts]
+            values = [torch.as_tensor(part.value, dtype=torch.float64) for part in parts]
             self.has_averaged |= not all(torch.equal(value, values[0]) for value in values)
             return formulas.average(values, weights or self.samples)
 
@@ -135,9 +158,9 @@ class Merger:
         if any(type(part) is not type(first) for part in parts):
             return unmarked(list(parts))
         if isinstance(first, Reduced):
-            if len({np.shape(unmarked(part)) for part in parts}) > 1:
+            if len({np.shape(part.value) for part in parts}) > 1:
                 return self._joined(unmarked(list(parts)))
-            return self._like(first.value, self.number(parts))
+            return first.like(self._typed(first.value, self.number(parts)))
         if isinstance(first, Tensor | np.ndarray) and first.ndim:
             return self._joined(parts)
         if isinstance(first, tuple | list):
@@ -150,10 +173,10 @@ class Merger:
         return first
 
     @staticmethod
-    def _like(value: Any, number: Tensor) -> Any:
+    def _typed(value: Any, number: Tensor) -> Any:
         if isinstance(value, Tensor):
             is_exact = value.is_floating_point() or torch.equal(number, number.long())
-            return number.to(value.device, value.dtype if is_exact else None)
+            return number.to(value.dtype) if is_exact else number
         is_whole = isinstance(value, int) and number == number.long()
         return int(number) if is_whole else float(number)
 
@@ -183,4 +206,7 @@ class Merger:
             return list(parts)  # as generated texts of different lengths
         join = torch.cat if isinstance(parts[0], Tensor) else np.concatenate
         joined: Any = join(list(parts), along)
-        return joined if dim is None else joined[(*[slice(None)] * dim, self._order)]
+        if dim is None or isinstance(joined, np.ndarray):
+            return joined if dim is None else joined.take(self._order, dim)
+        order = torch.from_numpy(self._order).to(joined.device, non_blocking=True)
+        return joined.index_select(dim, order)

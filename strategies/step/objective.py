@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
@@ -20,8 +21,10 @@ from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.step import merging
 from shoal.strategies.step.attributes import AttributeWatch, replaced_attributes
 from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.containers import map_leaves
 from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.forward_state import ForwardState
+from shoal.strategies.step.host_copies import HostCopies
 from shoal.strategies.step.mean_loss import WeightedLoss
 from shoal.strategies.step.merging import Merger, Reduced
 from shoal.strategies.step.metrics import MetricSums
@@ -73,6 +76,8 @@ class Objective:
         self.outcomes: list[Outcome] = []
         self.state: ForwardState | None = None
         self.before_pass: Callable[[int], None] = lambda stage: None
+        self.after_pass: Callable[[Microbatch, Tensor | None], Tensor | None] = lambda _, root: root
+        self._is_on_host = False
         self._metrics = DeferredMetrics(module)
         self._loggers = [m for m in module.modules() if isinstance(m, LightningModule)]
         self._buffers = set(map(id, module.buffers()))
@@ -100,6 +105,14 @@ class Objective:
     def finish(self, sums: MetricSums, outcomes: list[Outcome]) -> StepResult:
         """Takes all the ranks' sums and outcomes, and logs and updates what the step would have."""
         raise NotImplementedError
+
+    def to_host(self, for_other_ranks: bool) -> None:
+        """Copies the sums and outcomes to the host, once the last forward pass has run."""
+        if not self._is_on_host:
+            with HostCopies() as copies:
+                sums = map_leaves(copies.start, self.sums)
+                self.outcomes = merging.to_host(self.outcomes, copies, for_other_ranks)
+            self.sums, self._is_on_host = sums.on_host(), True
 
     def note_call(self, block: str, arguments: list[Tensor]) -> None:
         if self._running is not None and any(map(self._running[1].is_coupled, arguments)):
@@ -219,12 +232,18 @@ class Objective:
                     f"logs {name!r}, which Shoal cannot make from sums over the samples, so it is "
                     "averaged over the micro-batches. Use a torchmetrics object for an exact value."
                 )
-            self.module.log(name, merged, **options)
+            self.module.log(name, as_logged(merged), **options)
         return means
 
     def warn(self, text: str) -> None:
         if self.module.trainer.is_global_zero:
             warnings.warn(f"{self.title} {text}", ShoalWarning, stacklevel=1)
+
+
+def as_logged(value: Any) -> Any:
+    """Makes a number a tensor on the host. Lightning would wait to copy it to the device."""
+    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+    return torch.tensor(value, dtype=dtype) if isinstance(value, int | float) else value
 
 
 def _logged_value(

@@ -80,7 +80,7 @@ class OwnStep(Objective):
 
         parts = [each.loss for each in outcomes if each.loss]
         value, count = mean_loss.whole_loss(parts, merger, warn)
-        like = parts[0].loss.value
-        loss = torch.tensor(value, dtype=like.dtype, device=like.device)
+        first = parts[0].loss
+        loss = first.like(torch.tensor(value, dtype=first.value.dtype))
         output = {**output, "loss": loss} if isinstance(output, Mapping) else loss
         return _result(output, value, count)

@@ -62,7 +62,7 @@ def test_matches_one_process_under_herring():
         assert_matches(ranks, name)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.gpu
 @pytest.mark.parametrize("feature", FEATURES)
 def test_matches_one_process_on_nccl(feature):
     assert_matches(trained(2, "nccl")[feature], feature)

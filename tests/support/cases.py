@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from ranks import hardware
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -208,8 +209,7 @@ def make_trainer(strategy=None, callbacks=(), stock=False, **options):
         "strategy": kind(**strategy, cluster_environment=LightningEnvironment())
         if in_job
         else SingleStrategy(**strategy),
-        "accelerator": "cuda" if in_job and dist.get_backend() == "nccl" else "cpu",
-        "devices": dist.get_world_size() if in_job else 1,
+        **hardware(),
         "precision": "64-true",
         "max_epochs": 1,
         "num_sanity_val_steps": 0,

@@ -23,7 +23,7 @@ LANES = (3, 0)  # 0 is the order of messages that NCCL gets
 
 
 def device():
-    return torch.device("cuda", dist.get_rank()) if dist.get_backend() == "nccl" else "cpu"
+    return "cuda" if dist.get_backend() == "nccl" else "cpu"
 
 
 def buckets(dtype=torch.float64):

@@ -22,6 +22,27 @@ class RankFailed(Exception):
     pass
 
 
+def _take_gpu(rank, world):
+    """With too few GPUs the ranks share one, which NCCL allows if each seems to be a machine."""
+    if world > torch.cuda.device_count():
+        own = {"NCCL_HOSTID": f"rank{rank}", "NODE_RANK": str(rank), "LOCAL_RANK": "0"}
+        os.environ.update(own, NCCL_SOCKET_IFNAME="lo")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
+def hardware():
+    """A Trainer's arguments for this job's ranks, or for one CPU outside a job."""
+    if not dist.is_initialized():
+        return {"accelerator": "cpu", "devices": 1}
+    nodes = dist.get_world_size() if "NCCL_HOSTID" in os.environ else 1
+    accelerator = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    return {
+        "accelerator": accelerator,
+        "devices": dist.get_world_size() // nodes,
+        "num_nodes": nodes,
+    }
+
+
 def _main(rank, world, folder, backend, function, args):
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     os.chdir(folder)
@@ -31,11 +52,11 @@ def _main(rank, world, folder, backend, function, args):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     try:
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            _take_gpu(rank, world)
         store = f"file://{folder}/store"
         dist.init_process_group(backend, store, timedelta(seconds=60), world, rank)
         Path(f"result{rank}").write_bytes(pickle.dumps(function(*args)))
-        dist.barrier()
+        dist.barrier() if dist.is_initialized() else None
     except BaseException:
         Path(f"error{time.monotonic_ns():020}").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)
@@ -45,7 +66,7 @@ def _main(rank, world, folder, backend, function, args):
 def run_on(world, function, *args, backend="gloo", timeout=240):
     """Each rank's result of `function(*args)`. The function must live in this folder."""
     with tempfile.TemporaryDirectory() as folder:
-        context = process_context()
+        context = process_context(spawn=backend == "nccl")
         processes = [
             context.Process(target=_main, args=(rank, world, folder, backend, function, args))
             for rank in range(world)

@@ -6,6 +6,7 @@ import lightning as L
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from ranks import hardware
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -110,8 +111,7 @@ def check(kind, strategy, **options):
         DataLoader(points(), 12, shuffle=True, generator=torch.Generator().manual_seed(1)),
         DataLoader(points(20), 12),
         strategy=(make if in_job else SingleStrategy)(**settings),
-        accelerator="cuda" if in_job and dist.get_backend() == "nccl" else "cpu",
-        devices=dist.get_world_size() if in_job else 1,
+        **hardware(),
         **options,
     )
 

@@ -8,6 +8,7 @@ import contextlib
 import json
 import math
 import re
+import secrets
 import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,7 @@ from shoal.trainer.protocol.checkpoint import (
 from shoal.trainer.system.files import write_atomically
 
 FOLDER, METADATA = "checkpoints", "checkpoint.json"
-PARTIAL, _TRASH = ".partial", ".doomed"
+_PARTIAL, _TRASH = ".partial", ".doomed"
 _NAME = re.compile(r"step_(\d+)")
 _BLOCK = 8 << 20
 
@@ -105,6 +106,18 @@ def folder_for(run: Path, step: int) -> Path:
     return run / FOLDER / f"step_{step}"
 
 
+def new_partial_name() -> str:
+    """Returns a name to write a checkpoint under, which no earlier one has had.
+
+    Over NFS, another machine may remember where a name led, and so write into a finished one.
+    """
+    return f"{_PARTIAL}-{secrets.token_hex(8)}"
+
+
+def partial_folders(run: Path) -> list[Path]:
+    return list(run.glob(f"{FOLDER}/{_PARTIAL}*"))
+
+
 def list_folders(run: Path) -> list[Path]:
     """Returns the run's checkpoint folders, the newest first."""
     found = (folder for folder in run.glob(f"{FOLDER}/step_*") if _NAME.fullmatch(folder.name))
@@ -132,6 +145,22 @@ def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
     return min(comparable, key=lambda each: each.metadata.val_loss or 0.0)
 
 
+def _newest(folders: list[Path]) -> Checkpoint:
+    """Verifies the first. If it is damaged, the error names the newest that is whole."""
+    causes, fix = [], "No whole one is left. Copy the run again."
+    for folder in folders:
+        try:
+            checkpoint = read_verified(folder)
+        except CheckpointDamaged as damage:
+            causes.append(damage.cause)
+            continue
+        if not causes:
+            return checkpoint
+        fix = f"Try {folder}, the newest that is whole."
+        break
+    raise ShoalError("\n".join([*causes, fix]))
+
+
 def find(named: str | Path) -> Checkpoint:
     """Finds and verifies a checkpoint, given its folder, its run's, or RUN/checkpoints/best.
 
@@ -147,11 +176,7 @@ def find(named: str | Path) -> Checkpoint:
     if (path / METADATA).exists() or (path / TENSORS).is_dir():
         return read_verified(path)
     if folders := list_folders(path) or (list_folders(path.parent) if path.name == FOLDER else []):
-        try:
-            return read_verified(folders[0])
-        except CheckpointDamaged as damage:
-            fix = f"Try {folders[1]}, the one before." if folders[1:] else "Copy it again."
-            raise ShoalError(f"{damage.cause}\n{fix}") from None
+        return _newest(folders)
     fault = "holds no checkpoint" if path.exists() else "does not exist"
     inside = sorted(path.glob(f"*/{FOLDER}/step_*"))
     fix = (
@@ -172,8 +197,8 @@ def prune(run: Path, keep: int) -> None:
 
 def clear_leftovers(run: Path) -> None:
     """Deletes what an interrupted save or deletion has left."""
-    for name in (PARTIAL, _TRASH):
-        shutil.rmtree(run / FOLDER / name, ignore_errors=True)
+    for folder in (*partial_folders(run), run / FOLDER / _TRASH):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def is_here(checkpoint: Checkpoint) -> bool:

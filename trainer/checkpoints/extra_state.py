@@ -1,6 +1,7 @@
 """The state that callbacks, hooks and a data module keep, beside the weights and the optimizer's.
 
     callbacks/KEY, datamodule      their `state_dict`
+    loss_scale                     of 16-mixed
     plateau_schedulers             which go by a metric, and so cannot be replayed
     hooks                          what `on_save_checkpoint` adds to a checkpoint
 
@@ -38,6 +39,7 @@ class Extras(NamedTuple):
 
 def _stateful(trainer: Any) -> dict[str, Any]:
     owners = {f"callbacks/{callback.state_key}": callback for callback in trainer.callbacks}
+    owners["loss_scale"] = trainer.precision_plugin
     return owners | ({_DATA: trainer.datamodule} if trainer.datamodule else {})
 
 

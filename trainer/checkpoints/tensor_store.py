@@ -39,14 +39,28 @@ def _without_dist(function: Callable[..., Any], *args: Any, **kwargs: Any) -> No
         function(*args, **kwargs, no_dist=True)
 
 
+class _OneCopyAtATime(dcp.DefaultSavePlanner):
+    """Frees a tensor's copy on the host once it is written. torch's writer would keep them all."""
+
+    _copy: Tensor | None = None
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
+        if self._copy is not None:
+            self._copy.untyped_storage().resize_(0)
+        tensor: Any = super().resolve_data(write_item)
+        self._copy = None if tensor.is_cpu else tensor.cpu()
+        return tensor if self._copy is None else self._copy
+
+
 def write(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
     """Saves this rank's tensors. Every rank of `group`, if there is one, must call it."""
     # Replicas' buffers can differ. The lowest rank's are the ones that count, so it saves them.
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+    planner = _OneCopyAtATime(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
     save = partial(_without_dist, dcp.save) if group is None else dcp.save
     save(
         tensors,
-        storage_writer=dcp.FileSystemWriter(folder / TENSORS),
+        # Copying ahead would pin memory, which CUDA's allocator never gives back.
+        storage_writer=dcp.FileSystemWriter(folder / TENSORS, per_thread_copy_ahead=0),
         planner=planner,
         process_group=group,
     )

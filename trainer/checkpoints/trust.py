@@ -53,7 +53,7 @@ def _is_user_code(target: str, run: Path) -> bool:
     if not re.fullmatch(r"\w+(\.\w+)+", target):
         return False
     *packages, module, name = target.split(".")
-    for root in (Path(entry).resolve() for entry in sys.path):
+    for root in (Path(entry).resolve() for entry in (".", *sys.path)):
         folders = [root.joinpath(*packages[: i + 1]) for i in range(len(packages))]
         if not is_user_code(str(root)) or not all((f / "__init__.py").is_file() for f in folders):
             continue

@@ -51,11 +51,6 @@ def print_error(message: str) -> None:
             time.sleep(1)  # lets the others print: torchrun kills them once one launcher exits
 
 
-def add_cwd_to_path() -> None:
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-
-
 def _key(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
@@ -142,10 +137,13 @@ class HydraJob:
 
         A job that is refused or fails prints why and does not raise, so that a sweep goes on.
         """
+        with signals.saving_first():
+            return self._run(config)
+
+    def _run(self, config: DictConfig) -> float | list[float]:
         if signals.stop_request.is_set():  # a signal came too late to stop the previous job
             raise KeyboardInterrupt
         signals.stop_request.can_defer = False
-        add_cwd_to_path()
         job, slot = HydraConfig.get(), None
         task_overrides: Any = OmegaConf.to_container(job.overrides.task)
         command, wanted = self._command(job, task_overrides), config.get("objective")

@@ -1,7 +1,6 @@
 """The `shoal train` command, and the Hydra entry point that `eval`, `plan` and `verify` share."""
 
 import os
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -15,14 +14,15 @@ from omegaconf import DictConfig
 
 import shoal.conf  # noqa: F401 (it gives Hydra the defaults, wherever the primary config is)
 from shoal.trainer.commands import report
-from shoal.trainer.commands.hydra_job import HydraJob, add_cwd_to_path, is_follower, print_error
-from shoal.trainer.config import overrides
+from shoal.trainer.commands.hydra_job import HydraJob, is_follower, print_error
+from shoal.trainer.config import import_path, overrides
 from shoal.trainer.config.hydra_errors import explain
 from shoal.trainer.config.units import near
 from shoal.trainer.launcher import restarts
 from shoal.trainer.launcher.job import DRY_RUNS
 from shoal.trainer.sweeps.jobs import NoteFolder
 from shoal.trainer.system import signals
+from shoal.trainer.system.output import forgiving_streams
 
 INTERRUPTED = 130  # the exit code
 
@@ -65,7 +65,7 @@ def _run_hydra(action: str) -> bool:
             if NoteFolder.folder is not None and scratch is None:
                 _report_sweep(NoteFolder.folder, entry)
     except KeyboardInterrupt:
-        if signals.stop_request.signal == signal.SIGUSR1 and not is_follower():
+        if signals.stop_request.signal in signals.REQUEUE_SIGNALS and not is_follower():
             restarts.requeue()
         sys.exit(INTERRUPTED)
     return not entry.has_failed
@@ -73,9 +73,10 @@ def _run_hydra(action: str) -> bool:
 
 def run(action: str) -> None:
     """Runs the jobs that `sys.argv` describes. `action` is train, eval, plan or verify."""
-    add_cwd_to_path()
+    if not import_path.opens_saved_files(sys.argv[1:]):
+        import_path.add_working_folder()
     try:
-        with signals.launcher_handlers():
+        with signals.launcher_handlers(), forgiving_streams():
             succeeded = _run_hydra(action)
     except Exception as error:
         if (message := explain(error, sys.argv[1:])) is None:

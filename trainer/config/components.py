@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 from shoal.strategies.errors import ShoalError, closest
-from shoal.trainer.config import built_in
+from shoal.trainer.config import built_in, import_path
 from shoal.trainer.config.built_in import CONF_DIR
 from shoal.trainer.config.schema import Node
 from shoal.trainer.config.validation import wrong_value
@@ -30,6 +30,7 @@ _SPECIAL = ("_target_", "_args_", "_partial_")
 
 
 def locate(name: object, key: str) -> Callable[..., Any]:
+    import_path.add_folder_of(str(name))
     try:
         target = pkgutil.resolve_name(str(name))
     except Exception as error:

@@ -15,6 +15,7 @@ from shoal.trainer.config.built_in import CONF_DIR
 from shoal.trainer.config.overrides import folder_flag, quote
 from shoal.trainer.config.validation import unsupported
 from shoal.trainer.config.values import dotted
+from shoal.trainer.system.files import NO_ROOM
 
 
 def _known_keys(words: Sequence[str]) -> list[str]:
@@ -65,6 +66,11 @@ def explain(error: Exception, words: Sequence[str]) -> str | None:
         )
     if isinstance(error, yaml.YAMLError | UnicodeDecodeError):
         return f"A config file is not valid YAML in UTF-8:\n{text}"
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        return (
+            f"Cannot write {error.filename or 'the files of the run'}: {error.strerror}.\nMake "
+            "room on that disk, or try another run_dir. The checkpoints are as they were."
+        )
     if isinstance(error, OSError) and error.filename:
         return f"Cannot use {error.filename}: {error.strerror}.\nTry another run_dir."
     if isinstance(error, ShoalError | HydraException | OmegaConfBaseException):

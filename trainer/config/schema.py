@@ -12,7 +12,7 @@ from shoal.strategies.pipeline.layout import Schedule
 from shoal.trainer.config.keys import Key, OnResume, OpenSection, Section, declared_keys, key
 
 Node = dict[str, Any]  # a `_target_` and its arguments, which `components` checks
-Precision = Literal["32-true", "64-true", "bf16-mixed", "bf16-true"]
+Precision = Literal["32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed"]
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -75,7 +75,9 @@ class TrainerConfig(Section):
         per_machine=True,
     )
     num_nodes: Count = key(1, "Machines, if neither torchrun nor SLURM says so.", _LAUNCH)
-    precision: Precision = key("32-true", "Or bf16-mixed (mixed precision), bf16-true, 64-true.")
+    precision: Precision = key(
+        "32-true", "Or bf16-mixed or 16-mixed (mixed precision), bf16-true, 64-true."
+    )
     max_steps: Count | Literal[-1] | None = key(
         None, f"Optimizer steps; {DEFAULT_STEPS} if no other limit is set.", _LIMIT
     )
@@ -157,7 +159,10 @@ class Config(Section):
     plan: PlanConfig = key(PlanConfig(), "The planner.", _QUIET)
     verify: VerifyConfig = key(VerifyConfig(), "The comparison with one process.", _QUIET)
     matmul_precision: Literal["highest", "high", "medium"] = key(
-        "highest", "high lets a GPU multiply float32 matrices in TF32."
+        "highest", "high lets a GPU use TF32 for float32 matrices and convolutions."
+    )
+    peak_flops: Annotated[float, Field(gt=0)] | None = key(
+        None, "One device's peak FLOP/s, to show the share in use; known for some GPUs.", _LAUNCH
     )
     timeline: bool = key(False, "Records what each rank does in a few steps.", _LAUNCH)
     timeline_steps: Count = key(3, "How many steps.", _QUIET)
@@ -175,6 +180,9 @@ class Config(Section):
         1000, "A run also saves at its end, at a stop, and at its best validation."
     )
     keep_checkpoints: Whole = key(3, "The newest so many, and the best. 0 saves none.")
+    save_retry_s: Annotated[float, Field(ge=0)] = key(
+        60, "How long a save waits for room on a full disk.", _QUIET
+    )
     resume: str | None = key(
         None, "A run or a checkpoint to continue; or auto, for what is in run_dir.", _LAUNCH
     )

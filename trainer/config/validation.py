@@ -15,7 +15,7 @@ from shoal.trainer.config.keys import Section
 from shoal.trainer.config.schema import Config, StrategyConfig
 from shoal.trainer.config.values import as_text
 
-_PRECISION_NAMES = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed"}
+_PRECISION_NAMES = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp32": "float32"}
 _NOT_PASSED_ON = {
     "strategy": "strategy=ddp",

@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import http.client
 import math
-import os
 import struct
 import urllib.request
 import zlib
@@ -20,6 +19,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.schema import Count
 from shoal.trainer.data import image_io
 from shoal.trainer.data.files import cache_folder, missing
+from shoal.trainer.system.files import partial_file
 
 _URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 _DEBIAN = Path("/usr/share/datasets/fashion-mnist")
@@ -81,11 +81,10 @@ def _download(name: str, url: str, folder: Path) -> None:
         raise ShoalError(f"Cannot download {source}: {error}.\n{fix}") from error
     if hashlib.sha256(content).hexdigest() != _SHA256[name]:
         raise ShoalError(f"{source} does not have the expected checksum.\n{fix}")
-    partial = folder / f"{name}.{os.getpid()}.partial"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        partial.replace(folder / name)
+        with partial_file(folder / name) as partial:
+            partial.write_bytes(content)
     except OSError as error:
         raise ShoalError(
             f"Cannot write in {folder}: {error.strerror}.\nTry data.cache_dir=FOLDER."

@@ -7,10 +7,11 @@ vocabulary. Its name is a hash of all that the tokens depend on, the format's ve
 import hashlib
 import json
 import os
-import tempfile
+import shutil
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 from shoal.trainer.data.text_files import NotText, read_pieces
 from shoal.trainer.data.tokenizer import Tokenizer
+from shoal.trainer.system.files import locked, partial_file
 
 FORMAT_VERSION = 1
 _BATCH_CHARACTERS = 1 << 21  # characters that the tokenizer gets at once
@@ -102,19 +104,28 @@ class TokenCache:
         if not path.exists():
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
-                # Renamed when complete, so that no crash or concurrent run leaves a partial file.
-                with tempfile.TemporaryDirectory(prefix="partial-", dir=self._folder) as scratch:
-                    with Path(scratch, name).open("wb") as file:
-                        self._write(pieces(), file)
-                        file.flush()
-                        os.fsync(file.fileno())
-                    Path(scratch, name).replace(path)
+                self._remove_abandoned()
+                with self._lock(name, timeout=-1):  # jobs that start together tokenise once
+                    if not path.exists():
+                        with partial_file(path) as partial, partial.open("wb") as file:
+                            self._write(pieces(), file)
             except OSError as error:
                 raise ShoalError(
                     f"Cannot write the token cache in {self._folder}: {error.strerror}.\n"
                     "Try data.cache_dir=FOLDER, on a disk with room."
                 ) from error
         return Tokens(path, self._dtype)
+
+    def _lock(self, name: str, timeout: float) -> AbstractContextManager[bool]:
+        return locked(self._folder.parent / "locks" / name, timeout)
+
+    def _remove_abandoned(self) -> None:
+        """Removes what killed processes were writing."""
+        for partial in self._folder.glob(".*.partial"):
+            with suppress(OSError), self._lock(partial.name[1:].rsplit(".", 2)[0], 0) as is_free:
+                partial.unlink() if is_free else None
+        for folder in self._folder.glob("partial-*"):  # an older Shoal's
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _write(self, pieces: Pieces, file: IO[bytes]) -> None:
         separator, begin = (

@@ -10,6 +10,7 @@ from shoal.trainer.launcher import summary
 from shoal.trainer.launcher.job import Command, Job, launch_settings
 from shoal.trainer.launcher.launch_env import detect_launch_env, unused_node_notices
 from shoal.trainer.launcher.processes import process_context
+from shoal.trainer.launcher.restarts import torchrun_notices
 
 
 def _import_torch_quietly() -> None:
@@ -34,4 +35,4 @@ def run_job(config: DictConfig, command: Command, notices: Sequence[str]) -> sum
     _import_torch_quietly()
     from shoal.trainer.launcher.cluster.job import ClusterJob  # imports torch, for its store
 
-    return ClusterJob(config, command, env).run(list(notices))
+    return ClusterJob(config, command, env).run([*notices, *torchrun_notices()])

@@ -201,6 +201,8 @@ class Display:
         if summary["step_s"] is not None:
             step, wait = duration(summary["step_s"]), duration(summary["data_wait_s"])
             rows["speed"] += f"  {step} a step, {wait} of it waiting for data"
+        if summary["mfu"] is not None:
+            rows["MFU"] = f"about {summary['mfu']:.1%} of the devices' peak FLOP/s"
         if summary["peak_memory_bytes"] is not None:
             peaks = summary["peak_memory_bytes"]
             rows["peak memory"] = ", ".join(map(size, peaks)) + (" by rank" if peaks[1:] else "")

@@ -5,7 +5,6 @@ This process never imports the user's code, so a sweep's jobs share no state.
 
 import contextlib
 import math
-import signal
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -169,8 +168,8 @@ class Job:
                 )
             except WorkerFailed as failure:
                 raise self._report_failure(failure, spec, rendezvous.folder) from None
-        if signal.SIGUSR1 in stop_signals:
-            signals.stop_request.signal = signal.SIGUSR1
+        for number in set(signals.REQUEUE_SIGNALS) & set(stop_signals):
+            signals.stop_request.signal = number
         if any(stop_signals):
             raise Interrupted
 

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
+import psutil
+
 from shoal.strategies.errors import ShoalError
 
 _SLURM_SHELL = "4294967290"  # the step in which salloc runs its shell
@@ -30,6 +32,20 @@ def env_number(name: str, default: int) -> int:
     return int(text)
 
 
+def _is_in_interactive_step() -> bool:
+    """Whether this process was started from the shell of `srun --pty`.
+
+    The tasks of an srun in that shell inherit its variable, but have no terminal.
+    """
+    task = env_number("SLURM_TASK_PID", 0)
+    if "SLURM_PTY_PORT" not in os.environ or task == os.getpid():
+        return False
+    try:
+        return not task or psutil.Process(task).terminal() is not None
+    except psutil.Error:  # as in a container
+        return os.isatty(0)
+
+
 def _is_slurm_task() -> bool:
     """Whether srun started this process as one of a step's tasks.
 
@@ -37,7 +53,7 @@ def _is_slurm_task() -> bool:
     """
     step = os.environ.get("SLURM_STEP_ID")
     is_script = step is None and os.environ.get("ENVIRONMENT") == "BATCH"
-    is_shell = step == _SLURM_SHELL or "SLURM_PTY_PORT" in os.environ
+    is_shell = step == _SLURM_SHELL or _is_in_interactive_step()
     return "SLURM_PROCID" in os.environ and not is_script and not is_shell
 
 

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -25,6 +25,8 @@ import psutil
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.protocol.events import Send
 from shoal.trainer.system import hang_detection, signals
+from shoal.trainer.system.files import remove_partial_files
+from shoal.trainer.system.output import Forgiving
 from shoal.trainer.system.tracebacks import describe
 
 _WATCH_S = 0.25
@@ -36,6 +38,7 @@ _STOP, _LOCATE = "stop", "where"  # the launcher's commands to a worker
 # block, once freed, is just too small for the next tensor of its size, so the heap grows by a
 # third. glibc reads this at start-up only.
 _TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+_SAFE_PATH = "PYTHONSAFEPATH"
 
 
 class WorkerFailed(ShoalError):
@@ -77,6 +80,21 @@ class RankStuck(WorkerFailed):
         super().__init__(rank, f"The others have waited for it in vain. {evidence}\n{fix}")
 
 
+@contextlib.contextmanager
+def _start_up_environment() -> Iterator[None]:
+    """Sets the variables that a worker's interpreter reads as it starts, unless the user has."""
+    own = {"GLIBC_TUNABLES": _TUNABLES}
+    if os.getcwd() not in sys.path:  # `python -c` would put it first
+        own[_SAFE_PATH] = "1"
+    added = own.keys() - os.environ.keys()
+    os.environ.update({name: own[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
 def process_context(spawn: bool = False) -> Any:
     """Returns the multiprocessing context for workers, starting the fork server if it is used.
 
@@ -87,13 +105,8 @@ def process_context(spawn: bool = False) -> Any:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["shoal.trainer.launcher.forkserver_preload"])
-    user_tunables = os.environ.get("GLIBC_TUNABLES")
-    os.environ["GLIBC_TUNABLES"] = user_tunables or _TUNABLES
-    try:
+    with _start_up_environment():
         multiprocessing.forkserver.ensure_running()
-    finally:
-        if user_tunables is None:
-            del os.environ["GLIBC_TUNABLES"]
     return context
 
 
@@ -116,15 +129,18 @@ def _kill_tree(pid: int) -> None:
 
 
 def _serve_commands(channel: Connection, send: Callable[[Any], None]) -> None:
-    """Handles the launcher's commands in a worker, and kills the worker if the launcher dies."""
+    """Handles the launcher's commands in a worker, and ends the worker when the launcher goes."""
     launcher = multiprocessing.parent_process()
     assert launcher is not None
+    signals.continue_when_closed(launcher.sentinel)
     with contextlib.suppress(EOFError, OSError):
         while launcher.sentinel not in wait([launcher.sentinel, channel]):
             if channel.recv() == _STOP:
                 signals.stop_request.record(signal.SIGTERM)
             else:
                 send(_Location(hang_detection.stuck_location()))
+    with contextlib.suppress(OSError):
+        remove_partial_files()
     _kill_tree(os.getpid())
 
 
@@ -132,7 +148,9 @@ def _worker(
     function: str, args: Sequence[Any], channel: Connection, environ: dict[str, str]
 ) -> None:
     signals.install_worker_handlers()
+    os.environ.pop(_SAFE_PATH, None)
     os.environ.update(environ)
+    sys.stdout, sys.stderr = Forgiving(sys.stdout), Forgiving(sys.stderr)
     if sys.platform == "linux":  # as in a plain script, so that a data set need not be picklable
         multiprocessing.set_start_method("fork", force=True)
     lock, pid = threading.Lock(), os.getpid()
@@ -148,10 +166,11 @@ def _worker(
     except BaseException as error:
         message, is_user_error = describe(error)
         outcome = _Raised(message, traceback.format_exc(), is_user_error)
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(ValueError):
         sys.stdout.flush()
         sys.stderr.flush()
-    send(outcome)
+    with contextlib.suppress(OSError):
+        send(outcome)
     # Waits to be killed. Exiting would break the peers' connections, and bury this error in theirs.
     threading.Event().wait()
 
@@ -266,15 +285,18 @@ def launch(
             channels.append(ours)
             arguments = (function, job, theirs, dict(os.environ))
             process = context.Process(target=_worker, args=arguments)
-            process.start()
+            with _start_up_environment():
+                process.start()
             processes.append(process)
             theirs.close()
         return _Supervisor(processes, channels, on_event).run(watch)
     finally:
+        for channel in channels:  # at which a worker removes its partial files, and ends itself
+            channel.close()
+        deadline = time.monotonic() + _DEATH_GRACE_S
         for process in processes:
+            process.join(max(0.0, deadline - time.monotonic()))
             if process.is_alive():
                 _kill_tree(process.pid)
         for process in processes:
             process.join()
-        for channel in channels:
-            channel.close()

@@ -27,10 +27,23 @@ def stable_run_name(args: Sequence[str]) -> str | None:
     return f"auto_{_hash_args(kept)}" if "resume=auto" in args else None
 
 
+def torchrun_notices() -> list[str]:
+    """Returns a notice if torchrun would not survive SLURM's warning of the time limit."""
+    handled = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE")
+    if "SLURM_JOB_ID" not in os.environ or handled is None or "SIGUSR1" in handled:
+        return []
+    return [
+        "SLURM's --signal=USR1 would end torchrun before the run has saved. Give torchrun "
+        f"--signals-to-handle={handled},SIGUSR1, or let srun start the ranks without it."
+    ]
+
+
 def requeue() -> None:
     """Asks SLURM, if this is one of its jobs, to queue it again."""
     if (job := os.environ.get("SLURM_JOB_ID")) is None:
         return
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):  # its own number may mean the whole array
+        job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     print(f"Requeueing job {job}.", flush=True)
     try:
         done = subprocess.run(

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
 
 from shoal.strategies.errors import ShoalError
@@ -16,7 +15,7 @@ from shoal.trainer.checkpoints import catalog
 from shoal.trainer.checkpoints.catalog import CheckpointDamaged
 from shoal.trainer.config.schema import Config
 from shoal.trainer.protocol.checkpoint import Checkpoint
-from shoal.trainer.system.files import write_atomically
+from shoal.trainer.system.files import locked, write_atomically
 
 _CONFIG, _LOCK = "config.yaml", ".lock"
 
@@ -64,12 +63,12 @@ class RunFolder:
     def __enter__(self) -> "RunFolder":
         self._claim()
         try:
-            self._lock_stack.enter_context(filelock.FileLock(self.path / _LOCK, timeout=1))
-        except filelock.Timeout:
+            has_lock = self._lock_stack.enter_context(locked(self.path / _LOCK, timeout=1))
+        except TimeoutError:
             raise ShoalError(
                 f"Another run is live in {self.path}.\nStop it first, or try another run_dir."
             ) from None
-        except NotImplementedError:
+        if not has_lock:
             self.notices.append(f"{self.path} has no file locks. Run only one job in it.")
         return self
 
@@ -135,10 +134,10 @@ class RunFolder:
         `origin` is the checkpoint that the run resumes, in this folder or another. Its run's
         TensorBoard events are copied here if there are none yet.
         """
+        catalog.clear_leftovers(self.path)
+        self.write_config(config)
         self._has_begun = True
         (self.path / "train.log").touch()
-        self.write_config(config)
-        catalog.clear_leftovers(self.path)
         for folder in self._damaged:
             folder.rename(_free_path(folder.with_name(f"damaged_{folder.name}")))
         if (table := self.path / "metrics.csv").exists():  # Lightning's CSV logger would delete it

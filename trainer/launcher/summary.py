@@ -40,7 +40,7 @@ def begin(spec: RunSpec) -> Summary:
         "chunks": spec.config.chunks,
         "checkpoint": spec.config.checkpoint,
         "schedule": spec.layout.schedule if spec.layout else None,
-        **dict.fromkeys(("idle_share", "idle_share_in_theory", "predicted")),
+        **dict.fromkeys(("idle_share", "idle_share_in_theory", "predicted", "mfu")),
         "classes": spec.classes,
         "versions": spec.versions,
         "hardware": spec.hardware,
@@ -69,7 +69,7 @@ def update(summary: Summary, event: Event) -> None:
 
 def keep_measurements(summary: Summary, earlier: Summary) -> None:
     """Fills gaps from the earlier summary, for a resumed job that has trained no new step."""
-    speeds = ("samples_per_s", "tokens_per_s", "step_s", "data_wait_s")
+    speeds = ("samples_per_s", "tokens_per_s", "step_s", "data_wait_s", "mfu")
     for key in (*speeds, "saved_step", "idle_share", "idle_share_in_theory"):
         summary[key] = summary[key] or earlier.get(key)
 

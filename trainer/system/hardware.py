@@ -26,6 +26,11 @@ def usable_cores() -> int:
     return min(limits)
 
 
+def usable_memory() -> int:
+    """The bytes of memory and swap."""
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+
+
 def cpu_name() -> str:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()

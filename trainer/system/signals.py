@@ -1,4 +1,4 @@
-"""Handles Ctrl-C, SIGTERM, SIGHUP and SLURM's SIGUSR1: each asks a run to save, and stop.
+"""Handles Ctrl-C, SIGTERM, SIGHUP, SIGUSR1 and SIGUSR2: each asks a run to save, and stop.
 
 A terminal and SLURM send them to every process of a job, so the ranks and their DataLoader workers
 must survive them too. Imports no torch.
@@ -6,14 +6,17 @@ must survive them too. Imports no torch.
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # of a time limit; submitit uses the second
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *REQUEUE_SIGNALS)
 _DUPLICATE_S = 1.0  # wrappers such as `timeout` forward a Ctrl-C that has arrived already
 _PR_SET_PDEATHSIG = 1
 
@@ -56,6 +59,33 @@ def launcher_handlers() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def saving_first() -> Iterator[None]:
+    """For a job in the process of a Hydra launcher plugin, which has signal handlers of its own.
+
+    submitit's requeues the job and exits at once. It gets the signal after the run has saved.
+    """
+    is_ours = signal.getsignal(signal.SIGTERM) == stop_request.record_or_raise
+    if is_ours or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        with launcher_handlers():
+            yield
+    except KeyboardInterrupt:
+        if stop_request.signal is not None:
+            signal.raise_signal(stop_request.signal)
+        raise
+
+
+def continue_when_closed(pipe: int) -> None:
+    """Has Linux wake this process, if it is stopped, when the pipe's other end is closed."""
+    if sys.platform == "linux":
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def install_worker_handlers() -> None:

@@ -1,14 +1,15 @@
 """Builds the components that a config names: in the preflight check, and again on each rank."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.hooks import RemovableHandle
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.deferred_init import record_constructor, use_pretrained_weights
@@ -24,6 +25,22 @@ from shoal.trainer.config.components import (
 from shoal.trainer.config.schema import Config, Node
 from shoal.trainer.protocol.checkpoint import Checkpoint
 
+MAX_PARAMETER_TENSORS = 100_000
+
+
+def _limiting_parameters(node: Node) -> RemovableHandle:
+    """Ends a constructor that would go on for hours, as one of a million layers does."""
+    count = itertools.count(1)
+
+    def check(*_: Any) -> None:
+        if next(count) > MAX_PARAMETER_TENSORS:
+            raise ShoalError(
+                f"{node['_target_']} makes more than {MAX_PARAMETER_TENSORS:,} parameter tensors, "
+                "which is Shoal's limit.\nCheck the model.* settings, such as its number of layers."
+            )
+
+    return nn.modules.module.register_module_parameter_registration_hook(check)
+
 
 def build_deferred_model(node: Node, seed: int, saved: Checkpoint | None = None) -> nn.Module:
     """Builds the model with deferred initialisation: its weights take no memory until needed.
@@ -33,7 +50,7 @@ def build_deferred_model(node: Node, seed: int, saved: Checkpoint | None = None)
     from_assets = optional_method(locate(node["_target_"], "model"), "from_assets")
     folder = assets.folder_of(saved)
     build = factory(node, "model", partial(from_assets, folder) if from_assets and folder else None)
-    with wrap_build_errors("model", node):
+    with wrap_build_errors("model", node), _limiting_parameters(node):
         model = record_constructor(build, seed)
     if not isinstance(model, nn.Module):
         raise ShoalError(
@@ -121,7 +138,7 @@ def build_scheduler(config: Config, optimizer: Optimizer, total_steps: int | Non
     return scheduler
 
 
-def _build_each(group: str, nodes: dict[str, Node]) -> list[Any]:
+def build_each(group: str, nodes: dict[str, Node]) -> list[Any]:
     built = []
     for name, node in nodes.items():
         with wrap_build_errors(f"{group}.{name}", node):
@@ -130,19 +147,4 @@ def _build_each(group: str, nodes: dict[str, Node]) -> list[Any]:
 
 
 def build_callbacks(config: Config) -> list[Any]:
-    return _build_each("callbacks", config.callbacks)
-
-
-def build_loggers(config: Config, first_step: int = 0) -> list[Any]:
-    """Builds the loggers. One with no `save_dir` of its own writes to the run's folder.
-
-    TensorBoard purges what an earlier attempt logged from `first_step` on.
-    """
-    nodes = {}
-    for name, node in config.logger.items():
-        target = locate(node["_target_"], f"logger.{name}")
-        extra: Node = {"save_dir": config.run_dir} if "save_dir" in parameters_of(target) else {}
-        if isinstance(target, type) and issubclass(target, TensorBoardLogger):
-            extra["purge_step"] = first_step
-        nodes[name] = extra | node
-    return _build_each("logger", nodes)
+    return build_each("callbacks", config.callbacks)

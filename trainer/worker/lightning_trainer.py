@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 
 from shoal.strategies.base import MicrobatchStrategy
+from shoal.strategies.distributed import DistributedStrategy
 from shoal.strategies.errors import ShoalError
 from shoal.trainer import compat
 from shoal.trainer.parallelism import registry
@@ -20,6 +22,7 @@ from shoal.trainer.system import signals
 from shoal.trainer.worker import builders
 from shoal.trainer.worker.callbacks.empty_epoch import StopOnEmptyEpoch
 from shoal.trainer.worker.epoch_loader import wrap_loaders
+from shoal.trainer.worker.loggers import build_loggers
 
 _PROFILERS = {"pytorch": PyTorchProfiler, "simple": SimpleProfiler, "advanced": AdvancedProfiler}
 
@@ -114,7 +117,13 @@ def build_trainer(
         settings["num_sanity_val_steps"] = 0
     if "logger" not in changes:
         first_step = position.step + 1 if spec.start else 0
-        settings["logger"] = builders.build_loggers(config, first_step) or False
+        settings["logger"] = build_loggers(config, first_step) or False
+    # Without an environment, Lightning would look for SLURM's, and check it against one device.
+    settings["plugins"] = (
+        [] if isinstance(strategy, DistributedStrategy) else [LightningEnvironment()]
+    )
+    if (settings | changes)["precision"] == "16-mixed":  # on a CPU, Lightning would take bf16
+        settings["plugins"].append(MixedPrecision(settings.pop("precision"), placement.accelerator))
     strategy.wants_to_stop = signals.stop_request.is_set
     trainer = Trainer(
         strategy=strategy,

@@ -27,7 +27,7 @@ from shoal.trainer.protocol.events import Notice, Send
 from shoal.trainer.protocol.planning import SearchSpace
 from shoal.trainer.protocol.run_spec import JobRequest, Placement, RunSpec
 from shoal.trainer.system import hardware
-from shoal.trainer.worker import builders, log_capture, module_checks, run_length
+from shoal.trainer.worker import builders, capacity, log_capture, module_checks, run_length
 from shoal.trainer.worker.compatibility import check_against_checkpoint
 from shoal.trainer.worker.data_checks import use_evaluation_data
 from shoal.trainer.worker.lightning_module import has_own_steps
@@ -184,6 +184,8 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         memory_hints=advice.memory_hints(strategy, config, placement, layout, model),
         **_fingerprints(config, data, trains, is_shared=request.placement is not None),
     )
+    if not request.plan_only:  # which may be about another machine
+        capacity.check_memory(spec, model)
     return check_against_checkpoint(spec, model, data, notices) if start else spec, model
 
 

@@ -17,9 +17,10 @@ from shoal.trainer.data.loaders import Data, open_data
 from shoal.trainer.parallelism import registry
 from shoal.trainer.protocol.events import Send, TrainingStarted
 from shoal.trainer.protocol.run_spec import RendezvousInfo, RunSpec
-from shoal.trainer.system import cpu_tuning, signals
+from shoal.trainer.system import cpu_tuning, cuda_tuning, signals
 from shoal.trainer.system.network import loopback_interface
 from shoal.trainer.worker import log_capture
+from shoal.trainer.worker.callbacks.flops import Flops
 from shoal.trainer.worker.callbacks.meters import Meters
 from shoal.trainer.worker.callbacks.planner import Planner, PlanningDone
 from shoal.trainer.worker.callbacks.restorer import Restorer
@@ -77,10 +78,10 @@ def set_up_process(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: 
     log_capture.redirect_output(Path(rendezvous.folder, "logs", f"rank{rank}.log"))
     log_capture.forward_warnings(send, keep_others=True)
     torch.set_num_threads(placement.threads)
-    if config.matmul_precision != "highest":
-        torch.set_float32_matmul_precision(config.matmul_precision)
+    cuda_tuning.set_float32_precision(config.matmul_precision)
     if placement.accelerator == "cuda":
         torch.cuda.set_device(placement.devices[index])
+        cuda_tuning.use_fused_attention()
     else:
         cpu_tuning.keep_freed_memory()
         if spec.layout is not None or spec.plan_only:
@@ -103,7 +104,8 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     files = assets.collect(model, data.source) if rank == 0 and spec.trains else {}
     send_on_rank0: Send = send if rank == 0 else lambda event: None
     callbacks: list[Callback] = [
-        meters := Meters(spec, send_on_rank0),
+        flops := Flops(config),
+        meters := Meters(spec, flops, send_on_rank0),
         *([Restorer(spec)] if spec.start else []),
     ]
     if spec.space is not None:  # first, so that the other callbacks see its choice

@@ -63,7 +63,7 @@ def test_equals_batch_norm_on_the_groups_samples(ranks, name):
     assert_as_one_batch([rank["trials"][list(TRIALS).index(name)] for rank in ranks], TRIALS[name])
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.gpu
 def test_equals_batch_norm_on_nccl():
     trials = [
         replace(t, sizes=(t.sizes[0], sum(t.sizes[1:])), group_size=2) for t in TRIALS.values()

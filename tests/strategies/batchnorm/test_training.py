@@ -70,7 +70,7 @@ def test_matches_one_process_with_the_same_chunks(world, name):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.gpu
 def test_matches_one_process_on_nccl():
     by_rank = run_on(2, train_all, list(jobs(2).values()), backend="nccl")
     for job, ranks in zip(jobs(2).values(), zip(*by_rank, strict=True), strict=True):

@@ -40,7 +40,7 @@ def test_equals_a_plain_all_reduce_with_the_same_bits_on_all_ranks(world, layout
     assert_reduces(sums(world), layout, servers, lanes)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.gpu
 @pytest.mark.parametrize("servers", SERVERS)
 @pytest.mark.parametrize("layout", LAYOUTS[2])
 def test_equals_a_plain_all_reduce_on_nccl(layout, servers):

@@ -114,7 +114,7 @@ def test_what_cannot_be_cut_is_refused_on_every_rank_with_a_way_out():
             assert "Try strategy" in refusal
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.gpu
 def test_matches_one_process_on_nccl():
     chosen = [
         job for job in jobs(2).values() if job[0] in ("nanogpt", "unet", "moe") and not job[2]

@@ -10,7 +10,7 @@ from shoal.strategies.pipeline.weight_grads import WeightGrads, accumulate_weigh
 
 TOKENS = torch.tensor([[1, 2, 2, 0], [2, 5, 1, 1]])
 OPTIONS = [{"padding_idx": 0}, {"max_norm": 0.5}, {"scale_grad_by_freq": True}, {"sparse": True}]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.gpu
 
 
 def backward(model, tokens, rows):

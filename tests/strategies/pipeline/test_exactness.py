@@ -23,7 +23,7 @@ BF16 = Case(trainer=(("precision", "bf16-mixed"),))
 
 
 def ways(world, turn=0):
-    """The schedules and modes for a world. It meets each of either, and the three meet all pairs."""
+    """The schedules and modes for a world. Between them, the worlds have every pair."""
     return [
         (schedule, mode)
         for schedule, mode in EVERY_WAY
@@ -164,7 +164,7 @@ def test_two_replicas_of_two_stages_reduced_by_herring():
         assert_same_run(ranks, single(case))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.gpu
 def test_matches_one_process_on_nccl():
     jobs = matrix(2)
     by_rank = run_on(2, train_all, list(jobs.values()), backend="nccl", timeout=500)
@@ -172,7 +172,7 @@ def test_matches_one_process_on_nccl():
         assert_same_run(ranks, single(FEATURES[job[0]]))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
+@pytest.mark.gpu
 def test_recomputation_replays_dropout_on_cuda():
     jobs = [Case("dropout").under(chunks=4, schedule="zbv", checkpoint=mode) for mode in MODES]
     [results] = run_on(1, train_all, jobs, backend="nccl")

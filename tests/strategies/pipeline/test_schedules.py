@@ -1,6 +1,7 @@
 """The order of each rank's work, which needs no process group."""
 
 import itertools
+from collections import deque
 
 import pytest
 from cases import SCHEDULES, layout
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal.strategies.pipeline.balance import Cost, simulate
-from shoal.strategies.pipeline.schedules import order_for
+from shoal.strategies.pipeline.schedules import Action, order_for, with_messages
 
 
 @pytest.mark.parametrize(
@@ -34,3 +35,38 @@ def test_any_order_does_all_its_work_once_and_finishes(schedule, ranks, chunks):
         done = [(w.stage, w.chunk) for works in order for w in works if w.kind in kinds]
         assert sorted(done) == every
     assert simulate(order, [Cost(1, 1, 1)] * planned.stages) >= 3 * len(every) / ranks
+
+
+def is_stuck(order):
+    """Replays the ranks as if a send and its receive each blocked until the other is next."""
+    rank_of = {action.stage: rank for rank, own in enumerate(order) for action in own}
+    queues = [deque(action for action in own if "_" in action.kind) for own in order]
+    while any(queues):
+        for own in queues:
+            if own and own[0].kind.startswith("SEND"):
+                stage, kind, chunk = own[0]
+                peer = stage + (1 if kind == "SEND_F" else -1)
+                theirs = queues[rank_of[peer]]
+                if theirs and theirs[0] == Action(peer, kind.replace("SEND", "RECV"), chunk):
+                    own.popleft(), theirs.popleft()
+                    break
+        else:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_no_order_deadlocks_when_every_message_blocks(schedule):
+    """NCCL may run a rank's messages strictly in turn."""
+    for ranks, chunks in itertools.product((2, 3, 4, 5, 8), (1, 2, 3, 4, 5, 7, 8, 12, 17)):
+        planned = layout(schedule=schedule, world_size=ranks, layers=16)
+        for training in (True, False):
+            order = with_messages(order_for(planned, chunks), training)
+            sends = sum(action.kind.startswith("SEND") for own in order for action in own)
+            assert sends >= (ranks - 1) * chunks * (1 + training)
+            assert not is_stuck(order), (ranks, chunks, training)
+
+
+def test_the_replay_finds_two_ranks_that_both_send_first():
+    order = [["0SEND_F1", "0RECV_B0"], ["1SEND_B0", "1RECV_F1"]]
+    assert is_stuck([list(map(Action.parse, own)) for own in order])

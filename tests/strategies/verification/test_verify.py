@@ -101,9 +101,7 @@ ON_RANKS = {
     ("world", "backend"),
     [
         *((world, "gloo") for world in ON_RANKS),
-        pytest.param(
-            2, "nccl", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="two GPUs")
-        ),
+        pytest.param(2, "nccl", marks=pytest.mark.gpu),
     ],
 )
 def test_every_rank_learns_which_part_of_the_split_is_the_cause(world, backend):

@@ -39,7 +39,7 @@ MISTAKES = {
     "data.batch_size=0": "must be 1 or more",
     "data.path=nowhere.txt": "nowhere.txt does not exist",
     "data.tokenizer=./nowhere/tokenizer.json": "try data.tokenizer=bytes",
-    "trainer.precision=16-mixed": "Try trainer.precision=bf16-mixed",
+    "trainer.precision=16-true": "Try trainer.precision=16-mixed",
     "trainer.accelerator=cuda": "Try trainer.accelerator=cpu",
     "trainer.max_time=00:01:00:00": "try scheduler=constant",
     "optimizer.lr=-1": "Invalid learning rate",

@@ -61,7 +61,7 @@ def test_weights_that_are_not_finite_are_never_saved():
 
 def test_a_full_disk_leaves_the_checkpoint_before():
     line = f"{TINY} strategy=pipe save_every_n_steps=2 {at_step(3, 'fill_disk')} run_dir=run"
-    outcome = train(line)
+    outcome = train(f"{line} save_retry_s=0")
     assert outcome.code == 1
     assert outcome.err.startswith("Cannot save step 4 in")
     assert "step_2 is whole, and resume=run continues" in outcome.err

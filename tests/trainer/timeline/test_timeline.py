@@ -63,7 +63,7 @@ def test_clocks_that_are_hours_apart_are_lined_up():
     assert_causal(run_on(3, with_clocks_apart, Case().under(chunks=4, schedule="1f1b")), slack=0.02)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_span_covers_the_devices_work_and_not_its_launch():
     recorder = Recorder()
     recorder.device, recorder.step = torch.device("cuda", 0), 1

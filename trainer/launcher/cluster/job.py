@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer.config.schema import Config
-from shoal.trainer.launcher.cluster import consistency
+from shoal.trainer.launcher.cluster import consistency, gpus
 from shoal.trainer.launcher.cluster.coordinator import Coordinator
 from shoal.trainer.launcher.cluster.store_client import StoreUnreachable
 from shoal.trainer.launcher.job import Command, Interrupted, Job, launch_settings
@@ -96,12 +96,18 @@ class ClusterJob(Job):
             counts, machines = [1] + [0] * (env.count - 1), 1
             name = config.strategy.name
             self.send(Notice(f"strategy={name} trains on the first rank, and the others wait."))
+        devices, machine = own.devices[: counts[env.index]], coordinator.members[env.index].machine
+        use = gpus.own_use(machine, devices) if own.accelerator == "cuda" else None
+        for text in gpus.check(
+            [gpus.GpuUse(*each) for each in coordinator.all_gather(use) if each]
+        ):
+            self.send(Notice(text))
         coordinator.ranks = [
             list(range(sum(counts[:i]), sum(counts[: i + 1]))) for i in range(env.count)
         ]
         return replace(
             own,
-            devices=own.devices[: counts[env.index]],
+            devices=devices,
             first_rank=sum(counts[: env.index]),
             ranks=sum(counts),
             machines=machines,

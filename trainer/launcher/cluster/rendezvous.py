@@ -5,6 +5,7 @@ a new key prefix. A follower asks for it with a random nonce, so that it cannot 
 """
 
 import os
+import re
 import secrets
 import socket
 import time
@@ -53,11 +54,11 @@ def _address(env: LaunchEnv) -> tuple[str, int]:
     """Returns the store's host and port, from MASTER_ADDR and MASTER_PORT or from SLURM."""
     host, port = os.environ.get("MASTER_ADDR"), _DEFAULT_PORT
     if env.started_by == "srun":
-        from lightning.fabric.plugins.environments import SLURMEnvironment  # slow to import
-
-        nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST")
-        host = host or (nodes and SLURMEnvironment.resolve_root_node_address(nodes))
-        port = _SLURM_PORTS[env_number("SLURM_JOB_ID", 0) % len(_SLURM_PORTS)]
+        nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", "")
+        host = host or re.sub(r"\[(\d+).*?\]", r"\1", nodes).split(",")[0]  # of gpu[07-09],gpu12
+        # Two steps of a job may run at once.
+        number = env_number("SLURM_JOB_ID", 0) + 1009 * env_number("SLURM_STEP_ID", 0)
+        port = _SLURM_PORTS[number % len(_SLURM_PORTS)]
     if not host:
         raise ShoalError(
             f"This is one of {env.count} processes, but MASTER_ADDR does not say where they "

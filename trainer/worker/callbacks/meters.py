@@ -19,6 +19,7 @@ from shoal.trainer.protocol.events import Measured, Send, StageRow, StagesReady,
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.memory import peak_memory
 from shoal.trainer.worker.callbacks import hyperparameters
+from shoal.trainer.worker.callbacks.flops import Flops
 
 WARMUP_STEPS = 2  # these allocate the gradients and the optimizer's state
 _HISTORY_STEPS = 10_000
@@ -33,7 +34,7 @@ class _Step:
     seconds: float = 0.0
     data_wait: float = 0.0
     lr: float = 0.0
-    grad_norm: float | None = None
+    grad_norm: torch.Tensor | None = None
 
 
 class Meters(Callback):
@@ -44,11 +45,11 @@ class Meters(Callback):
 
     reads_only_totals = True  # of the gradients
 
-    def __init__(self, spec: RunSpec, send: Send) -> None:
+    def __init__(self, spec: RunSpec, flops: Flops, send: Send) -> None:
         self.validated_at: int | None = None
         self.train_loss: float | None = None  # of the last step
         self.val_loss = math.nan  # of the last validation
-        self._spec = spec
+        self._spec, self._flops = spec, flops
         self._send = send
         self._step = _Step()
         self._steps_done = spec.start.position.step if spec.start else 0
@@ -83,7 +84,7 @@ class Meters(Callback):
     ) -> None:
         self._step.lr = float(optimizer.param_groups[0]["lr"])
         if self._is_logged(trainer.global_step + 1):
-            self._step.grad_norm = strategy_of(trainer).grad_norm().item()
+            self._step.grad_norm = strategy_of(trainer).grad_norm()
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -118,6 +119,10 @@ class Meters(Callback):
             "tokens_per_s": statistics.median(tokens) if self._spec.counts_tokens else None,
         }
 
+    def _mfu(self, rates: dict[str, Any]) -> float | None:
+        peak = self._flops.peak_samples_per_s
+        return peak and rates["samples_per_s"] / peak
+
     def _finish_step(self, trainer: Trainer, logged: bool) -> None:
         steps, last, peaks = self._unlogged, self._unlogged[-1], None
         rates = self._rates(steps)
@@ -129,8 +134,9 @@ class Meters(Callback):
             self._log(
                 trainer,
                 {"train/loss": last.sums.loss.mean, "train/lr": last.lr}
-                | {"train/grad_norm": last.grad_norm}
+                | {"train/grad_norm": None if last.grad_norm is None else last.grad_norm.item()}
                 | {f"perf/{name}": rate for name, rate in rates.items()}
+                | {"perf/mfu": self._mfu(rates)}
                 | {"perf/step_s": statistics.median(step.seconds for step in steps)}
                 | {"perf/data_wait_s": max(waits)}
                 | {f"memory/peak_bytes/rank{rank}": peak for rank, peak in enumerate(peaks)},
@@ -200,6 +206,7 @@ class Meters(Callback):
         steps = list(self._history)
         if steps := steps[WARMUP_STEPS:] or steps[-1:]:
             figures |= self._rates(steps)
+            figures["mfu"] = self._mfu(figures)
             figures["step_s"] = statistics.median(step.seconds for step in steps)
             waits = strategy_of(trainer).gather_objects(
                 statistics.fmean(s.data_wait for s in steps)

@@ -23,16 +23,24 @@ from shoal.trainer import compat
 from shoal.trainer.checkpoints import catalog, state, tensor_store
 from shoal.trainer.checkpoints.extra_state import ExtraState
 from shoal.trainer.protocol.checkpoint import ASSETS, TENSORS, CheckpointMetadata, Position
-from shoal.trainer.protocol.events import Saved, Send
+from shoal.trainer.protocol.events import Notice, Saved, Send
 from shoal.trainer.protocol.planning import PLANNED_KEYS
 from shoal.trainer.protocol.run_spec import RunSpec
-from shoal.trainer.system.files import fsync
+from shoal.trainer.system.files import NO_ROOM, fsync
 from shoal.trainer.worker.callbacks.meters import Meters
 from shoal.trainer.worker.file_transfer import send_files
+
+_FULL = "the disk is full, or does not take the file"
+_NO_ROOM_REASONS = (_FULL, *map(os.strerror, NO_ROOM))
+_RETRY_PAUSE_S = 1.0
 
 
 class Stopped(Exception):
     """Raised on all the ranks at once, after a request to stop and the save that follows it."""
+
+
+class _NoRoom(ShoalError):
+    """A save has failed on a full disk."""
 
 
 def _failure_reason(error: BaseException) -> str:
@@ -45,7 +53,7 @@ def _failure_reason(error: BaseException) -> str:
     if cause is not None and cause.errno:
         return os.strerror(cause.errno)
     if "unexpected pos" in str(error) or "write failed" in str(error):
-        return "the disk is full, or does not take the file"
+        return _FULL
     return repr(error)
 
 
@@ -53,7 +61,8 @@ def _flush_loggers(trainer: Trainer) -> None:
     """Flushes the loggers, so that their curves reach this step even if the run then dies."""
     for logger in trainer.loggers:
         logger.save()
-        getattr(getattr(logger, "experiment", None), "flush", lambda: None)()
+        with contextlib.suppress(OSError):
+            getattr(getattr(logger, "experiment", None), "flush", lambda: None)()
 
 
 class Saver(Callback):
@@ -198,13 +207,13 @@ class Saver(Callback):
         except (OSError, dcp.CheckpointException) as error:
             reason = _failure_reason(error)
         results, reasons = zip(*strategy_of(trainer).gather_objects((result, reason)), strict=True)
-        if any(reasons):
-            if trainer.is_global_zero:
+        if reason := next(filter(None, reasons), None):
+            if trainer.is_global_zero or self._is_remote:
                 catalog.clear_leftovers(self._folder)
             strategy_of(trainer).gather_objects(None)
-            raise ShoalError(
+            raise (_NoRoom if reason in _NO_ROOM_REASONS else ShoalError)(
                 f"Cannot save step {self._position.step} in {self._spec.config.run_dir}: "
-                f"{next(filter(None, reasons))}.\nMake room there, or mend the folder's rights."
+                f"{reason}.\nMake room there, or mend the folder's rights."
             )
         return list(results)
 
@@ -221,7 +230,25 @@ class Saver(Callback):
                 f"{nonfinite} is not finite after step {self._position.step}, so that step is not "
                 "saved.\nTry a lower optimizer.lr, and check the data and the model's gradients."
             )
-        folder = self._folder / catalog.FOLDER / catalog.PARTIAL
+        patience = self._spec.config.save_retry_s
+        deadline = time.perf_counter() + patience
+        while True:
+            try:
+                self._write(trainer, tensors, values)
+                break
+            except _NoRoom:
+                if any(strategy.gather_objects(time.perf_counter() >= deadline)):
+                    raise
+                self._send(Notice(f"The disk is full. A save waits up to {patience:g} s for room."))
+                time.sleep(_RETRY_PAUSE_S)
+        self._saved_step = self._position.step
+        self._send(Saved(self._saved_step))
+        self._meters.exclude(time.perf_counter() - start)
+
+    def _write(self, trainer: Trainer, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
+        strategy = strategy_of(trainer)
+        name = strategy.gather_objects(catalog.new_partial_name())[0]
+        folder = self._folder / catalog.FOLDER / name
         group = strategy.host_group if isinstance(strategy, DistributedStrategy) else None
         shards: list[Path] = []
 
@@ -241,9 +268,6 @@ class Saver(Callback):
                 self._commit(trainer, folder, parts)
 
         self._run_on_all_ranks(trainer, finish)
-        self._saved_step = self._position.step
-        self._send(Saved(self._saved_step))
-        self._meters.exclude(time.perf_counter() - start)
 
     def _commit(self, trainer: Trainer, folder: Path, parts: list[Any]) -> None:
         """Adds the assets and the metadata to `folder`, and renames it to `step_N`.

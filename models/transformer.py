@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from shoal.models.sequence import NamedSequence
 
+MAX_LAYERS = 8_000
+
 
 def _init_std(dim: int) -> float:
     """The standard deviation of initial weights, scaled to the width.
@@ -153,6 +155,11 @@ class TransformerLM(NamedSequence):
         for name, size in sizes.items():
             if size < 1:
                 raise ValueError(f"model.{name}={size} is too small. It must be 1 or more.")
+        if layers > MAX_LAYERS:
+            raise ValueError(
+                f"model.layers={layers} is more than the limit of {MAX_LAYERS:,}. "
+                "Try model.layers=96, as in GPT-3, and grow model.dim instead."
+            )
         if dim % heads:
             fits = max(n for n in range(1, heads) if dim % n == 0)
             raise ValueError(

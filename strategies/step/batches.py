@@ -149,11 +149,12 @@ class Cutter:
             return value
         if dim is None:
             self._refuse_shapes()
-        is_run = isinstance(rows, range) and rows.step == 1
-        taken = value[
-            (*[slice(None)] * dim, slice(rows[0], rows[-1] + 1) if is_run else list(rows))
-        ]
-        return taken.contiguous() if dim else taken
+        # A list of rows would be copied to the tensor's device, and the host would wait for that.
+        index = slice(rows[0], rows[-1] + 1, rows.step) if isinstance(rows, range) else list(rows)
+        taken = value[(*[slice(None)] * dim, index)]
+        if dim:
+            return taken.contiguous()
+        return taken.clone() if isinstance(rows, range) and rows.step > 1 else taken
 
 
 def shapes_of(value: Any) -> tuple[Any, ...]:

@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
+from shoal.strategies import compat
+
 NAME = "sim"
 aten = torch.ops.aten
 waits = []  # where the host has waited for the device
@@ -31,8 +33,8 @@ _unfinished, _libraries = [], []
 
 def _wait():
     ours = [f for f in traceback.extract_stack() if "site-packages/torch" not in f.filename]
-    last = next(frame for frame in reversed(ours) if frame.filename != __file__)
-    waits.append(f"{last.filename}:{last.lineno}")
+    places = [f"{frame.filename}:{frame.lineno}" for frame in ours if frame.filename != __file__]
+    waits.append(places[-1] if places else "the backward pass")
     while _unfinished:
         target, values = _unfinished.pop()
         target.data.copy_(values)
@@ -51,7 +53,7 @@ def _over(host, tensor=None):
     """A tensor of the device, over the memory of `host`."""
     memory = host.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(
-        memory.data_ptr(), torch.device(NAME, 0), memory.nbytes()
+        torch._C._data_address(host), torch.device(NAME, 0), memory.nbytes()
     )
     storage.on_host = memory
     if tensor is None:
@@ -109,6 +111,8 @@ def _run(op, *args, **kwargs):
 def _copy(target, source, non_blocking=False):
     if source.is_meta or target.is_meta:
         return target
+    if source.is_cpu and _is_here(target) and _on_host(target).is_set_to(source):
+        return target  # a collective's future gives its result as gloo has it
     with torch._C._AutoDispatchBelowADInplaceOrView():
         if _is_here(source) != _is_here(target) and not non_blocking:
             _wait()
@@ -123,6 +127,12 @@ def _to_copy(source, non_blocking=False, memory_format=None, pin_memory=None, **
     """As torch's, which would pin the memory."""
     form = memory_format or torch.preserve_format
     return _copy(torch.empty_like(source, memory_format=form, **options), source, non_blocking)
+
+
+def _copy_on_write(operators):
+    """As CUDA has it, and memory that torch's allocators did not give has not."""
+    operators.impl("_lazy_clone", partial(_run, aten._lazy_clone.default), _KEY)
+    compat._data_address = lambda tensor: torch._C._data_address(_on_host(tensor))
 
 
 def _pretend_to_pin(operators):
@@ -176,6 +186,7 @@ def install():
         operators.impl("_has_compatible_shallow_copy_type", lambda *_: True, key)
     with warnings.catch_warnings(action="ignore"):
         _pretend_to_pin(operators)
+        _copy_on_write(operators)
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::") and has_kernel(name, _KEY):

@@ -5,13 +5,11 @@ import torch.nn.functional as F
 from shoal.trainer.cross_entropy import summed_cross_entropy
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("spread", [1, 30, 1000])  # the targets' probabilities come to underflow
 @pytest.mark.parametrize(("padding", "scale"), [(-100, 0.3), (-100, 1), (4, 1), (4, 0.3)])
 def test_the_loss_and_its_gradient_are_torchs(device, dtype, spread, padding, scale):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     torch.manual_seed(0)
     logits = (spread * torch.randn(9, 7)).to(device, dtype)
     logits[0, 1] = -torch.inf

@@ -10,7 +10,6 @@ from shoal.strategies.pipeline.weight_grads import WeightGrads, accumulate_weigh
 
 TOKENS = torch.tensor([[1, 2, 2, 0], [2, 5, 1, 1]])
 OPTIONS = [{"padding_idx": 0}, {"max_norm": 0.5}, {"scale_grad_by_freq": True}, {"sparse": True}]
-needs_gpu = pytest.mark.gpu
 
 
 def backward(model, tokens, rows):
@@ -21,7 +20,7 @@ def backward(model, tokens, rows):
         loss.backward()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("options", [{}, *OPTIONS], ids=str)
 @pytest.mark.parametrize(("size", "tied"), [(7, False), (20, True), (100, False)])
 def test_a_tables_gradient_is_torchs(device, options, size, tied):

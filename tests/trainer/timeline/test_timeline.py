@@ -33,10 +33,8 @@ def assert_causal(ranks, slack=0.0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_every_piece_of_work_is_recorded_once_with_its_chunk(backend):
-    if backend == "nccl" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     cases = [Case().under(chunks=4, schedule=s, checkpoint="except_last") for s in SCHEDULES]
     cases.append(Case().under(ddp=True, chunks=2, checkpoint="always"))
     *piped, replicas = zip(*run_on(2, record_all, cases, backend=backend), strict=True)

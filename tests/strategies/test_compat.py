@@ -1,5 +1,7 @@
 """A private name that a library has dropped is reported, and never silently passed over."""
 
+import runpy
+
 import pytest
 import torch
 from cases import Case, Module, loaders, make_trainer
@@ -28,3 +30,10 @@ def test_the_progress_that_is_set_is_what_lightning_counts_on_from():
     trainer_compat.set_progress(trainer, step=6, epoch=2, batches=6)
     trainer.fit(Module(Case()), loaders(Case())[0])
     assert (trainer.global_step, trainer.current_epoch) == (9, 3)
+
+
+@pytest.mark.parametrize("version", ["2.8.0", "2.10.0+cu128"])
+def test_an_older_torch_is_refused(version, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    with pytest.raises(ShoalError, match=r"needs torch 2\.11 or newer"):
+        runpy.run_path(compat.__file__)

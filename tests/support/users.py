@@ -4,8 +4,10 @@ import gc
 import os
 import resource
 import signal
+import threading
 import time
 import warnings
+from functools import partial
 
 import lightning as L
 import torch
@@ -130,6 +132,10 @@ class AtStep(L.Callback):
             os.kill(os.getpid(), signal.SIGTERM)
         if self.what == "fill_disk":
             resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        if self.what == "fill_disk_briefly":
+            limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE)
+            limit((0, resource.RLIM_INFINITY))
+            threading.Timer(2, limit, [(resource.RLIM_INFINITY,) * 2]).start()
         if self.what == "die_once" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -183,3 +189,8 @@ def collated_subset():
     whole = points()
     whole.collate_fn = lambda samples: f"{len(samples)} samples"
     return torch.utils.data.Subset(whole, range(10))
+
+
+def depthwise():
+    convolutions = nn.Conv2d(3, 6, 1), nn.Conv2d(6, 6, 3, 2, 1, groups=6)
+    return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(24, 2))

@@ -71,6 +71,8 @@ def explain(error: Exception, words: Sequence[str]) -> str | None:
             f"Cannot write {error.filename or 'the files of the run'}: {error.strerror}.\nMake "
             "room on that disk, or try another run_dir. The checkpoints are as they were."
         )
+    if isinstance(error, OSError) and "No usable temporary directory" in text:
+        return f"{error.strerror}, as on a full disk.\nMake room on that disk, or set TMPDIR."
     if isinstance(error, OSError) and error.filename:
         return f"Cannot use {error.filename}: {error.strerror}.\nTry another run_dir."
     if isinstance(error, ShoalError | HydraException | OmegaConfBaseException):

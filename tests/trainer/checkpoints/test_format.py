@@ -4,11 +4,12 @@ import io
 import math
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from commands import shoal, summary_of
+from commands import shell, shoal, summary_of
 
 from shoal.trainer.checkpoints import catalog, json_codec, load_weights
 
@@ -75,6 +76,17 @@ def test_a_config_that_names_other_code_is_refused(command, target):
     reseal(lambda metadata: metadata.config["model"].update(dropout=node))
     assert f"wants to call {target}" in shoal(command).err
     assert not Path("touched").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "line"), [(SAVED, "export . out.safetensors"), ("run", "eval . data.path=text.txt")]
+)
+def test_python_files_that_came_with_a_checkpoint_are_not_imported(folder, line):
+    for name in ("safetensors", "torch", "psutil", "tensorboard", "multiprocessing"):
+        Path(folder, f"{name}.py").write_text(f"open({str(Path('touched').absolute())!r}, 'w')")
+    outcome = shell(Path(sys.executable).with_name("shoal"), *line.split(), cwd=folder)
+    assert (outcome.code, outcome.err, Path("touched").exists()) == (0, "", False)
 
 
 def test_plain_values_come_back_as_they_were():

@@ -6,7 +6,7 @@ import pytest
 from cases import assert_same_weights
 from commands import TINY, at_step, finish, make_photos, scalars, steps_in, summary_of, train
 
-from shoal.trainer.checkpoints import catalog, load_weights
+from shoal.trainer.checkpoints import catalog, json_codec, load_weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 
@@ -81,6 +81,7 @@ def test_a_damaged_checkpoint_is_named_and_auto_falls_back():
     refused = train("resume=run")
     assert refused.code == 1
     assert "step_6 is damaged: tensors/__0_0.distcp has the wrong checksum" in refused.err
+    assert refused.err.endswith("Try run/checkpoints/step_2, the newest that is whole.\n")
     outcome = train(f"{line} resume=auto run_dir=run")
     assert (outcome.code, outcome.out.count("is damaged")) == (0, 2)
     assert "Resuming from run/checkpoints/step_2" in outcome.out
@@ -145,3 +146,15 @@ def test_no_run_takes_over_anothers_checkpoints():
     assert summary_of("sweep/0")["step_s"] > 0
     Path("sweep/0/config.yaml").unlink()
     assert "never overwrites" in train(f"{TINY} run_dir=sweep/0").err
+
+
+def test_the_loss_scale_is_saved_and_goes_on_under_another_split():
+    line = f"{TINY} trainer.precision=16-mixed trainer.max_steps=6 chunks=2"
+    line += " +callbacks.overflow._target_=overflow_jobs.Overflow +callbacks.overflow.layer=0"
+    finish(line, "whole")
+    stop(f"{line} strategy=pipe run_dir=run", 3)
+    assert train("resume=run strategy=single").code == 0
+    ours, whole = (catalog.find(run).metadata.values["loss_scale"] for run in ("run", "whole"))
+    assert ours == whole
+    assert json_codec.unpack(ours)["scale"] == 128
+    assert_same_weights([load_weights("run")], load_weights("whole"), tolerance=2e-5)

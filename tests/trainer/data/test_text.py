@@ -154,3 +154,12 @@ def test_the_order_comes_from_the_seed_and_the_epoch_alone():
     assert first == list(sampler) != list(ShuffleSampler(5000, seed=1))
     sampler.set_epoch(1)
     assert first != list(sampler)
+
+
+def test_what_a_killed_tokeniser_left_is_removed(tmp_path):
+    folder = tmp_path / "cache/tokens-v1"
+    (folder / "partial-old").mkdir(parents=True)
+    (folder / ".entry.uint16.0a1b2c3d.partial").touch()
+    (tmp_path / "text.txt").write_text(TEXT)
+    tokens = load_text("text.txt", seq_len=4, cache_dir=str(tmp_path / "cache"))[0].tokens
+    assert list(folder.iterdir()) == [tokens.path]

@@ -78,6 +78,8 @@ def stop_with(sent, **options):
         seen = "".join(itertools.takewhile(lambda t: not t.startswith("step 10/"), process.stdout))
         family = process.children(recursive=True)
         assert len(family) >= 4
+        if sent == signal.SIGKILL:
+            next(rank for server in process.children() for rank in server.children()).suspend()
         process.kill() if sent == signal.SIGKILL else os.killpg(process.pid, sent)
         out, err = process.communicate(timeout=30)
         alive = psutil.wait_procs(family, timeout=3)[1]
@@ -85,7 +87,7 @@ def stop_with(sent, **options):
     return Outcome(process.returncode, seen + out, err)
 
 
-def test_a_killed_launcher_leaves_no_worker():
+def test_a_killed_launcher_leaves_no_worker_even_if_one_is_stopped():
     assert stop_with(signal.SIGKILL).code == -signal.SIGKILL
 
 

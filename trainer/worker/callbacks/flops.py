@@ -1,13 +1,14 @@
 """Counts a sample's floating-point operations, for the share of the devices' peak in use (MFU)."""
 
 import contextlib
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils import flop_counter
 
 from shoal.strategies.base import MicrobatchStrategy, strategy_of
-from shoal.strategies.compat import without_modes
+from shoal.strategies.compat import private, without_modes
 from shoal.strategies.measuring import sample_batch
 from shoal.strategies.pipeline.layer_timing import DraftLayer, layer_profiler, time_passes
 from shoal.strategies.step.seeds import preserve_rng_state
@@ -39,8 +40,22 @@ def peak_flops(gpu: str | None, config: Config) -> float | None:
     return _PEAKS[gpu][column[config.trainer.precision]] * 1e12 or None
 
 
+def _convolution_backward(grad: Any, x: Any, weight: Any, *rest: Any, **_: Any) -> int:
+    """Each gradient costs a forward pass. torch's formula takes a grouped one for a dense one."""
+    is_transposed, wanted = rest[4], rest[-1]
+    return flop_counter.conv_flop_count(x, weight, grad, is_transposed) * sum(wanted[:2])
+
+
 def _flops_of(layer: DraftLayer) -> int:
-    with FlopCounterMode(display=False) as counter:
+    aten, name = torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu"
+    cpu_attention = private(aten, name), private(aten, f"{name}_backward")
+    formulas = {
+        aten.addmm_: lambda _, a, b, **__: 2 * a.numel() * b[1],  # a deferred weight gradient
+        aten.convolution_backward: _convolution_backward,
+        cpu_attention[0]: lambda q, k, v, *_, **__: flop_counter.sdpa_flop_count(q, k, v),
+        cpu_attention[1]: lambda *shapes, **_: flop_counter.sdpa_backward_flop_count(*shapes[:4]),
+    }
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         time_passes(layer)
     return counter.get_total_flops()
 

@@ -1,0 +1,42 @@
+"""Under 16-mixed, an overflow anywhere makes every rank skip that step, as one process does."""
+
+import pytest
+from cases import assert_same_weights
+from overflow_jobs import train, train_all
+from ranks import run_on
+
+PIPE, CLIPPED = {"chunks": 2, "balance": [5, 5]}, {"gradient_clip_val": 0.1}
+JOBS = {
+    2: [
+        (PIPE | {"schedule": "1f1b"}, {}),
+        (PIPE | {"schedule": "gpipe"}, {"layer": -1}),
+        (PIPE | {"schedule": "zero_bubble", "checkpoint": "always"}, CLIPPED),
+        (PIPE | {"schedule": "zbv", "balance": [3, 2, 2, 3]}, {"fused": True} | CLIPPED),
+        ({"ddp": True, "chunks": 2}, CLIPPED),
+        ({"ddp": True, "reduce": "herring"}, {"fused": True}),
+    ],
+    4: [(PIPE | {"stages": 2}, CLIPPED)],
+}
+FLOAT16 = 2e-4  # the weights move by a hundred times as much
+
+
+def assert_skips(ranks, expected):
+    for rank in (*ranks, expected):
+        assert rank["stepped"] == [True, False, True, True]
+        assert rank["scales"] == [512, 256, 256, 256]
+    assert_same_weights([rank["weights"] for rank in ranks], expected["weights"], FLOAT16)
+
+
+@pytest.mark.parametrize("options", [{}, CLIPPED])
+def test_micro_batches_skip_as_a_stock_trainer_does(options):
+    assert_skips([train({"chunks": 2}, **options)], train({}, stock=True, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world", "backend"), [(2, "gloo"), (4, "gloo"), pytest.param(2, "nccl", marks=pytest.mark.gpu)]
+)
+def test_all_ranks_skip_the_same_step(world, backend):
+    by_rank = run_on(world, train_all, JOBS[world], backend=backend)
+    for (_, options), *ranks in zip(JOBS[world], *by_rank, strict=True):
+        assert_skips(ranks, train({"chunks": 2}, **options))

@@ -1,0 +1,109 @@
+"""How the trainer chooses and sets up GPUs, and what it says of their peak."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from commands import TINY, finish, scalars
+from configs import parsed
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.launcher.cluster import gpus
+from shoal.trainer.placement import place
+from shoal.trainer.system import cuda_tuning
+from shoal.trainer.tasks import Segmentation
+from shoal.trainer.worker.callbacks.flops import peak_flops
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def test_convolutions_follow_matmul_precision(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    for precision, allowed in [("highest", False), ("high", True)]:
+        cuda_tuning.set_float32_precision(precision)
+        assert torch.backends.cudnn.allow_tf32 is allowed
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_grouped_heads_in_float32_reach_a_fused_kernel(device):
+    query, key, value = (torch.randn(2, heads, 8, 16, device=device) for heads in (6, 2, 2))
+    expected = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    attention = mock.Mock(wraps=F.scaled_dot_product_attention)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION]):
+        attend = cuda_tuning.with_repeated_heads(attention)
+        output = attend(query, key, value, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(output, expected, atol=1e-4, rtol=0)
+    assert attention.call_args.kwargs == {"is_causal": True}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_segmentation_runs_in_deterministic_mode(device, request):
+    logits, labels = torch.randn(2, 3, 4, 4, device=device), torch.ones(2, 4, 4, device=device)
+    expected = F.cross_entropy(logits, labels.long(), reduction="sum")
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    with mock.patch.object(F, "cross_entropy", wraps=F.cross_entropy) as loss:
+        torch.testing.assert_close(Segmentation().loss(logits, labels.long())[0], expected)
+    assert loss.call_args.kwargs["reduction"] == "none"
+
+
+def test_a_gpu_that_the_driver_cannot_run_is_named():
+    with mock.patch.multiple(torch.cuda, device_count=lambda: 2, is_available=lambda: False):
+        with pytest.raises(ShoalError, match="driver is too old"):
+            place(parsed(), distributed=True)
+        assert place(parsed("trainer.accelerator=cpu"), distributed=True).accelerator == "cpu"
+
+
+def test_tasks_that_share_a_gpu_are_refused_and_those_that_see_only_their_own_are_told():
+    def uses(*each):
+        return [gpus.GpuUse(host, [taken], list(visible)) for host, taken, visible in each]
+
+    assert gpus.check(uses(("a", "0", "01"), ("a", "1", "01"), ("b", "0", "0"))) == []
+    assert "not --gpus-per-task" in gpus.check(uses(("a", "0", "0"), ("a", "1", "1")))[0]
+    with pytest.raises(ShoalError, match="2 ranks would share the GPU 0"):
+        gpus.check(uses(("a", "0", "0"), ("a", "0", "0")))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "line", "teraflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", "trainer.precision=bf16-mixed", 989),
+        ("NVIDIA A100-SXM4-80GB", "", 19.5),
+        ("NVIDIA A100-SXM4-80GB", "matmul_precision=high", 156),
+        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", "", None),
+        ("NVIDIA A100-SXM4-80GB", "trainer.precision=64-true", None),
+        ("Tesla T4", "trainer.precision=bf16-mixed", None),
+        ("A new one", "peak_flops=5e12", 5),
+        (None, "", None),
+    ],
+)
+def test_a_peak_is_given_only_where_it_is_known(gpu, line, teraflops):
+    assert peak_flops(gpu, parsed(line)) == (teraflops and teraflops * 1e12)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("scratch")
+@pytest.mark.parametrize(
+    ("job", "multiplications"),
+    [
+        # Three products for each weight; the first layer's input needs no gradient.
+        ("model._target_=users.net data._target_=users.points task=regression", 2 * 12 + 3 * 4),
+        (
+            "model._target_=users.depthwise data=synthetic_images data.image_size=4 "
+            "data.num_classes=2 task=classification",
+            2 * 16 * 3 * 6 + 3 * 4 * 6 * 9 + 3 * 24 * 2,
+        ),
+        # Attention's backward pass makes the scores again: seven products in all.
+        (
+            f"{TINY} data=synthetic_tokens data.vocab_size=10",
+            16 * (3 * (2 * 12 * 16 * 16 + 16 * 10) + 2 * 7 * 16 * 16),
+        ),
+    ],
+)
+def test_the_share_of_the_peak_counts_the_models_products_once(job, multiplications):
+    line = "peak_flops=1e9 data.batch_size=8 trainer.max_steps=4 strategy=ddp checkpoint=always"
+    summary = finish(f"{job} {line}")
+    assert summary["mfu"] == pytest.approx(summary["samples_per_s"] * 2 * multiplications / 2e9)
+    assert scalars("run")["perf/mfu"]

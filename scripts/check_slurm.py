@@ -102,10 +102,9 @@ def srun_in_a_shell() -> str:
         f"{TRAIN} {JOB} run_dir=alone; srun --overlap -n 2 {TRAIN} {JOB} strategy=ddp run_dir=in"
     )
     ours, theirs = pty.openpty()
-    with subprocess.Popen(
-        ["srun", "-n", "2", "--pty", "bash", "-c", inner], stdin=theirs, stdout=theirs
-    ) as process:
-        process.wait(200)
+    os.write(ours, f"{inner}; exit\n".encode())
+    with Path("shell.out").open("w") as log:
+        subprocess.run(["srun", "-n2", "--pty", "bash"], stdin=theirs, stdout=log, timeout=200)
     os.close(ours), os.close(theirs)
     return ended("alone", 1) and ended("in", 2)
 
@@ -164,7 +163,10 @@ def main() -> None:
     shell(f"{TRAIN} {JOB} run_dir=one")
     with cluster(folder / "slurm"):
         chosen = [check for check in CHECKS if check.__name__ in sys.argv or not sys.argv[1:]]
-        results = {check.__name__: attempt(check) for check in chosen}
+        results = {}
+        for check in chosen:
+            results[check.__name__] = result = attempt(check)
+            print(f"{check.__name__}: {result[1]}", file=sys.stderr, flush=True)
         print_table([shell("sinfo -V").strip(), "result"], [(k, r[1]) for k, r in results.items()])
     sys.exit(0 if all(passed for passed, _ in results.values()) else 1)
 

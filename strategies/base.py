@@ -356,12 +356,13 @@ class MicrobatchStrategy(Strategy):
         is_shared = self.module.trainer.world_size > 1
         last = next((each for each in reversed(microbatches) if each.samples), None)
 
-        def after_pass(microbatch: Microbatch, root: Tensor | None) -> Tensor | None:
+        # It takes the objective, since a cycle with it would keep the batch beyond its step.
+        def after_pass(own: Objective, microbatch: Microbatch, root: Tensor | None) -> Any:
             # The step's one wait for the device. The host then runs ahead, through the backward
             # pass, the optimizer's step and the loading of the next batch.
             if microbatch is last:
-                objective.to_host(is_shared)
-            return self._loss_scale.scale(root) if objective.training and root is not None else root
+                own.to_host(is_shared)
+            return self._loss_scale.scale(root) if own.training and root is not None else root
 
         objective.after_pass = after_pass
         if microbatches:

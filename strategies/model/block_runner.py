@@ -130,7 +130,7 @@ class BlockRunner:
                 stack.enter_context(context or nullcontext())
             root = objective.run(given)
         self._last_block = self._last_block if current.block is None else current.block
-        return objective.after_pass(microbatch, root)
+        return objective.after_pass(objective, microbatch, root)
 
     def _end_pass(self, current: _Pass) -> None:
         self._pass = None

@@ -76,7 +76,8 @@ class Objective:
         self.outcomes: list[Outcome] = []
         self.state: ForwardState | None = None
         self.before_pass: Callable[[int], None] = lambda stage: None
-        self.after_pass: Callable[[Microbatch, Tensor | None], Tensor | None] = lambda _, root: root
+        self.after_pass: Callable[[Objective, Microbatch, Tensor | None], Tensor | None]
+        self.after_pass = lambda objective, microbatch, root: root
         self._is_on_host = False
         self._metrics = DeferredMetrics(module)
         self._loggers = [m for m in module.modules() if isinstance(m, LightningModule)]

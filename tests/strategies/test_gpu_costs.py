@@ -1,5 +1,7 @@
 """What would be slow or would fail only on a GPU, as far as a CPU can show it."""
 
+import gc
+import weakref
 from collections import Counter
 from unittest import mock
 
@@ -9,10 +11,13 @@ import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader, TensorDataset
 
-from shoal.strategies import PipelineStrategy
+from shoal.strategies import PipelineStrategy, SingleStrategy
+from shoal.strategies.batchnorm.exchange import Exchange
 from shoal.strategies.batchnorm.patching import local_kernel, patch_batch_norms
 from shoal.strategies.batchnorm.pooling import PendingUpdates
+from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.options import check_accelerator
 from shoal.strategies.step.clipping import clip_gradients, squared_norm
@@ -26,7 +31,8 @@ class Operations(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if not op.is_view and not any(word in op.__name__ for word in ("empty", "promote")):
+        is_free = any(word in op.__name__ for word in ("empty", "promote", "squeeze"))
+        if not op.is_view and not is_free:
             self.calls.append((op.overloadpacket.__name__, args))
         return op(*args, **kwargs or {})
 
@@ -46,20 +52,29 @@ def test_clipping_multiplies_by_a_factor_of_the_gradients_type():
     assert squared_norm(weights, torch.device("cpu")).item() == pytest.approx(1, rel=0.02)
 
 
-def pooled_operations(layers):
+def operations_of(layers, kernel, chunks):
     model, pool = nn.Sequential(*(nn.BatchNorm2d(3) for _ in range(layers))), PendingUpdates()
+    x = torch.randn(4, 3, 2, 2, requires_grad=True)
     with Operations() as operations:
-        with patch_batch_norms(list(model), local_kernel, pool):
-            for _ in range(2):
+        with patch_batch_norms(list(model), kernel, pool):
+            for _ in range(chunks):
                 pool.begin_pass(0)
-                model(torch.ones(4, 3, 2, 2))
+                torch.autograd.grad(model(x).sum(), [x, *model.parameters()])
         pool.finish()
     return Counter(name for name, _ in operations.calls)
 
 
 def test_a_pooled_batch_norm_costs_a_few_operations_for_each_micro_batch():
-    per_layer = pooled_operations(3) - pooled_operations(2)
-    assert per_layer.total() <= 2 * 4, per_layer
+    per_layer = operations_of(3, local_kernel, 2) - operations_of(2, local_kernel, 2)
+    assert per_layer.total() <= 2 * 5, per_layer
+
+
+def test_a_synchronised_batch_norm_keeps_to_its_count_of_operations():
+    exchange = object.__new__(Exchange)
+    exchange.size = 1
+    with mock.patch.object(torch.Tensor, "is_cpu", False):  # leaves out a CPU's check of accuracy
+        three, two = (operations_of(layers, SyncKernel(exchange), 1) for layers in (3, 2))
+    assert (three - two).total() <= 24, three - two
 
 
 def test_a_pipelines_process_group_is_not_bound_to_a_device():
@@ -79,3 +94,34 @@ def test_a_pipelines_process_group_is_not_bound_to_a_device():
 def test_apples_gpus_are_refused():
     with pytest.raises(ShoalError, match="float64"):
         check_accelerator(L.pytorch.accelerators.MPSAccelerator.__name__)
+
+
+@pytest.mark.parametrize("style", ["own step", "layers and loss"])
+def test_a_batch_is_freed_without_the_garbage_collector(style):
+    batches, held = [], []
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        def on_train_batch_start(self, batch, _):
+            held.append(sum(earlier() is not None for earlier in batches))
+            batches.append(weakref.ref(batch[0].untyped_storage()))
+
+    if style == "own step":
+        Module.training_step = lambda self, batch, _: (self.layers(batch[0]) - batch[1]).mean()
+    else:
+        Module.loss = lambda self, output, target: ((output - target).sum(), len(target))
+    loader = DataLoader(TensorDataset(torch.ones(24, 2), torch.ones(24, 2)), batch_size=4)
+    strategy = SingleStrategy(chunks=2, checkpoint="always")
+    trainer = L.Trainer(strategy=strategy, accelerator="cpu", max_epochs=1, barebones=True)
+    gc.disable()
+    try:
+        trainer.fit(Module(), loader)
+    finally:
+        gc.enable()
+    assert held[-1] == 0, held

@@ -2,8 +2,9 @@
 
 With skip connections those can take as much memory as a stage.
 
-torch's runtime goes round the ranks, gives each one action if its input is ready, and posts a
+torch's scheduler goes round the ranks, gives each one action if its input is ready, and posts a
 receive as soon as the sender has had its turn. That is often an action or two before it is needed.
+This gives the same order, and is quick enough for the planner's many candidates.
 """
 
 import functools

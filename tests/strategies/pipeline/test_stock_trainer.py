@@ -75,7 +75,7 @@ class NoLoss(Module):
     [
         (Manual, {}, "Remove automatic_optimization = False from Manual"),
         (NoLoss, {}, "NoLoss has no training_step and no loss method"),
-        (Module, {"precision": "16-true"}, "Try precision=bf16-mixed"),
+        (Module, {"precision": "16-true"}, "Try precision=16-mixed"),
     ],
 )
 def test_what_a_strategy_cannot_honour_is_refused(module, options, words):

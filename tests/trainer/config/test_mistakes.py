@@ -47,7 +47,7 @@ MISTAKES = {
     "model._target_=users.Net": "Try model._target_=users.net.",
     "trainer.sync_batchnorm=true": "Try strategy=ddp_syncbn.",
     "+trainer.barebones=true": "Shoal does not take",
-    "trainer.max_steps=3 trainer.min_epochs=2": "Try trainer.max_steps=206",
+    "trainer.max_steps=3 trainer.min_epochs=2 trainer.limit_train_batches=9": "max_steps=18",
     "trainer.limit_val_batches=0.001": "Try trainer.limit_val_batches=1",
     "trainer.val_check_interval=999 trainer.check_val_every_n_epoch=2": "n_epoch=null",
     "callbacks=early_stopping trainer.limit_val_batches=0": "Try callbacks=none",

@@ -28,7 +28,7 @@ from bench.runs import SCRIPTS, describe_cpu, mib, print_table
 from shoal.trainer.checkpoints import load_weights
 from shoal.trainer.system.hardware import usable_cores
 
-CHECKS_END_S, ALL_END_S = 350, 465
+CHECKS_END, ALL_END = 0.73, 0.97  # shares of the time allowed
 SHOAL = [sys.executable, "-c", "from shoal.trainer.cli import main; main()"]
 SHORT = "data.batch_size=8 trainer.max_steps=4 trainer.limit_val_batches=2 save_every_n_steps=2"
 MODELS = {
@@ -111,7 +111,8 @@ class Machine:
         command = [*SHOAL, *line.split(), *paths, f"trainer.accelerator={self.accelerator}"]
         command += [f"run_dir='{self.folder / name}'", "strategy.timeout_s=120"]
         environments: list[dict[str, str]] = [{}]
-        if split and self.gpus > 1:
+        shares_a_device = self.gpus == 1 or (not self.gpus and name == "pipe")  # rehearses both
+        if split and not shares_a_device:
             command += ["trainer.devices=2"]
         elif split:
             command += ["trainer.devices=1", "trainer.num_nodes=2"]
@@ -237,6 +238,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="rehearse on two CPU ranks")
     parser.add_argument("--logs", type=Path, help="a new folder, for the runs and their output")
+    parser.add_argument("--minutes", type=float, default=8, help="the time allowed")
     arguments, start = parser.parse_args(), time.monotonic()
     if not arguments.cpu and not torch.cuda.is_available():
         sys.exit("torch can use no CUDA GPU here.\nTry --cpu, which rehearses the checks.")
@@ -251,10 +253,10 @@ def main() -> None:
     shared = ", which two ranks share" * (machine.gpus == 1)
     print(f"{' and '.join(names) or describe_cpu()}{shared}; torch {torch.__version__}\n")
 
-    machine.deadline = start + CHECKS_END_S
+    machine.deadline = start + CHECKS_END * arguments.minutes * 60
     results = check_results(machine)
     print_table(["check", "result"], [(name, text) for name, (_, text) in results.items()])
-    machine.deadline = start + ALL_END_S
+    machine.deadline = start + ALL_END * arguments.minutes * 60
     speeds = measure(machine)
     header = ["in bf16-mixed", "ranks", "tokens/s", "peak MiB by rank", "MFU"]
     print_table(header, [speed_row(name, *result) for name, result in speeds.items()])

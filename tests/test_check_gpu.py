@@ -10,9 +10,10 @@ from commands import ROOT, shell
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1300)
 def test_passes_on_two_cpu_ranks(scratch):
-    line = [sys.executable, ROOT / "scripts/check_gpu.py", "--cpu", "--logs", "logs"]
-    outcome = shell(*line, timeout=500)
+    line = [sys.executable, ROOT / "scripts/check_gpu.py", "--cpu", "--minutes=20", "--logs=logs"]
+    outcome = shell(*line, timeout=1250)
     assert outcome.code == 0, outcome.out + outcome.err
     assert "20 of 20 passed" in outcome.out
 

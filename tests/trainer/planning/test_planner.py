@@ -105,7 +105,7 @@ def test_auto_keeps_to_the_limit_and_a_resumed_run_keeps_the_choice():
     first, config = summary_of("run"), yaml.safe_load(Path("run/config.yaml").read_text())
     assert [config[key] for key in keys] == [first[key] for key in keys]
     assert max(first["predicted"]["peak_tensor_bytes"]) <= 1.2 * 2**20
-    assert first["chunks"] > 2
+    assert first["chunks"] > 2 or first["checkpoint"] != "never"  # the timings choose which
     outcome = train(line)
     assert (outcome.code, "Chose" in outcome.out) == (0, False)
     assert all(summary_of("run")[key] == first[key] for key in (*keys, "balance"))

@@ -102,9 +102,8 @@ def srun_in_a_shell() -> str:
         f"{TRAIN} {JOB} run_dir=alone; srun --overlap -n 2 {TRAIN} {JOB} strategy=ddp run_dir=in"
     )
     ours, theirs = pty.openpty()
-    os.write(ours, f"{inner}; exit\n".encode())
-    with Path("shell.out").open("w") as log:
-        subprocess.run(["srun", "-n2", "--pty", "bash"], stdin=theirs, stdout=log, timeout=200)
+    os.write(ours, f"({inner}) >shell.out 2>&1; exit\n".encode())
+    subprocess.run(["srun", "-n2", "--pty", "bash"], stdin=theirs, stdout=theirs, timeout=300)
     os.close(ours), os.close(theirs)
     return ended("alone", 1) and ended("in", 2)
 

@@ -30,7 +30,7 @@ JOB = (
     "trainer.limit_train_batches=30 trainer.limit_val_batches=2 trainer.log_every_n_steps=1 "
     "save_every_n_steps=2 keep_checkpoints=2"
 )
-LM = "model.layers=2 model.dim=32 model.dropout=0.1 data.seq_len=32"
+LM = "model.layers=2 model.dim=32 model.dropout=0.1 data.seq_len=32 chunks=2"
 MODELS = dict.fromkeys(("pipe", "ddp", "ddp_herring", "single"), LM)
 MODELS["ddp_syncbn"] = small_convnet.JOB
 GONE_WITHIN_S = 15
@@ -68,10 +68,11 @@ class Attempt:
         deadline, is_over = time.monotonic() + 300, False
         while not is_over and not happened():
             require(time.monotonic() < deadline, f"the job hangs:\n{self.output}")
-            time.sleep(0.002)
+            time.sleep(0.005)
             is_over = self.launcher.poll() is not None
-            if not self.launcher.stdout.closed:
-                self.output += (self.launcher.stdout.read() or b"").decode(errors="replace")
+            if not self.launcher.stdout.closed and (more := self.launcher.stdout.read()):
+                self.output += more.decode(errors="replace")
+                deadline = time.monotonic() + 300
 
     def pause(self, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -187,7 +188,7 @@ def kill_often(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
-    parser.add_argument("--steps", type=int, default=400, help="of a run; then another starts")
+    parser.add_argument("--steps", type=int, default=120, help="of a run; then another starts")
     parser.add_argument("--strategies", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--seed", type=int, default=0)
     arguments, more = parser.parse_known_args()

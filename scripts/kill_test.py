@@ -171,7 +171,9 @@ def kill_often(
                 [moment] = chance.choices(list(MOMENTS), list(MOMENTS.values()))
                 if faults[0] in (FULL, WAS_FULL) and moment == "start-up":
                     moment = "training"  # a job may refuse to start on a full disk
-                (attempt := Attempt(run, overrides)).reach(moment, chance)
+                # The limit that stands for a full disk would also take a loader's shared memory.
+                more = ["data.num_workers=0"] * (faults[0] in (FULL, WAS_FULL))
+                (attempt := Attempt(run, [*overrides, *more])).reach(moment, chance)
                 if (seconds := attempt.kill(faults[0], chance)) is None:
                     attempt.finish()
                     break

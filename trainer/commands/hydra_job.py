@@ -128,6 +128,7 @@ class HydraJob:
             overrides=identifying(given),
             settings=identifying(dotted(settings)),
             launch=self.launch,
+            number=HydraConfig.get().job.num,
         )
         swept = command.swept if config.get("resume") == "auto" or command.is_restart else None
         return jobs.claim(Path(config.run_dir), record, swept)

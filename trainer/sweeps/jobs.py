@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from pydantic import BaseModel
 
-from shoal.trainer.system.files import write_atomically
+from shoal.trainer.system.files import locked, write_atomically
 
 FORMAT_VERSION = 1
 RECORD = "job.json"
@@ -30,7 +29,12 @@ class Record(BaseModel):
     overrides: dict[str, str]
     settings: dict[str, str]  # the config that they composed, by dotted key
     launch: str  # identifies the command that last claimed this job
+    number: int | None = None  # among that command's jobs
     error: str | None = None
+
+    def is_sibling_of(self, other: "Record") -> bool:
+        """Whether it is another job of the same command. A requeued job meets its own record."""
+        return self.launch == other.launch and self.number != other.number
 
     def is_same_job(self, other: "Record", only: Collection[str] | None) -> bool:
         """Compares the overrides in `only`, or if that is None, all overrides and settings."""
@@ -84,7 +88,7 @@ def _candidate_folders(wanted: Path) -> Iterator[Path]:
 def _find(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
     """Finds the job's earlier folder, by an exact match or else by `swept`; or a free one."""
     folders = [wanted, *sorted(path.parent for path in wanted.parent.glob(f"*/{RECORD}"))]
-    earlier = {f: old for f in folders if (old := read_record(f)) and old.launch != record.launch}
+    earlier = {f: old for f in folders if (old := read_record(f)) and not old.is_sibling_of(record)}
     if swept is not None:
         every = [old.overrides for folder in folders if (old := read_record(folder))]
         keys = {key for own in every for key in own if not key.startswith("trainer.max_")}
@@ -109,9 +113,7 @@ def claim(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
     `swept` is given under `resume=auto` and after a requeue. The keys that are or were swept are
     then enough to identify a job.
     """
-    with contextlib.ExitStack() as held:  # a Hydra launcher plugin may run jobs in parallel
-        with contextlib.suppress(NotImplementedError):
-            held.enter_context(filelock.FileLock(wanted.parent / ".sweep.lock"))
+    with locked(wanted.parent / ".sweep.lock", -1):  # a launcher plugin may run jobs in parallel
         slot = _find(wanted, record, swept)
         slot.folder.mkdir(exist_ok=True)
         slot.write()

@@ -12,6 +12,8 @@ import pytest
 import yaml
 from commands import ROOT, TINY, at_step, finish, shell, shoal, summary_of, train
 
+from shoal.trainer.sweeps import jobs
+
 pytestmark = pytest.mark.usefixtures("scratch")
 
 OWN = "model._target_=users.net data._target_=users.points task=regression data.batch_size=8"
@@ -132,3 +134,13 @@ def test_optuna_gets_the_objective_from_jobs_that_submitit_runs():
     best = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
     assert best["best_params"] == {"chunks": 2}
     assert best["best_value"] == int(by_chunks["2"]["peak_memory_bytes"])
+
+
+@pytest.mark.parametrize("swept", [None, {"chunks"}])
+def test_a_requeued_job_finds_its_folder_and_an_equal_trial_gets_its_own(swept, tmp_path):
+    def claim(number):
+        record = jobs.Record(overrides={"chunks": "2"}, settings={}, launch="a", number=number)
+        slot = jobs.claim(tmp_path / str(number), record, swept)
+        return slot.folder.name, slot.is_restart
+
+    assert [claim(0), claim(1), claim(1)] == [("0", False), ("1", False), ("1", True)]

@@ -245,7 +245,7 @@ class MicrobatchStrategy(Strategy):
         self._accumulation, self._changing, self._kinds_run = None, set(), set()
         self.recorder.device = self.root_device
         self._norms = batch_norms_in(self.module)
-        self._loss_scale = LossScale(self.precision_plugin, self.root_device, self._sum_over_stages)
+        self.loss_scale = LossScale(self.precision_plugin, self.root_device, self._sum_over_stages)
         super().setup(trainer)
         if self._cuts_batches and trainer.is_global_zero:
             module_contract.warn_of_batch_counts(self.module)
@@ -362,7 +362,7 @@ class MicrobatchStrategy(Strategy):
             # pass, the optimizer's step and the loading of the next batch.
             if microbatch is last:
                 own.to_host(is_shared)
-            return self._loss_scale.scale(root) if own.training and root is not None else root
+            return self.loss_scale.scale(root) if own.training and root is not None else root
 
         objective.after_pass = after_pass
         if microbatches:
@@ -398,8 +398,9 @@ class MicrobatchStrategy(Strategy):
             is_watched=module_contract.has_hook(trainer, "on_after_backward"),
         )
         accumulation.begin_batch()
-        self._loss_scale.start()
+        self.loss_scale.start()
         result = self._step("train", batch, batch_idx)
+        self.loss_scale.targets = result.sums.loss.targets
         is_last = not compat.is_accumulating(trainer)
         accumulation.end_batch(result.sums.loss.targets, result.is_mean, is_last)
         self._accumulation = None if is_last else accumulation
@@ -426,7 +427,7 @@ class MicrobatchStrategy(Strategy):
             parameter.grad = grad
         self._stashed_grads = []
         if not compat.is_accumulating(self.module.trainer):
-            self._loss_scale.unscale(self.optimizers[0])
+            self.loss_scale.unscale(self.optimizers[0])
         self._show_gradients()
         return self.precision_plugin.post_backward(closure_loss, self.module)
 
@@ -441,8 +442,9 @@ class MicrobatchStrategy(Strategy):
             start = self.recorder.mark()
             return loss
 
-        with self._loss_scale.in_step():
+        with self.loss_scale.in_step():
             result = super().optimizer_step(optimizer, timed_closure, model, **kwargs)
+        self.loss_scale.after_step()
         self.recorder.add("optimizer", start)
         return result
 

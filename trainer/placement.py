@@ -35,7 +35,7 @@ def _cpu_ranks(wanted: int | None, usual: int | None) -> list[int]:
         raise ShoalError(
             f"{key}={ranks} would start {ranks:,} processes on {plural(cores, 'core')}, where the "
             f"limit is {_MAX_RANKS_PER_CORE} for each.\nTry {key}={cores}, since more ranks than "
-            "cores are no faster. shoal plan predicts a larger job without running it."
+            "cores are no faster. shoal plan predicts such a job for other machines."
         )
     return list(range(ranks))
 

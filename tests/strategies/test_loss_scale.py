@@ -23,7 +23,8 @@ FLOAT16 = 2e-4  # the weights move by a hundred times as much
 def assert_skips(ranks, expected):
     for rank in (*ranks, expected):
         assert rank["stepped"] == [True, False, True, True]
-        assert rank["scales"] == [512, 256, 256, 256]
+        assert [scale / rank["scales"][0] for scale in rank["scales"]] == [1, 0.5, 0.5, 0.5]
+    assert {rank["scales"][0] for rank in ranks} == {4096 / 32}  # for about so many targets
     assert_same_weights([rank["weights"] for rank in ranks], expected["weights"], FLOAT16)
 
 

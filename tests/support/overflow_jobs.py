@@ -45,7 +45,7 @@ def train(strategy, layer=0, fused=False, stock=False, **options):
             *module.loss(module.layers(batch[0]), batch[1])
         )
     device = hardware()["accelerator"]
-    plugin = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, 512.0))
+    plugin = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, 4096.0))
     options |= {"precision": None, "plugins": plugin, "limit_val_batches": 0}
     trainer = cases.make_trainer(strategy, [overflow], stock, **options)
     trainer.fit(module, cases.loaders(CASE)[0])

@@ -194,3 +194,18 @@ def collated_subset():
 def depthwise():
     convolutions = nn.Conv2d(3, 6, 1), nn.Conv2d(6, 6, 3, 2, 1, groups=6)
     return nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(24, 2))
+
+
+class NoGradient(nn.Linear):
+    """Its loss is finite, and its gradient never is."""
+
+    def __init__(self):
+        super().__init__(3, 1)
+
+    def forward(self, x):
+        return super().forward(x) + (0 * self.bias).sqrt()
+
+
+def dense_targets():
+    x = torch.randn(8, 16384, 3)
+    return TensorDataset(x, x.sum(-1, keepdim=True))

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from commands import TINY, finish, scalars
+from commands import TINY, finish, scalars, train
 from configs import parsed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -107,3 +107,22 @@ def test_the_share_of_the_peak_counts_the_models_products_once(job, multiplicati
     summary = finish(f"{job} {line}")
     assert summary["mfu"] == pytest.approx(summary["samples_per_s"] * 2 * multiplications / 2e9)
     assert scalars("run")["perf/mfu"]
+
+
+HALF = "task=regression trainer.precision=16-mixed trainer.limit_val_batches=0 run_dir=run"
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("scratch")
+def test_a_run_that_skips_every_step_fails():
+    outcome = train(f"{HALF} model._target_=users.NoGradient data._target_=users.points")
+    assert (outcome.code, "are skipped" in outcome.out) == (1, True)
+    assert "not finite in step 30 at any loss scale" in outcome.err
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("scratch")
+def test_the_loss_scale_fits_itself_to_the_number_of_targets():
+    line = f"{HALF} model._target_=users.net data._target_=users.dense_targets trainer.max_steps=6"
+    assert train(f"{line} trainer.log_every_n_steps=1").code == 0
+    assert 2**13 <= scalars("run")["train/loss_scale"][6] <= 2**16

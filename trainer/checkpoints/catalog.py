@@ -156,7 +156,7 @@ def _newest(folders: list[Path]) -> Checkpoint:
             continue
         if not causes:
             return checkpoint
-        fix = f"Try {folder}, the newest that is whole."
+        fix = f"Name {folder} instead, the newest that is whole; resume=auto finds it itself."
         break
     raise ShoalError("\n".join([*causes, fix]))
 

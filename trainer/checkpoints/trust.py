@@ -81,7 +81,7 @@ def check(config: Mapping[str, Any], checkpoint: Checkpoint, given: Any = None) 
         ):
             raise ShoalError(
                 f"{checkpoint.folder} wants to call {target} ({key}), which is neither Shoal's nor "
-                "defined in your working folder.\nRun from the folder that has that code, with an "
-                "__init__.py in each package. Or, if you trust whoever made the run, add "
-                "trust_checkpoint=true."
+                "defined in your working folder, outside the run's.\nRun from a folder of your own "
+                "that has that code, with an __init__.py in each package. Or, if you trust whoever "
+                "made the run, add trust_checkpoint=true."
             )

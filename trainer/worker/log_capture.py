@@ -26,7 +26,7 @@ _LIBRARY_WARNING = re.compile(r"/(lightning|torchmetrics)(_utilities)?/")
 _NOT_ABOUT_USER_CODE = re.compile(
     r"does not have many workers|persistent_workers|available but not used|`srun` command"
     r"|smaller than the logging interval|module\(s\) in eval mode|Checkpoint directory"
-    r"|but have no logger configured|`max_epochs` was not set|tensorboardX"
+    r"|but have no logger configured|`max_epochs` was not set|tensorboardX|Experiment logs dir"
     r"|Using `DistributedSampler`|You passed in a `val_dataloader` but have no"
 )
 

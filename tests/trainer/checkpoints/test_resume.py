@@ -81,7 +81,7 @@ def test_a_damaged_checkpoint_is_named_and_auto_falls_back():
     refused = train("resume=run")
     assert refused.code == 1
     assert "step_6 is damaged: tensors/__0_0.distcp has the wrong checksum" in refused.err
-    assert refused.err.endswith("Try run/checkpoints/step_2, the newest that is whole.\n")
+    assert "Name run/checkpoints/step_2 instead, the newest that is whole" in refused.err
     outcome = train(f"{line} resume=auto run_dir=run")
     assert (outcome.code, outcome.out.count("is damaged")) == (0, 2)
     assert "Resuming from run/checkpoints/step_2" in outcome.out
@@ -156,5 +156,5 @@ def test_the_loss_scale_is_saved_and_goes_on_under_another_split():
     assert train("resume=run strategy=single").code == 0
     ours, whole = (catalog.find(run).metadata.values["loss_scale"] for run in ("run", "whole"))
     assert ours == whole
-    assert json_codec.unpack(ours)["scale"] == 128
+    assert json_codec.unpack(ours)["scale"] == 2**16 / (8 * 16) / 2  # the targets, and one overflow
     assert_same_weights([load_weights("run")], load_weights("whole"), tolerance=2e-5)

@@ -1,15 +1,20 @@
 """Output that cannot be written, and a disk that is full for a while, never cost a save."""
 
+import csv
 import itertools
 import os
 import resource
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pytest
 from commands import ROOT, TINY, at_step, finish, scalars, shell, started, steps_in, summary_of
+from configs import parsed
+
+from shoal.trainer.worker.loggers import build_loggers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 
@@ -42,6 +47,24 @@ def test_a_disk_that_is_full_for_a_while_loses_no_save_and_no_point(more):
     assert steps_in("run") == ([4, 8] if more else [8])
     assert list(scalars("run")["train/loss"]) == list(range(1, 9))
     assert "The run goes on" in Path("run/train.log").read_text()
+
+
+def test_the_csv_logger_loses_no_row_wherever_a_write_is_cut_short():
+    [logger] = build_loggers(parsed("logger=csv run_dir=run"))
+    logger.experiment  # noqa: B018 (it makes the folder)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for step in range(40):
+        logger.log_metrics({"a": step} | ({"b": 1} if step > 20 else {}), step)
+        room = limits[0] if step % 3 == 2 else 4 * step
+        with warnings.catch_warnings(action="ignore"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+            try:
+                logger.save()
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    logger.finalize("success")
+    rows = csv.DictReader(Path("run/metrics.csv").read_text().splitlines())
+    assert [(row["a"], row["b"]) for row in rows] == [(str(n), "1" * (n > 20)) for n in range(40)]
 
 
 def test_resuming_on_a_full_disk_says_so():

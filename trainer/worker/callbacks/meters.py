@@ -15,7 +15,15 @@ from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.step.metrics import MetricSums
 from shoal.strategies.step.module_contract import has_own_step
-from shoal.trainer.protocol.events import Measured, Send, StageRow, StagesReady, Stepped, Validated
+from shoal.trainer.protocol.events import (
+    Measured,
+    Notice,
+    Send,
+    StageRow,
+    StagesReady,
+    Stepped,
+    Validated,
+)
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.memory import peak_memory
 from shoal.trainer.worker.callbacks import hyperparameters
@@ -23,6 +31,7 @@ from shoal.trainer.worker.callbacks.flops import Flops
 
 WARMUP_STEPS = 2  # these allocate the gradients and the optimizer's state
 _HISTORY_STEPS = 10_000
+_LEAST_LOSS_SCALE = 2.0**-8  # of the mean, which starts at 2**16
 
 
 @dataclass
@@ -56,6 +65,7 @@ class Meters(Callback):
         self._history: deque[_Step] = deque(maxlen=_HISTORY_STEPS)
         self._unlogged: list[_Step] = []
         self._timer_start = 0.0
+        self._loss_scale = 0.0  # at the last logged step
         self._val_sums, self._val_samples = MetricSums(), 0
         self._logged_before: dict[str, Any] = {}  # when the validation began
 
@@ -123,6 +133,27 @@ class Meters(Callback):
         peak = self._flops.peak_samples_per_s
         return peak and rates["samples_per_s"] / peak
 
+    def _checked_loss_scale(self, trainer: Trainer, norm: float | None) -> float | None:
+        """Returns the mean loss's scale. Tells of skipped steps, and ends a run of only those."""
+        own = strategy_of(trainer).loss_scale
+        if (scale := own.read()) is None:
+            return None
+        overflows = norm is not None and not math.isfinite(norm)
+        if overflows and scale * max(1, own.targets) < _LEAST_LOSS_SCALE:
+            raise ShoalError(
+                f"The gradients are not finite in step {self._steps_done} at any loss scale, so "
+                "nothing is learnt.\nTry trainer.precision=32-true trainer.detect_anomaly=true, "
+                "which names the operation if float16's range is not the cause."
+            )
+        if overflows or scale < self._loss_scale:
+            text = (
+                "Steps whose float16 gradients overflow are skipped, and each halves "
+                "train/loss_scale. That has happened; a few are usual."
+            )
+            self._send(Notice(text))
+        self._loss_scale = scale
+        return scale * own.targets
+
     def _finish_step(self, trainer: Trainer, logged: bool) -> None:
         steps, last, peaks = self._unlogged, self._unlogged[-1], None
         rates = self._rates(steps)
@@ -131,10 +162,14 @@ class Meters(Callback):
             wait = statistics.fmean(step.data_wait for step in steps)
             mine = (peak_memory(trainer.strategy.root_device), wait)
             peaks, waits = map(list, zip(*strategy_of(trainer).gather_objects(mine), strict=True))
+            norm = None if last.grad_norm is None else last.grad_norm.item()
             self._log(
                 trainer,
                 {"train/loss": last.sums.loss.mean, "train/lr": last.lr}
-                | {"train/grad_norm": None if last.grad_norm is None else last.grad_norm.item()}
+                | {
+                    "train/grad_norm": norm,
+                    "train/loss_scale": self._checked_loss_scale(trainer, norm),
+                }
                 | {f"perf/{name}": rate for name, rate in rates.items()}
                 | {"perf/mfu": self._mfu(rates)}
                 | {"perf/step_s": statistics.median(step.seconds for step in steps)}

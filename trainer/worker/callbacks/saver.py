@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch import Tensor
 from shoal.strategies.base import strategy_of
 from shoal.strategies.compat import has_values, lazy_clone
 from shoal.strategies.distributed import DistributedStrategy
-from shoal.strategies.errors import ShoalError
+from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.trainer import compat
 from shoal.trainer.checkpoints import catalog, state, tensor_store
 from shoal.trainer.checkpoints.extra_state import ExtraState
@@ -60,9 +61,11 @@ def _failure_reason(error: BaseException) -> str:
 def _flush_loggers(trainer: Trainer) -> None:
     """Flushes the loggers, so that their curves reach this step even if the run then dies."""
     for logger in trainer.loggers:
-        logger.save()
-        with contextlib.suppress(OSError):
+        try:
+            logger.save()
             getattr(getattr(logger, "experiment", None), "flush", lambda: None)()
+        except Exception as error:  # which must not cost the checkpoint
+            warnings.warn(f"{type(logger).__name__} cannot save: {error!r}", ShoalWarning, 1)
 
 
 class Saver(Callback):

@@ -1,5 +1,6 @@
 """Finds labelled images in a tree with a folder for each class, and warns of what it skips."""
 
+import re
 import unicodedata
 import warnings
 from collections import Counter
@@ -10,9 +11,9 @@ from shoal.strategies.errors import ShoalError, ShoalWarning, closest, plural
 from shoal.strategies.step.seeds import derive_seed
 from shoal.trainer.data.files import is_hidden, listing, missing, walk
 from shoal.trainer.data.image_io import SUFFIXES
+from shoal.trainer.data.splits import TEST, TRAIN, VAL, split_named
 
-_TRAIN_NAMES = ("train", "training", "train_set", "training_set")
-_VAL_NAMES = ("val", "valid", "validation", "val_set", "validation_set")
+_ONLY_A_SPLIT = re.compile(r"[a-z]+[\W_]*(set|images|imgs|data|\d+)?")  # unlike "test tube"
 _LAYOUT_HINT = "Put each class's images in a folder of its own, as in train/cat/1.jpg."
 
 Classes = dict[str, list[Path]]  # by name, in the order of their labels
@@ -39,13 +40,50 @@ def _folder(path: str, key: str) -> Path:
     return folder
 
 
+def _unwrapped(folder: Path) -> Path:
+    """Goes down through folders that unpacking has doubled, as in seg_train/seg_train."""
+    while [folder.name] == sorted(_folders_in(folder)) and not (folder / folder.name).is_symlink():
+        folder /= folder.name
+    return folder
+
+
+def _is_only_a_split(name: str) -> bool:
+    return split_named(name) is not None and bool(_ONLY_A_SPLIT.fullmatch(name.lower()))
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    """The folder of each split in `root` that has class folders in it.
+
+    A name such as seg_train counts only if all the folders have such names.
+    """
+    names = sorted(_folders_in(root), key=lambda name: (not _is_only_a_split(name), name))
+    all_are = all(map(split_named, names))
+    found: dict[str, Path] = {}
+    for name in (name for name in names if all_are or _is_only_a_split(name)):
+        if _folders_in(folder := _unwrapped(root / name)):
+            found.setdefault(split_named(name) or "", folder)
+    return found
+
+
+def _without_unlabelled(classes: Classes, folder: Path) -> Classes:
+    """Leaves out a folder such as test/ that lies beside the classes. train/ may be a class."""
+    others = [name for name in classes if _is_only_a_split(name) and split_named(name) != TRAIN]
+    if not others or len(classes) - len(others) < 2:
+        return classes
+    _warn(
+        f"{folder / others[0]} is taken for unlabelled images, and left out. If it is a class, "
+        "rename it."
+    )
+    return {name: images for name, images in classes.items() if name not in others}
+
+
 def _read_classes(folder: Path, apart_from: Path | None = None) -> Classes:
     classes: Classes = {}
     strays: list[Path] = []
     for entry in _entries(folder):
         if not entry.is_dir():
             strays.append(entry)
-        elif apart_from is None or entry.resolve() != apart_from.resolve():
+        elif apart_from is None or not apart_from.resolve().is_relative_to(entry.resolve()):
             # macOS stores accents in file names decomposed (NFD), and other systems do not.
             images = classes.setdefault(unicodedata.normalize("NFC", entry.name), [])
             for file in walk(entry, {folder.resolve()}):
@@ -122,23 +160,26 @@ def find_images(
     If there is no validation folder, `val_fraction` of each class is held out.
     """
     with listing():
-        root = _folder(path, "data.path")
-        parts = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
-        train = next((parts[name] for name in _TRAIN_NAMES if name in parts), None)
-        val = _folder(val_path, "data.val_path") if val_path else None
-        # A folder with no folders in it is a class called "train", beside "car" and "bus".
-        if train is None or not any(entry.is_dir() for entry in _entries(train)):
-            if train is not None and parts.keys() <= {*_TRAIN_NAMES, *_VAL_NAMES, "test"}:
-                raise ShoalError(f"{train} has no folder with images in it.\n{_LAYOUT_HINT}")
-            train = root
-            _refuse_splits_as_classes(root, val)
+        root = _unwrapped(_folder(path, "data.path"))
+        splits, names = _split_folders(root), sorted(_folders_in(root))
+        val = _unwrapped(_folder(val_path, "data.val_path")) if val_path else None
+        if (train := splits.get(TRAIN)) is None:
+            named = [name for name in names if split_named(name) == TRAIN]
+            if named and all(map(split_named, names)):
+                raise ShoalError(
+                    f"{root / named[0]} has no folder with images in it.\n{_LAYOUT_HINT}"
+                )
+            _refuse_splits_as_classes(train := root, val)
+            classes = _without_unlabelled(_read_classes(root, apart_from=val), root)
         else:
-            val = val or next((parts[name] for name in _VAL_NAMES if name in parts), None)
-            used = {folder.resolve() for folder in (train, val) if folder is not None}
-            for folder in (folder for folder in parts.values() if folder.resolve() not in used):
-                fix = " To validate on it, name it as data.val_path." if val is None else ""
-                _warn(f"{folder} is not used, as {train.name}/ holds the classes.{fix}")
-        classes = _read_classes(train, apart_from=val)
+            val = val or splits.get(VAL)
+            used = [folder.resolve() for folder in (train, val) if folder is not None]
+            for folder in (root / name for name in names):
+                if not any(each.is_relative_to(folder.resolve()) for each in used):
+                    has_labels = val is None and _folders_in(_unwrapped(folder))
+                    fix = " To validate on it, name it as data.val_path." if has_labels else ""
+                    _warn(f"{folder} is not used, as {train.name}/ holds the classes.{fix}")
+            classes = _read_classes(train, apart_from=val)
         if len(classes) < 2:
             [name] = classes
             fix = f"Try data.path={train / name}." if _folders_in(train / name) else _LAYOUT_HINT
@@ -154,8 +195,10 @@ def find_images_to_score(path: str, names: Sequence[str] | None) -> Classes:
     If the tree has a validation or test folder, only that is used.
     """
     with listing():
-        root = _folder(path, "data.path")
-        parts = {entry.name.lower(): entry for entry in _entries(root) if entry.is_dir()}
-        splits = (n for n in (*_VAL_NAMES, "test") if n in parts and n not in (names or ()))
-        found = _read_classes(root := parts.get(next(splits, ""), root))
+        splits = _split_folders(root := _unwrapped(_folder(path, "data.path")))
+        own = (splits.get(split) for split in (VAL, TEST))
+        root = next((each for each in own if each and each.name not in (names or ())), root)
+        found = _read_classes(root)
+        if not found.keys() <= set(names or ()):
+            found = _without_unlabelled(found, root)
     return _align_classes({name: [] for name in names}, found, root) if names else found

@@ -10,6 +10,8 @@ from shoal.strategies.errors import ShoalError, closest
 
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 
+Paths = str | list[str]
+
 
 def is_hidden(name: str) -> bool:
     """Whether a name is that of a hidden, backup or system file."""
@@ -25,6 +27,33 @@ def walk(folder: Path, seen: set[Path]) -> list[Path]:
     return [
         file for entry in entries for file in (walk(entry, seen) if entry.is_dir() else [entry])
     ]
+
+
+def _folders_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if folder.is_dir() and folder.resolve() not in seen:
+        seen.add(folder.resolve())
+        yield folder
+        for name in sorted(glob.glob("*/", root_dir=folder)):
+            yield from _folders_under(folder / name, seen)
+
+
+def _matches_in(folder: Path, part: str) -> list[Path]:
+    if os.path.exists(folder / part):
+        return [folder / part]
+    if part == "**":
+        return list(_folders_under(folder, set()))
+    names = glob.glob(part, root_dir=folder) or glob.glob(part.replace("[", "[[]"), root_dir=folder)
+    return [folder / name for name in names]
+
+
+def expand(pattern: str) -> list[Path]:
+    """The matches of a glob. Unlike Python's, it takes a name that exists as it is, brackets and
+    all, and enters a linked folder only once.
+    """
+    matches = [Path()]
+    for part in Path(os.path.expanduser(pattern)).parts:
+        matches = [match for folder in matches for match in _matches_in(folder, part)]
+    return sorted(matches, key=str) if pattern else []
 
 
 def missing(pattern: str, key: str) -> ShoalError:
@@ -48,21 +77,19 @@ def listing(fix: str = "Mend that.") -> Iterator[None]:
         raise ShoalError(f"Cannot list {error.filename}: {error.strerror}.\n{fix}") from error
 
 
-def find_files(patterns: str | list[str], key: str) -> list[Path]:
+def find_files(patterns: Paths, key: str) -> list[Path]:
     """Returns the files that `patterns` name, each once and in a fixed order.
 
     Hidden files count only if they are named explicitly. `key` is the config key, for errors.
     """
     found: list[Path] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        expanded = os.path.expanduser(pattern)
-        exists = os.path.exists(expanded)
-        matches = [expanded] if exists else sorted(glob.glob(expanded, recursive=True))
+        exists, matches = os.path.exists(os.path.expanduser(pattern)), expand(pattern)
         if not matches:
             raise missing(pattern, key)
         seen: set[Path] = set()
         with listing(f"Mend that, or narrow {key}."):
-            for match in map(Path, matches):
+            for match in matches:
                 if exists or not is_hidden(match.name):
                     found += walk(match, seen) if match.is_dir() else [match]
     if not found:

@@ -27,7 +27,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     """Rescales an image to 8 bits. Pillow's conversion clips, which turns a 16-bit image white."""
     values = np.nan_to_num(np.asarray(image, np.float32))
     top = 65535.0
-    if image.mode in ("I", "F"):  # these declare no range
+    has_range = image.mode == "I" and image.format in ("PPM", "PNG")  # Pillow scales it to 16 bits
+    if image.mode in ("I", "F") and not has_range:
         ranges = (1.0, 255.0, 65535.0) if image.mode == "F" else (255.0, 65535.0)
         top = next((limit for limit in ranges if values.max() <= limit), float(values.max()))
     return Image.fromarray((values.clip(0, top) * (255 / top)).round().astype(np.uint8))

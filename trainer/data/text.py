@@ -1,7 +1,5 @@
 """`data=text`: a corpus as windows of tokens, each with its next tokens as the target."""
 
-import codecs
-import warnings
 import zlib
 
 import numpy as np
@@ -9,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shoal.strategies.errors import ShoalError, ShoalWarning, plural
+from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer.config.components import with_attributes
 from shoal.trainer.config.schema import Count
 from shoal.trainer.config.values import as_text
 from shoal.trainer.cross_entropy import IGNORED
-from shoal.trainer.data.files import cache_folder, find_files
+from shoal.trainer.data.files import Paths, cache_folder
+from shoal.trainer.data.splits import files_to_score, training_and_validation_files
+from shoal.trainer.data.streams import check_encoding
 from shoal.trainer.data.token_cache import TokenCache, Tokens
 from shoal.trainer.data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 
@@ -22,8 +22,6 @@ _MAX_HELD_OUT = 1 << 20  # tokens: enough for a stable loss, and still quick to 
 
 _BLOCK = 1 << 20  # tokens
 _ASSET_ARGUMENTS = {"tokenizer": TOKENIZER_FILE}
-
-Paths = str | list[str]
 
 
 class Windows(Dataset[tuple[Tensor, Tensor]]):
@@ -72,16 +70,6 @@ def _help_topics() -> str:
     return "\n".join(topics.values())
 
 
-def _check_encoding(encoding: str | None) -> str | None:
-    try:
-        return encoding and codecs.lookup(encoding).name
-    except LookupError:
-        raise ShoalError(
-            f"data.encoding={encoding} is not an encoding.\nTry data.encoding=cp1252 for "
-            "Western European Windows files, or leave it out."
-        ) from None
-
-
 def _check_scorable(path: Paths | None, tokens: Tokens) -> None:
     if len(tokens) < 2:
         raise ShoalError(
@@ -100,9 +88,9 @@ def text_to_score(
     cache_dir: str | None = None,
 ) -> tuple[Windows, Windows]:
     """Loads all of the text for `shoal eval`, as both the training and the validation set."""
-    files, coder = find_files(path, "data.path"), load_tokenizer(tokenizer)
+    files, coder = files_to_score(path, "data.path"), load_tokenizer(tokenizer)
     cache = TokenCache(cache_folder(cache_dir), coder)
-    _check_scorable(path, tokens := cache.of_files(files, field, _check_encoding(encoding)))
+    _check_scorable(path, tokens := cache.of_files(files, field, check_encoding(encoding)))
     windows = Windows(tokens, range(len(tokens)), seq_len, coder)
     return windows, windows
 
@@ -123,16 +111,11 @@ def load_text(
     Without `val_path`, the end of the text is held out. Without `path`, the text is Python's
     built-in help.
     """
-    files = None if path is None else find_files(path, "data.path")
-    val_files = None if val_path is None else find_files(val_path, "data.val_path")
-    if files and val_files:  # validation files that lie among the others are not trained on
-        held_out = {file.resolve() for file in val_files}
-        others = [file for file in files if file.resolve() not in held_out]
-        if not others:
-            text = "data.val_path covers all of data.path, so validation is on the training text."
-            warnings.warn(text, ShoalWarning, stacklevel=1)
-        files = others or files
-    encoding = _check_encoding(encoding)
+    if path is None:
+        files, val_files = None, files_to_score(val_path, "data.val_path") if val_path else None
+    else:
+        files, val_files = training_and_validation_files(path, val_path)
+    encoding = check_encoding(encoding)
     coder = load_tokenizer(tokenizer)
     cache = TokenCache(cache_folder(cache_dir), coder)
     tokens = cache.of_files(files, field, encoding) if files else cache.of_text(_help_topics())
@@ -141,7 +124,7 @@ def load_text(
     if val_files:
         val_tokens = cache.of_files(val_files, field, encoding)
         span, val_span = whole, range(len(val_tokens))
-        _check_scorable(val_path, val_tokens)
+        _check_scorable(val_path or path, val_tokens)
     else:
         held = min(_MAX_HELD_OUT, max(2, round(len(whole) * val_fraction))) if val_fraction else 0
         cut = max(0, len(whole) - held)

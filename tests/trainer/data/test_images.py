@@ -202,7 +202,7 @@ def test_a_damaged_fashion_mnist_file_is_named_and_not_kept(mirror):
 @pytest.mark.parametrize(
     ("folders", "fix"),
     [
-        (["seg_train", "seg_test"], "Try data.path=tree/seg_train"),
+        (["seg_train", "holdout"], "Try data.path=tree/seg_train"),
         ([".", "val"], "Try data.val_path=tree/val"),
         (["Pets"], "Try data.path=tree/Pets"),
     ],
@@ -219,3 +219,21 @@ def test_every_folder_that_is_not_used_is_named(scratch):
     make_photos("tree/eval", count=4)
     with pytest.warns(ShoalWarning, match="tree/eval is not used"):
         load_image_folder("tree")
+
+
+def test_doubled_splits_and_unlabelled_folders_are_no_classes(scratch):
+    for folder in ("intel/seg_train/seg_train", "intel/seg_test/seg_test", "kaggle"):
+        make_photos(folder, count=4)
+    make_photos("intel/seg_pred", ["seg_pred"], 2)
+    make_photos("kaggle", ["test"], 2)
+    with pytest.warns(ShoalWarning, match="seg_test is not used.*data.val_path"):
+        assert load_image_folder("intel")[0].classes == ["a", "b"]
+    with pytest.warns(ShoalWarning, match="seg_pred is not used"):
+        assert list(map(len, load_image_folder("intel", "intel/seg_test"))) == [4, 4]
+    with pytest.warns(ShoalWarning, match="kaggle/test is taken for unlabelled"):
+        assert load_image_folder("kaggle")[0].classes == ["a", "b"]
+
+
+def test_a_dark_pgm_of_16_bits_stays_dark(scratch):
+    Path("dark.pgm").write_bytes(b"P5 2 1 65535\n\x00\x00\x00\xff")
+    assert image_io.read_image("dark.pgm", 100, 1).getpixel((1, 0)) == (1, 1, 1)

@@ -25,7 +25,7 @@ hydra:
     name: train
     chdir: false
   run:
-    dir: ${run_dir}
+    dir: ${shoal.path:${run_dir}}
   sweep:
-    dir: ${run_dir}
+    dir: ${shoal.path:${run_dir}}
     subdir: ${hydra.job.num}

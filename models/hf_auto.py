@@ -57,6 +57,10 @@ class _AutoModel:
         """Builds the model from a checkpoint's copy of `assets()`, without any weights."""
         return type(cls.__name__, (cls,), {"saved_files": folder})(*args, **kwargs)
 
+    def __deepcopy__(self, memo: Any) -> Any:
+        """A copy of the model, as weight averaging makes, has the same origin."""
+        return self
+
     def _build(self, name: str | None, dropout: float | None, pretrained: bool) -> Any:
         if name is None:
             raise ValueError(f"model={self.option} needs a name. Try model.name={self.example}.")

@@ -18,6 +18,7 @@ _SECTIONS = {
     "strategy": "Strategy",
     "data": "Data",
     "trainer": "Trainer",
+    "lora": "LoRA",
     "plan": "Planner",
     "verify": "Verification",
 }

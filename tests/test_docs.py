@@ -99,7 +99,11 @@ def test_every_override_in_the_text_is_accepted():
     text = "".join(page.read_text() for page in PAGES)
     spans = set(re.findall(r"`((?:[a-z_.]+=[^\s`()]+ ?)+)`", text))
     # Not those with a word for the reader to replace, nor arguments in Python or of other commands.
-    spans = {span for span in spans if not re.search(r"=[A-Z.]|^(affine|temperature|top_k)=", span)}
+    spans = {
+        span
+        for span in spans
+        if not re.search(r"=[A-Z.]|^(affine|temperature|top_k|chat|adapter)=", span)
+    }
     assert len(spans) > 30
     for span in sorted(spans):
         options = options_by_key().get(span.partition("=")[0], {DEFAULT: None})

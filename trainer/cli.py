@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import shoal
 from shoal.strategies.errors import ShoalError, closest
-from shoal.trainer.commands import evaluate, export, generate, plan, report, verify
+from shoal.trainer.commands import evaluate, export, generate, plan, predict, report, verify
 from shoal.trainer.commands import train as training
 
 
@@ -28,6 +28,7 @@ _COMMANDS = {
     "report": _Command(report, "compare the runs of a sweep"),
     "eval": _Command(evaluate, "score a run's model"),
     "generate": _Command(generate, "continue a text with a run's language model"),
+    "predict": _Command(predict, "label images, or answer conversations, with a run's model"),
     "export": _Command(export, "write a run's weights as safetensors, or as a Hugging Face folder"),
 }
 

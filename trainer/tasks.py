@@ -3,14 +3,17 @@
 Each is returned as (sum, count of targets), so that the mean is the same however a batch is split.
 """
 
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.step.batches import split_batch
+from shoal.trainer.config.schema import Share
 from shoal.trainer.cross_entropy import IGNORED, summed_cross_entropy
 from shoal.trainer.outputs import reads_predictions
 
@@ -28,31 +31,62 @@ def _check_labels(output: Tensor, target: Tensor) -> None:
         )
 
 
+class Mixed(NamedTuple):
+    """The target of a sample that mixup has made of two."""
+
+    first: Tensor
+    second: Tensor
+    share: Tensor  # of the first
+
+
 class Classification:
-    """Cross-entropy on logits (..., classes) and labels (...)."""
+    """Cross-entropy on logits (..., classes) and labels (...).
 
-    def __init__(self, label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0) -> None:
-        self.label_smoothing = label_smoothing
+    `mixup` is the alpha of the beta distribution from which each sample's share is drawn.
+    """
 
-    @reads_predictions
-    def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def __init__(
+        self, label_smoothing: Share = 0.0, mixup: Annotated[float, Field(ge=0)] = 0.0
+    ) -> None:
+        self.label_smoothing, self.mixup = label_smoothing, mixup
+
+    def mix_batch(self, batch: Any, seed: int) -> tuple[Tensor, Mixed]:
+        """Blends each sample of a training batch with another."""
+        x, labels = split_batch(batch)
+        if not (isinstance(x, Tensor) and x.is_floating_point() and labels.dim() == 1):
+            raise ShoalError(
+                "Mixup needs one floating-point input and one label for each sample.\n"
+                "Try task.mixup=0."
+            )
+        random = np.random.default_rng(seed)
+        others = torch.from_numpy(random.permutation(len(x)))
+        share = torch.from_numpy(random.beta(self.mixup, self.mixup, len(x))).to(x)
+        mixed = x[others].lerp(x, share.view(-1, *[1] * (x.dim() - 1)))
+        return mixed, Mixed(labels, labels[others], share)
+
+    def _losses(self, output: Tensor, target: Tensor, reduction: str) -> Tensor:
         _check_labels(output, target)
-        total = F.cross_entropy(
+        return F.cross_entropy(
             _at_least_float32(output.flatten(0, -2)),
             target.flatten().long(),
-            reduction="sum",
+            reduction=reduction,
             label_smoothing=self.label_smoothing,
         )
-        return total, (target != IGNORED).sum()
+
+    @reads_predictions
+    def loss(self, output: Tensor, target: Tensor | Mixed) -> tuple[Tensor, Tensor]:
+        if isinstance(target, Tensor):
+            return self._losses(output, target, "sum"), (target != IGNORED).sum()
+        first, second = (self._losses(output, labels, "none") for labels in target[:2])
+        return second.lerp(first, target[2].to(first)).sum(), (target[0] != IGNORED).sum()
 
     @reads_predictions
     def metrics(self, output: Tensor, target: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
         counted = (target != IGNORED).sum()
-        best = output.topk(min(5, output.shape[-1])).indices
-        return {
-            "accuracy": ((output.argmax(-1) == target).sum(), counted),
-            "top5": ((best == target[..., None]).sum(), counted),
-        }
+        found = {"accuracy": ((output.argmax(-1) == target).sum(), counted)}
+        if output.shape[-1] > 5:
+            found["top5"] = ((output.topk(5).indices == target[..., None]).sum(), counted)
+        return found
 
 
 class LanguageModel:
@@ -60,14 +94,20 @@ class LanguageModel:
 
     predicts_next_token = True  # so labels that repeat `input_ids` are shifted
     counts_tokens = True  # so the meters show tokens/s and perplexity
+    label_smoothing = 0.0
+
+    def __init__(self, label_smoothing: Share = 0.0) -> None:
+        self.label_smoothing = label_smoothing
 
     @reads_predictions
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        return Classification().loss(output, target)
+        return Classification(self.label_smoothing).loss(output, target)
 
     @reads_predictions
     def lean_loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Computes `loss` in less time and memory, but allows only one backward pass."""
+        if self.label_smoothing:
+            return self.loss(output, target)
         _check_labels(output, target)
         total = summed_cross_entropy(output.flatten(0, -2), target.flatten().long())
         return total, (target != IGNORED).sum()

@@ -1,1 +1,2 @@
 _target_: shoal.trainer.tasks.LanguageModel
+label_smoothing: 0.0

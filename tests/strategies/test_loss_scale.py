@@ -24,7 +24,7 @@ def assert_skips(ranks, expected):
     for rank in (*ranks, expected):
         assert rank["stepped"] == [True, False, True, True]
         assert [scale / rank["scales"][0] for scale in rank["scales"]] == [1, 0.5, 0.5, 0.5]
-    assert {rank["scales"][0] for rank in ranks} == {4096 / 32}  # for about so many targets
+    assert {rank["scales"][0] for rank in ranks} == {4096 / 16}  # for about so many targets
     assert_same_weights([rank["weights"] for rank in ranks], expected["weights"], FLOAT16)
 
 

@@ -88,7 +88,7 @@ def steps_in(run):
 
 def finish(line, folder="run"):
     outcome = train(f"{line} run_dir={folder}")
-    assert (outcome.code, outcome.err) == (0, "")
+    assert (outcome.code, outcome.err) == (0, ""), outcome.err
     return summary_of(folder)
 
 

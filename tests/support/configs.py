@@ -12,6 +12,7 @@ from shoal.trainer.config.validation import parse, resolve
 from shoal.trainer.config.values import dotted
 from shoal.trainer.data.loaders import MODEL_ARGUMENTS
 from shoal.trainer.protocol.run_spec import JobRequest
+from shoal.trainer.worker.builders import check_scheduler
 from shoal.trainer.worker.preflight import preflight
 
 
@@ -47,7 +48,8 @@ def checked(line=""):
     config, keys = parsed(line := _words(line)), keys_of(line)
     supplied = ["params", "optimizer", "total_steps", "save_dir", *MODEL_ARGUMENTS]
     config.model = {k: v for k, v in config.model.items() if k not in supplied or v is not None}
-    nodes = {name: getattr(config, name) for name in ("model", "task", "optimizer", "scheduler")}
+    nodes = {name: getattr(config, name) for name in ("model", "task", "optimizer")}
+    config.scheduler = check_scheduler(config.scheduler, keys, [])
     nodes |= {f"callbacks.{name}": node for name, node in config.callbacks.items()}
     nodes |= {f"logger.{name}": node for name, node in config.logger.items()}
     for key, node in (nodes | {"data": config.data.node}).items():

@@ -124,25 +124,26 @@ def list_folders(run: Path) -> list[Path]:
     return sorted(found, key=lambda folder: -int(folder.name.removeprefix("step_")))
 
 
-def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
-    """Returns the checkpoint with the lowest validation loss, at or before step `up_to`.
+def cost_of(checkpoint: Checkpoint) -> float:
+    score = checkpoint.metadata.monitored
+    return math.inf if score is None else score.cost
 
-    Only those with the same validation data and `limit_val_batches` as the newest validated one are
-    compared.
+
+def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
+    """Returns the checkpoint with the best `monitor` metric, at or before step `up_to`.
+
+    Only those with the same metric, validation data and `limit_val_batches` as the newest validated
+    one are compared. Of equals it is the first.
     """
-    scored = []
+    by_validation: dict[Any, list[Checkpoint]] = {}
     for folder in list_folders(run):
         with contextlib.suppress(ShoalError):
-            if (
-                checkpoint := read(folder)
-            ).metadata.val_loss is not None and checkpoint.step <= up_to:
-                scored.append(checkpoint)
-    if not scored:
-        return None
-    newest = scored[0].metadata
-    validation = (newest.val_fingerprint, newest.config.get("trainer", {}).get("limit_val_batches"))
-    comparable = (each for each in scored if each.metadata.has_same_validation(*validation))
-    return min(comparable, key=lambda each: each.metadata.val_loss or 0.0)
+            own = (checkpoint := read(folder)).metadata
+            if (score := own.monitored) is not None and checkpoint.step <= up_to:
+                limit = own.config.get("trainer", {}).get("limit_val_batches")
+                validation = (score.name, score.mode, own.val_fingerprint, str(limit))
+                by_validation.setdefault(validation, []).append(checkpoint)
+    return min(next(iter(by_validation.values()), [])[::-1], key=cost_of, default=None)
 
 
 def _newest(folders: list[Path]) -> Checkpoint:

@@ -127,7 +127,7 @@ def _saved_states(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> dic
     return with_items(states, items | {paths[key]: t for key, t in fetch(list(paths))})
 
 
-def load(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> None:
+def load(trainer: Trainer, fetch: Fetch, values: dict[str, Any], same_optimizer: bool) -> None:
     """Restores the state, once the module has the checkpoint's weights. Every rank must call it."""
     states = _saved_states(trainer, fetch, values)
     _call_hooks(trainer, "on_load_checkpoint", states.get(_HOOKS, {}))
@@ -139,7 +139,7 @@ def load(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> None:
                 f"{type(owner).__name__} cannot load its saved state: {error!r}.\n"
                 "Mend its load_state_dict, or resume without it."
             ) from error
-    if saved := states.get(_PLATEAU):
+    if same_optimizer and (saved := states.get(_PLATEAU)):
         for scheduler, own in zip(_plateau_schedulers(trainer), saved["states"], strict=False):
             scheduler.load_state_dict(own)
         for group, rate in zip(trainer.optimizers[0].param_groups, saved["rates"], strict=False):

@@ -1,6 +1,8 @@
 """The config of a resumed run: the saved one, with the command line's overrides applied."""
 
 import copy
+import glob
+import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -8,7 +10,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.built_in import FORMER_TARGETS
 from shoal.trainer.config.keys import Key, OnResume
 from shoal.trainer.config.schema import KEYS, LOADER_KEYS, Config
-from shoal.trainer.config.values import as_text, dotted
+from shoal.trainer.config.values import PATH_SUFFIXES, as_text, dotted
 from shoal.trainer.protocol.checkpoint import Checkpoint
 
 Values = dict[str, Any]
@@ -39,6 +41,40 @@ def copy_key(key: str, source: Values, target: Values) -> None:
         target.pop(name, None)
 
 
+def _from_here(path: Any, origin: str) -> Any:
+    """A path that led from `origin`, made absolute if it leads nowhere from the working folder."""
+    if isinstance(path, list):
+        return [_from_here(each, origin) for each in path]
+    if not isinstance(path, str):
+        return path
+    fixed = os.path.dirname(path.partition("*")[0]) if "*" in path else path
+
+    def is_in(folder: str) -> bool:
+        return (
+            os.path.exists(os.path.join(folder, fixed))
+            if fixed
+            else bool(glob.glob(path, root_dir=folder))
+        )
+
+    return os.path.join(origin, path) if not is_in(".") and is_in(origin) else path
+
+
+def saved_config(checkpoint: Checkpoint) -> Values:
+    """The checkpoint's config, with its files named so that they are found from here."""
+    values = copy.deepcopy(checkpoint.metadata.config)
+    values.setdefault("lora", {"rank": None})
+    if (origin := checkpoint.metadata.working_folder) is not None:
+        data = values["data"]
+        places = [(node, k) for node in (data, data.get("val") or {}) for k in node]
+        places = [(node, name) for node, name in places if name.endswith(PATH_SUFFIXES)]
+        if checkpoint.metadata.base_checksum is not None:  # so the model's own files are needed
+            places += [(values["model"], "name"), (values, "init_from")]
+        for node, name in places:
+            if name in node:
+                node[name] = _from_here(node[name], origin)
+    return values
+
+
 def overlay(saved: Values, given: Values, keys: Collection[str]) -> Values:
     """Returns the saved config with the command's settings applied.
 
@@ -66,7 +102,7 @@ def overlay(saved: Values, given: Values, keys: Collection[str]) -> Values:
 
 def _changed(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[str, str]]:
     """Returns the saved and the current value, as text, of each key that has changed."""
-    before, after = dict(dotted(checkpoint.metadata.config)), dict(dotted(config.model_dump()))
+    before, after = dict(dotted(saved_config(checkpoint))), dict(dotted(config.model_dump()))
     pairs = {key: (as_text(before[key]), as_text(after[key])) for key in before if key in after}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
@@ -75,9 +111,15 @@ def refuse_changes(checkpoint: Checkpoint, config: Config) -> None:
     """Raises if a key that cannot change on resume differs from the checkpoint's."""
     for key, (before, after) in _changed(checkpoint, config).items():
         if _rule(key) is OnResume.FIXED:
+            is_whole = checkpoint.metadata.base_checksum is None and not config.lora.rank
+            start = (
+                f"init_from={checkpoint.folder}"
+                if is_whole
+                else "what shoal export writes of this one"
+            )
             raise ShoalError(
                 f"{key}={after} cannot change in the course of a run.\n"
-                f"Try {key}={before}, or start a new run with init_from={checkpoint.folder}."
+                f"Try {key}={before}, or start a new run with {start}."
             )
 
 
@@ -129,9 +171,17 @@ def overlay_for_scoring(saved: Values, given: Values, keys: Collection[str]) -> 
             "shoal eval takes the model from the run.\nLeave out model= and experiment=."
         )
     values = overlay(saved, given, {*keys, "strategy", "trainer.accelerator"})
-    values.update(callbacks={}, logger={}, init_from=None)
+    values.update(callbacks={}, logger={}, monitor="val_loss", monitor_mode="auto")
+    if not values.get("lora", {}).get("rank"):  # or else it is the base model
+        values["init_from"] = None
     data, trainer = values["data"], values["trainer"]
-    for key in ("tokenizer", "seq_len", "image_size", "processor"):  # these belong to the model
+    for key in (
+        "tokenizer",
+        "template",
+        "seq_len",
+        "image_size",
+        "processor",
+    ):  # these belong to the model
         if key in data and key in saved["data"] and f"data.{key}" not in keys:
             data[key] = saved["data"][key]
     is_other_data = any(

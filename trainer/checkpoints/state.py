@@ -21,6 +21,7 @@ from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.model.absent import Absent
 from shoal.trainer.checkpoints import json_codec
+from shoal.trainer.tuning import lora
 
 Fetch = Callable[[list[str]], Iterable[tuple[str, Tensor]]]
 
@@ -37,9 +38,12 @@ def key_for(trainer: Trainer, name: str) -> str:
 
 def entries(trainer: Trainer, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yields this rank's weights and optimizer state. `weights` replace the module's."""
-    [optimizer] = trainer.optimizers
+    [optimizer], module = trainer.optimizers, trainer.lightning_module
+    model: Any = module.layers if getattr(module, "wraps_model", False) else module
+    base = {f"model/{name}" for name in lora.base_names(model)}
     for name, value in strategy_of(trainer).local_state_dict().items():
-        yield key_for(trainer, name), weights.get(name, value)
+        if (key := key_for(trainer, name)) not in base:
+            yield key, weights.get(name, value)
     for name, parameter in trainer.lightning_module.named_parameters():
         state = {} if isinstance(parameter, Absent) else optimizer.state.get(parameter, {})
         for field, value in state.items():
@@ -78,12 +82,14 @@ def first_nonfinite(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
     return None
 
 
-def load_model(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> None:
-    """Loads this rank's part of the model's and the task's state dicts."""
+def load_model(
+    trainer: Trainer, fetch: Fetch, keys: Collection[str], values: dict[str, Any]
+) -> None:
+    """Loads this rank's part of the model's and the task's state dicts, as far as `keys` has it."""
     own = strategy_of(trainer).local_state_dict()
     names = {key_for(trainer, name): name for name in own}
     state = {names[key]: json_codec.unpack(values[key]) for key in names if key in values}
-    wanted = [key for key, name in names.items() if isinstance(own[name], Tensor)]
+    wanted = [key for key, name in names.items() if isinstance(own[name], Tensor) and key in keys]
     state |= {names[key]: tensor for key, tensor in fetch([k for k in wanted if k not in values])}
     trainer.lightning_module.load_state_dict(state, strict=False)  # it lacks other ranks' layers
 

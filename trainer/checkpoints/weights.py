@@ -19,6 +19,7 @@ from shoal.trainer.checkpoints import catalog, json_codec
 from shoal.trainer.checkpoints.tensor_store import MODEL, Reader
 from shoal.trainer.config.components import optional_method
 from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.tuning import lora
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -55,10 +56,11 @@ def of_checkpoint(checkpoint: Checkpoint) -> Weights:
     return Weights(shapes, lambda name: reader[MODEL + name], checkpoint.metadata.classes, extras)
 
 
-def resolve_init_from(named: str) -> str:
+def resolve_init_from(named: str, is_base: bool) -> str:
     """Resolves `init_from` to a file, or to one verified checkpoint.
 
-    A run that is still training could otherwise give each rank a different checkpoint.
+    A run that is still training could otherwise give each rank a different checkpoint. The base
+    of LoRA must be a file, since a run deletes its older checkpoints.
     """
     path = Path(named).expanduser()
     if (path / "config.json").is_file():
@@ -66,7 +68,19 @@ def resolve_init_from(named: str) -> str:
             f"init_from={named} is a Hugging Face model.\n"
             f"Try model=hf_causal_lm model.name={named}."
         )
-    return named if path.is_file() else str(catalog.find(named).folder)
+    if path.is_file():
+        return named
+    if (checkpoint := catalog.find(named)).metadata.base_checksum is not None:
+        raise ShoalError(
+            f"init_from={named} has only a LoRA adapter.\nMerge it first, with shoal export "
+            f"{named} merged.safetensors, and start from that file."
+        )
+    if is_base:
+        raise ShoalError(
+            f"An adapter needs its base for good, and a run may delete {checkpoint.folder}.\n"
+            f"Run shoal export {named} base.safetensors, and start from that file."
+        )
+    return str(checkpoint.folder)
 
 
 def _open(named: str) -> Weights:
@@ -107,12 +121,26 @@ def _mismatch_error(source: object, problems: list[str]) -> ShoalError:
     )
 
 
-def matching_weights(model: nn.Module, checkpoint: Checkpoint) -> Weights:
-    """Returns the checkpoint's weights. Raises if their names or shapes are not the model's."""
-    saved = of_checkpoint(checkpoint)
-    if problems := [how for _, how in mismatches(model, saved.shapes)]:
+def matching_weights(
+    model: nn.Module, checkpoint: Checkpoint, saved: Weights | None = None
+) -> Weights:
+    """Returns the checkpoint's weights, or `saved`. Raises if they are not the model's."""
+    saved, base = saved or of_checkpoint(checkpoint), lora.base_names(model)
+    if problems := [how for name, how in mismatches(model, saved.shapes) if name not in base]:
         raise _mismatch_error(checkpoint.folder, problems)
     return saved
+
+
+def check_base(checksum: int | None, checkpoint: Checkpoint) -> None:
+    """Refuses a base model that is not the one for which the checkpoint's adapter was trained."""
+    if checksum != checkpoint.metadata.base_checksum:
+        saved = checkpoint.metadata.config
+        origin = saved.get("init_from") or saved["model"].get("name") or saved["model"]["_target_"]
+        raise ShoalError(
+            f"The base model's weights are not those of {origin} on which the adapter in "
+            f"{checkpoint.folder} was trained.\nPut that version of them back. If they have only "
+            "moved, add their new model.name or init_from to this command."
+        )
 
 
 def _head(model: nn.Module) -> tuple[str, list[str]]:
@@ -127,10 +155,10 @@ def _head(model: nn.Module) -> tuple[str, list[str]]:
     return name, [] if is_tied else list(own)
 
 
-def initialise(model: nn.Module, named: str, classes: list[str] | None) -> None:
+def initialise(model: nn.Module, named: str, classes: list[str] | None) -> list[str]:
     """Sets the model's initial weights from `init_from`, once `resolve_init_from` has resolved it.
 
-    The head keeps its fresh weights if its shape or the classes differ.
+    The head keeps its fresh weights if its shape or the classes differ. Returns their names.
     """
     weights, (head, in_head) = _open(named), _head(model)
     if aliases := optional_method(model, "weight_aliases"):
@@ -144,3 +172,4 @@ def initialise(model: nn.Module, named: str, classes: list[str] | None) -> None:
     if fresh:
         text = f"The classes differ from those of {named}, so {head} starts anew."
         warnings.warn(text, ShoalWarning, stacklevel=1)
+    return fresh

@@ -1,9 +1,11 @@
 """Usage: shoal export RUN FILE.safetensors
-       shoal export RUN FOLDER
+       shoal export RUN FOLDER [adapter=true]
 
 Writes a run's weights for use elsewhere. A file has the unsplit model's state dict. A folder, for
 model=hf_causal_lm, is one that transformers' from_pretrained opens, tokenizer included.
 The model is built for that, so someone else's may need trust_checkpoint=true.
+
+LoRA is merged into the weights. With adapter=true, the folder has the adapter alone, for peft.
 
 RUN is a run's folder, for its newest checkpoint; or RUN/checkpoints/best; or any one checkpoint.
 """
@@ -26,26 +28,41 @@ FORMAT_VERSION = 1
 _SUFFIX = ".safetensors"
 
 
-def _write_file(checkpoint: Checkpoint, path: Path) -> None:
+class ExportOptions(Options):
+    adapter: bool = False
+
+
+def _write_adapter(checkpoint: Checkpoint, options: Options, path: Path) -> None:
+    from shoal.trainer.checkpoints import assets
+    from shoal.trainer.commands.saved_model import build_with_adapter
+    from shoal.trainer.tuning import lora
+
+    model = build_with_adapter(checkpoint, options)
+    if folder := assets.folder_of(checkpoint):  # a config.json would make it pass for a model
+        shutil.copytree(folder, path, ignore=shutil.ignore_patterns("config.json"))
+    path.mkdir(exist_ok=True)
+    lora.export_adapter(model, getattr(model, "name_or_path", None), path)
+
+
+def _write_file(checkpoint: Checkpoint, options: Options, path: Path) -> None:
     from safetensors.torch import save_file
 
-    from shoal.trainer.checkpoints.weights import of_checkpoint
+    from shoal.trainer.commands.saved_model import whole_weights
 
     stored = checkpoint.metadata
     about = {"shoal_format_version": FORMAT_VERSION, "step": checkpoint.step}
     described = about | {"model": stored.config["model"], "classes": stored.classes}
     metadata = {key: json.dumps(value) for key, value in described.items()} | {"format": "pt"}
-    saved = of_checkpoint(checkpoint)
-    save_file({name: saved.read(name) for name in saved.shapes}, path, metadata)
+    saved = whole_weights(checkpoint, options)
+    save_file({name: saved.read(name).contiguous() for name in saved.shapes}, path, metadata)
     for name in saved.extras:
         print(f"Note: {name} is no tensor, so the file lacks it. load_weights(RUN) has it.")
 
 
 def _write_folder(checkpoint: Checkpoint, options: Options, target: Path, path: Path) -> None:
-    from shoal.trainer.checkpoints.weights import of_checkpoint
     from shoal.trainer.commands.saved_model import build_saved_model
 
-    model = build_saved_model(checkpoint, options.trust_checkpoint)
+    model, weights = build_saved_model(checkpoint, options)
     if (export := optional_method(model, "export_folder")) is None:
         raise ShoalError(
             f"{target} does not end in {_SUFFIX}, and only a model with an export_folder method, "
@@ -56,11 +73,11 @@ def _write_folder(checkpoint: Checkpoint, options: Options, target: Path, path: 
     with wrap_build_errors(
         "model", checkpoint.metadata.config["model"], passing=(OSError, SafetensorError)
     ):
-        export(path, of_checkpoint(checkpoint).read)
+        export(path, weights.read)
 
 
 def main(args: Sequence[str]) -> None:
-    options = parse_options(Options, [arg for arg in args[2:] if "=" in arg])
+    options = parse_options(ExportOptions, [arg for arg in args[2:] if "=" in arg])
     if len(args) < 2 or not all("=" in arg for arg in args[2:]):
         raise ShoalError(
             f"shoal export takes a run and a file.\nTry shoal export RUN model{_SUFFIX}"
@@ -71,6 +88,10 @@ def main(args: Sequence[str]) -> None:
         raise ShoalError(
             f"Shoal writes no {target.suffix} files.\nTry {target.with_suffix(_SUFFIX)}."
         )
+    if options.adapter and checkpoint.metadata.base_checksum is None:
+        raise ShoalError(f"{args[0]} was trained without lora.rank.\nLeave out adapter=true.")
+    if options.adapter and is_file:
+        raise ShoalError(f"An adapter is a folder.\nTry {target.with_suffix('')}.")
     if target.exists() and (is_file or not target.is_dir() or any(target.iterdir())):
         raise ShoalError(f"{target} exists, and is not overwritten.\nRemove it, or try a new name.")
     scratch = target.absolute().parent / f".shoal-export-{os.getpid()}"
@@ -78,7 +99,9 @@ def main(args: Sequence[str]) -> None:
         scratch.mkdir(parents=True)
         partial = scratch / "export"
         if is_file:
-            _write_file(checkpoint, partial)
+            _write_file(checkpoint, options, partial)
+        elif options.adapter:
+            _write_adapter(checkpoint, options, partial)
         else:
             _write_folder(checkpoint, options, target, partial)
         for file in [partial] if is_file else filter(Path.is_file, partial.rglob("*")):
@@ -89,4 +112,5 @@ def main(args: Sequence[str]) -> None:
         raise ShoalError(f"Cannot write {target}: {reason}.\nTry another place.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    print(f"Wrote the weights after {plural(checkpoint.step, 'step')} to {target}")
+    what = "adapter" if options.adapter else "weights"
+    print(f"Wrote the {what} after {plural(checkpoint.step, 'step')} to {target}")

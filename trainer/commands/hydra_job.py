@@ -98,8 +98,10 @@ class HydraJob:
     action: str  # train, eval, plan or verify
     args: list[str]  # the arguments, as they were typed
     prepared: list[str]  # the same, as they were passed to Hydra
+    prints_errors: bool = True
     launch: str = field(default_factory=lambda: secrets.token_hex(8))  # identifies this command
-    has_failed: bool = False
+    summaries: list[Summary] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
     def _command(self, job: Any, task_overrides: list[str]) -> Command:
         keys, in_sweep = set(map(_key, task_overrides)), job.mode == RunMode.MULTIRUN
@@ -168,10 +170,13 @@ class HydraJob:
             for name in (name for name in names if name and not str(name).startswith("val_")):
                 _objective_value(dict.fromkeys(_OBJECTIVES, 0), name)  # rejects a bad name early
             summary = run_job(config, command, overrides.shadowed_files(job))
+            self.summaries.append(summary)
             values = [_objective_value(summary, name) for name in names]
         except ShoalError as error:
-            print_error(str(error))
-            self.has_failed, values = True, [math.nan] * len(names)
+            if self.prints_errors or job.mode == RunMode.MULTIRUN:
+                print_error(str(error))
+            self.errors.append(str(error))
+            values = [math.nan] * len(names)
             if slot is not None and summary is None:
                 with suppress(OSError):
                     slot.write(str(error))

@@ -1,9 +1,9 @@
 """Parses the settings of the commands that do not go through Hydra."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from shoal.strategies.errors import ShoalError, closest
 from shoal.trainer.config.validation import wrong_value
@@ -15,6 +15,16 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     trust_checkpoint: bool = False
+    # Where the base model of LoRA is now.
+    base_name: Annotated[str | None, Field(alias="model.name")] = None
+    init_from: str | None = None
+
+
+class SamplingOptions(Options):
+    max_tokens: Annotated[int, Field(ge=1)] = 200
+    temperature: Annotated[float, Field(ge=0)] = 0.8
+    top_k: Annotated[int, Field(ge=0)] = 50
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -22,13 +32,13 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 def parse_options(kind: type[OptionsT], args: Sequence[str]) -> OptionsT:
     """Parses `key=value` arguments into `kind`. Values are literal, without Hydra's grammar."""
-    values = {}
+    values, fields = {}, {own.alias or name: own for name, own in kind.model_fields.items()}
     for key, sign, value in (arg.partition("=") for arg in args):
-        if not sign or key not in kind.model_fields:
+        if not sign or key not in fields:
             cleaned = key.lstrip("-").replace("-", "_")
-            longer = (name for name in kind.model_fields if sign and cleaned and cleaned in name)
-            guess = closest(cleaned, kind.model_fields) or next(longer, None)
-            known = ", ".join(f"{name}=" for name in kind.model_fields)
+            longer = (name for name in fields if sign and cleaned and cleaned in name)
+            guess = closest(cleaned, fields) or next(longer, None)
+            known = ", ".join(f"{name}=" for name in fields)
             fix = f"Try {guess}={value or 'VALUE'}." if guess else "Put quotes round a text."
             raise ShoalError(f"{key} is not one of the settings {known}.\n{fix}")
         values[key] = value
@@ -37,4 +47,4 @@ def parse_options(kind: type[OptionsT], args: Sequence[str]) -> OptionsT:
     except ValidationError as failure:
         key = str((error := failure.errors()[0])["loc"][0])
         error["type"] = error["type"].replace("_parsing", "_type")
-        raise wrong_value(key, values[key], [error], kind.model_fields[key].default) from None
+        raise wrong_value(key, values[key], [error], fields[key].default) from None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import hydra
 from omegaconf import DictConfig
@@ -27,6 +27,12 @@ from shoal.trainer.system.output import forgiving_streams
 INTERRUPTED = 130  # the exit code
 
 
+class Outcome(NamedTuple):
+    summaries: list[dict[str, Any]]  # of the jobs that have finished
+    errors: list[str]
+    is_interrupted: bool = False
+
+
 def _scratch_folder(action: str) -> AbstractContextManager[str | None]:
     """Gives Hydra a temporary output folder in a follower or a dry run, and else None.
 
@@ -40,13 +46,13 @@ def _report_sweep(folder: Path, entry: HydraJob) -> None:
     """Writes a finished sweep's report, and records in `entry` whether any job failed."""
     print(flush=True)
     records = (run.record for run in report.report(folder) if run.record)
-    entry.has_failed |= any(r.error for r in records if r.launch == entry.launch)
+    entry.errors += [r.error for r in records if r.error and r.launch == entry.launch]
     if (results := folder / "optimization_results.yaml").exists():
         print(f"The sweeper's best is in {near(results)}")
 
 
-def _run_hydra(action: str) -> bool:
-    """Runs the job or the sweep under Hydra, and returns whether every job succeeded."""
+def _run_hydra(action: str, prints_errors: bool) -> Outcome:
+    """Runs the job or the sweep under Hydra."""
 
     @hydra.main(config_path="pkg://shoal.conf", config_name="config", version_base="1.3")
     def objective(config: DictConfig) -> Any:
@@ -60,31 +66,38 @@ def _run_hydra(action: str) -> bool:
     try:
         with _scratch_folder(action) as scratch:
             sys.argv[1:] = overrides.prepare(args, scratch)
-            entry = HydraJob(action, args, sys.argv[1:])
+            entry = HydraJob(action, args, sys.argv[1:], prints_errors)
             objective()
             if NoteFolder.folder is not None and scratch is None:
                 _report_sweep(NoteFolder.folder, entry)
     except KeyboardInterrupt:
         if signals.stop_request.signal in signals.REQUEUE_SIGNALS and not is_follower():
             restarts.requeue()
-        sys.exit(INTERRUPTED)
-    return not entry.has_failed
+        return Outcome([], [], is_interrupted=True)
+    finally:
+        if name:
+            del os.environ["SHOAL_RUN_NAME"]
+    return Outcome(entry.summaries, entry.errors)
 
 
-def run(action: str) -> None:
+def outcome_of(action: str, prints_errors: bool = True) -> Outcome:
     """Runs the jobs that `sys.argv` describes. `action` is train, eval, plan or verify."""
     if not import_path.opens_saved_files(sys.argv[1:]):
         import_path.add_working_folder()
     try:
         with signals.launcher_handlers(), forgiving_streams():
-            succeeded = _run_hydra(action)
+            return _run_hydra(action, prints_errors)
     except Exception as error:
         if (message := explain(error, sys.argv[1:])) is None:
             raise
-        print_error(message)
-        sys.exit(1)
-    if not succeeded:
-        sys.exit(1)
+        print_error(message) if prints_errors else None
+        return Outcome([], [message])
+
+
+def run(action: str) -> None:
+    outcome = outcome_of(action)
+    if outcome.is_interrupted or outcome.errors:
+        sys.exit(INTERRUPTED if outcome.is_interrupted else 1)
 
 
 def main(args: Sequence[str]) -> None:

@@ -1,11 +1,14 @@
 """Gives Hydra the schema's defaults, so that `conf/` need not repeat them."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
+from shoal.trainer.config import hydra_headers
+from shoal.trainer.config.monitor import mode_or_min
 from shoal.trainer.config.schema import KEYS
 from shoal.trainer.config.values import as_text
 
@@ -47,3 +50,8 @@ def register() -> None:
     ConfigStore.instance().store("shoal_trainer_defaults", values.pop("trainer"))
     ConfigStore.instance().store("shoal_defaults", values)
     OmegaConf.register_new_resolver("shoal.described_config", _config_for_help, replace=True)
+    OmegaConf.register_new_resolver(
+        "shoal.path", lambda p: os.path.expanduser(str(p)), replace=True
+    )
+    OmegaConf.register_new_resolver("shoal.monitor_mode", mode_or_min, replace=True)
+    hydra_headers.install()

@@ -30,7 +30,8 @@ _PLAIN_FLAGS = (
 )
 # What conf/config.yaml sets, for a config that stands in for it, such as an earlier run's.
 _OWN_HYDRA_SETTINGS = (
-    *("hydra.run.dir=${run_dir}", "hydra.sweep.dir=${run_dir}", "hydra.output_subdir=null"),
+    *("hydra.run.dir=${shoal.path:${run_dir}}", "hydra.sweep.dir=${shoal.path:${run_dir}}"),
+    "hydra.output_subdir=null",
     *("hydra/job_logging=none", "hydra/hydra_logging=none"),
     "++hydra.callbacks.shoal._target_=shoal.trainer.sweeps.jobs.NoteFolder",
 )

@@ -115,6 +115,20 @@ class TrainerConfig(Section):
     )
 
 
+class LoraConfig(Section):
+    rank: Count | None = key(None, "Turns LoRA on: only adapters of this rank are trained.", _FIXED)
+    alpha: Annotated[float, Field(gt=0)] | None = key(
+        None, "They are scaled by alpha / rank; by default 2.", _FIXED
+    )
+    dropout: Annotated[float, Field(ge=0, lt=1)] = key(0.0, "On an adapter's input.")
+    targets: str | list[str] | None = key(
+        None, "Patterns of the layers to adapt; by default all linear ones but the head.", _FIXED
+    )
+    also_train: str | list[str] | None = key(
+        None, "Patterns of parameters to train in full, as a new head is anyway.", _FIXED
+    )
+
+
 class PlanConfig(Section):
     link: str | None = key(None, "The network's rate, such as 10Gbit/s; by default measured.")
     latency_s: Annotated[float, Field(ge=0)] | None = key(None, "Of a message on that link.")
@@ -144,6 +158,16 @@ class Config(Section):
     trainer: TrainerConfig = key(..., "Lightning's Trainer.")
     callbacks: dict[str, Node] = key({}, "Lightning callbacks, by a name of your choice.")
     logger: dict[str, Node] = key({}, "Lightning loggers, by a name of your choice.")
+    freeze: str | list[str] | None = key(None, "Patterns of the parameters that are not trained.")
+    lora: LoraConfig = key(LoraConfig(), "Low-rank adaptation.")
+    param_groups: list[dict[str, Any]] | None = key(
+        None, "The optimizer's settings by pattern, as in [{match:head,lr:1e-3}]."
+    )
+    decay_norms_and_biases: bool = key(True, "false exempts them from weight decay.")
+    monitor: str = key("val_loss", "The metric that picks checkpoints/best.")
+    monitor_mode: Literal["auto", "min", "max"] = key(
+        "auto", "Whether its min or max is best; by default by its name."
+    )
     chunks: Count | Literal["auto"] | None = key(
         None, "Micro-batches in a batch, or auto; 1, or in a pipeline 4 for each rank.", _SPLIT
     )
@@ -187,6 +211,7 @@ class Config(Section):
         None, "A run or a checkpoint to continue; or auto, for what is in run_dir.", _LAUNCH
     )
     init_from: str | None = key(None, "A safetensors file or a run to take weights from.", _QUIET)
+    in_process: bool = key(False, "Runs one device in this process, for debuggers.", _LAUNCH)
     trust_checkpoint: bool = key(False, "Lets a saved config call any code.", _LAUNCH)
 
 

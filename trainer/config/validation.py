@@ -12,6 +12,7 @@ from shoal.strategies.options import check_chunks, check_precision
 from shoal.strategies.pipeline.layout import Schedule, check_settings
 from shoal.trainer.config import units
 from shoal.trainer.config.keys import Section
+from shoal.trainer.config.monitor import mode_of
 from shoal.trainer.config.schema import Config, StrategyConfig
 from shoal.trainer.config.values import as_text
 
@@ -127,6 +128,16 @@ def parse(values: dict[str, Any]) -> Config:
     if "_target_" not in config.strategy.node:
         for name, value in config.strategy.node.items():
             raise _unknown_key(f"strategy.{name}", value, StrategyConfig)
+    mode_of(config.monitor, config.monitor_mode)
+    for rule in config.param_groups or ():
+        numbers = (rule.get(name, 0) for name in ("lr", "weight_decay"))
+        if not isinstance(rule.get("match"), str | list) or not all(
+            isinstance(n, int | float) and n >= 0 for n in numbers
+        ):
+            raise ShoalError(
+                f"Each of param_groups needs a pattern to match, and numbers of 0 or more; {rule} "
+                "is not so.\nWrite it as in 'param_groups=[{match:head,lr:1e-3}]'."
+            )
     check_chunks(chunks, config.data.batch_size, key="data.batch_size")
     return config
 

@@ -8,6 +8,8 @@ PATH_SUFFIXES = ("path", "_dir")  # of the arguments that may name a file or a f
 
 def as_text(value: Any) -> str:
     """A value as it is written on the command line."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_text(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_text, value))}]"
     return (
@@ -25,3 +27,10 @@ def dotted(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 def as_overrides(values: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={as_text(value)}" for key, value in values.items())
+
+
+def printable(text: str) -> str:
+    """Replaces control characters, so that data or a model's output cannot drive the terminal."""
+    return "".join(
+        "\ufffd" if (c < " " or "\x7f" <= c < "\xa0") and c not in "\n\t" else c for c in text
+    )

@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
@@ -17,12 +18,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shoal.models.hf_files import PROCESSOR_FILE, ImageProcessor
-from shoal.strategies.errors import ShoalError, plural
+from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 from shoal.trainer.config.components import with_attributes
 from shoal.trainer.config.schema import Count
 from shoal.trainer.data import image_io
 from shoal.trainer.data.class_folders import Classes, find_images, find_images_to_score
-from shoal.trainer.data.files import cache_folder
+from shoal.trainer.data.files import cache_folder, find_files
 
 _CHECKED_FOLDER = "checked-images-v1"
 _CHECK_BATCH = 1024
@@ -184,7 +185,29 @@ def images_to_score(
     return images, images
 
 
-@with_attributes(asset_arguments=_ASSET_ARGUMENTS, for_scoring=images_to_score)
+def images_to_predict(
+    path: str,
+    image_size: Count = 224,
+    augment: bool = True,
+    max_pixels: Count = 120_000_000,
+    processor: str | None = None,
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields each image under `path` with its file's name, prepared as for validation."""
+    files = find_files(path, "data.path")
+    found = [file for file in files if file.suffix.lower() in image_io.SUFFIXES]
+    if others := sorted(set(files) - set(found)):
+        text = f"Left out: {plural(len(others), 'file')} of another type, such as {others[0]}."
+        warnings.warn(text, ShoalWarning, stacklevel=1)
+    crop = 1.0 if augment else None
+    images = Images(
+        {"": found}, image_size, max_pixels, crop, False, _load_processor(processor), False
+    )
+    return ((str(file), images[index][0]) for index, file in enumerate(found))
+
+
+@with_attributes(
+    asset_arguments=_ASSET_ARGUMENTS, for_scoring=images_to_score, for_predicting=images_to_predict
+)
 def load_image_folder(
     path: str | None = None,
     val_path: str | None = None,

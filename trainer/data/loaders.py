@@ -4,15 +4,16 @@ from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.step.seeds import derive_seed, reseed
 from shoal.strategies.step.sharded_loader import unwrap_subsets
-from shoal.trainer.config.components import factory, wrap_build_errors
+from shoal.trainer.config.components import factory, optional_method, wrap_build_errors
 from shoal.trainer.config.schema import Config, Node
-from shoal.trainer.data.sampler import ShuffleSampler, permute
+from shoal.trainer.data.sampler import LengthGroupedSampler, ShuffleSampler, permute
 
 MODEL_ARGUMENTS = ("vocab_size", "num_classes", "max_len")  # that a data set's attributes can fill
 
@@ -49,15 +50,26 @@ def _hold_out(whole: Any, config: Config) -> tuple[Any, Any]:
     return Subset(whole, order[held:]), Subset(whole, order[:held])
 
 
+def _sampler(samples: Any, config: Config, training: bool) -> Any:
+    """Samples that give their lengths are grouped by them, in validation always in one order."""
+    if isinstance(samples, IterableDataset) or (training and not config.data.shuffle):
+        return None
+    method = optional_method(unwrap_subsets(samples), "sample_lengths")
+    if method is None or (lengths := method()) is None:
+        return ShuffleSampler(len(samples), config.seed) if training else None
+    lengths = np.asarray(lengths)[samples.indices if isinstance(samples, Subset) else slice(None)]
+    size = (not training and config.data.val_batch_size) or config.data.batch_size
+    sampler = LengthGroupedSampler(lengths, size, config.seed)
+    return sampler if training else list(sampler)
+
+
 def _loader(samples: Any, config: Config, training: bool, pinned: bool) -> Any:
     settings = config.data
     by_index = training and not isinstance(samples, IterableDataset)
     return DataLoader(
         samples,
         settings.batch_size if training else settings.val_batch_size or settings.batch_size,
-        sampler=ShuffleSampler(len(samples), config.seed)
-        if by_index and settings.shuffle
-        else None,
+        sampler=_sampler(samples, config, training),
         num_workers=settings.num_workers,
         collate_fn=getattr(unwrap_subsets(samples), "collate_fn", None),
         pin_memory=pinned,

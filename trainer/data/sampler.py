@@ -4,6 +4,7 @@
 memory cannot afford. A Feistel network gives any part of a permutation without the rest.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,6 +15,7 @@ from shoal.strategies.step.seeds import derive_seed
 
 _ROUNDS = 8
 _BLOCK = 4096
+_GROUPED_BATCHES = 50
 
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -56,3 +58,24 @@ class ShuffleSampler(Sampler[int]):
         seed = derive_seed(self.seed, "order", self.epoch)
         for start in range(0, self.size, _BLOCK):
             yield from permute(range(start, min(start + _BLOCK, self.size)), self.size, seed)
+
+
+class LengthGroupedSampler(ShuffleSampler):
+    """Shuffles, and then sorts 50 batches at a time by length, so that each needs little padding.
+
+    Those batches come in random order, but the longest first: too little memory then shows at once.
+    """
+
+    def __init__(self, lengths: NDArray[np.int64], batch_size: int, seed: int) -> None:
+        super().__init__(len(lengths), seed)
+        self._lengths, self._batch_size = lengths, batch_size
+
+    def __iter__(self) -> Iterator[int]:
+        order, size = super().__iter__(), self._batch_size
+        while group := list(itertools.islice(order, size * _GROUPED_BATCHES)):
+            group.sort(key=lambda index: -self._lengths[index])
+            others = max(0, len(group) // size - 1)  # a short batch stays last
+            seed = derive_seed(self.seed, "batches", self.epoch, group[0])
+            for batch in (0, *(1 + n for n in permute(range(others), others, seed))):
+                yield from group[batch * size : (batch + 1) * size]
+            yield from group[(others + 1) * size :]

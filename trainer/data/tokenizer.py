@@ -4,10 +4,10 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from shoal.models import hf_files
 from shoal.strategies.errors import ShoalError
@@ -27,10 +27,23 @@ class Tokenizer(Protocol):
     begin: list[int]  # goes before each document
     separator: list[int]  # goes between documents
     ends: set[int]  # the tokens that end a generated text
+    special_tokens: dict[str, str]  # such as eos_token, for a chat template
+    special_ids: set[int]
 
     def encode(self, texts: list[str]) -> list[ArrayLike]: ...
 
-    def decode(self, tokens: list[int]) -> str: ...
+    def encode_with_offsets(self, text: str) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Returns the tokens, and two rows: where in the text each starts, and where it ends."""
+
+    def decode(self, tokens: list[int], with_special: bool = False) -> str: ...
+
+
+class Prompt(NamedTuple):
+    """What a language model is to continue."""
+
+    tokens: list[int]
+    tokenizer: Tokenizer
+    ends: set[int]
 
 
 class Bytes:
@@ -41,13 +54,20 @@ class Bytes:
         self.files: dict[str, str | None] = {TOKENIZER_FILE: None}
         self.begin: list[int] = []
         self.ends: set[int] = set()
+        self.special_tokens: dict[str, str] = {}
+        self.special_ids: set[int] = set()
         self.vocab_size = 256
         self.separator = [ord("\n")]
 
     def encode(self, texts: list[str]) -> list[ArrayLike]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def decode(self, tokens: list[int]) -> str:
+    def encode_with_offsets(self, text: str) -> tuple[NDArray[Any], NDArray[Any]]:
+        tokens = np.frombuffer(text.encode(), np.uint8).astype(np.int64)
+        ends = np.cumsum(tokens >> 6 != 2)  # UTF-8's later bytes of a character begin with 10
+        return tokens, np.stack([ends - 1, ends])
+
+    def decode(self, tokens: list[int], with_special: bool = False) -> str:
         return bytes(tokens).decode(errors="replace")
 
 
@@ -61,9 +81,9 @@ def _read_files(name: str) -> dict[str, str]:
     return texts | {TOKENIZER_FILE: path.read_text("utf-8-sig")}
 
 
-def _stated_end(settings: dict[str, Any]) -> str | None:
-    token = settings.get("eos_token")
-    return token.get("content") if isinstance(token, dict) else token
+def _stated_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    stated = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items()}
+    return {k: v for k, v in stated.items() if k.endswith("_token") and isinstance(v, str)}
 
 
 class HuggingFace:
@@ -101,9 +121,16 @@ class HuggingFace:
         self.files: dict[str, str | None] = dict(files)
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
         usual = self._ids_of(_EOS_TOKENS)[:1]
-        end = self._ids_of([_stated_end(settings)]) or usual
+        stated = _stated_tokens(settings)
+        end = self._ids_of([stated.get("eos_token")]) or usual
         self.separator = end or list(tokenizer.encode("\n", **self._options).ids)
         self.begin = self._added_before()
+        found = {"bos_token": self.begin[:1], "eos_token": end}
+        self.special_tokens = {
+            k: tokenizer.id_to_token(n) for k, v in found.items() for n in v
+        } | stated
+        added = json.loads(definition).get("added_tokens") or ()
+        self.special_ids = {*end, *(token["id"] for token in added if token.get("special"))}
         stops = settings.get("eos_token_id")
         self.ends = {*end, *(stops if isinstance(stops, list) else [stops])} - {None}
         special = f"{self.begin}{end}" if self.begin or end != usual else ""
@@ -123,8 +150,12 @@ class HuggingFace:
     def encode(self, texts: list[str]) -> list[ArrayLike]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch(texts, **self._options)]
 
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens))
+    def encode_with_offsets(self, text: str) -> tuple[NDArray[Any], NDArray[Any]]:
+        encoding = self._tokenizer.encode(text, **self._options)
+        return np.array(encoding.ids, np.int64), np.reshape(encoding.offsets, (-1, 2)).T
+
+    def decode(self, tokens: list[int], with_special: bool = False) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=not with_special))
 
 
 def load_tokenizer(name: str | None) -> Tokenizer:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from omegaconf import DictConfig
 
+from shoal.strategies.errors import ShoalError
 from shoal.trainer.launcher import summary
+from shoal.trainer.launcher.in_process import InProcessJob
 from shoal.trainer.launcher.job import Command, Job, launch_settings
 from shoal.trainer.launcher.launch_env import detect_launch_env, unused_node_notices
 from shoal.trainer.launcher.processes import process_context
@@ -30,7 +32,10 @@ def run_job(config: DictConfig, command: Command, notices: Sequence[str]) -> sum
     nodes = launch_settings(config).trainer.num_nodes
     plans_locally = command.action == "plan" and detect_launch_env() is None  # for any num_nodes
     if plans_locally or (env := detect_launch_env(nodes)) is None:
-        return Job(config, command).run([*notices, *unused_node_notices()])
+        kind = InProcessJob if config.get("in_process") else Job
+        return kind(config, command).run([*notices, *unused_node_notices()])
+    if config.get("in_process"):
+        raise ShoalError("in_process=true is for one launcher.\nTry in_process=false.")
     process_context()  # starts the fork server, whose imports overlap with torch's here
     _import_torch_quietly()
     from shoal.trainer.launcher.cluster.job import ClusterJob  # imports torch, for its store

@@ -33,7 +33,7 @@ _PLAIN_WIDTH = 200
 
 def plain_console() -> Console:
     """Returns a console that prints text literally, and is wide when it is not a terminal."""
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
     if not console.is_terminal:
         console.width = _PLAIN_WIDTH
     return console
@@ -63,7 +63,10 @@ def _heading(spec: RunSpec) -> str:
         where += f" in {placement.machines} machines"
     if layout and layout.replicas > 1:
         where += f", as {layout.replicas} pipelines"
-    return f"{spec.model_name}, {plural(spec.parameters, 'parameter')}, on {where}\n{settings}"
+    count, trained = plural(spec.parameters, "parameter"), spec.trainable_parameters
+    if spec.trains and trained != spec.parameters:
+        count += f" ({trained:,} trainable, {trained / spec.parameters:.2%})"
+    return f"{spec.model_name}, {count}, on {where}\n{settings}"
 
 
 def _stage_table(stages: list[StageRow]) -> Table:
@@ -105,7 +108,12 @@ class Display:
             self._backlog.append(item)
             return
         plain = Console(
-            file=self._file, width=_PLAIN_WIDTH, force_terminal=False, markup=False, emoji=False
+            file=self._file,
+            width=_PLAIN_WIDTH,
+            force_terminal=False,
+            force_jupyter=False,
+            markup=False,
+            emoji=False,
         )
         with contextlib.suppress(OSError):  # the next checkpoint save reports a full disk
             plain.print(item, soft_wrap=isinstance(item, str))
@@ -170,6 +178,7 @@ class Display:
             case StagesReady(stages):
                 self.say(_stage_table(stages))
                 wanted = self._spec.config.trainer.enable_progress_bar and self._spec.trains
+                wanted &= not self._spec.config.in_process  # it would draw over a debugger
                 if self._console.is_interactive and wanted:
                     self._start_bar()
             case Stepped(step, loss, samples_per_s, tokens_per_s, peaks, shown):
@@ -196,6 +205,11 @@ class Display:
             }
             samples = plural(scores.pop("samples"), "sample")
             rows["validation"] = f"{self._scores(scores)}  on {samples}"
+        if (best := summary["best"]) and (
+            best["step"] != summary["steps"] or summary["stopped_by"]
+        ):
+            where = near(Path(self._spec.config.run_dir, catalog.FOLDER, "best"))
+            rows["best"] = f"step {best['step']}  {best['monitor']} {best['value']:.4f}  {where}"
         if summary["samples_per_s"] is not None:
             rows["speed"] = _rate(summary["samples_per_s"], summary["tokens_per_s"])
         if summary["step_s"] is not None:
@@ -228,7 +242,8 @@ class Display:
         if summary["status"] != "failed":
             steps, seconds = plural(summary["steps"], "step"), duration(summary["wall_s"])
             done = f"after {steps}" if self._spec.trains else "scoring"
-            self.say(f"{summary['status'].capitalize()} {done} in {seconds}", "bold")
+            why = f", stopped early by {summary['stopped_by']}" if summary["stopped_by"] else ""
+            self.say(f"{summary['status'].capitalize()} {done} in {seconds}{why}", "bold")
             for name, text in self._closing_rows(summary).items():
                 self.say(f"  {name:13}{text}")
         if "error" in summary:

@@ -80,7 +80,7 @@ class Job:
             return parse(given)
         checkpoint = self.start.checkpoint
         overlay = resume_config.overlay_for_scoring if self.is_eval else resume_config.overlay
-        values = overlay(checkpoint.metadata.config, given, self.keys)
+        values = overlay(resume_config.saved_config(checkpoint), given, self.keys)
         if given.get("trust_checkpoint") is not True:
             trust.check(values, checkpoint, given)
         config = parse(values)
@@ -149,6 +149,10 @@ class Job:
             text += f"\nThe checkpoint {last} is whole, and {override} continues from it."
         return ShoalError(text)
 
+    def run_ranks(self, entry: str, jobs: list[Any], spec: RunSpec, send: Send) -> list[Any]:
+        """Calls `entry` with each rank's arguments, and returns the results."""
+        return launch(entry, jobs, send, spec.placement.accelerator == "cuda", self.watch)
+
     def train(self, spec: RunSpec, on_event: Send) -> None:
         """Runs this launcher's ranks to their end. Raises Interrupted if a signal stopped them."""
         placement = spec.placement
@@ -160,12 +164,9 @@ class Job:
         signals.stop_request.can_defer = not placement.devices  # other launchers' ranks will save
         with self.rendezvous_info(spec) as rendezvous:
             jobs = [(spec, index, rendezvous) for index in range(len(placement.devices))]
-            on_cuda = placement.accelerator == "cuda"
             entry = "verification:verify_rank" if self._verifies else "rank:train_rank"
             try:
-                stop_signals = launch(
-                    f"shoal.trainer.worker.{entry}", jobs, relay, on_cuda, self.watch
-                )
+                stop_signals = self.run_ranks(f"shoal.trainer.worker.{entry}", jobs, spec, relay)
             except WorkerFailed as failure:
                 raise self._report_failure(failure, spec, rendezvous.folder) from None
         for number in set(signals.REQUEUE_SIGNALS) & set(stop_signals):
@@ -205,7 +206,7 @@ class Job:
         if checkpoint is None:
             return None
         best = catalog.best(folder.path, up_to=checkpoint.step)
-        lowest = math.inf if best is None else best.metadata.val_loss or 0.0
+        lowest = math.inf if best is None else catalog.cost_of(best)
         return StartPoint(checkpoint, checkpoint.metadata.position, lowest, self.is_eval)
 
     def run(self, notices: list[str]) -> summary.Summary:
@@ -223,7 +224,8 @@ class Job:
             self.start = self._find_start(folder)
             for text in (*notices, *folder.notices):
                 self.send(Notice(text))
-            if self.start is not None and "init_from" in self.keys and not self._start_is_own:
+            has_weights = self.start and self.start.checkpoint.metadata.base_checksum is None
+            if has_weights and "init_from" in self.keys and not self._start_is_own:
                 self.send(Notice("init_from has no effect on a run that has its own weights."))
             spec = self.build_spec()
             folder.begin(spec.config, spec.checkpoint if spec.trains else None)
@@ -283,6 +285,8 @@ class Job:
             run_summary["wall_s"] = time.monotonic() - began
             if spec.start is not None and run_summary["steps"] == earlier.get("steps"):
                 summary.keep_measurements(run_summary, earlier)
+            if spec.trains:
+                summary.add_best(run_summary, catalog.best(folder.path))
             try:
                 summary.write(run_summary, Path(spec.config.run_dir))
             except OSError as write_error:

@@ -9,6 +9,7 @@ import contextlib
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import pdb
 import pkgutil
 import signal
 import sys
@@ -23,7 +24,7 @@ from typing import Any
 import psutil
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer.protocol.events import Send
+from shoal.trainer.protocol.events import Notice, Send
 from shoal.trainer.system import hang_detection, signals
 from shoal.trainer.system.files import remove_partial_files
 from shoal.trainer.system.output import Forgiving
@@ -144,6 +145,23 @@ def _serve_commands(channel: Connection, send: Callable[[Any], None]) -> None:
     _kill_tree(os.getpid())
 
 
+def _pass_over_breakpoints(send: Send) -> None:
+    """A worker has no terminal, so a debugger would read the end of its input and end the run."""
+
+    def tell(*args: Any, **kwargs: Any) -> None:
+        caller = traceback.extract_stack(limit=2)[0]
+        send(
+            Notice(
+                f"The breakpoint at {caller.filename}:{caller.lineno} is passed over, since a rank "
+                "has no terminal. To stop there, try in_process=true strategy=single."
+            )
+        )
+
+    vars(pdb)["set_trace"] = tell
+    if not os.environ.get("PYTHONBREAKPOINT"):  # which may name a remote debugger
+        sys.breakpointhook = tell
+
+
 def _worker(
     function: str, args: Sequence[Any], channel: Connection, environ: dict[str, str]
 ) -> None:
@@ -161,6 +179,7 @@ def _worker(
                 channel.send(message)
 
     threading.Thread(target=_serve_commands, args=(channel, send), daemon=True).start()
+    _pass_over_breakpoints(send)
     try:
         outcome: Any = _Returned(pkgutil.resolve_name(function)(*args, send))
     except BaseException as error:

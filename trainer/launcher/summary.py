@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from shoal.trainer.protocol.checkpoint import Checkpoint
 from shoal.trainer.protocol.events import (
     Chosen,
     Event,
@@ -32,6 +33,8 @@ def begin(spec: RunSpec) -> Summary:
         "status": "failed",
         "steps": spec.start.position.step if spec.start else 0,
         "parameters": spec.parameters,
+        "trainable_parameters": spec.trainable_parameters,
+        **dict.fromkeys(("stopped_by", "best")),
         **dict.fromkeys((*unknown, *unknown_too)),
         "train_loss": spec.start.checkpoint.metadata.train_loss if spec.start else None,
         "resumed_from": str(spec.start.checkpoint.folder) if spec.start else None,
@@ -65,6 +68,11 @@ def update(summary: Summary, event: Event) -> None:
             summary["saved_step"] = step
         case Measured(measurements):
             summary |= measurements
+
+
+def add_best(summary: Summary, best: Checkpoint | None) -> None:
+    if best is not None and (score := best.metadata.monitored) is not None:
+        summary["best"] = {"step": best.step, "monitor": score.name, "value": score.value}
 
 
 def keep_measurements(summary: Summary, earlier: Summary) -> None:

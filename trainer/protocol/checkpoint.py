@@ -25,6 +25,19 @@ class Position(BaseModel):
     batches: Whole = 0  # batches done in all epochs
 
 
+class Score(BaseModel):
+    """The value of the `monitor` metric in one validation."""
+
+    name: str = "val_loss"
+    value: float
+    mode: str = "min"  # or max
+
+    @property
+    def cost(self) -> float:
+        """The lower, the better."""
+        return self.value if self.mode == "min" else -self.value
+
+
 class CheckpointMetadata(BaseModel):
     """What `checkpoint.json` holds."""
 
@@ -32,6 +45,7 @@ class CheckpointMetadata(BaseModel):
     position: Position
     train_loss: float | None
     val_loss: float | None
+    score: Score | None = None  # Shoal 0.1.0 wrote none, and went by `val_loss`
     config: dict[str, Any]
     classes: list[str] | None
     data_fingerprint: str | None
@@ -41,9 +55,15 @@ class CheckpointMetadata(BaseModel):
     stages: int | None  # ranks in one pipeline
     balance: list[int] | None  # layers in each stage
     choice: dict[str, Any] | None = None  # the world size, and the `PLANNED_KEYS` that ran on it
+    working_folder: str | None = None  # from which the config's relative paths lead
+    base_checksum: int | None = None  # of the frozen weights, which a checkpoint of LoRA leaves out
     versions: dict[str, str]
     values: dict[str, Any]  # the state that is not among the tensors, as `json_codec` packs it
     files: dict[_FileName, tuple[int, int]]  # size and CRC-32
+
+    @property
+    def monitored(self) -> Score | None:
+        return self.score or (None if self.val_loss is None else Score(value=self.val_loss))
 
     def has_same_validation(self, fingerprint: str | None, limit: Any) -> bool:
         """Whether the run validated on the same data, with the same `limit_val_batches`."""

@@ -48,7 +48,7 @@ class StartPoint:
 
     checkpoint: Checkpoint
     position: Position
-    best_loss: float = math.inf  # of the checkpoints in the job's own folder
+    best_loss: float = math.inf  # the lowest `Score.cost` of the checkpoints in the job's folder
     eval_only: bool = False  # for `shoal eval`
 
 
@@ -72,6 +72,7 @@ class RunSpec:
     layout: Layout | None  # of a pipeline
     total_steps: int | None
     parameters: int
+    trainable_parameters: int
     counts_tokens: bool
     classes: list[str] | None
     versions: dict[str, str]
@@ -85,6 +86,7 @@ class RunSpec:
     space: SearchSpace | None = None  # if set, the planner searches it before the model is built
     plan_only: bool = False  # for `shoal plan`
     target_argument: str | None = None  # of the model's `forward`, if it computes its own loss
+    base_checksum: int | None = None  # of the frozen weights, under LoRA
     memory_hints: tuple[str, ...] = ()  # overrides to suggest if memory runs out
 
     @property

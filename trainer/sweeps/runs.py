@@ -7,9 +7,10 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yaml
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.values import as_text, dotted
@@ -41,6 +42,18 @@ class Results(BaseModel):
     chunks: int | None = None
     checkpoint: str | None = None
     schedule: str | None = None
+    metrics: dict[str, float] = {}  # the task's, by their keys
+
+    @model_validator(mode="before")
+    @classmethod
+    def _collect_metrics(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        numbers = {k: v for k, v in values.items() if isinstance(v, int | float)}
+        names = (
+            k for k in numbers if k.startswith("val_") and k not in ("val_loss", "val_samples")
+        )
+        return values | {"metrics": {name: numbers[name] for name in names}}
 
 
 @dataclass

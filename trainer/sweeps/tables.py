@@ -36,6 +36,10 @@ def _loss(loss: float) -> str:
     return f"{loss:.4f}" if 1e-3 <= abs(loss) < 1e5 else f"{loss:.3g}"
 
 
+def _metric_names(runs: list[Run]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.results.metrics))
+
+
 def columns(runs: list[Run]) -> list[Column]:
     """Returns the table's columns, without those that are empty for every run."""
 
@@ -51,6 +55,10 @@ def columns(runs: list[Run]) -> list[Column]:
         numeric("idle", [max(f.idle_share or (), default=None) for f in own], "{:.0%}".format),
         numeric("loss", [f.train_loss for f in own], _loss),
         numeric("val loss", [f.val_loss for f in own], _loss),
+        *(
+            numeric(name.replace("_", " ", 1), [f.metrics.get(name) for f in own], _loss)
+            for name in _metric_names(runs)
+        ),
         Column("status", ["" if f.status == "finished" else f.status for f in own]),
         Column("reason", [run.reason for run in runs]),
     ]
@@ -79,7 +87,7 @@ def show(runs: list[Run], console: Console) -> None:
             console.print(Text(_printable(f"{run.name}: {run.reason}")))
 
 
-def _escape_formula(cell: object) -> object:
+def escape_formula(cell: object) -> object:
     """Quotes text that starts like a formula, which a spreadsheet would otherwise run."""
     is_risky = isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@")
     return f"'{cell}" if is_risky and not _NUMBER.fullmatch(str(cell)) else cell
@@ -88,11 +96,12 @@ def _escape_formula(cell: object) -> object:
 def as_csv(runs: list[Run]) -> str:
     rows = []
     for run in runs:
-        results = run.results.model_dump(exclude={"format_version", "error", *run.keys})
+        results = run.results.model_dump(exclude={"format_version", "error", "metrics", *run.keys})
+        results |= {name: run.results.metrics.get(name) for name in _metric_names(runs)}
         results["peak_memory_bytes"] = run.peak
         results["idle_share"] = max(run.results.idle_share or (), default=None)
         rows.append({"run": run.name} | run.keys | results | {"reason": run.reason})
     text = io.StringIO()
     lines = [list(rows[0]), *(row.values() for row in rows)]
-    csv.writer(text).writerows(map(_escape_formula, line) for line in lines)
+    csv.writer(text).writerows(map(escape_formula, line) for line in lines)
     return text.getvalue()

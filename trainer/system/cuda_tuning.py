@@ -37,4 +37,7 @@ def with_repeated_heads(attention: Callable[..., Tensor]) -> Callable[..., Tenso
 
 
 def use_fused_attention() -> None:
-    vars(F)["scaled_dot_product_attention"] = with_repeated_heads(F.scaled_dot_product_attention)
+    if not hasattr(F.scaled_dot_product_attention, "__wrapped__"):
+        vars(F)["scaled_dot_product_attention"] = with_repeated_heads(
+            F.scaled_dot_product_attention
+        )

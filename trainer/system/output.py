@@ -85,3 +85,16 @@ class PatientFile:
     def close(self) -> None:
         self.flush()
         self.closed = True
+
+
+@contextlib.contextmanager
+def printing_notices() -> Iterator[None]:
+    """Prints Shoal's warnings within the block as notes, and drops those of libraries."""
+
+    def show(message: Any, category: type[Warning], *_: Any) -> None:
+        if issubclass(category, ShoalWarning):
+            print(f"Note: {message}")
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

@@ -18,7 +18,10 @@ _LIBRARIES = (
 def is_user_code(filename: str) -> bool:
     """Whether a file is the user's code, and not Python's, an installed package's or Shoal's."""
     path = Path(filename)
-    return not filename.startswith("<") and not any(map(path.is_relative_to, _LIBRARIES))
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)  # as by --user
+    return not (filename.startswith("<") or is_installed) and not any(
+        map(path.is_relative_to, _LIBRARIES)
+    )
 
 
 def format_user_traceback(error: BaseException) -> str:

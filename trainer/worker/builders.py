@@ -2,7 +2,8 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,35 +12,41 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.hooks import RemovableHandle
 
-from shoal.strategies.errors import ShoalError
+from shoal.strategies.errors import ShoalError, not_a_choice
 from shoal.strategies.model.deferred_init import record_constructor, use_pretrained_weights
 from shoal.trainer.checkpoints import assets
 from shoal.trainer.checkpoints.weights import initialise
 from shoal.trainer.config.components import (
+    check,
     factory,
     locate,
     optional_method,
     parameters_of,
     wrap_build_errors,
 )
+from shoal.trainer.config.monitor import mode_of
 from shoal.trainer.config.schema import Config, Node
 from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.tuning import lora, param_groups
+from shoal.trainer.tuning.freezing import freeze
+from shoal.trainer.tuning.patterns import parameters_matching
 
 MAX_PARAMETER_TENSORS = 100_000
+NOT_BY_LIGHTNING = sys.maxsize  # as the `frequency` of a scheduler that `Monitor` steps
 
 
 def _limiting_parameters(node: Node) -> RemovableHandle:
     """Ends a constructor that would go on for hours, as one of a million layers does."""
     count = itertools.count(1)
 
-    def check(*_: Any) -> None:
+    def count_one(*_: Any) -> None:
         if next(count) > MAX_PARAMETER_TENSORS:
             raise ShoalError(
                 f"{node['_target_']} makes more than {MAX_PARAMETER_TENSORS:,} parameter tensors, "
                 "which is Shoal's limit.\nCheck the model.* settings, such as its number of layers."
             )
 
-    return nn.modules.module.register_module_parameter_registration_hook(check)
+    return nn.modules.module.register_module_parameter_registration_hook(count_one)
 
 
 def build_deferred_model(node: Node, seed: int, saved: Checkpoint | None = None) -> nn.Module:
@@ -66,14 +73,30 @@ def build_deferred_model(node: Node, seed: int, saved: Checkpoint | None = None)
     return model
 
 
+def _start_from_given_weights(
+    model: nn.Module, config: Config, classes: list[str] | None
+) -> list[str]:
+    """Takes `init_from`, or else the pretrained weights. Returns the names that those lack."""
+    if config.init_from is not None:
+        return initialise(model, config.init_from, classes)
+    with wrap_build_errors("model", config.model):
+        use_pretrained_weights(model)
+    method = optional_method(model, "pretrained_weights")
+    if not (config.lora.rank and method and (readers := method())):
+        return []
+    named = dict(model.named_parameters(remove_duplicate=False))
+    covered = {named[name] for name in readers if name in named}
+    return [name for name, parameter in named.items() if parameter not in covered]
+
+
 def build_model(config: Config, classes: list[str] | None, saved: Checkpoint | None) -> nn.Module:
-    """Builds the model. A new one starts from `init_from`, or else from its pretrained weights."""
+    """Builds the model. A checkpoint has all of its weights, unless it is one of LoRA."""
+    saved = None if config.lora.rank else saved
     model = build_deferred_model(config.model, config.seed, saved)
-    if saved is None and config.init_from is not None:
-        initialise(model, config.init_from, classes)
-    elif saved is None:
-        with wrap_build_errors("model", config.model):
-            use_pretrained_weights(model)
+    untrained = [] if saved else _start_from_given_weights(model, config, classes)
+    if config.lora.rank:
+        lora.add(model, config.lora, untrained, config.seed)
+    freeze(model, parameters_matching(model, config.freeze, "freeze"))
     return model
 
 
@@ -114,7 +137,7 @@ def build_task(node: Node) -> Any:
     )
 
 
-def build_optimizer(config: Config, parameters: Iterable[nn.Parameter]) -> Optimizer:
+def build_optimizer(config: Config, parameters: Iterable[Any]) -> Optimizer:
     with wrap_build_errors("optimizer", config.optimizer):
         optimizer: Optimizer = factory(config.optimizer, "optimizer")(list(parameters))
     return optimizer
@@ -126,16 +149,48 @@ def needs_total_steps(config: Config) -> bool:
     return "total_steps" in parameters_of(target) and "total_steps" not in config.scheduler
 
 
-def build_scheduler(config: Config, optimizer: Optimizer, total_steps: int | None) -> Any:
-    extra = {"total_steps": total_steps} if needs_total_steps(config) else {}
-    with wrap_build_errors("scheduler", config.scheduler):
-        scheduler = factory(config.scheduler, "scheduler")(optimizer, **extra)
-    if isinstance(scheduler, ReduceLROnPlateau):
+def scheduler_interval(node: Node) -> tuple[Node, str | None]:
+    """Takes Shoal's key `interval` off the node, unless the scheduler has such an argument."""
+    if "interval" not in node or "interval" in parameters_of(
+        locate(node.get("_target_"), "scheduler")
+    ):
+        return node, None
+    if node["interval"] not in ("step", "epoch"):
+        raise not_a_choice("scheduler.interval", node["interval"], ["step", "epoch"])
+    return {name: value for name, value in node.items() if name != "interval"}, node["interval"]
+
+
+def check_scheduler(node: Node, overridden: Collection[str], notices: list[str]) -> Node:
+    node, interval = scheduler_interval(node)
+    supplied = ["optimizer", "total_steps", "max_lr"]
+    checked = check("scheduler", node, overridden, notices, supplied=supplied)
+    return checked | ({"interval": interval} if interval else {})
+
+
+def build_optimization(
+    config: Config, model: nn.Module, parameters: Iterable[nn.Parameter], total_steps: int | None
+) -> dict[str, Any]:
+    """Returns the optimizer and its scheduler, as `configure_optimizers` does."""
+    optimizer = build_optimizer(config, param_groups.grouped(config, model, parameters))
+    param_groups.check_settings(config, optimizer)
+    node, interval = scheduler_interval(config.scheduler)
+    target = locate(node["_target_"], "scheduler")
+    extra: Node = {"total_steps": total_steps} if needs_total_steps(config) else {}
+    if extra and interval == "epoch":
         raise ShoalError(
-            "The scheduler is stepped after every optimizer step, with no metric, which "
-            "ReduceLROnPlateau cannot work with.\nTry scheduler=cosine."
+            f"{node['_target_']} is given the run's length in steps, so it cannot go by epochs.\n"
+            "Try scheduler.interval=step."
         )
-    return scheduler
+    if "max_lr" in parameters_of(target) and "max_lr" not in node:
+        extra["max_lr"] = [group["lr"] for group in optimizer.param_groups]
+    if isinstance(target, type) and issubclass(target, ReduceLROnPlateau) and "mode" not in node:
+        extra["mode"] = mode_of(config.monitor, config.monitor_mode)
+    with wrap_build_errors("scheduler", node):
+        scheduler = factory(node, "scheduler")(optimizer, **extra)
+    stepping = {"scheduler": scheduler, "interval": interval or "step"}
+    if isinstance(scheduler, ReduceLROnPlateau):
+        stepping |= {"interval": "epoch", "frequency": NOT_BY_LIGHTNING, "monitor": config.monitor}
+    return {"optimizer": optimizer, "lr_scheduler": stepping}
 
 
 def build_each(group: str, nodes: dict[str, Node]) -> list[Any]:

@@ -37,6 +37,7 @@ def check_against_checkpoint(
     assert spec.start is not None
     config, checkpoint, position = spec.config, spec.start.checkpoint, spec.start.position
     metadata = checkpoint.metadata
+    weights.check_base(spec.base_checksum, checkpoint)
     if is_here(checkpoint):
         weights.matching_weights(model, checkpoint)
     if None not in (metadata.classes, spec.classes) and metadata.classes != spec.classes:
@@ -70,7 +71,9 @@ def check_against_checkpoint(
             "The run was stopped early. To train on, change the callbacks or trainer.max_time."
         )
     start = replace(spec.start, position=position)
-    if not metadata.has_same_validation(spec.val_fingerprint, config.trainer.limit_val_batches):
+    before = metadata.config.get("monitor", "val_loss"), metadata.config.get("monitor_mode", "auto")
+    is_alike = metadata.has_same_validation(spec.val_fingerprint, config.trainer.limit_val_batches)
+    if not is_alike or before != (config.monitor, config.monitor_mode):
         start = replace(start, best_loss=math.inf)
     balance = _saved_balance(spec)
     if balance and spec.auto_keys == ("schedule",) and not config.memory_limit:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.step.metrics import MetricSum, as_metric_sum
+from shoal.strategies.step.seeds import derive_seed
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
-from shoal.trainer import outputs
+from shoal.trainer import compat, outputs
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.worker import builders, model_inputs
 
@@ -39,10 +40,8 @@ def has_own_steps(model: nn.Module) -> bool:
     return isinstance(model, LightningModule) and is_overridden("training_step", model)
 
 
-def _configured_optimizers(spec: RunSpec, module: nn.Module) -> Any:
-    optimizer = builders.build_optimizer(spec.config, module.parameters())
-    scheduler = builders.build_scheduler(spec.config, optimizer, spec.total_steps)
-    return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+def _configured_optimizers(spec: RunSpec, model: nn.Module, module: nn.Module) -> Any:
+    return builders.build_optimization(spec.config, model, module.parameters(), spec.total_steps)
 
 
 class ConfiguredModule(LightningModule):
@@ -52,10 +51,10 @@ class ConfiguredModule(LightningModule):
     accumulates_counts = True  # so accumulated batches weigh as one large batch
     title = "The task"
 
-    def __init__(self, spec: RunSpec, model: nn.Module) -> None:
+    def __init__(self, spec: RunSpec, model: nn.Module, task: Any) -> None:
         super().__init__()
         self.layers = model
-        self.task = builders.build_task(spec.config.task)
+        self.task = task
         self._has_own_loss = spec.target_argument is not None
         if not isinstance(self.task, nn.Module):  # so that they move with the module
             metrics = getattr(self.task, "__dict__", {}).items()
@@ -98,14 +97,30 @@ class ConfiguredModule(LightningModule):
         return self.task.metrics(output, target) if is_scored else {}
 
     def configure_optimizers(self) -> Any:
-        return _configured_optimizers(self._spec, self)
+        return _configured_optimizers(self._spec, self.layers, self)
+
+
+class _MixingModule(ConfiguredModule):
+    """For a task with mixup. With this hook, every rank gets the whole batch before it is cut."""
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if not self.trainer.training:
+            return batch
+        seed = derive_seed(self._spec.config.seed, "mixup", compat.batches_done(self.trainer))
+        return self.task.mix_batch(batch, seed)
 
 
 def build_module(spec: RunSpec) -> tuple[LightningModule, nn.Module]:
     """Returns the LightningModule to run, and the config's model, which may be the same."""
     model = builders.build_model(spec.config, spec.classes, spec.checkpoint)
     if not (isinstance(model, LightningModule) and has_own_steps(model)):
-        return ConfiguredModule(spec, model), model
+        task = builders.build_task(spec.config.task)
+        kind = (
+            _MixingModule
+            if getattr(task, "mixup", 0) and hasattr(task, "mix_batch")
+            else ConfiguredModule
+        )
+        return kind(spec, model, task), model
     if not is_overridden("configure_optimizers", model):
-        vars(model)["configure_optimizers"] = partial(_configured_optimizers, spec, model)
+        vars(model)["configure_optimizers"] = partial(_configured_optimizers, spec, model, model)
     return model, model

@@ -19,6 +19,7 @@ from shoal.trainer.parallelism import registry
 from shoal.trainer.protocol.checkpoint import Position
 from shoal.trainer.protocol.run_spec import Placement, RunSpec
 from shoal.trainer.system import signals
+from shoal.trainer.system.files import locked
 from shoal.trainer.worker import builders
 from shoal.trainer.worker.callbacks.empty_epoch import StopOnEmptyEpoch
 from shoal.trainer.worker.epoch_loader import wrap_loaders
@@ -115,9 +116,12 @@ def build_trainer(
         settings["gradient_clip_algorithm"] = None
     if spec.start is not None:
         settings["num_sanity_val_steps"] = 0
+    elif config.monitor != "val_loss":  # a batch shows at once whether there is such a metric
+        settings["num_sanity_val_steps"] = config.trainer.num_sanity_val_steps or 1
     if "logger" not in changes:
         first_step = position.step + 1 if spec.start else 0
-        settings["logger"] = build_loggers(config, first_step) or False
+        with locked(folder / "logs" / ".lock", -1):  # in turn, as MLflow's makes its database
+            settings["logger"] = build_loggers(config, first_step) or False
     # Without an environment, Lightning would look for SLURM's, and check it against one device.
     settings["plugins"] = (
         [] if isinstance(strategy, DistributedStrategy) else [LightningEnvironment()]

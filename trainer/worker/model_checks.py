@@ -11,6 +11,7 @@ from shoal.trainer.config.schema import KEYS, Config, Node
 from shoal.trainer.config.values import as_overrides
 from shoal.trainer.data.loaders import MODEL_ARGUMENTS, Data
 from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.tuning import lora
 from shoal.trainer.worker import builders
 from shoal.trainer.worker.data_checks import check_data
 
@@ -54,7 +55,10 @@ def apply_defaults(
     method = components.optional_method(model, "config_defaults")
     nodes = {"data": config.data.node, "optimizer": config.optimizer, "scheduler": config.scheduler}
     applied = {}
-    for key, value in (method() if method else {}).items():
+    defaults = method() if method else {}
+    if config.lora.rank and "optimizer.lr" in defaults:
+        defaults = defaults | {"optimizer.lr": lora.LEARNING_RATE}
+    for key, value in defaults.items():
         group, _, name = key.partition(".")
         if group not in nodes or key in KEYS:
             raise ShoalError(

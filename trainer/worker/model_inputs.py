@@ -100,26 +100,30 @@ def _is_tokenised(batch: Any) -> bool:
 
 
 class _OutputOf(Objective):
-    is_tensor = False
+    output: Any = None
 
     def run(self, microbatch: Microbatch) -> None:
-        self.is_tensor = isinstance(call_model(self.module, microbatch.input), Tensor)
+        self.output = call_model(self.module, microbatch.input)
 
 
-def _gives_a_tensor(model: nn.Module, input: Any) -> bool:
-    """Runs the model on a sample or two, without building it whole."""
+def trial_output(model: nn.Module, input: Any) -> Any:
+    """Runs the model on up to two samples, on its constructor's weights, a block's at a time."""
     cutter = batches.Cutter(input, (input, None), {})
     samples = min(2, cutter.samples)
     floats = (t.dtype for t in batches.tensors_in(input) if t.is_floating_point())
     runner = BlockRunner(find_blocks(model), _CPU, torch.no_grad)
+    with preserve_rng_state(_CPU):
+        objective = _OutputOf(model, "val", samples)
+        microbatch = Microbatch(cutter.take(range(samples))[0], None, samples, 0)
+        scout(runner, objective, microbatch, Drafts(model, _CPU, next(floats, None)))
+    return objective.output
+
+
+def _gives_a_tensor(model: nn.Module, input: Any) -> bool:
     try:
-        with preserve_rng_state(_CPU):
-            objective = _OutputOf(model, "val", samples)
-            microbatch = Microbatch(cutter.take(range(samples))[0], None, samples, 0)
-            scout(runner, objective, microbatch, Drafts(model, _CPU, next(floats, None)))
+        return isinstance(trial_output(model, input), Tensor)
     except Exception:  # it may need the target; any other fault shows when the run starts
         return False
-    return objective.is_tensor
 
 
 def may_take_target(model: nn.Module) -> bool:

@@ -7,12 +7,15 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
+from shoal.strategies.errors import ShoalError
 from shoal.strategies.measuring import sample_batch
 from shoal.trainer.config.components import optional_method
 from shoal.trainer.config.schema import Config
 from shoal.trainer.data.loaders import Data
 from shoal.trainer.worker import model_inputs
 from shoal.trainer.worker.lightning_module import has_own_steps, reads_predictions
+
+_OF_OPTIMIZER = ("param_groups", "decay_norms_and_biases")
 
 
 def has_own_optimizer(model: nn.Module) -> bool:
@@ -30,7 +33,8 @@ def check_own_steps(
     methods = " and ".join(dict.fromkeys(groups.values()))
     yield f"{name} has its own {methods}, in place of the config's {', '.join(groups)}."
     for key in sorted(overridden):
-        if method := groups.get(key.partition(".")[0]):
+        group = "optimizer" if key in _OF_OPTIMIZER else key.partition(".")[0]
+        if method := groups.get(group):
             yield f"{key} has no effect: {name}.{method} is used instead."
     if is_overridden("train_dataloader", model):
         yield f"{name}.train_dataloader is not used: the data is {config.data.node['_target_']}."
@@ -49,6 +53,8 @@ def target_argument(model: nn.Module, task: Any, data: Data, notices: list[str])
     name = None if first is None else model_inputs.find_target_argument(model, task, first.batch)
     if name is not None:
         model_name = type(model).__name__
+        if getattr(task, "mixup", 0):
+            raise ShoalError(f"{model_name} takes {name}, and so no mixed ones.\nTry task.mixup=0.")
         notices.append(f"{model_name} takes {name}, so any loss that it gives replaces the task's.")
     return name
 

@@ -27,17 +27,21 @@ from shoal.trainer.protocol.events import Notice, Send
 from shoal.trainer.protocol.planning import SearchSpace
 from shoal.trainer.protocol.run_spec import JobRequest, Placement, RunSpec
 from shoal.trainer.system import hardware
+from shoal.trainer.tuning import lora
 from shoal.trainer.worker import builders, capacity, log_capture, module_checks, run_length
 from shoal.trainer.worker.compatibility import check_against_checkpoint
 from shoal.trainer.worker.data_checks import use_evaluation_data
 from shoal.trainer.worker.lightning_module import has_own_steps
 from shoal.trainer.worker.model_checks import check_model_and_data
+from shoal.trainer.worker.packing_check import check_packing
 
 # Samples in a fingerprint that a checkpoint stores, and in one that launchers compare.
 _STORED, _COMPARED = 16, 256
 
 
-def _check_optimization(config: Config, model: nn.Module, task: Any, steps: int | None) -> None:
+def _check_optimization(
+    config: Config, model: nn.Module, task: Any, steps: int | None, validates: bool
+) -> None:
     parameters = [*model.parameters(), *(task.parameters() if isinstance(task, nn.Module) else ())]
     if not any(parameter.requires_grad for parameter in parameters):
         raise ShoalError(
@@ -50,7 +54,12 @@ def _check_optimization(config: Config, model: nn.Module, task: Any, steps: int 
             "The scheduler needs the run's length in steps, which is not known in advance.\n"
             "Set trainer.max_steps, or try scheduler=constant."
         )
-    builders.build_scheduler(config, builders.build_optimizer(config, parameters), steps)
+    stepping = builders.build_optimization(config, model, parameters, steps)["lr_scheduler"]
+    if "monitor" in stepping and not validates:
+        raise ShoalError(
+            f"The scheduler watches {config.monitor}, but this run is not validated.\n"
+            "Try scheduler=cosine, or give it validation data."
+        )
 
 
 def _check_callbacks_and_loggers(
@@ -77,6 +86,8 @@ def _optimization_notices(config: Config, steps: int | None) -> Iterator[str]:
     """Yields a notice for each clipping or warm-up setting that will not work as meant."""
     if config.trainer.gradient_clip_algorithm != "norm" and not config.trainer.gradient_clip_val:
         yield "trainer.gradient_clip_algorithm has no effect without trainer.gradient_clip_val."
+    if not config.lora.rank and config.lora != type(config.lora)():
+        yield "The lora.* settings have no effect without lora.rank."
     if steps and isinstance(warmup := config.scheduler.get("warmup_steps"), int) and warmup > steps:
         yield f"scheduler.warmup_steps={warmup} outlasts the run, so optimizer.lr is never reached."
 
@@ -143,16 +154,18 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     config.task = check("task", builders.mark_loss_function(config.task))
     task = builders.build_task(config.task)
     config.optimizer = check("optimizer", config.optimizer, supplied=["params"])
-    config.scheduler = check("scheduler", config.scheduler, supplied=["optimizer", "total_steps"])
+    config.scheduler = builders.check_scheduler(config.scheduler, overridden, notices)
     callbacks = _check_callbacks_and_loggers(config, overridden, notices)
-    if saved is None and config.init_from is not None:
-        config.init_from = weights.resolve_init_from(config.init_from)
+    if (saved is None or config.lora.rank) and config.init_from is not None:
+        config.init_from = weights.resolve_init_from(config.init_from, bool(config.lora.rank))
     if saved is not None and not trains:
         use_evaluation_data(config, request.overridden, saved.metadata.classes)
     model, data = check_model_and_data(config, overridden, saved, notices)
     if isinstance(model, LightningModule) and has_own_steps(model):
         notices += module_checks.check_own_steps(config, model, request.overridden)
     find_blocks(model, config.strategy.blocks)
+    if getattr(data.source, "is_packed", False):
+        check_packing(model, data.model_arguments["vocab_size"])
 
     auto_keys = search_space.auto_keys(config, strategy.pipelined)
     layout, space = _check_split(request, strategy, placement, auto_keys, model, data)
@@ -161,9 +174,10 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     steps = None
     if trains:
         run_length.check_limits(config.trainer, data.train, data.val)
-        _check_monitors(callbacks, data.val is not None and config.trainer.limit_val_batches != 0)
+        validates = data.val is not None and config.trainer.limit_val_batches != 0
+        _check_monitors(callbacks, validates)
         steps = run_length.total_steps(config.trainer, data.train)
-        _check_optimization(config, model, task, steps)
+        _check_optimization(config, model, task, steps, validates)
         notices += [*_optimization_notices(config, steps), *module_checks.model_notices(model)]
         with components.wrap_build_errors("model", config.model):
             assets.collect(model, data.source)
@@ -173,6 +187,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         layout=layout,
         total_steps=steps,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
+        trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         counts_tokens=getattr(task, "counts_tokens", False) and not has_own_steps(model),
         target_argument=module_checks.target_argument(model, task, data, notices),
         classes=data.classes,
@@ -186,6 +201,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     )
     if not request.plan_only:  # which may be about another machine
         capacity.check_memory(spec, model)
+        spec = replace(spec, base_checksum=lora.base_checksum(model))
     return check_against_checkpoint(spec, model, data, notices) if start else spec, model
 
 

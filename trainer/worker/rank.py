@@ -22,6 +22,7 @@ from shoal.trainer.system.network import loopback_interface
 from shoal.trainer.worker import log_capture
 from shoal.trainer.worker.callbacks.flops import Flops
 from shoal.trainer.worker.callbacks.meters import Meters
+from shoal.trainer.worker.callbacks.monitor import Monitor
 from shoal.trainer.worker.callbacks.planner import Planner, PlanningDone
 from shoal.trainer.worker.callbacks.restorer import Restorer
 from shoal.trainer.worker.callbacks.saver import Saver, Stopped
@@ -75,14 +76,15 @@ def set_up_process(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: 
     """Captures the output, takes the device and its threads, and joins the other ranks."""
     config, placement = spec.config, spec.placement
     rank = placement.first_rank + index
-    log_capture.redirect_output(Path(rendezvous.folder, "logs", f"rank{rank}.log"))
     log_capture.forward_warnings(send, keep_others=True)
+    if not config.in_process:
+        log_capture.redirect_output(Path(rendezvous.folder, "logs", f"rank{rank}.log"))
     torch.set_num_threads(placement.threads)
     cuda_tuning.set_float32_precision(config.matmul_precision)
     if placement.accelerator == "cuda":
         torch.cuda.set_device(placement.devices[index])
         cuda_tuning.use_fused_attention()
-    else:
+    elif not config.in_process:  # these last as long as the process
         cpu_tuning.keep_freed_memory()
         if spec.layout is not None or spec.plan_only:
             cpu_tuning.use_batch_scheduling()
@@ -106,18 +108,21 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     callbacks: list[Callback] = [
         flops := Flops(config),
         meters := Meters(spec, flops, send_on_rank0),
+        monitor := Monitor(config, meters),
         *([Restorer(spec)] if spec.start else []),
     ]
     if spec.space is not None:  # first, so that the other callbacks see its choice
         callbacks.insert(0, Planner(spec, send_on_rank0))
     last: list[Callback] = []
     if spec.trains:
-        callbacks.append(saver := Saver(spec, folder, files, meters, send_on_rank0))
+        callbacks.append(saver := Saver(spec, folder, files, meters, monitor, send_on_rank0))
         last.append(LambdaCallback(on_train_end=saver.finish))
         callbacks += [Timeline(spec, meters, send_on_rank0)] if config.timeline else []
         callbacks.append(LambdaCallback(on_train_start=lambda *_: send(TrainingStarted())))
     trainer = build_trainer(spec, index, folder, build_strategy(spec, index), callbacks, last)
-    if rank == 0:  # not earlier: the preflight check has shown what building the job prints
+    if (
+        rank == 0 and not config.in_process
+    ):  # not earlier: the preflight check has shown what building the job prints
         log_capture.forward_prints(send)
 
     stopped_by = None

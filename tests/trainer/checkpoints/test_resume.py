@@ -150,6 +150,7 @@ def test_no_run_takes_over_anothers_checkpoints():
 
 def test_the_loss_scale_is_saved_and_goes_on_under_another_split():
     line = f"{TINY} trainer.precision=16-mixed trainer.max_steps=6 chunks=2"
+    line += " optimizer=sgd"  # Adam would magnify the rounding of a gradient that is really 0
     line += " +callbacks.overflow._target_=overflow_jobs.Overflow +callbacks.overflow.layer=0"
     finish(line, "whole")
     stop(f"{line} strategy=pipe run_dir=run", 3)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, Timer
 
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError
@@ -46,6 +47,18 @@ class _Step:
     grad_norm: torch.Tensor | None = None
 
 
+def _stopper(trainer: Any) -> str:
+    """What has asked the run to stop before its last step."""
+    for each in trainer.callbacks:
+        if isinstance(each, EarlyStopping) and (
+            each.stopped_epoch or each.wait_count >= max(1, each.patience)
+        ):
+            return "early stopping"
+        if isinstance(each, Timer) and (left := each.time_remaining()) is not None and left <= 0:
+            return "trainer.max_time"
+    return "a callback"
+
+
 class Meters(Callback):
     """Times each step, and reports the training and validation metrics.
 
@@ -57,7 +70,7 @@ class Meters(Callback):
     def __init__(self, spec: RunSpec, flops: Flops, send: Send) -> None:
         self.validated_at: int | None = None
         self.train_loss: float | None = None  # of the last step
-        self.val_loss = math.nan  # of the last validation
+        self.val_scores: dict[str, float] = {}  # of the last validation
         self._spec, self._flops = spec, flops
         self._send = send
         self._step = _Step()
@@ -119,6 +132,8 @@ class Meters(Callback):
         self._finish_step(trainer, self._is_logged(self._steps_done))
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.should_stop and trainer.global_step != self._spec.total_steps:
+            self._send(Measured({"stopped_by": _stopper(trainer)}))
         if self._unlogged:  # the run has ended on a step that was not due to be logged
             self._finish_step(trainer, logged=True)
 
@@ -219,8 +234,9 @@ class Meters(Callback):
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         scores = {name: score.mean for name, score in self._val_sums.scores.items()}
         scores = scores | self._logged_in_validation(trainer) | scores
-        self.val_loss = scores.get("loss", math.nan)
-        if scores:
+        self.val_scores = scores
+        is_unasked = trainer.sanity_checking and not self._spec.config.trainer.num_sanity_val_steps
+        if scores and not is_unasked:
             self.validated_at = trainer.global_step
             start = self._spec.start
             is_new = start is None or start.position.step != trainer.global_step

@@ -19,6 +19,7 @@ from shoal.trainer import compat
 from shoal.trainer.checkpoints import extra_state, resume_config, state
 from shoal.trainer.checkpoints.catalog import is_here
 from shoal.trainer.checkpoints.tensor_store import Reader
+from shoal.trainer.config.schema import KEYS
 from shoal.trainer.protocol.run_spec import RunSpec
 
 
@@ -65,14 +66,15 @@ class Restorer(Callback):
             )
         on_rank0 = reader.meta_tensors if reader is not None and trainer.is_global_zero else None
         source = _TensorSource(strategy, reader, strategy.gather_objects(on_rank0)[0])
-        state.load_model(trainer, source.fetch, self._metadata.values)
+        state.load_model(trainer, source.fetch, source.meta_tensors, self._metadata.values)
         self._done = True
         return source
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         source, values = self._load_model(trainer), self._metadata.values
         current, saved = self._spec.config.model_dump(), self._metadata.config
-        unchanged = all(current[group] == saved.get(group) for group in ("optimizer", "scheduler"))
+        keys = ("optimizer", "scheduler", "param_groups", "decay_norms_and_biases")
+        unchanged = all(current[key] == saved.get(key, KEYS[key].default) for key in keys)
         position = self._start.position
         # The scheduler is replayed up to this step, so that a new rate or length takes effect.
         with warnings.catch_warnings(action="ignore"):
@@ -81,7 +83,7 @@ class Restorer(Callback):
                 for _ in range(0 if schedule.reduce_on_plateau else done // schedule.frequency):
                     schedule.scheduler.step()  # type: ignore[call-arg]
         state.load_optimizer(trainer, source.fetch, source.meta_tensors, values, unchanged)
-        extra_state.load(trainer, source.fetch, values)
+        extra_state.load(trainer, source.fetch, values, unchanged)
         compat.set_progress(trainer, position.step, position.epoch, position.batches)
         compat.start_epoch_at(trainer, position.batch, self._metadata.awaits_validation)
         trainer.should_stop = resume_config.stays_stopped(self._start.checkpoint, self._spec.config)

@@ -23,12 +23,13 @@ from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.trainer import compat
 from shoal.trainer.checkpoints import catalog, state, tensor_store
 from shoal.trainer.checkpoints.extra_state import ExtraState
-from shoal.trainer.protocol.checkpoint import ASSETS, TENSORS, CheckpointMetadata, Position
+from shoal.trainer.protocol.checkpoint import ASSETS, TENSORS, CheckpointMetadata, Position, Score
 from shoal.trainer.protocol.events import Notice, Saved, Send
 from shoal.trainer.protocol.planning import PLANNED_KEYS
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.files import NO_ROOM, fsync
 from shoal.trainer.worker.callbacks.meters import Meters
+from shoal.trainer.worker.callbacks.monitor import Monitor
 from shoal.trainer.worker.file_transfer import send_files
 
 _FULL = "the disk is full, or does not take the file"
@@ -69,7 +70,7 @@ def _flush_loggers(trainer: Trainer) -> None:
 
 
 class Saver(Callback):
-    """Saves a checkpoint periodically, at a new best validation loss, on a stop and at the end.
+    """Saves a checkpoint periodically, at a new best `monitor` metric, on a stop and at the end.
 
     `folder` is the run's, or a local substitute on a machine that cannot see that.
 
@@ -81,10 +82,17 @@ class Saver(Callback):
     """
 
     def __init__(
-        self, spec: RunSpec, folder: Path, assets: dict[str, str], meters: Meters, send: Send
+        self,
+        spec: RunSpec,
+        folder: Path,
+        assets: dict[str, str],
+        meters: Meters,
+        monitor: Monitor,
+        send: Send,
     ) -> None:
         self._spec, self._folder, self._assets = spec, folder, assets
-        self._meters, self._send = meters, send
+        self._meters, self._monitor, self._send = meters, monitor, send
+        self._working_folder = os.getcwd()
         self._is_remote = folder != Path(spec.config.run_dir)
         self._position = spec.start.position if spec.start else Position()
         self._saved_step = self._position.step
@@ -92,7 +100,7 @@ class Saver(Callback):
         self._between_steps = True
         self._is_best = False
         self._awaits_validation = False
-        self._val_loss: float | None = None
+        self._score: Score | None = None  # of this step, once it is validated
         self._extras = ExtraState()
         self._has_stepped = self._is_put_off = False
         self._at_end: list[Tensor] = []  # the weights, when the last step has to wait for `finish`
@@ -104,7 +112,7 @@ class Saver(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         if self._between_steps and (self._is_best or self._is_put_off):
             self._save(trainer)
-        if self._between_steps and self._val_loss is not None:
+        if self._between_steps and self._score is not None:
             self._update_metadata(trainer)
         self._between_steps = False
 
@@ -121,7 +129,7 @@ class Saver(Callback):
             batches=compat.batches_done(trainer),
         )
         self._awaits_validation = compat.is_validation_due(trainer)
-        self._between_steps, self._val_loss, self._is_best = True, None, False
+        self._between_steps, self._score, self._is_best = True, None, False
         self._has_stepped = True
 
     def _after_step(self, trainer: Trainer) -> None:
@@ -142,11 +150,11 @@ class Saver(Callback):
             self._stop_if_agreed(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        loss = self._meters.val_loss
-        if trainer.sanity_checking or not self._between_steps or not math.isfinite(loss):
+        score = self._monitor.score
+        if trainer.sanity_checking or not self._between_steps or score is None:
             return
-        self._val_loss, self._awaits_validation = loss, False
-        self._is_best, self._best = loss < self._best, min(self._best, loss)
+        self._score, self._awaits_validation = score, False
+        self._is_best, self._best = score.cost < self._best, min(self._best, score.cost)
         if trainer.state.fn != "fit":
             self._update_metadata(trainer)
 
@@ -167,9 +175,13 @@ class Saver(Callback):
         now, before, self._at_end = filter(has_values, module.parameters()), self._at_end, []
         has_changed = not all(map(torch.equal, now, before))
         if any(strategy_of(trainer).gather_objects(has_changed)):
-            self._val_loss = self._meters.validated_at = None  # so that it is validated again
+            self._score = self._meters.validated_at = None  # so that it is validated again
         self._save(trainer)
         self._update_metadata(trainer)
+
+    def _loss(self) -> float | None:
+        loss = self._meters.val_scores.get("loss", math.nan)
+        return loss if self._score is not None and math.isfinite(loss) else None
 
     def _update_metadata(self, trainer: Trainer) -> None:
         """Adds the validation loss and the callbacks' state to this step's checkpoint, if any.
@@ -184,8 +196,9 @@ class Saver(Callback):
             return
         with contextlib.suppress(OSError, ShoalError):
             metadata = catalog.read(folder).metadata
-            if self._val_loss is not None:
-                metadata.val_loss, metadata.awaits_validation = self._val_loss, False
+            if self._score is not None:
+                metadata.val_loss, metadata.score = self._loss(), self._score
+                metadata.awaits_validation = False
                 metadata.val_fingerprint = self._spec.val_fingerprint
             if trainer.state.fn == "fit":
                 metadata.values |= state.encode(self._extras.without_weights(trainer))[1]
@@ -290,7 +303,8 @@ class Saver(Callback):
         metadata = CheckpointMetadata(
             position=self._position,
             train_loss=self._meters.train_loss,
-            val_loss=self._val_loss,
+            val_loss=self._loss(),
+            score=self._score,
             config=config | dict.fromkeys(spec.auto_keys, "auto"),
             choice={"ranks": spec.placement.ranks} | {key: config[key] for key in PLANNED_KEYS},
             classes=spec.classes,
@@ -299,6 +313,8 @@ class Saver(Callback):
             awaits_validation=self._awaits_validation,
             stages=spec.layout.ranks if spec.layout else None,
             balance=[len(row.layers) for row in rows] if spec.layout else None,
+            working_folder=self._working_folder,
+            base_checksum=spec.base_checksum,
             versions=spec.versions,
             values={key: value for _, of_rank in reversed(parts) for key, value in of_rank.items()},
             files=dict(sorted(files.items())),

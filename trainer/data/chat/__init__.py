@@ -1,0 +1,1 @@
+"""`data=chat`: conversations, with the loss on the assistant's turns."""

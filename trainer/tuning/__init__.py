@@ -1,0 +1,1 @@
+"""Chooses which weights are trained, and how: freezing, LoRA and the optimizer's groups."""

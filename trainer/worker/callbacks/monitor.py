@@ -1,0 +1,34 @@
+"""Reads the `monitor` metric after each validation, and steps a plateau scheduler with it."""
+
+import math
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from shoal.strategies.errors import ShoalError, closest
+from shoal.trainer.config.monitor import mode_of
+from shoal.trainer.config.schema import Config
+from shoal.trainer.protocol.checkpoint import Score
+from shoal.trainer.worker.builders import NOT_BY_LIGHTNING
+from shoal.trainer.worker.callbacks.meters import Meters
+
+
+class Monitor(Callback):
+    def __init__(self, config: Config, meters: Meters) -> None:
+        self._name, self._mode = config.monitor, mode_of(config.monitor, config.monitor_mode)
+        self._meters = meters
+        self.score: Score | None = None  # of the last validation, if it is finite
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        scores = {f"val_{name}": value for name, value in self._meters.val_scores.items()}
+        if self._name not in scores and self._name != "val_loss":
+            raise ShoalError(
+                f"monitor={self._name} is not among this run's metrics, {', '.join(scores)}.\n"
+                f"Try monitor={closest(self._name, scores) or 'val_loss'}."
+            )
+        value = scores.get(self._name, math.nan)
+        is_finite = math.isfinite(value)
+        self.score = Score(name=self._name, value=value, mode=self._mode) if is_finite else None
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            for each in trainer.lr_scheduler_configs:
+                if each.frequency == NOT_BY_LIGHTNING:
+                    each.scheduler.step(value)  # type: ignore[arg-type]

@@ -46,9 +46,9 @@ class Classification:
     """
 
     def __init__(
-        self, label_smoothing: Share = 0.0, mixup: Annotated[float, Field(ge=0)] = 0.0
+        self, label_smoothing: Share = 0.0, mixup: Annotated[float, Field(ge=0)] | None = None
     ) -> None:
-        self.label_smoothing, self.mixup = label_smoothing, mixup
+        self.label_smoothing, self.mixup = label_smoothing, mixup or 0.0
 
     def mix_batch(self, batch: Any, seed: int) -> tuple[Tensor, Mixed]:
         """Blends each sample of a training batch with another."""
@@ -96,8 +96,8 @@ class LanguageModel:
     counts_tokens = True  # so the meters show tokens/s and perplexity
     label_smoothing = 0.0
 
-    def __init__(self, label_smoothing: Share = 0.0) -> None:
-        self.label_smoothing = label_smoothing
+    def __init__(self, label_smoothing: Share | None = None) -> None:
+        self.label_smoothing = label_smoothing or 0.0
 
     @reads_predictions
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,3 +1,3 @@
 _target_: shoal.trainer.tasks.Classification
 label_smoothing: 0.0
-mixup: 0.0 # its alpha, such as 0.2; in training only
+mixup: null # its alpha, such as 0.2; in training only

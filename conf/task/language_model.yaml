@@ -1,2 +1,2 @@
 _target_: shoal.trainer.tasks.LanguageModel
-label_smoothing: 0.0
+label_smoothing: null

@@ -37,7 +37,7 @@ def parse_options(kind: type[OptionsT], args: Sequence[str]) -> OptionsT:
         if not sign or key not in fields:
             cleaned = key.lstrip("-").replace("-", "_")
             longer = (name for name in fields if sign and cleaned and cleaned in name)
-            guess = closest(cleaned, fields) or next(longer, None)
+            guess = next(longer, None) or closest(cleaned, fields)
             known = ", ".join(f"{name}=" for name in fields)
             fix = f"Try {guess}={value or 'VALUE'}." if guess else "Put quotes round a text."
             raise ShoalError(f"{key} is not one of the settings {known}.\n{fix}")

@@ -30,7 +30,7 @@ _PLAIN_FLAGS = (
 )
 # What conf/config.yaml sets, for a config that stands in for it, such as an earlier run's.
 _OWN_HYDRA_SETTINGS = (
-    *("hydra.run.dir=${shoal.path:${run_dir}}", "hydra.sweep.dir=${shoal.path:${run_dir}}"),
+    *("hydra.run.dir='${shoal.path:${run_dir}}'", "hydra.sweep.dir='${shoal.path:${run_dir}}'"),
     "hydra.output_subdir=null",
     *("hydra/job_logging=none", "hydra/hydra_logging=none"),
     "++hydra.callbacks.shoal._target_=shoal.trainer.sweeps.jobs.NoteFolder",
@@ -116,7 +116,11 @@ def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
             flags.append(word)
         else:
             is_key = names_run and re.match(r"(?!hydra\.)\w+\.[\w.]+=", word)
-            overrides.append(("++" if is_key else "") + _readable(word, sweeping))
+            # Hydra refuses to add a key that exists, as one may since a release has added it.
+            is_added = re.match(r"\+(?!hydra\.)\w+\.[\w.]+=(?!\{)", word)
+            overrides.append(
+                ("++" if is_key else "+" if is_added else "") + _readable(word, sweeping)
+            )
     local = Path("conf").resolve()
     if (
         folder_flag(flags) is None

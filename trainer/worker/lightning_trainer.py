@@ -120,7 +120,7 @@ def build_trainer(
         settings["num_sanity_val_steps"] = config.trainer.num_sanity_val_steps or 1
     if "logger" not in changes:
         first_step = position.step + 1 if spec.start else 0
-        with locked(folder / "logs" / ".lock", -1):  # in turn, as MLflow's makes its database
+        with locked(folder / ".loggers.lock", -1):  # in turn, as MLflow's makes its database
             settings["logger"] = build_loggers(config, first_step) or False
     # Without an environment, Lightning would look for SLURM's, and check it against one device.
     settings["plugins"] = (

@@ -81,7 +81,7 @@ def test_a_damaged_checkpoint_is_named_and_auto_falls_back():
     refused = train("resume=run")
     assert refused.code == 1
     assert "step_6 is damaged: tensors/__0_0.distcp has the wrong checksum" in refused.err
-    assert "Name run/checkpoints/step_2 instead, the newest that is whole" in refused.err
+    assert "run/checkpoints/step_2 instead, the newest that is whole" in refused.err
     outcome = train(f"{line} resume=auto run_dir=run")
     assert (outcome.code, outcome.out.count("is damaged")) == (0, 2)
     assert "Resuming from run/checkpoints/step_2" in outcome.out

@@ -27,3 +27,8 @@ def test_a_tilde_in_run_dir_is_the_home_folder(scratch, monkeypatch):
     monkeypatch.setenv("HOME", str(scratch / "home"))
     assert train(f"{TINY} trainer.max_steps=1 run_dir='~/x'").err == ""
     assert (summary_of("home/x")["steps"], Path("~").exists()) == (1, False)
+
+
+def test_a_plus_sign_still_works_on_a_key_that_an_option_now_has():
+    config = parsed("callbacks=early_stopping +callbacks.early_stopping.mode=max")
+    assert config.callbacks["early_stopping"]["mode"] == "max"

@@ -120,8 +120,8 @@ def _conversation(record: Any) -> Conversation:
         messages = _messages(_parsed(listed), "user")
     elif any(key in (*_LISTS, *_QUESTIONS, "input") for key, _ in fields):
         # Beside an instruction, a prompt is the same once more, in some model's format.
-        names = ("instruction" if "instruction" in given else "prompt", "question", *_CONTEXTS)
-        question, *more = [given[name] for name in names if name in given] or [""]
+        parts = ("instruction" if "instruction" in given else "prompt", "question", *_CONTEXTS)
+        question, *more = [given[name] for name in parts if name in given] or [""]
         messages, answer = _messages(question, "user"), first(_ANSWERS)
         for message in messages[-1:]:
             message["content"] = "\n\n".join([message["content"], *map(_text, more)])

@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 from commands import shoal
-from configs import composed_keys
+from configs import compose, composed_keys
+
+from shoal.trainer.config.validation import resolve
+from shoal.trainer.config.values import dotted
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())
 
@@ -37,6 +40,8 @@ def test_a_released_option_sets_what_it_did(option):
     now, then = composed_keys(option), RELEASED["options"][option]
     if option == "model=hf_causal_lm":  # its model has transformers' own class, and the same keys
         then = then | {"model._target_": "shoal.models.AutoCausalLM"}
+    if option == "callbacks=early_stopping":  # it follows `monitor`, whose default is the same
+        now = dict(dotted(resolve(compose(option))))
     assert {key: now.get(key, "gone") for key in then} == then
 
 

@@ -19,7 +19,12 @@ SAVED = (
 
 @pytest.fixture(scope="module")
 def checkpoint():
-    metadata = SimpleNamespace(config=parsed(SAVED).model_dump(), stopped_early=True)
+    metadata = SimpleNamespace(
+        config=parsed(SAVED).model_dump(),
+        stopped_early=True,
+        working_folder=None,
+        base_checksum=None,
+    )
     return SimpleNamespace(folder=Path("run/checkpoints/step_2"), metadata=metadata)
 
 

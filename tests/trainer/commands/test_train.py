@@ -171,11 +171,8 @@ def test_augmented_images_train_alike_under_every_strategy():
         "trainer.precision=64-true"
     )
     expected = finish(line, "single")
-    assert (expected["classes"], expected["val_samples"], expected["val_top5"]) == (
-        ["a", "b"],
-        2,
-        1,
-    )
+    assert (expected["classes"], expected["val_samples"]) == (["a", "b"], 2)
+    assert "val_top5" not in expected
     for way in ("ddp_syncbn trainer.devices=3 data.num_workers=1", "pipe strategy.balance=[8,12]"):
         summary = finish(f"{line} strategy={way}", way[:3])
         assert_same_weights([load_weights(way[:3])], load_weights("single"))

@@ -112,7 +112,8 @@ def trial_output(model: nn.Module, input: Any) -> Any:
     samples = min(2, cutter.samples)
     floats = (t.dtype for t in batches.tensors_in(input) if t.is_floating_point())
     runner = BlockRunner(find_blocks(model), _CPU, torch.no_grad)
-    with preserve_rng_state(_CPU):
+    # The scout and the runner each set the grad mode, which the caller must get back as it was.
+    with preserve_rng_state(_CPU), torch.set_grad_enabled(torch.is_grad_enabled()):
         objective = _OutputOf(model, "val", samples)
         microbatch = Microbatch(cutter.take(range(samples))[0], None, samples, 0)
         scout(runner, objective, microbatch, Drafts(model, _CPU, next(floats, None)))

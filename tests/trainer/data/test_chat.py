@@ -134,6 +134,7 @@ def test_packed_conversations_have_the_loss_that_they_have_alone(kind):
     make_model(kind)
     write_chats("a.jsonl", 9)
     assert run_spec("model=hf_causal_lm model.name=base data=chat data.path=a.jsonl data.pack=true")
+    assert torch.is_grad_enabled()
     model = transformers.AutoModelForCausalLM.from_pretrained("base").double()
 
     def loss(samples):
@@ -154,6 +155,7 @@ def test_a_model_that_would_mix_packed_conversations_is_refused(model):
     write_chats("a.jsonl")
     with pytest.raises(ShoalError, match=r"Try data\.pack=false"):
         run_spec(f"{model} data=chat data.path=a.jsonl data.pack=true")
+    assert torch.is_grad_enabled()
 
 
 CALLING = CHATML.replace(

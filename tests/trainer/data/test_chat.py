@@ -129,6 +129,7 @@ def test_grouping_and_packing_keep_every_sample_and_waste_little():
     assert lengths.sum() / (1024 * len(rows)) > 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_packed_conversations_have_the_loss_that_they_have_alone(kind):
     make_model(kind)
@@ -149,6 +150,7 @@ def test_packed_conversations_have_the_loss_that_they_have_alone(kind):
     assert loss(packed) == pytest.approx(loss(samples_of("a.jsonl")), rel=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["model=hf_causal_lm model.name=base", "model.layers=1"])
 def test_a_model_that_would_mix_packed_conversations_is_refused(model):
     make_model("bloom")

@@ -108,6 +108,7 @@ def test_every_strategy_gives_one_process_with_packing_and_across_a_resume():
     assert_same_weights([load_weights("moved")], expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_what_is_trained():
     make_model()
     write_chats("chats.jsonl")

@@ -4,9 +4,13 @@ torch keeps every group until the job ends, and each gloo group has threads that
 times a second. So a new group for each fit would slow a long process down more and more.
 """
 
+import atexit
+import contextlib
+import time
 import weakref
 from collections.abc import Iterable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -41,3 +45,25 @@ def norm_group(replicas: int | None, ranks: int, timeout: timedelta | None) -> A
     parts = (range(i + j, i + span, ranks) for i in range(0, world, span) for j in range(ranks))
     groups = {part: group_for("norms", part, timeout) for part in parts}
     return next(group for part, group in groups.items() if dist.get_rank() in part)
+
+
+def _gloo_is_busy() -> bool:
+    for stat in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            if b"(pt_gloo_runloop) R" in stat.read_bytes():
+                return True
+    return False
+
+
+@atexit.register
+def _wait_for_gloo() -> None:
+    """Lets gloo's threads free the last collectives' tensors before Python shuts down.
+
+    A thread does that after the collective has returned, and needs the GIL for it. Asking for the
+    GIL during shutdown aborts the process. `destroy_process_group` is no cure: it stops a group's
+    threads only if nothing else refers to the group.
+    """
+    for _ in range(200):
+        time.sleep(0.01)
+        if not _gloo_is_busy():
+            return

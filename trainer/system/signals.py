@@ -7,6 +7,7 @@ must survive them too. Imports no torch.
 import contextlib
 import ctypes
 import fcntl
+import multiprocessing
 import os
 import signal
 import sys
@@ -14,6 +15,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import psutil
 
 REQUEUE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # of a time limit; submitit uses the second
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, *REQUEUE_SIGNALS)
@@ -97,6 +100,13 @@ def install_worker_handlers() -> None:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
+def _is_orphan() -> bool:
+    starter = multiprocessing.parent_process()
+    if starter is None or starter.pid == os.getppid():
+        return False
+    return starter.pid != psutil.Process(os.getppid()).ppid()  # a fork server may stand between
+
+
 def init_loader_worker(own_init: Callable[[int], None] | None, worker: int) -> None:
     """A `worker_init_fn` that makes a DataLoader worker ignore stop signals, and die with its rank.
 
@@ -106,5 +116,7 @@ def init_loader_worker(own_init: Callable[[int], None] | None, worker: int) -> N
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if _is_orphan():  # neither that nor torch's watchdog notices a rank that has died already
+        os._exit(1)
     if own_init is not None:
         own_init(worker)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
         convert_sync_batchnorm,
         revert_sync_batchnorm,
     )
-    from shoal.strategies.ddp import DataParallelStrategy
+    from shoal.strategies.ddp.strategy import DataParallelStrategy
     from shoal.strategies.herring.hook import Herring, herring_hook
     from shoal.strategies.model.deferred_init import build_deferred
     from shoal.strategies.pipeline.strategy import PipelineStrategy
@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "DataParallelStrategy": "ddp",
+    "DataParallelStrategy": "ddp.strategy",
     "Herring": "herring.hook",
     "PipelineStrategy": "pipeline.strategy",
     "SingleStrategy": "single",

@@ -37,6 +37,7 @@ from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
 from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.options import (
     CheckpointMode,
+    ShardMode,
     check_accelerator,
     check_checkpoint,
     check_chunks,
@@ -97,7 +98,9 @@ class MicrobatchStrategy(Strategy):
     `outputs`. For a module's own step, they get what that returns.
     """
 
-    cuts_model = False
+    cuts_model = False  # into stages
+    splits_weights = False  # so that no rank has them all
+    shard: ShardMode = "none"
 
     def __init__(
         self,
@@ -197,12 +200,12 @@ class MicrobatchStrategy(Strategy):
         """What reducing the gradients divides their sums by."""
         return 1
 
-    def _sum_over_stages(self, value: Tensor) -> Tensor:
+    def _sum_over_parts(self, value: Tensor) -> Tensor:
         """Sums a value over all the ranks, if they hold different parts of the model."""
         return value
 
     def _squared_grad_norm(self) -> Tensor:
-        return squared_norm(self._optimized_parameters(), self.root_device)
+        return squared_norm((p.grad for p in self._optimized_parameters()), self.root_device)
 
     @property
     def module(self) -> LightningModule:
@@ -210,7 +213,7 @@ class MicrobatchStrategy(Strategy):
         return self.lightning_module
 
     def find_blocks(self) -> Blocks:
-        keep_compiled = not self.cuts_model and self.checkpoint == "never"
+        keep_compiled = not self.splits_weights and self.checkpoint == "never"
         return find_blocks(module_contract.model_of(self.module), self.blocks, keep_compiled)
 
     def connect(self, model: LightningModule) -> None:
@@ -245,10 +248,13 @@ class MicrobatchStrategy(Strategy):
         self._accumulation, self._changing, self._kinds_run = None, set(), set()
         self.recorder.device = self.root_device
         self._norms = batch_norms_in(self.module)
-        self.loss_scale = LossScale(self.precision_plugin, self.root_device, self._sum_over_stages)
-        super().setup(trainer)
+        self.loss_scale = LossScale(self.precision_plugin, self.root_device, self._sum_over_parts)
+        self._set_up_lightning(trainer)
         if self._cuts_batches and trainer.is_global_zero:
             module_contract.warn_of_batch_counts(self.module)
+
+    def _set_up_lightning(self, trainer: Trainer) -> None:
+        super().setup(trainer)
 
     def teardown(self) -> None:
         self._until_setup.close()

@@ -87,6 +87,7 @@ LAZY_CLONE = private(torch.ops.aten, "_lazy_clone").default
 NO_TORCH_FUNCTION = import_private("torch._C:_disabled_torch_function_impl")
 TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
 private(*TRUNCATED_NORMAL)
+no_torch_function = import_private("torch._C:DisableTorchFunction")
 _graph_task_id = import_private("torch._C:_current_graph_task_id")
 private(torch.ops.aten.add.Tensor, "_schema")  # checked here: `build_deferred` would hide the error
 
@@ -255,6 +256,19 @@ def uncompiled(module: nn.Module) -> list[tuple[Any, str, Any]]:
 
 def check_input_dim(layer: BatchNormBase, input: Tensor) -> None:
     private(layer, "_check_input_dim")(input)
+
+
+# torch: collectives
+
+broadcast_coalesced = import_private("torch.distributed:_broadcast_coalesced")
+# torch 2.13 has renamed these, and warns of the old names.
+all_gather_single, reduce_scatter_single = (
+    getattr(torch.distributed, new, None) or private(torch.distributed, old)
+    for new, old in (
+        ("all_gather_single", "all_gather_into_tensor"),
+        ("reduce_scatter_single", "reduce_scatter_tensor"),
+    )
+)
 
 
 # torch: pipeline schedules

@@ -2,17 +2,19 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shoal.strategies import compat
 from shoal.strategies.base import LocalRows, MicrobatchStrategy, Report
@@ -22,9 +24,12 @@ from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import Patterns
-from shoal.strategies.options import CheckpointMode, check_group_size
+from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
 from shoal.strategies.process_groups import group_for, norm_group
+from shoal.strategies.sharding.optimizer_scope import check_scope
+from shoal.strategies.sharding.optimizer_state import ShardedOptimizerState
 from shoal.strategies.step import batches, seeds
+from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.metrics import MetricSum, MetricSums
 from shoal.strategies.step.objective import Objective
@@ -75,17 +80,28 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         logger: bool,
         sync_bn: bool,
         sync_bn_group_size: int | None,
+        shard: ShardMode = "none",
         **kwargs: Any,
     ) -> None:
         super().__init__(chunks, checkpoint, blocks, logger, **kwargs)
         if sync_bn_group_size is not None and not sync_bn:
             raise ShoalError("sync_bn_group_size means nothing alone.\nAdd sync_bn=True.")
         self._settings = compat.ddp_settings(self)
+        self.shard = shard
         self.sync_bn = sync_bn
         self.sync_bn_group_size = sync_bn_group_size
         self.sync_kernel: SyncKernel | None = None
         self.host_group: Any = None
         self._checksum = 0  # of the batches since the ranks last compared checksums
+        self._sharded_state: ShardedOptimizerState | None = None
+
+    def _refuse_ddp_settings(self, name: str, arguments: Iterable[str]) -> None:
+        unused = [*self._settings.ddp_kwargs, *(key for key in arguments if key.startswith("ddp_"))]
+        # The other start methods copy rank 0's weights back, as if they were the whole model's.
+        if self._settings.start_method != "popen":
+            unused.append("start_method")
+        if unused:
+            raise ShoalError(f"{name} does not take {unused[0]}.\nLeave it out.")
 
     @abstractmethod
     def _replica(self) -> tuple[int, int]:
@@ -116,6 +132,65 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         """Makes all ranks read the same batches: no DistributedSampler, and the same RNG state."""
         compat.disable_distributed_sampler(trainer)
         seeds.set_host_state(self.broadcast(seeds.host_state()))
+
+    def _set_up_lightning(self, trainer: Trainer) -> None:
+        if self.splits_weights:  # a model summary would run the whole model on it
+            example, self.module.example_input_array = self.module.example_input_array, None
+            self._until_teardown.callback(setattr, self.module, "example_input_array", example)
+        if trainer.state.fn == "fit" or not self.splits_weights:
+            return super()._set_up_lightning(trainer)
+        assert self.accelerator is not None  # DDPStrategy would copy rank 0's weights to the others
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.module)
+        self.model_to_device()
+        self.setup_precision_plugin()
+
+    def _shard_optimizer(self, trainer: Trainer, peers: Any) -> None:
+        """Checks that the optimizer allows `shard`. `peers` hold the same weights as this rank."""
+        if trainer.state.fn != "fit":
+            return
+        self._sharded_state = None
+        for optimizer in self.optimizers if self.shard != "none" and self._replica()[1] > 1 else ():
+            check_scope(optimizer, self.shard, self.root_device)
+            if self.shard == "optimizer":
+                self._sharded_state = state = ShardedOptimizerState(optimizer, peers)
+                hide = compat.before_update(self.precision_plugin, state.hide_others)
+                self._until_teardown.enter_context(replaced_attributes(hide))
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        if (state := self._sharded_state) is None:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+        def closure_on_shared_weights() -> Any:  # an optimizer may call it again after an update
+            state.share_updates()
+            return closure()
+
+        result = super().optimizer_step(optimizer, closure_on_shared_weights, model, **kwargs)
+        with self.recorder.span("weight exchange"):
+            state.share_updates()
+        return result
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Rank 0 gets the state that a single process would have."""
+        saved = optimizer.state_dict()
+        if self._sharded_state is None and not self.cuts_model:
+            return saved
+        speaks = self._sharded_state is not None or self._replica()[0] == 0
+        whole = self._gather_on_rank_zero(saved["state"] if speaks else {})
+        return saved | {"state": dict(sorted(whole.items()))}
+
+    def _gather_on_rank_zero(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+        parts: Any = [None] * self.world_size if self.is_global_zero else None
+        on_host = move_data_to_device(entries, torch.device("cpu"))
+        dist.gather_object(on_host, parts, dst=0, group=self.host_group)
+        return {key: value for part in parts or [] for key, value in part.items()}
+
+    def _sum_over_parts(self, value: Tensor) -> Tensor:
+        if self.splits_weights:
+            dist.all_reduce(value)
+        return value
 
     def configure_ddp(self) -> None:
         """Does nothing: the LightningModule is not wrapped in DistributedDataParallel."""

@@ -7,6 +7,7 @@ from shoal.strategies.errors import ShoalError, not_a_choice, plural
 CheckpointMode = Literal["always", "except_last", "never"]
 Servers = Literal["per_machine", "per_device"]
 Reduce = Literal["allreduce", "herring"]
+ShardMode = Literal["none", "optimizer", "all"]
 
 MIN_BATCH_NORM_SAMPLES = 8  # with fewer samples at a time, BatchNorm can cost accuracy
 
@@ -19,6 +20,24 @@ def check_servers(servers: str) -> None:
 def check_checkpoint(mode: str) -> None:
     if mode not in get_args(CheckpointMode):
         raise not_a_choice("checkpoint", mode, get_args(CheckpointMode))
+
+
+def check_shard(
+    mode: str, in_pipeline: bool = False, has_herring: bool = False, prefix: str = ""
+) -> None:
+    key = f"{prefix}shard"
+    if mode not in get_args(ShardMode):
+        raise not_a_choice(key, mode, get_args(ShardMode))
+    if mode == "all" and in_pipeline:
+        raise ShoalError(
+            f"{key}=all is not offered in a pipeline, where more stages save as much, and send far "
+            f"less.\nTry {key}=optimizer, or more {prefix}stages."
+        )
+    if mode == "all" and has_herring:
+        raise ShoalError(
+            f"Herring is an all-reduce of whole gradients, which {key}=all never has.\n"
+            f"Try {key}=optimizer, or {prefix}reduce=allreduce."
+        )
 
 
 def checkpointed_microbatches(mode: CheckpointMode, chunks: int, exempt: int) -> frozenset[int]:

@@ -60,7 +60,8 @@ class BlockRunner:
 
     `precision` wraps forward passes only: autocast must be off in the backward pass.
     `recompute_context` wraps each checkpoint's recomputation. `before_block` is called with the
-    micro-batch before each block runs.
+    micro-batch before each block runs. `holding` wraps each block's call, given the block and
+    whether it is compiled.
     """
 
     def __init__(
@@ -70,12 +71,14 @@ class BlockRunner:
         precision: Context,
         recompute_context: Context = nullcontext,
         before_block: Callable[[Microbatch], None] = lambda microbatch: None,
+        holding: Callable[[nn.Module, bool], Any] | None = None,
     ) -> None:
         self.blocks = blocks
         self.device = device
         self.precision = precision
         self.recompute_context = recompute_context
         self.before_block = before_block
+        self._holding = holding
         on_cpu = device.type == "cpu"
         self._depthwise = {block: depthwise_in(block) if on_cpu else [] for block in blocks.modules}
         self._depthwise_override = ForwardOverride(convolve)
@@ -225,6 +228,7 @@ class BlockRunner:
         state = self._pass.objective.state if self._pass and block not in self._compiled else None
         try:
             with (
+                self._holding(block, block in self._compiled) if self._holding else nullcontext(),
                 self._depthwise_override.on(self._depthwise[block]),
                 state.following(self.blocks.parts[block]) if state else nullcontext(),
             ):

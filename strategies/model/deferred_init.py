@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError, ShoalWarning
@@ -173,6 +174,13 @@ def materialized_copy(tensor: Tensor, draft: bool = False) -> Tensor:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             values = make().to(tensor.dtype)
     return like(tensor, values)
+
+
+def dtype_of(precision: Precision) -> torch.dtype | None:
+    """The type that the precision gives to floating-point weights, if it changes them."""
+    probe = nn.Linear(1, 1, device="meta", dtype=torch.float16)
+    converted = precision.convert_module(probe).get_parameter("weight").dtype
+    return None if converted == torch.float16 else converted
 
 
 def like(tensor: Tensor, values: Tensor) -> Tensor:

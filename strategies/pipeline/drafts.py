@@ -5,20 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.model.deferred_init import like, materialized_copy, named_tensors, own_tensors
 from shoal.strategies.step import glue
-
-
-def dtype_of(precision: Precision) -> torch.dtype | None:
-    """The type that the precision gives to floating-point weights, if it changes them."""
-    probe = nn.Linear(1, 1, device="meta", dtype=torch.float16)
-    converted = precision.convert_module(probe).get_parameter("weight").dtype
-    return None if converted == torch.float16 else converted
 
 
 class Drafts:

@@ -24,8 +24,9 @@ from shoal.strategies.measuring.sample_batch import FirstBatch
 from shoal.strategies.model.activation_checkpointing import Checkpoint, Context, Habits
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.model.deferred_init import dtype_of
 from shoal.strategies.pipeline.balance import Cost
-from shoal.strategies.pipeline.drafts import Drafts, dtype_of
+from shoal.strategies.pipeline.drafts import Drafts
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.scout import scout, without_traces

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
@@ -24,7 +23,7 @@ from shoal.strategies.measuring import sample_batch
 from shoal.strategies.measuring.link import Link, measure_link
 from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks, Patterns
-from shoal.strategies.options import CheckpointMode, Reduce
+from shoal.strategies.options import CheckpointMode, Reduce, ShardMode, check_shard
 from shoal.strategies.pipeline.absent_grads import AbsentGrads
 from shoal.strategies.pipeline.balance import (
     Cost,
@@ -71,6 +70,7 @@ class PipelineStrategy(DistributedStrategy):
         balance: Layers in each stage, in model order; or "auto", to go by measured cost.
         stages: Ranks in one pipeline. Further ranks form data-parallel replicas of it.
         blocks: Names or patterns of the modules to cut between. By default they are found.
+        shard: With "optimizer", each replica has only a part of the optimizer's state.
         reduce: How replicas sum their gradients: "allreduce", "herring", or a `Herring`.
         sync_bn: Whether BatchNorm layers take a micro-batch's statistics over the replicas.
         sync_bn_group_size: How many neighbouring replicas share statistics. By default, all.
@@ -84,7 +84,7 @@ class PipelineStrategy(DistributedStrategy):
     """
 
     layout: Layout
-    cuts_model = True
+    cuts_model = splits_weights = True
 
     def __init__(
         self,
@@ -95,6 +95,7 @@ class PipelineStrategy(DistributedStrategy):
         stages: int | None = None,
         *,
         blocks: Patterns = None,
+        shard: ShardMode = "none",
         reduce: Reduce | Herring = "allreduce",
         sync_bn: bool = False,
         sync_bn_group_size: int | None = None,
@@ -103,14 +104,12 @@ class PipelineStrategy(DistributedStrategy):
         **kwargs: Any,
     ) -> None:
         check_settings(schedule, balance, stages)
-        super().__init__(chunks, checkpoint, blocks, logger, sync_bn, sync_bn_group_size, **kwargs)
+        check_shard(shard, in_pipeline=True)
+        super().__init__(
+            chunks, checkpoint, blocks, logger, sync_bn, sync_bn_group_size, shard, **kwargs
+        )
         self.herring = as_herring(reduce)
-        unused = [*self._settings.ddp_kwargs, *(name for name in kwargs if name.startswith("ddp_"))]
-        # The other start methods copy rank 0's weights back, as if they were the whole model's.
-        if self._settings.start_method != "popen":
-            unused.append("start_method")
-        if unused:
-            raise ShoalError(f"PipelineStrategy does not take {unused[0]}.\nLeave it out.")
+        self._refuse_ddp_settings("PipelineStrategy", kwargs)
         self.balance = balance
         self._plan_layout = partial(
             plan_layout, chunks=chunks, schedule=schedule, balance=balance, stages=stages
@@ -151,23 +150,15 @@ class PipelineStrategy(DistributedStrategy):
         is_new = self._split_module is not self.module
         if is_new:
             self._split(trainer, self.find_blocks())
-        # A model summary would run the whole model on it.
-        example, self.module.example_input_array = self.module.example_input_array, None
-        self._until_teardown.callback(setattr, self.module, "example_input_array", example)
+        super()._set_up(trainer)
         if trainer.state.fn == "fit":
-            super()._set_up(trainer)
             hide = compat.before_update(self.precision_plugin, self._absent_grads.hide)
             self._until_teardown.enter_context(replaced_attributes(hide))
-        else:  # DDPStrategy would copy rank 0's weights to the others
-            assert self.accelerator is not None
-            self.accelerator.setup(trainer)
-            self.precision_plugin.convert_module(self.module)
-            self.model_to_device()
-            self.setup_precision_plugin()
         if is_new:
             self._grad_sync.broadcast_parameters()
         if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
             raise ShoalError("LBFGS needs all the parameters in one process.\nTry Adam or SGD.")
+        self._shard_optimizer(trainer, self._mesh.peers if self._mesh.replicas > 1 else None)
 
     def _split(self, trainer: Trainer, blocks: Blocks) -> None:
         """Chooses the layout and the balance, and keeps only this rank's stages of the model."""
@@ -335,13 +326,9 @@ class PipelineStrategy(DistributedStrategy):
         self._absent_grads.show_again()
         return result
 
-    def _sum_over_stages(self, value: Tensor) -> Tensor:
-        dist.all_reduce(value)
-        return value
-
     def _squared_grad_norm(self) -> Tensor:
-        counted = (p for p in self._optimized_parameters() if p in self._partition.primary)
-        return self._sum_over_stages(squared_norm(counted, self.root_device))
+        counted = (p.grad for p in self._optimized_parameters() if p in self._partition.primary)
+        return self._sum_over_parts(squared_norm(counted, self.root_device))
 
     # Checkpoints: rank 0 gathers what a single process would have written.
 
@@ -349,14 +336,8 @@ class PipelineStrategy(DistributedStrategy):
         state = self.module.state_dict()
         return {key: value for key, value in state.items() if self._partition.holds_key(key)}
 
-    def _gather_on_rank_zero(self, entries: dict[Any, Any]) -> dict[Any, Any]:
-        entries = move_data_to_device(entries, _CPU) if self._mesh.replica == 0 else {}
-        parts: Any = [None] * self.world_size if self.is_global_zero else None
-        dist.gather_object(entries, parts, dst=0, group=self._mesh.host)
-        return {key: value for part in parts or [] for key, value in part.items()}
-
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        whole = self._gather_on_rank_zero(self.local_state_dict())
+        whole = self._gather_on_rank_zero({} if self._mesh.replica else self.local_state_dict())
         state = self.module.state_dict()  # for the order of its keys, and its metadata
         state.update(whole)
         return state
@@ -365,18 +346,12 @@ class PipelineStrategy(DistributedStrategy):
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         return {index for index, p in enumerate(parameters) if p in wanted}
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        saved = optimizer.state_dict()
-        own = self._indices(optimizer, self._partition.primary)
-        whole = self._gather_on_rank_zero({i: s for i, s in saved["state"].items() if i in own})
-        return saved | {"state": dict(sorted(whole.items()))}
-
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Also gathers what rank 0 lacks of the callbacks' state, such as averaged weights."""
         found = {path: item for path, item in walk(checkpoint) if isinstance(item, Tensor)}
         lacking = self.gather_objects([p for p, t in found.items() if isinstance(t, Absent)])[0]
         own = {p: found[p] for p in lacking if p in found and not isinstance(found[p], Absent)}
-        whole = with_items(checkpoint, self._gather_on_rank_zero(own))
+        whole = with_items(checkpoint, self._gather_on_rank_zero({} if self._mesh.replica else own))
         super().save_checkpoint(whole, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -1,14 +1,14 @@
 """Clips the gradients that a rank holds, by the norm of the whole model's or by value."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 
 
-def squared_norm(parameters: Iterable[nn.Parameter], device: torch.device) -> Tensor:
-    grads = [p.grad for p in parameters if p.grad is not None]
+def squared_norm(grads: Iterable[Any], device: torch.device) -> Tensor:
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     return nn.utils.get_total_norm(dense).to(device, torch.float64).square()
 

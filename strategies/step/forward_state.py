@@ -77,7 +77,7 @@ class ForwardState:
 
     def __init__(self, module: nn.Module, changing: set[nn.Module], is_first: bool) -> None:
         self.changes: list[Change] = []
-        self._changing, self._is_first = changing, is_first
+        self._changing, self.is_first = changing, is_first
         self._module, self._entries = module, _state_of(module)
         self._flags = self._read_flags() if is_first or changing else None
         self._ids = {id(entry.tensor) for entry in self._entries}
@@ -110,7 +110,7 @@ class ForwardState:
 
     def following(self, parts: list[nn.Module]) -> AbstractContextManager[Any]:
         """Tracks formulas within a block of these modules, if it may change its state."""
-        may_change = self._changing | self._with_buffers if self._is_first else self._changing
+        may_change = self._changing | self._with_buffers if self.is_first else self._changing
         if not self._trackers or may_change.isdisjoint(parts):
             return nullcontext()
         self._followed.update(parts)

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from shoal.strategies.base import MicrobatchStrategy
-from shoal.strategies.ddp import DataParallelStrategy
+from shoal.strategies.ddp.strategy import DataParallelStrategy
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.pipeline.layout import as_override
 from shoal.strategies.pipeline.strategy import PipelineStrategy
@@ -38,6 +38,7 @@ def _shifted(balance: Sequence[int]) -> Iterator[list[int]]:
 def _describe(strategy: MicrobatchStrategy, ranks: int) -> str:
     parts = [f"chunks={strategy.chunks}"]
     parts += [f"checkpoint={strategy.checkpoint}"] if strategy.checkpoint != "never" else []
+    parts += [f"shard={strategy.shard}"] if strategy.shard != "none" else []
     if isinstance(strategy, PipelineStrategy):
         parts.append(f"balance={as_override(strategy.balance)}")  # type: ignore[arg-type]
         ranks = strategy.layout.replicas
@@ -91,7 +92,7 @@ class Comparison:
 
     def verdict(self, against: Against, memory_limit: int | None = None) -> Verdict:
         runs, plain = self._runs, None
-        if against == "auto" and runs.group.cuts_model:
+        if against == "auto" and runs.group.splits_weights:
             fits = runs.group.on_rank(0, lambda: self._fits(memory_limit))
         else:
             fits = against != "split"
@@ -164,6 +165,7 @@ class Comparison:
             pipeline.checkpoint,
             pipeline.sync_bn and pipeline.sync_bn_group_size in (None, pipeline.layout.replicas),
             blocks=pipeline.blocks,
+            shard=pipeline.shard,
             reduce=unused.herring or "allreduce",
             cluster_environment=unused.cluster_environment,
             parallel_devices=unused.parallel_devices,

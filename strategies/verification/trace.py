@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shoal.strategies import compat
 from shoal.strategies.base import strategy_of
 from shoal.strategies.model.absent import Absent
+from shoal.strategies.sharding.dtensors import whole
 from shoal.strategies.step import glue
 from shoal.strategies.step.batches import tensors_in
 from shoal.strategies.step.metrics import MetricSums
@@ -65,7 +66,7 @@ def sketch(value: Any) -> Tensor:
     Every element counts, and the record of any model fits one process.
     """
     tensor = torch.as_tensor(value, dtype=None if isinstance(value, Tensor) else torch.float64)
-    tensor = tensor.detach().to_dense()
+    tensor = whole(tensor).detach().to_dense()
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
     if len(flat) <= _SKETCH:
         return flat.to("cpu", torch.float64, copy=True)

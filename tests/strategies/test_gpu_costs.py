@@ -41,7 +41,8 @@ def test_clipping_multiplies_by_a_factor_of_the_gradients_type():
     weights = [nn.Parameter(torch.ones(3, dtype=d)) for d in [torch.float32, torch.bfloat16] * 4]
     for weight in weights:
         weight.grad = torch.ones_like(weight)
-    norm = squared_norm(weights, torch.device("cpu")).sqrt()
+    grads = [weight.grad for weight in weights]
+    norm = squared_norm(grads, torch.device("cpu")).sqrt()
     with Operations() as operations:
         clip_gradients(lambda: weights, lambda: norm, None, 1.0)
     products = [args for name, args in operations.calls if name == "_foreach_mul_"]
@@ -49,7 +50,7 @@ def test_clipping_multiplies_by_a_factor_of_the_gradients_type():
         (4, torch.float32),
         (4, torch.bfloat16),
     ]
-    assert squared_norm(weights, torch.device("cpu")).item() == pytest.approx(1, rel=0.02)
+    assert squared_norm(grads, torch.device("cpu")).item() == pytest.approx(1, rel=0.02)
 
 
 def operations_of(layers, kernel, chunks):

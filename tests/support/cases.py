@@ -28,6 +28,7 @@ from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.pipeline import layer_timing
 from shoal.strategies.pipeline.layout import plan_layout
+from shoal.strategies.sharding.dtensors import local, whole
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.objective import Objective
 
@@ -225,7 +226,7 @@ def make_trainer(strategy=None, callbacks=(), stock=False, **options):
 def held_weights(trainer):
     strategy = trainer.strategy
     state = getattr(strategy, "local_state_dict", trainer.lightning_module.state_dict)()
-    return {name: tensor.cpu().clone() for name, tensor in state.items()}
+    return {name: whole(tensor).cpu().clone() for name, tensor in state.items()}
 
 
 def train(case):
@@ -239,8 +240,8 @@ def train(case):
         "losses": watch.losses,
         "validations": watch.validations,
         "calls": watch.calls,
-        "elements": sum(p.numel() for p in module.parameters() if not isinstance(p, Absent)),
-        "moments": sum(s["exp_avg"].numel() for s in trainer.optimizers[0].state.values()),
+        "elements": sum(local(p).numel() for p in module.parameters() if not isinstance(p, Absent)),
+        "moments": sum(local(s["exp_avg"]).numel() for s in trainer.optimizers[0].state.values()),
         "table": trainer.strategy.stage_table,
     }
 

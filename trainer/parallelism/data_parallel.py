@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from shoal.strategies.base import MicrobatchStrategy
-from shoal.strategies.ddp import DataParallelStrategy
+from shoal.strategies.ddp.strategy import DataParallelStrategy
 from shoal.strategies.pipeline.layout import Layout
 from shoal.trainer.config.schema import Config, StrategyConfig
 from shoal.trainer.parallelism import replicas

@@ -1,0 +1,1 @@
+"""Data parallelism, with whole replicas or with sharded ones."""

@@ -1,0 +1,82 @@
+"""The passes of a rank that has only a shard of each weight, and what hooks see of those."""
+
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from shoal.strategies.distributed import DistributedStrategy, broadcast_all
+from shoal.strategies.model.block_runner import BlockRunner
+from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.model.deferred_init import dtype_of
+from shoal.strategies.sharding import dtensors, partition, stand_ins
+from shoal.strategies.sharding.weights import ShardedWeights
+from shoal.strategies.step.attributes import replaced_attributes
+from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.clipping import squared_norm
+from shoal.strategies.step.objective import Objective
+
+
+class ShardedPasses:
+    """Shards the strategy's module. Each backward pass sums its gradients over the ranks."""
+
+    def __init__(self, strategy: DistributedStrategy, blocks: Blocks) -> None:
+        self._strategy, self._recorder, self.module = strategy, strategy.recorder, strategy.module
+        dtype = dtype_of(strategy.precision_plugin)
+        weights = partition.shard_parameters(self.module, strategy.root_device, dtype)
+        partition.refuse_calls_outside_steps(blocks)
+        self.weights = ShardedWeights(weights, blocks, strategy.host_group, self._recorder)
+
+    def start(self) -> None:
+        broadcast_all(self.module.buffers(), 0)
+
+    @contextmanager
+    def for_hooks(self) -> Iterator[None]:
+        """Lets hooks mix sharded tensors with plain ones, and log what they compute of them."""
+        log = self.module.log
+
+        def log_whole(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+            log(name, dtensors.whole(value), *args, **kwargs)
+
+        with implicit_replication(), replaced_attributes([(self.module, "log", log_whole)]):
+            yield
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        """Gives the optimizer the shards, even if it was made before them."""
+        for group in optimizer.param_groups:
+            for index, parameter in enumerate(group["params"]):
+                shard = group["params"][index] = stand_ins.as_sharded(parameter)
+                if state := optimizer.state.pop(parameter, None):
+                    optimizer.state[shard] = dtensors.shard_state(shard, state)
+        optimizer.register_load_state_dict_pre_hook(dtensors.shard_state_on_load)
+
+    def run(
+        self,
+        runner: BlockRunner,
+        microbatches: list[Microbatch],
+        objective: Objective,
+        recomputed: Container[int],
+        is_due: bool,
+    ) -> None:
+        needs_dummy = objective.training and self._strategy.sync_kernel is not None
+        with self.weights.step(compares_values=objective.state is None or objective.state.is_first):
+            for i, microbatch in enumerate(microbatches):
+                with self.weights.one_pass(
+                    (objective.kind, i in recomputed), not microbatch.samples
+                ):
+                    if microbatch.samples or needs_dummy:
+                        with self._recorder.span("forward", i):
+                            loss = runner.forward(objective, microbatch, i in recomputed)
+                        if objective.training and loss is not None and loss.requires_grad:
+                            with self._recorder.span("backward", i):
+                                loss.backward()
+
+    def squared_grad_norm(self, parameters: list[nn.Parameter]) -> Tensor:
+        counted = (p.grad for p in parameters if p.dim() or self._strategy.is_global_zero)
+        grads = (dtensors.local(grad) for grad in counted if grad is not None)
+        dist.all_reduce(total := squared_norm(grads, self._strategy.root_device))
+        return total

@@ -1,0 +1,89 @@
+"""Shards an optimizer's state: each replica steps some of the parameters, and sends them on.
+
+The optimizer stays the user's own, with all its parameters, so schedulers and hooks see no change.
+It passes over those that have no gradient, and so never makes any state for another rank's.
+"""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shoal.strategies import compat
+from shoal.strategies.model.absent import Absent
+
+_OWN_MESSAGE_BYTES = 256 << 10  # a smaller parameter is copied into a bucket with others
+_BUCKET_BYTES = 4 << 20
+
+
+def assign_owners(sizes: Sequence[int], ranks: int) -> list[int]:
+    """Gives each size to a rank: the largest first, to whichever has least so far."""
+    loads, owners = [(0, rank) for rank in range(ranks)], [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        load, owners[index] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[index], owners[index]))
+    return owners
+
+
+class ShardedOptimizerState:
+    """`group` has the ranks that hold the same parameters, with equal gradients."""
+
+    def __init__(self, optimizer: Optimizer, group: Any) -> None:
+        self._optimizer, self._group, self._rank = optimizer, group, dist.get_rank(group)
+        self._owners: dict[Tensor, int] = {}
+        self._hidden: list[tuple[Tensor, Tensor | None]] | None = None
+        for parameter in self._assign():  # Adagrad makes its state at once
+            optimizer.state.pop(parameter, None) if not self.owns(parameter) else None
+        optimizer.register_load_state_dict_pre_hook(self._drop_others)
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
+    def _assign(self) -> list[Tensor]:
+        """Returns the parameters that are held here. Frozen ones may be trained later."""
+        held = [p for p in self._parameters() if not isinstance(p, Absent)]
+        for is_trained in (True, False):
+            new = [p for p in held if p not in self._owners and p.requires_grad == is_trained]
+            owners = assign_owners([p.nbytes for p in new], dist.get_world_size(self._group))
+            self._owners.update(zip(new, owners, strict=True))
+        return held
+
+    def owns(self, parameter: Tensor) -> bool:
+        return self._owners.get(parameter) == self._rank
+
+    def _drop_others(self, _: Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
+        self._assign()
+        own = {index for index, p in enumerate(self._parameters()) if self.owns(p)}
+        return {**saved, "state": {i: state for i, state in saved["state"].items() if i in own}}
+
+    def hide_others(self) -> None:
+        """Call it just before the update, once the hooks and the clipping have seen everything."""
+        self._hidden = [(p, p.grad) for p in self._assign() if not self.owns(p)]
+        for parameter, _ in self._hidden:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def share_updates(self) -> None:
+        """Undoes `hide_others`, and sends each parameter from its owner. Every rank must call it."""
+        if self._hidden is None:
+            return
+        for parameter, grad in self._hidden:
+            parameter.grad = grad
+        self._hidden, works = None, []
+        small: dict[int, list[Tensor]] = {}
+        for parameter, owner in self._owners.items():
+            if parameter.grad is None and not parameter.requires_grad:
+                continue
+            if parameter.is_contiguous() and parameter.nbytes >= _OWN_MESSAGE_BYTES:
+                options = {"group": self._group, "group_src": owner, "async_op": True}
+                works.append(dist.broadcast(parameter, **options))
+            else:
+                small.setdefault(owner, []).append(parameter)
+        for owner, parameters in small.items():
+            compat.broadcast_coalesced(self._group, parameters, _BUCKET_BYTES, owner)
+        for work in works:
+            work.wait()

@@ -4,18 +4,24 @@ transformers offers only to load a whole model, so this is the one place that us
 """
 
 import copy
+import json
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal.models import hf_files
 
 Readers = dict[str, Callable[[], Tensor]]
+
+FILE_BYTES = 2 << 30  # of an exported file, unless one layer is larger
 
 
 def configs_of(auto_class: Any) -> Container[type]:
@@ -74,13 +80,44 @@ def is_stored_untied(model: Any, files: Mapping[str, Path]) -> bool:
     )
 
 
+def _files_of(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """Groups the keys into files. A layer's stay together, as a conversion may join them."""
+    layers = defaultdict(list)
+    for key in tensors:
+        numbered = re.match(r".*?\.\d+\.", key)
+        layers[numbered[0] if numbered else key.rpartition(".")[0]].append(key)
+    files, room = list[list[str]](), 0
+    for keys in layers.values():
+        if (size := sum(tensors[key].nbytes for key in keys)) > room or not files:
+            files, room = [*files, []], FILE_BYTES
+        files[-1] += keys
+        room -= size
+    return files
+
+
 def save(model: Any, read: Callable[[str], Tensor], folder: Path) -> None:
-    """Gives the model these weights, in their own type, and has transformers write them."""
+    """Has transformers write these weights, in their own type, and reads a file's at a time."""
     from transformers.utils import logging
 
-    for tensor, key in {t: k for k, t in model.state_dict(keep_vars=True).items()}.items():
-        values = read(key)
-        is_parameter = isinstance(tensor, nn.Parameter)
-        torch.utils.swap_tensors(tensor, nn.Parameter(values, False) if is_parameter else values)
     logging.disable_progress_bar()
-    model.save_pretrained(folder)
+    state, names = model.state_dict(keep_vars=True), {}
+    for key in sorted(state, key=lambda key: key in model.all_tied_weights_keys):
+        names.setdefault(state[key], key)
+    first = next(tensor for tensor in model.parameters() if tensor.is_floating_point())
+    model.to(read(names[first]).dtype)
+    files, where, total = _files_of({key: tensor for tensor, key in names.items()}), {}, 0
+    for number, keys in enumerate(files, 1):
+        model.save_pretrained(
+            folder, state_dict={key: read(key) for key in keys}, max_shard_size=sys.maxsize
+        )
+        if files[1:]:  # under a name that the next call would not take for a stale file's
+            name = f"model-{number:05}-of-{len(files):05}.safetensors"
+            path = (folder / hf_files.WEIGHTS_FILE).rename(folder / f".{name}")
+            with safetensors.safe_open(path, "pt") as file:
+                where |= dict.fromkeys(file.keys(), name)
+            total += path.stat().st_size
+    for name in set(where.values()):
+        (folder / f".{name}").rename(folder / name)
+    if where:
+        index = json.dumps({"metadata": {"total_size": total}, "weight_map": where}, indent=2)
+        (folder / f"{hf_files.WEIGHTS_FILE}.index.json").write_text(index + "\n", encoding="utf-8")

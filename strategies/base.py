@@ -169,6 +169,10 @@ class MicrobatchStrategy(Strategy):
         """The entries of the module's state dict that this rank holds."""
         return self.module.state_dict()
 
+    def updates(self, parameter: Tensor) -> bool:
+        """Whether this rank's optimizer updates the parameter, and so has its state."""
+        return not isinstance(parameter, Absent)
+
     def _loader_shard(self) -> tuple[int, int]:
         """Returns `(i, n)`: this rank loads the samples i, i + n, ... of each batch."""
         return 0, 1

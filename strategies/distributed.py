@@ -157,6 +157,10 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
                 hide = compat.before_update(self.precision_plugin, state.hide_others)
                 self._until_teardown.enter_context(replaced_attributes(hide))
 
+    def updates(self, parameter: Tensor) -> bool:
+        state = self._sharded_state
+        return super().updates(parameter) if state is None else state.owns(parameter)
+
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:

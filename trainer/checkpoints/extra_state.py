@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.model.absent import Absent
+from shoal.strategies.sharding.dtensors import local, shard_like
 from shoal.strategies.step.containers import Path, walk, with_items
 from shoal.trainer.checkpoints import json_codec
 from shoal.trainer.checkpoints.json_codec import Stored
@@ -91,7 +93,11 @@ class ExtraState:
         (states, weights), module = _states(trainer), trainer.lightning_module
         tensors, own = _tensors_in(states), module.state_dict()
         absent = [path for path, tensor in tensors.items() if isinstance(tensor, Absent)]
-        large = [p for p, t in tensors.items() if t.numel() > _MAX_INLINE or p[-1] in own]
+        large = [
+            path
+            for path, tensor in tensors.items()
+            if tensor.numel() > _MAX_INLINE or path[-1] in own or isinstance(tensor, DTensor)
+        ]
         on_all = strategy_of(trainer).gather_objects((absent + large, _replaces(weights, own)))
         keys = {path: "/".join(map(str, path)) for paths, _ in on_all for path in paths}
         self._with_weights = {path[0] for path in keys}
@@ -103,14 +109,15 @@ class ExtraState:
     def without_weights(self, trainer: Trainer) -> Iterator[tuple[str, Any]]:
         """The entries that can be brought up to date without the tensor files. For one rank."""
         states = _states(trainer)[0]
-        skipped = {path[0] for path, t in _tensors_in(states).items() if isinstance(t, Absent)}
+        tensors = _tensors_in(states).items()
+        skipped = {path[0] for path, tensor in tensors if isinstance(tensor, Absent | DTensor)}
         return ((k, v) for k, v in states.items() if k not in self._with_weights | skipped)
 
 
 def _replaces(weights: dict[str, Any], own: dict[str, Any]) -> bool:
     pairs = ((value, own.get(name)) for name, value in weights.items())
-    tensors = (pair for pair in pairs if all(type(each) is Tensor for each in pair))
-    return any(saved.data_ptr() != live.data_ptr() for saved, live in tensors)  # type: ignore[union-attr]
+    tensors = (pair for pair in pairs if all(type(t) in (Tensor, DTensor) for t in pair))
+    return any(local(saved).data_ptr() != local(live).data_ptr() for saved, live in tensors)  # type: ignore[arg-type]
 
 
 def _saved_states(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> dict[str, Any]:
@@ -124,7 +131,8 @@ def _saved_states(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> dic
         p: each.clone() for p, each in like.items() if isinstance(each, Absent)
     }
     paths = {str(key): p for p, key in saved.items() if isinstance(key, Stored) and p not in items}
-    return with_items(states, items | {paths[key]: t for key, t in fetch(list(paths))})
+    items |= {paths[key]: shard_like(like[paths[key]], t) for key, t in fetch(list(paths))}
+    return with_items(states, items)
 
 
 def load(trainer: Trainer, fetch: Fetch, values: dict[str, Any], same_optimizer: bool) -> None:

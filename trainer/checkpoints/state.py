@@ -10,8 +10,8 @@ the position in the run.
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Trainer
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.model.absent import Absent
+from shoal.strategies.sharding.dtensors import local, shard_like
 from shoal.trainer.checkpoints import json_codec
 from shoal.trainer.tuning import lora
 
@@ -66,18 +67,22 @@ def encode(entries: Iterable[tuple[str, Any]]) -> tuple[dict[str, Tensor], dict[
     return tensors, values
 
 
-def first_nonfinite(trainer: Trainer, tensors: dict[str, Tensor]) -> str | None:
+def trained_keys(trainer: Trainer, keys: Iterable[str]) -> set[str]:
+    """Those of the trained weights and of the optimizer's state."""
+    named = trainer.lightning_module.named_parameters(remove_duplicate=False)
+    trained = {key_for(trainer, name) for name, parameter in named if parameter.requires_grad}
+    return {key for key in keys if key in trained or key.startswith(_OPTIMIZER)}
+
+
+def first_nonfinite(tensors: dict[str, Tensor], trained: Container[str]) -> str | None:
     """Returns the key of the first tensor that is not finite, or None.
 
-    One that is neither trained nor optimizer state may hold infinities, as masks do, but no NaN.
+    One that is not `trained` may hold infinities, as masks do, but no NaN.
     """
-    named = trainer.lightning_module.named_parameters()
-    trained = {key_for(trainer, name) for name, parameter in named if parameter.requires_grad}
-    for key, tensor in tensors.items():
+    for key, tensor in zip(tensors, map(local, tensors.values()), strict=True):
         if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
             ends = torch.stack(tensor.aminmax())  # needs no large temporary, and propagates NaN
-            strict = key in trained or key.startswith(_OPTIMIZER)
-            if not ends.isfinite().all() if strict else ends.isnan().any():
+            if not ends.isfinite().all() if key in trained else ends.isnan().any():
                 return key
     return None
 
@@ -90,33 +95,34 @@ def load_model(
     names = {key_for(trainer, name): name for name in own}
     state = {names[key]: json_codec.unpack(values[key]) for key in names if key in values}
     wanted = [key for key, name in names.items() if isinstance(own[name], Tensor) and key in keys]
-    state |= {names[key]: tensor for key, tensor in fetch([k for k in wanted if k not in values])}
+    for key, tensor in fetch([key for key in wanted if key not in values]):
+        state[names[key]] = shard_like(own[names[key]], tensor)
     trainer.lightning_module.load_state_dict(state, strict=False)  # it lacks other ranks' layers
 
 
-def _in_memory_format_of(parameter: nn.Parameter, tensor: Tensor) -> Tensor:
-    """Returns an optimizer state tensor in its parameter's memory format.
+def _laid_out_as(parameter: nn.Parameter, tensor: Tensor) -> Tensor:
+    """Returns an optimizer state tensor in its parameter's memory format, or as its shard.
 
     Fused optimizers assume that the two match, without checking.
     """
     if tensor.shape != parameter.shape or not tensor.dim():
         return tensor
+    if (shard := shard_like(parameter, tensor)) is not tensor:
+        return cast(Tensor, shard)
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
 
 
 def load_optimizer(
     trainer: Trainer, fetch: Fetch, keys: Collection[str], values: dict[str, Any], groups: bool
 ) -> None:
-    """Loads the optimizer state of this rank's parameters.
+    """Loads the optimizer state of the parameters that this rank updates.
 
     `keys` name all the checkpoint's tensors. With `groups`, it also restores the parameter groups'
     settings, except the learning rate, which the scheduler sets.
     """
     [optimizer] = trainer.optimizers
-    held = strategy_of(trainer).local_state_dict()
-    named = trainer.lightning_module.named_parameters
-    own = {parameter for name, parameter in named(remove_duplicate=False) if name in held}
-    owners = {_OPTIMIZER + key_for(trainer, name): p for name, p in named() if p in own}
+    named, updates = trainer.lightning_module.named_parameters(), strategy_of(trainer).updates
+    owners = {_OPTIMIZER + key_for(trainer, name): p for name, p in named if updates(p)}
     indices = {p: i for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])}
 
     def local_keys(keys: Iterable[str]) -> list[str]:
@@ -125,7 +131,7 @@ def load_optimizer(
     state: dict[int, dict[str, Any]] = defaultdict(dict)
     for key, tensor in fetch(local_keys(keys)):
         owner, _, field = key.rpartition("/")
-        state[indices[owners[owner]]][field] = _in_memory_format_of(owners[owner], tensor)
+        state[indices[owners[owner]]][field] = _laid_out_as(owners[owner], tensor)
     for key in local_keys(values):
         owner, _, field = key.rpartition("/")
         state[indices[owners[owner]]][field] = json_codec.unpack(values[key])

@@ -7,15 +7,19 @@ one lets the index name only torch's own metadata classes, and refuses any value
 import pathlib
 import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from shoal.strategies.sharding.dtensors import local
 from shoal.trainer.checkpoints.catalog import CheckpointDamaged
 from shoal.trainer.protocol.checkpoint import TENSORS
 
@@ -34,9 +38,8 @@ _ALLOWED_GLOBALS = {
 
 def _without_dist(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Calls `dcp.save` or `dcp.load` in this process alone, without torch's warning about that."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        function(*args, **kwargs, no_dist=True)
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # for good: it has threads
+    function(*args, **kwargs, no_dist=True)
 
 
 class _OneCopyAtATime(dcp.DefaultSavePlanner):
@@ -52,10 +55,39 @@ class _OneCopyAtATime(dcp.DefaultSavePlanner):
         return tensor if self._copy is None else self._copy
 
 
+def own_share(
+    tensors: dict[str, Tensor],
+    equal: Container[str],
+    is_remote: bool,
+    gather: Callable[[Any], list[Any]],
+) -> dict[str, Tensor]:
+    """Picks the tensors that this rank writes. Every rank must call it, and `gather` joins them.
+
+    Each writes its own shards. A tensor that is `equal` on the ranks that hold it goes to the one
+    with the least to write, unless that would have to send it on. Replicas' buffers can differ, and
+    there the lowest rank's count.
+    """
+    shards = {key: t for key, t in tensors.items() if isinstance(t, DTensor) and t.dim()}
+    sizes = {key: t.numel() * t.element_size() for key, t in tensors.items() if key not in shards}
+    listings, remote = zip(*gather(({k: (n, k in equal) for k, n in sizes.items()}, is_remote)), strict=True)
+    holders = defaultdict(list)
+    for rank, listing in enumerate(listings):
+        for key in listing:
+            holders[key].append(rank)
+    loads, own = [0] * len(listings), dist.get_rank() if listings[1:] else 0
+    largest_first = sorted(holders, key=lambda key: -listings[holders[key][0]][key][0])
+    for key in sorted(largest_first, key=lambda key: len(holders[key])):
+        size, is_equal = listings[holders[key][0]][key]
+        writer = min(holders[key] if is_equal else holders[key][:1], key=lambda r: (remote[r], loads[r]))
+        loads[writer] += size
+        if writer == own:
+            shards[key] = local(tensors[key])
+    return shards
+
+
 def write(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
     """Saves this rank's tensors. Every rank of `group`, if there is one, must call it."""
-    # Replicas' buffers can differ. The lowest rank's are the ones that count, so it saves them.
-    planner = _OneCopyAtATime(flatten_state_dict=False, dedup_save_to_lowest_rank=True)
+    planner = _OneCopyAtATime(flatten_state_dict=False)
     save = partial(_without_dist, dcp.save) if group is None else dcp.save
     save(
         tensors,

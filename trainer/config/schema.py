@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from shoal.strategies.options import CheckpointMode, Reduce, Servers
+from shoal.strategies.options import CheckpointMode, Reduce, Servers, ShardMode
 from shoal.strategies.pipeline.layout import Schedule
 from shoal.trainer.config.keys import Key, OnResume, OpenSection, Section, declared_keys, key
 
@@ -34,8 +34,9 @@ class StrategyConfig(OpenSection):
     stages: Count | None = key(None, "Ranks in one pipeline; by default as many as possible.")
     balance: Literal["auto"] | list[Count] = key("auto", "Layers in each stage, such as [6,4].")
     blocks: str | list[str] | None = key(
-        None, "Names or patterns of the modules to cut and checkpoint at; by default found."
+        None, "Names or patterns of the modules to cut, checkpoint and shard at; by default found."
     )
+    shard: ShardMode = key("none", "What the replicas share out: none, optimizer or all.")
     fixed_shapes: bool = key(True, "The input's shape decides the shapes between stages.")
     sync_bn: bool = key(False, "BatchNorm takes its statistics over the replicas.")
     sync_bn_group_size: Count | None = key(None, "Over how many replicas; by default all.")
@@ -204,6 +205,9 @@ class Config(Section):
         1000, "A run also saves at its end, at a stop, and at its best validation."
     )
     keep_checkpoints: Whole = key(3, "The newest so many, and the best. 0 saves none.")
+    save_in_background: bool = key(
+        True, "Writes a copy of the state while training goes on, if memory allows.", _QUIET
+    )
     save_retry_s: Annotated[float, Field(ge=0)] = key(
         60, "How long a save waits for room on a full disk.", _QUIET
     )

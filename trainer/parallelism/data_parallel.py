@@ -1,4 +1,4 @@
-"""The spec of `strategy=ddp`, and of its variants with SyncBatchNorm and with Herring."""
+"""The spec of `strategy=ddp`, and of its variants with sharding, SyncBatchNorm and Herring."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +31,7 @@ class DataParallelSpec(StrategySpec):
         balance: list[int] | None,
     ) -> Layout | None:
         super().split_work(config, placement, model, batch_size, balance)
-        replicas.check(config.strategy, placement.ranks, placement.ranks, model)
+        replicas.check(config.strategy, placement.ranks, placement.ranks, model, in_pipeline=False)
         return None
 
     def notices(self, config: Config, placement: Placement, layout: Layout | None) -> Iterator[str]:

@@ -60,7 +60,7 @@ class PipelineSpec(StrategySpec):
             in_config=True,
         )
         config.chunks = layout.chunks
-        replicas.check(config.strategy, placement.ranks, layout.replicas, model)
+        replicas.check(config.strategy, placement.ranks, layout.replicas, model, in_pipeline=True)
         return layout
 
     def notices(self, config: Config, placement: Placement, layout: Layout | None) -> Iterator[str]:
@@ -68,7 +68,7 @@ class PipelineSpec(StrategySpec):
         if layout.replicas > 1:
             yield from replicas.notices(config.strategy, placement)
             return
-        for key in ("reduce", "sync_bn"):
+        for key in ("shard", "reduce", "sync_bn"):
             if (value := getattr(config.strategy, key)) != KEYS[f"strategy.{key}"].default:
                 yield f"strategy.{key}={as_text(value)} has no effect on a single pipeline."
 

@@ -16,11 +16,12 @@ from shoal.trainer.parallelism.single import SingleSpec
 from shoal.trainer.parallelism.spec import StrategySpec
 from shoal.trainer.protocol.planning import CostModel
 
-_SINGLE, _PIPELINE, _DATA_PARALLEL = "single", "pipe", "ddp"
+_SINGLE, _PIPELINE, _DATA_PARALLEL, _SHARDED = "single", "pipe", "ddp", "fsdp"
 _BUILT_IN: dict[str, type[StrategySpec]] = {
     _SINGLE: SingleSpec,
     _PIPELINE: PipelineSpec,
     _DATA_PARALLEL: DataParallelSpec,
+    _SHARDED: DataParallelSpec,
     "ddp_syncbn": DataParallelSpec,
     "ddp_herring": DataParallelSpec,
 }

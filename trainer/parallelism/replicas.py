@@ -1,4 +1,4 @@
-"""The settings of replicas, which DDP and the pipeline share: SyncBatchNorm and Herring."""
+"""The settings of replicas, which DDP and the pipeline share: sharding, SyncBN and Herring."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from torch import nn
 from shoal.strategies.distributed import check_no_sync_batchnorm
 from shoal.strategies.herring.hook import Herring
 from shoal.strategies.herring.topology import assign_machines
-from shoal.strategies.options import Reduce, check_group_size
+from shoal.strategies.options import Reduce, check_group_size, check_shard
 from shoal.trainer.config.schema import StrategyConfig
 from shoal.trainer.protocol.run_spec import Placement
 
@@ -18,13 +18,16 @@ _HERRING_KEYS = ("servers", "ranks_per_machine", "wire_dtype")
 
 def used_keys(settings: StrategyConfig) -> list[str]:
     return [
-        *("reduce", "sync_bn"),
+        *("shard", "reduce", "sync_bn"),
         *(_HERRING_KEYS if settings.reduce == "herring" else ()),
         *(["sync_bn_group_size"] if settings.sync_bn else ()),
     ]
 
 
-def check(settings: StrategyConfig, ranks: int, replicas: int, model: nn.Module) -> None:
+def check(
+    settings: StrategyConfig, ranks: int, replicas: int, model: nn.Module, in_pipeline: bool
+) -> None:
+    check_shard(settings.shard, in_pipeline, settings.reduce == "herring", "strategy.")
     if settings.reduce == "herring" and settings.ranks_per_machine is not None:
         assign_machines(settings.ranks_per_machine, ranks, "strategy.ranks_per_machine")
     if settings.sync_bn:
@@ -57,6 +60,7 @@ def _reduce(settings: StrategyConfig) -> Reduce | Herring:
 def arguments(settings: StrategyConfig) -> dict[str, Any]:
     """These settings, as the strategies' constructors take them."""
     return {
+        "shard": settings.shard,
         "reduce": _reduce(settings),
         "sync_bn": settings.sync_bn,
         "sync_bn_group_size": settings.sync_bn_group_size if settings.sync_bn else None,

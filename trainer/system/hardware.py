@@ -1,5 +1,6 @@
 """Describes the machine and the versions that a run is on, for its summary."""
 
+import contextlib
 import os
 import platform
 import sys
@@ -29,6 +30,20 @@ def usable_cores() -> int:
 def usable_memory() -> int:
     """The bytes of memory and swap."""
     return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+
+
+def free_memory() -> int:
+    """The bytes that are still to be had, within the limits of a container or a SLURM job."""
+    free, root = [int(psutil.virtual_memory().available)], Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # it has no limit
+                limit = int((root / group / "memory.max").read_text())
+                lines = (root / group / "memory.stat").read_text().splitlines()
+                used = dict(line.split() for line in lines)
+                free.append(limit - int(used["anon"]) - int(used["shmem"]))
+    return min(free)
 
 
 def cpu_name() -> str:

@@ -11,6 +11,7 @@ from shoal.strategies.pipeline.schedules import order_for
 Recording = Sequence[Sequence[Span]]  # by rank
 
 PASSES = ("forward", "backward", "weight gradients")
+_EXCHANGES = ("gradient exchange", "weight exchange")
 
 
 def extents(spans: Iterable[Span]) -> dict[int, tuple[float, float]]:
@@ -44,12 +45,14 @@ def with_waiting(ranks: Recording) -> list[list[Span]]:
 
 
 def _compute_seconds(spans: Sequence[Span]) -> dict[str, float]:
-    """Returns the seconds of each kind of pass, less a backward pass's wait for the all-reduce."""
+    """Returns the seconds of each kind of pass, less the exchanges that they wait for."""
     seconds: dict[str, float] = defaultdict(float)
-    for span in spans:
+    latest = "backward"
+    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
         seconds[span.kind] += span.end - span.start
-        if span.kind == "gradient exchange" and span.chunk is not None:
-            seconds["backward"] -= span.end - span.start
+        latest = span.kind if span.kind in PASSES else latest
+        if span.kind in _EXCHANGES and span.chunk is not None:
+            seconds[latest] -= span.end - span.start
     return {kind: seconds[kind] for kind in PASSES}
 
 

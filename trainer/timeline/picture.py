@@ -17,6 +17,7 @@ _COLOURS = {
     "weight gradients": "#F0E442",
     "waiting": "#F1F1F1",
     "gradient exchange": "#CC79A7",
+    "weight exchange": "#D55E00",
     "optimizer": "#009E73",
 }
 _WIDTH, _ROW_HEIGHT, _MAX_ROWS_HEIGHT = 12.0, 0.62, 28.0  # inches

@@ -3,35 +3,44 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shoal.strategies.distributed import DistributedStrategy
 from shoal.trainer.system.files import fsync
 
 _BLOCK = 16 << 20
 
 
-def _receive(size: int, rank: int, strategy: DistributedStrategy) -> Iterator[memoryview]:
+def all_gather(value: Any, group: Any) -> list[Any]:
+    """Each rank's value, over a gloo group; or without one, this process's."""
+    if group is None:
+        return [value]
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def _receive(size: int, rank: int, group: Any) -> Iterator[memoryview]:
     for start in range(0, size, _BLOCK):
         values = torch.empty(min(_BLOCK, size - start), dtype=torch.uint8)
-        dist.recv(values, rank, strategy.host_group)
+        dist.recv(values, rank, group)
         yield values.numpy().data
 
 
-def send_files(files: Sequence[Path], folder: Path, strategy: DistributedStrategy) -> None:
+def send_files(files: Sequence[Path], folder: Path, group: Any) -> None:
     """Copies each rank's `files`, if any, into rank 0's `folder`. Every rank must call it."""
-    listings = strategy.gather_objects([(file.name, file.stat().st_size) for file in files])
+    listings = all_gather([(file.name, file.stat().st_size) for file in files], group)
     for file in files:
         with file.open("rb") as source:
             while block := source.read(_BLOCK):
                 values = torch.frombuffer(bytearray(block), dtype=torch.uint8)
-                dist.send(values, 0, strategy.host_group)
+                dist.send(values, 0, group)
     errors = []
-    for rank, listing in enumerate(listings if strategy.is_global_zero else ()):
+    for rank, listing in enumerate(listings if dist.get_rank() == 0 else ()):
         for name, size in listing:
-            blocks = _receive(size, rank, strategy)
+            blocks = _receive(size, rank, group)
             try:
                 with (target := folder / Path(name).name).open("wb") as stream:
                     stream.writelines(blocks)

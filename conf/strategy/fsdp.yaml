@@ -1,0 +1,2 @@
+name: fsdp
+shard: all

@@ -100,12 +100,13 @@ def save(model: Any, read: Callable[[str], Tensor], folder: Path) -> None:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    state, names = model.state_dict(keep_vars=True), {}
+    state, names = model.state_dict(keep_vars=True), dict[Tensor, str]()
     for key in sorted(state, key=lambda key: key in model.all_tied_weights_keys):
         names.setdefault(state[key], key)
     first = next(tensor for tensor in model.parameters() if tensor.is_floating_point())
     model.to(read(names[first]).dtype)
-    files, where, total = _files_of({key: tensor for tensor, key in names.items()}), {}, 0
+    files = _files_of({key: tensor for tensor, key in names.items()})
+    where, total = dict[str, str](), 0
     for number, keys in enumerate(files, 1):
         model.save_pretrained(
             folder, state_dict={key: read(key) for key in keys}, max_shard_size=sys.maxsize

@@ -49,7 +49,7 @@ def _has_reentrant_checkpoint(loss: Tensor) -> bool:
 
 
 class ReplicatedPasses:
-    """Runs micro-batches, and all-reduces the gradients, during the last backward pass if it can."""
+    """Runs micro-batches. The gradients are all-reduced in the last backward pass, if it can."""
 
     def __init__(self, strategy: DistributedStrategy, settings: compat.DDPSettings) -> None:
         self._strategy, self._settings, self._recorder = strategy, settings, strategy.recorder

@@ -1,16 +1,20 @@
 """Converts between whole tensors and torch's `DTensor`, of which each rank has some rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 
+_MESH = ("shoal_replicas",)
+_READERS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__format__")
+
 
 def scatter(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
-    """Shards rank 0's tensor. Every rank must call it, with one of that shape. Scalars stay whole."""
+    """Shards rank 0's tensor. Each rank must pass one of that shape. A scalar stays whole."""
     return distribute_tensor(tensor.contiguous(), mesh, [Shard(0) if tensor.dim() else Replicate()])
 
 
@@ -23,6 +27,25 @@ def local(tensor: Tensor) -> Tensor:
 def whole(value: Any) -> Any:
     """Gathers a sharded tensor, for which every rank must call it. Anything else stays as it is."""
     return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def make_mesh(device: torch.device) -> DeviceMesh:
+    """The mesh of all the ranks. What Python reads of a tensor on it is the whole tensor's.
+
+    torch's own `item` of a sum or a norm gives each rank that of its rows, without a word.
+    """
+    for name in _READERS:
+        if name not in vars(DTensor):
+            setattr(DTensor, name, _reading_whole(name))
+    return DeviceMesh.from_group(dist.group.WORLD, device.type, mesh_dim_names=_MESH)  # type: ignore[arg-type]
+
+
+def _reading_whole(name: str) -> Callable[..., Any]:
+    def read(tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
+        is_ours = tensor.device_mesh.mesh_dim_names == _MESH
+        return getattr(Tensor, name)(tensor.full_tensor() if is_ours else tensor, *args, **kwargs)
+
+    return read
 
 
 def with_rows(like: DTensor, rows: Tensor) -> DTensor:

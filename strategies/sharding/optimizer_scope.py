@@ -36,7 +36,7 @@ def builder_like(optimizer: Optimizer, group: dict[str, Any]) -> Build:
 
 
 def _updates(build: Build, parts: Sequence[Tensor]) -> Tensor:
-    """Each part has a weight's start and targets. Returns the weights' changes, one under another."""
+    """Each part has a weight's start and targets. Returns the weights' changes, joined."""
     parameters = [nn.Parameter(part[0].clone()) for part in parts]
     optimizer = build(parameters)
     for step in range(1, _STEPS + 1):

@@ -68,7 +68,7 @@ class ShardedOptimizerState:
 
     @torch.no_grad()
     def share_updates(self) -> None:
-        """Undoes `hide_others`, and sends each parameter from its owner. Every rank must call it."""
+        """Undoes `hide_others`, and sends each parameter from its owner. All ranks must call it."""
         if self._hidden is None:
             return
         for parameter, grad in self._hidden:

@@ -23,7 +23,7 @@ from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 
 
 def without_values(like: Tensor) -> Tensor:
-    """A tensor of that shape and no memory. It is NaN, so that a mistake cannot pass for a result."""
+    """A tensor of that shape and no memory. As NaN, a mistake cannot pass for a result."""
     value = torch.nan if like.is_floating_point() else 0
     return torch.full((), value, dtype=like.dtype, device=like.device).expand(like.shape)
 
@@ -83,7 +83,7 @@ def shard_parameters(
                 f"{name} is a {type(parameter).__name__}, and only plain, dense parameters can be "
                 "sharded.\nTry strategy.shard=optimizer."
             )
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+    mesh = dtensors.make_mesh(device)
     for name, parameter in named:
         strides, own = torch.empty_like(parameter, device="meta").stride(), places[parameter]
         weights.append(

@@ -67,22 +67,25 @@ def own_share(
     with the least to write, unless that would have to send it on. Replicas' buffers can differ, and
     there the lowest rank's count.
     """
-    shards = {key: t for key, t in tensors.items() if isinstance(t, DTensor) and t.dim()}
-    sizes = {key: t.numel() * t.element_size() for key, t in tensors.items() if key not in shards}
-    listings, remote = zip(*gather(({k: (n, k in equal) for k, n in sizes.items()}, is_remote)), strict=True)
-    holders = defaultdict(list)
+    share: dict[str, Tensor] = {
+        k: t for k, t in tensors.items() if isinstance(t, DTensor) and t.dim()
+    }
+    whole = {key: local(tensor) for key, tensor in tensors.items() if key not in share}
+    own = {key: (t.numel() * t.element_size(), key in equal) for key, t in whole.items()}
+    listings, remote = zip(*gather((own, is_remote)), strict=True)
+    holders, facts = defaultdict(list), dict[str, tuple[int, bool]]()
     for rank, listing in enumerate(listings):
         for key in listing:
             holders[key].append(rank)
-    loads, own = [0] * len(listings), dist.get_rank() if listings[1:] else 0
-    largest_first = sorted(holders, key=lambda key: -listings[holders[key][0]][key][0])
-    for key in sorted(largest_first, key=lambda key: len(holders[key])):
-        size, is_equal = listings[holders[key][0]][key]
-        writer = min(holders[key] if is_equal else holders[key][:1], key=lambda r: (remote[r], loads[r]))
+        facts |= listing
+    loads, own_rank = [0] * len(listings), dist.get_rank() if listings[1:] else 0
+    for key in sorted(holders, key=lambda key: (len(holders[key]), -facts[key][0])):
+        size, is_equal = facts[key]
+        writer = min(holders[key][: None if is_equal else 1], key=lambda r: (remote[r], loads[r]))
         loads[writer] += size
-        if writer == own:
-            shards[key] = local(tensors[key])
-    return shards
+        if writer == own_rank:
+            share[key] = whole[key]
+    return share
 
 
 def write(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:

@@ -54,6 +54,7 @@ def _heading(spec: RunSpec) -> str:
     config, placement, layout = spec.config, spec.placement, spec.layout
     values: dict[str, Any] = {"strategy": config.strategy.name, "chunks": config.chunks}
     values |= {"checkpoint": config.checkpoint} | ({"schedule": layout.schedule} if layout else {})
+    values |= {"strategy.shard": config.strategy.shard} if config.strategy.shard != "none" else {}
     values |= dict.fromkeys(spec.auto_keys if spec.space else (), "auto")
     settings = " ".join(f"{key}={value}" for key, value in values.items())
     where = plural(placement.ranks, "GPU")
@@ -173,6 +174,7 @@ class Display:
                 self.say(text)
             case Chosen(best):
                 chosen = " ".join(f"{k}={getattr(best.choice, k)}" for k in self._spec.auto_keys)
+                chosen = " ".join(best.choice.overrides()) if self._spec.asked else chosen
                 need = f"a predicted {size(max(best.memory))} of tensors on a rank"
                 self.say(f"Chose {chosen}, with {need}." if chosen else f"It fits, with {need}.")
             case StagesReady(stages):

@@ -32,7 +32,7 @@ from shoal.trainer.protocol.events import (
     TrainingStarted,
     Verified,
 )
-from shoal.trainer.protocol.planning import PlanResult
+from shoal.trainer.protocol.planning import PlanResult, Prediction, nothing_fits_message
 from shoal.trainer.protocol.run_spec import (
     JobRequest,
     Placement,
@@ -72,6 +72,7 @@ class Job:
         self._start_is_own = False  # whether `start` was found in the job's own folder
         self._named: Checkpoint | None = None  # the one that `resume` names, once verified
         self.display = Display()
+        self._chosen: Prediction | None = None  # for strategy=auto
 
     def settings(self) -> Config:
         """Returns the validated config: the command's, laid over the start checkpoint's if any."""
@@ -121,13 +122,42 @@ class Job:
             raise ShoalError(f"The check before the run failed.\n{failure}") from None
 
     def preflight(self, config: Config, placement: Placement | None) -> RunSpec:
-        request = JobRequest(config, frozenset(self.keys), placement, self.start, self.plan_only)
+        keys, choice = frozenset(self.keys), self._chosen.choice if self._chosen else None
+        request = JobRequest(config, keys, placement, self.start, self.plan_only, choice)
         spec: RunSpec = self.call_preflight("preflight", request)
         return spec
 
     def build_spec(self) -> RunSpec:
         """Validates the config, and runs the preflight check."""
         return self.preflight(self.settings(), None)
+
+    def from_leader(self, prediction: Prediction | None) -> Prediction | None:
+        """Returns the value that the first launcher has."""
+        return prediction
+
+    def prepare(self) -> RunSpec:
+        """Returns the spec to run. For strategy=auto, ranks of their own first make the choice."""
+        if not (spec := self.build_spec()).plan_only or self.plan_only:
+            return spec
+        self.display.say("Measuring the model and the links, to choose a strategy.")
+        with tempfile.TemporaryDirectory(prefix="shoal-") as spec.config.run_dir:
+            results = self._results_of(spec)
+        best = None
+        for plan in (result.result for result in results if isinstance(result, Planned)):
+            if not (best := plan.predictions[0]).fits:
+                raise ShoalError(nothing_fits_message(plan))
+        self._chosen = self.from_leader(best)
+        return self.build_spec()
+
+    def _results_of(self, spec: RunSpec) -> list[Planned | Verified]:
+        """Runs a job that trains nothing. Only the first launcher gets its result."""
+
+        def on_event(event: Event) -> None:
+            results.append(event) if isinstance(event, Planned | Verified) else self.send(event)
+
+        results: list[Planned | Verified] = []
+        self.train(spec, on_event)
+        return results
 
     def _report_failure(self, failure: WorkerFailed, spec: RunSpec, folder: str) -> ShoalError:
         """Appends a rank's traceback to its log, and returns the error for the user."""
@@ -142,7 +172,7 @@ class Job:
             verb = "is stuck" if isinstance(failure, RankStuck) else "failed"
             text += oom_hints.hint_for(text, spec.memory_hints)
             text = f"{self.name_rank(failure)} {verb}.\n{text}"
-            has_log = self.command.action not in DRY_RUNS
+            has_log = self.command.action not in DRY_RUNS and not spec.plan_only
             text += f"\nMore is in {spec.config.run_dir / log}" * has_log
         if override := resume_override(spec):
             last = catalog.list_folders(Path(spec.config.run_dir))[0].name
@@ -164,7 +194,11 @@ class Job:
         signals.stop_request.can_defer = not placement.devices  # other launchers' ranks will save
         with self.rendezvous_info(spec) as rendezvous:
             jobs = [(spec, index, rendezvous) for index in range(len(placement.devices))]
-            entry = "verification:verify_rank" if self._verifies else "rank:train_rank"
+            entry = (
+                "verification:verify_rank"
+                if self._verifies and not spec.plan_only
+                else "rank:train_rank"
+            )
             try:
                 stop_signals = self.run_ranks(f"shoal.trainer.worker.{entry}", jobs, spec, relay)
             except WorkerFailed as failure:
@@ -227,22 +261,17 @@ class Job:
             has_weights = self.start and self.start.checkpoint.metadata.base_checksum is None
             if has_weights and "init_from" in self.keys and not self._start_is_own:
                 self.send(Notice("init_from has no effect on a run that has its own weights."))
-            spec = self.build_spec()
+            spec = self.prepare()
             folder.begin(spec.config, spec.checkpoint if spec.trains else None)
             return self._run_and_summarise(spec, began, folder)
 
     def _dry_run(self, notices: list[str]) -> summary.Summary:
-        def on_event(event: Event) -> None:
-            results.append(event) if isinstance(event, Planned | Verified) else self.send(event)
-
         if self.config.get("resume") is not None:
             action = self.command.action
             raise ShoalError(f"shoal {action} does not take resume.\nTry --config-path RUN.")
-        results: list[Planned | Verified] = []
         for text in notices:
             self.send(Notice(text))
-        self.train(spec := self.build_spec(), on_event)
-        if isinstance(result := results[0], Planned):
+        if isinstance(result := self._results_of(spec := self.prepare())[0], Planned):
             self._show_plan(result.result, spec)
             return {}
         for key in sorted({"chunks", "checkpoint"} & set(spec.auto_keys)):
@@ -272,6 +301,7 @@ class Job:
         run_summary, earlier = summary.begin(spec), folder.earlier_summary()
         self.display.begin(spec)
         try:
+            on_event(Chosen(self._chosen)) if self._chosen else None
             self.train(spec, on_event)
             run_summary["status"] = "finished"
         except BaseException as raised:

@@ -13,19 +13,23 @@ from rich.text import Text
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 from shoal.trainer.config import units
-from shoal.trainer.protocol.planning import PlanResult, Prediction, nothing_fits_message
+from shoal.trainer.protocol.planning import (
+    CHOSEN_KEYS,
+    PlanResult,
+    Prediction,
+    nothing_fits_message,
+)
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.files import write_atomically
 
 FORMAT_VERSION = 1
-_REPLACED = ("strategy", "chunks", "checkpoint", "schedule", "strategy.stages", "strategy.balance")
 
 
 def _shown(result: PlanResult, count: int) -> list[Prediction]:
-    """Returns the best `count` choices that fit, plus the best for each other pipeline depth."""
+    """Returns the best `count` choices that fit, plus the best of each other depth and sharding."""
     fitting = [prediction for prediction in result.predictions if prediction.fits]
-    best_by_stages = {prediction.choice.stages: prediction for prediction in reversed(fitting)}
-    return [p for i, p in enumerate(fitting) if i < count or best_by_stages[p.choice.stages] is p]
+    best = {(p.choice.stages, p.choice.shard): p for p in reversed(fitting)}.values()
+    return [p for i, p in enumerate(fitting) if i < count or p in best]
 
 
 def _mib(count: int) -> str:
@@ -35,8 +39,9 @@ def _mib(count: int) -> str:
 def _table(result: PlanResult, count: int) -> Table:
     table, ranks = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0)), result.space.ranks
     rate = "samples/s" if result.tokens is None else "tokens/s"
-    for name in ("strategy", "schedule", "chunks", "checkpoint", rate, "step", "MiB by rank"):
-        is_numeric = name in ("chunks", rate, "step")
+    settings = ("strategy", "shard", "schedule", "chunks", "checkpoint")
+    for name in (*settings, rate, "step", "MiB sent", "MiB by rank"):
+        is_numeric = name in ("chunks", rate, "step", "MiB sent")
         table.add_column(name, justify="right" if is_numeric else "left", overflow="fold")
     for each in _shown(result, count):
         choice, memory = each.choice, [_mib(count) for count in each.memory]
@@ -47,11 +52,13 @@ def _table(result: PlanResult, count: int) -> Table:
             memory = [" to ".join(memory[i] for i in ends)]
         cells = (
             choice.strategy + shape,
+            choice.shard.removeprefix("none"),
             (choice.schedule or "") + (f"/{per_rank}" if per_rank > 1 else ""),
             str(choice.chunks),
             choice.checkpoint,
             units.speed((result.tokens or result.samples) / each.step_s),
             units.duration(each.step_s) if each.step_s < 100 else f"{each.step_s:,.0f} s",
+            _mib(each.traffic),
             " ".join(memory),
         )
         table.add_row(*map(Text, cells))
@@ -64,7 +71,7 @@ def command_for(prediction: Prediction, args: Sequence[str]) -> str:
     kept = [
         arg
         for arg, key in zip(args, keys, strict=True)
-        if key not in (*_REPLACED, "memory_limit") and not key.startswith("plan.")
+        if key not in ("strategy", *CHOSEN_KEYS) and not key.startswith("plan.")
     ]
     return shlex.join(["shoal", "train", *kept, *prediction.choice.overrides()])
 
@@ -94,7 +101,7 @@ def describe(result: PlanResult, spec: RunSpec, args: Sequence[str]) -> Iterator
     yield _table(result, spec.config.plan.top)
     if any(each.choice.balance for each in _shown(result, spec.config.plan.top)):
         yield "\npipe SxR is R pipelines of strategy.stages=S ranks. /2 is two stages a rank."
-    yield "Memory counts tensors only" + (
+    yield "MiB sent is the most that a rank sends in a step. Memory counts tensors only" + (
         ". A CPU rank's resident size is about 500 MiB more."
         if placement.accelerator == "cpu"
         else ", without CUDA's context and the allocator's spare blocks."
@@ -117,6 +124,7 @@ def save(result: PlanResult, path: Path) -> None:
         asdict(each.choice)
         | {"overrides": each.choice.overrides(), "fits": each.fits, "step_s": each.step_s}
         | {"samples_per_s": result.samples / each.step_s, "peak_tensor_bytes": each.memory}
+        | {"sent_bytes": each.traffic}
         for each in result.predictions
     ]
     metadata = {"ranks": result.space.ranks, "memory_limit": result.space.limit}

@@ -40,6 +40,7 @@ def begin(spec: RunSpec) -> Summary:
         "resumed_from": str(spec.start.checkpoint.folder) if spec.start else None,
         "saved_step": None,
         "strategy": spec.config.strategy.name,
+        "shard": spec.config.strategy.shard,
         "chunks": spec.config.chunks,
         "checkpoint": spec.config.checkpoint,
         "schedule": spec.layout.schedule if spec.layout else None,

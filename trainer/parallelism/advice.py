@@ -10,7 +10,7 @@ from shoal.trainer.config.schema import Config, StrategyConfig
 from shoal.trainer.config.values import as_text
 from shoal.trainer.parallelism import registry
 from shoal.trainer.parallelism.spec import StrategySpec
-from shoal.trainer.protocol.run_spec import Placement
+from shoal.trainer.protocol.run_spec import MemoryHints, Placement
 
 
 def unused_settings(spec: StrategySpec, config: Config) -> Iterator[str]:
@@ -37,16 +37,30 @@ def memory_hints(
     placement: Placement,
     layout: Layout | None,
     model: nn.Module,
-) -> tuple[str, ...]:
+) -> MemoryHints:
     """The overrides that would lower a rank's memory, and that the run does not have yet."""
-    samples = config.data.batch_size // (layout.replicas if layout else placement.ranks)
+    replicas = layout.replicas if layout else placement.ranks
     chunks = config.chunks if isinstance(config.chunks, int) else 1
-    more_chunks, leaner = min(samples, 2 * chunks), registry.leaner_than(spec, model)
-    hints = {
+    more_chunks, leaner = (
+        min(config.data.batch_size // replicas, 2 * chunks),
+        registry.leaner_than(spec, model),
+    )
+    precision, settings = config.trainer.precision, config.strategy
+    may_shard = "shard" in spec.used_keys(settings) and replicas > 1
+    for_activations = {
         f"chunks={more_chunks}": more_chunks > chunks,
         "checkpoint=always": config.checkpoint != "always",
         **dict.fromkeys(spec.memory_hints(placement, layout), True),
-        f"strategy={leaner}": leaner is not None,
-        "trainer.precision=bf16-mixed": config.trainer.precision == "32-true",
+        "trainer.precision=bf16-mixed": precision == "32-true",
     }
-    return tuple(hint for hint, applies in hints.items() if applies)
+    for_weights = {
+        "strategy.shard=optimizer": may_shard and settings.shard == "none",
+        f"strategy={registry.SHARDED}": leaner is not None and settings.shard != "all",
+        f"strategy={leaner}": leaner is not None and settings.shard != "all",
+        f"strategy.stages={placement.ranks}": layout is not None and replicas > 1,
+        "trainer.precision=bf16-true": precision != "bf16-true",
+    }
+    return MemoryHints(
+        tuple(filter(for_activations.get, for_activations)),
+        tuple(filter(for_weights.get, for_weights)),
+    )

@@ -35,7 +35,12 @@ class DataParallelSpec(StrategySpec):
         return None
 
     def notices(self, config: Config, placement: Placement, layout: Layout | None) -> Iterator[str]:
-        return replicas.notices(config.strategy, placement)
+        yield from replicas.notices(config.strategy, placement)
+        if config.strategy.shard != "none" and placement.ranks == 1:
+            yield f"strategy.shard={config.strategy.shard} saves nothing on a single rank."
 
     def cost_model(self, settings: StrategyConfig) -> CostModel | None:
-        return CostModel(settings.name, ddp_buckets=True, hierarchical=settings.reduce == "herring")
+        has_herring = settings.reduce == "herring"
+        return CostModel(
+            settings.name, False, settings.shard != "all", has_herring, (settings.shard,)
+        )

@@ -74,8 +74,7 @@ class PipelineSpec(StrategySpec):
 
     def memory_hints(self, placement: Placement, layout: Layout | None) -> list[str]:
         assert layout is not None
-        hints = ["schedule=1f1b"] if layout.schedule != "1f1b" else []
-        return hints + ([f"strategy.stages={placement.ranks}"] if layout.replicas > 1 else [])
+        return ["schedule=1f1b"] if layout.schedule != "1f1b" else []
 
     def cost_model(self, settings: StrategyConfig) -> CostModel | None:
-        return CostModel(settings.name, pipelined=True)
+        return CostModel(settings.name, pipelined=True, shards=(settings.shard,))

@@ -61,7 +61,7 @@ class StrategySpec(ABC):
         return iter(())
 
     def memory_hints(self, placement: Placement, layout: Layout | None) -> list[str]:
-        """Overrides of its own that would lower a rank's memory."""
+        """Overrides of its own that would lower the memory of a rank's activations."""
         return []
 
     def cost_model(self, settings: StrategyConfig) -> CostModel | None:

@@ -12,6 +12,7 @@ from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 from shoal.strategies.pipeline.balance import Cost, layer_ranges, simulate, stage_costs
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.schedules import order_for
+from shoal.trainer.planning import sharding
 from shoal.trainer.planning.memory import Layer, peak_of_passes
 from shoal.trainer.planning.messages import with_messages
 from shoal.trainer.planning.profile import Profile, Weights
@@ -39,6 +40,7 @@ class Predictor:
     def __post_init__(self) -> None:
         self._layers = functools.cache(self._layers_at)
         self._costs = functools.cache(self.profile.costs)
+        self._largest_share = functools.cache(sharding.largest_share)
         self._tied = [(key, w.trained) for key, w in self.profile.weights.items() if key[1:]]
 
     def layout(self, choice: Choice) -> Layout:
@@ -98,10 +100,33 @@ class Predictor:
         held: dict[tuple[int, ...], Weights] = {}
         for layers, weights in self.profile.weights.items():
             places = tuple(sorted({owner_ranks[layer] for layer in layers}))
-            held[places] = Weights._make(
-                map(sum, zip(weights, held.get(places, (0, 0, 0)), strict=True))
-            )
+            held[places] = weights.plus(held.get(places, Weights()))
         return held
+
+    def _updated(self, choice: Choice, layers: frozenset[int]) -> float:
+        """The bytes of parameters that the optimizer of a rank with these layers updates."""
+        sizes = [
+            w.trained for own, w in self.profile.tensors if w.trained and not layers.isdisjoint(own)
+        ]
+        replicas = self.space.ranks // choice.stages
+        if choice.shard == "optimizer":
+            return self._largest_share(tuple(sizes), replicas)
+        return sum(sizes) / (replicas if choice.shard == "all" else 1)
+
+    def _updated_by_rank(
+        self, choice: Choice, layout: Layout, ranges: Sequence[range]
+    ) -> list[float]:
+        """`_updated` for each rank of a replica."""
+        if choice.shard == "none":
+            held = self._weights_by_rank(layout, ranges).items()
+            return [
+                sum(w.trained for own, w in held if place in own) for place in range(layout.ranks)
+            ]
+        parts = (
+            [part for i, part in enumerate(ranges) if layout.rank_of(i) == place]
+            for place in range(layout.ranks)
+        )
+        return [self._updated(choice, frozenset(itertools.chain(*own))) for own in parts]
 
     def _all_reduce_s(self, choice: Choice, places: tuple[int, ...], size: int) -> float:
         """Returns the seconds to all-reduce `size` bytes of gradients held by `places`."""
@@ -126,18 +151,42 @@ class Predictor:
         )
         batch += _LOOP_S + self.profile.loading_s / layout.replicas
         batch += _SMALL_COLLECTIVES * widest.latency * (self.space.ranks > 1)
-        update_s = [0.0] * layout.ranks
-        for places, (_, size, tensors) in self._weights_by_rank(
-            layout, layer_ranges(balance)
-        ).items():
-            exchange = self._all_reduce_s(choice, places, size)
-            overlaps = self.space.cost_model(choice.strategy).ddp_buckets
-            if overlaps and size and not (self.on_cpu and widest is self.inside):
+        overlaps, ranges = not (self.on_cpu and widest is self.inside), layer_ranges(balance)
+        if choice.shard == "all" and layout.replicas > 1:
+            each = sharding.seconds_per_pass(
+                self.profile, stages[0], widest, layout.replicas, overlaps
+            )
+            batch += choice.chunks * each
+        update_s = [
+            size * optimizer.byte_s for size in self._updated_by_rank(choice, layout, ranges)
+        ]
+        for places, (_, size, tensors, _) in self._weights_by_rank(layout, ranges).items():
+            exchange = 0.0 if choice.shard == "all" else self._all_reduce_s(choice, places, size)
+            if overlaps and size and self.space.cost_model(choice.strategy).ddp_buckets:
                 hidden = stages[0].backward + stages[0].weights  # overlaps all but the last bucket
                 exchange = max(exchange - hidden, exchange * min(1, _BUCKET_BYTES / size))
+            if choice.shard == "optimizer":  # sending the weights on is half of an all-reduce
+                exchange += widest.all_reduce(size, layout.replicas) / 2
             for place in places:
-                update_s[place] += exchange + size * optimizer.byte_s + tensors * optimizer.tensor_s
+                update_s[place] += exchange + tensors * optimizer.tensor_s
         return self.accumulated * batch + max(update_s)
+
+    def traffic(self, choice: Choice) -> int:
+        """Predicts the most bytes that a rank sends in an optimizer step, with ring collectives."""
+        layout, costs = self.layout(choice), self.costs(choice)
+        passes, replicas = self.accumulated * choice.chunks, layout.replicas
+        if choice.shard == "all":
+            return round(passes * sharding.bytes_per_pass(self.profile, replicas))
+        ranges, sent = layer_ranges(choice.balance or (len(costs),)), [0.0] * layout.ranks
+        for stage, layers in enumerate(ranges[:-1]):
+            if len(ends := {layout.rank_of(stage), layout.rank_of(stage + 1)}) > 1:
+                for place in ends:
+                    sent[place] += passes * costs[layers[-1]].sent
+        for places, weights in self._weights_by_rank(layout, ranges).items():
+            times = 2 - 2 / (len(places) * replicas) + (choice.shard != "none") * (1 - 1 / replicas)
+            for place in places:
+                sent[place] += times * weights.trained
+        return round(max(sent))
 
     def memory(self, choice: Choice) -> tuple[int, ...]:
         """Predicts the peak bytes of tensors on each rank of one replica."""
@@ -146,7 +195,7 @@ class Predictor:
         ranges = layer_ranges(choice.balance or (len(every),))
         held, in_pipeline = self._weights_by_rank(layout, ranges), choice.balance is not None
         is_ddp = self.space.cost_model(choice.strategy).ddp_buckets
-        peaks = []
+        peaks, updated = [], self._updated_by_rank(choice, layout, ranges)
         for place, events in enumerate(with_messages(layout)):
             own = [weights for places, weights in held.items() if place in places]
             size, trained = sum(w.size for w in own), sum(w.trained for w in own)
@@ -154,6 +203,12 @@ class Predictor:
             layers = self._with_tied_gradients(every, list(parts.values()), in_pipeline)
             if is_ddp and choice.chunks * self.accumulated == 1:  # gradients go straight to buckets
                 layers = [layer._replace(gradients=0) for layer in layers]
+            if choice.shard == "all":
+                layers = sharding.with_gathered_weights(
+                    layers, self.profile, layout.replicas, self.on_cpu
+                )
+                size -= round(sum(w.parameters for w in own) * (1 - 1 / layout.replicas))
+                trained //= layout.replicas
             stages = {
                 stage: (layers[part.start : part.stop], layers[part.start - 1].sent if stage else 0)
                 for stage, part in parts.items()
@@ -161,8 +216,8 @@ class Predictor:
             mode: Any = choice.checkpoint
             passes = peak_of_passes(events, stages, mode, in_pipeline, self.accumulated > 1)
             flat = min(trained, _FLAT_BYTES) if in_pipeline and layout.replicas > 1 else 0
-            at_update = trained * (not is_ddp) + max(flat, trained * optimizer.scratch)
-            fixed = size + trained * (optimizer.state + is_ddp)
+            at_update = trained * (not is_ddp) + max(flat, updated[place] * optimizer.scratch)
+            fixed = size + updated[place] * optimizer.state + trained * is_ddp
             fixed += self.profile.sample_bytes * math.ceil(self.batch / layout.replicas)
             peaks.append(round(fixed + max(passes, at_update)))
         return tuple(peaks)
@@ -180,4 +235,5 @@ class Predictor:
 
     def predict(self, choice: Choice) -> Prediction:
         memory = self.memory(choice)
-        return Prediction(choice, self.step_s(choice), memory, self.memory_ratio(memory) <= 1)
+        fits = self.memory_ratio(memory) <= 1
+        return Prediction(choice, self.step_s(choice), memory, fits, self.traffic(choice))

@@ -30,9 +30,13 @@ _OPTIMIZER_VALUES, _OPTIMIZER_TENSORS = 1 << 21, 32
 class Weights(NamedTuple):
     """The size of a group of parameters and buffers that the same layers hold."""
 
-    size: int  # bytes
-    trained: int  # bytes that require gradients
-    tensors: int  # how many tensors require gradients
+    size: int = 0  # bytes
+    trained: int = 0  # bytes that require gradients
+    tensors: int = 0  # how many tensors require gradients
+    parameters: int = 0  # bytes that are not buffers
+
+    def plus(self, other: "Weights") -> "Weights":
+        return Weights._make(map(sum, zip(self, other, strict=True)))
 
 
 class Optimizer(NamedTuple):
@@ -60,6 +64,7 @@ class Profile:
     """The measured time and memory of a model's layers, and of its optimizer."""
 
     weights: dict[tuple[int, ...], Weights]  # by the layers that hold them
+    tensors: list[tuple[tuple[int, ...], Weights]]  # the same for each parameter and buffer
     norms: list[int]  # BatchNorm layers within each layer
     sample_bytes: float
     optimizer: Optimizer
@@ -70,6 +75,8 @@ class Profile:
     targets: float = 0.0  # per sample
     barred: Collection[int] = ()  # the layers that no cut may follow
     loading_s: float = 0.0  # to load a whole batch
+    copy_s: float = 0.0  # to copy a byte on the device
+    changes_weights: bool = False  # whether the forward pass does
 
     def costs(self, samples: float, recomputed: float) -> list[Cost]:
         """Returns each layer's cost for a micro-batch of `samples`.
@@ -91,18 +98,27 @@ class Profile:
         return list(map(Footprint._make, _interpolate(self.sizes, samples).tolist()))
 
 
-def _weights(profiler: LayerProfiler) -> dict[tuple[int, ...], Weights]:
-    groups: dict[tuple[int, ...], Weights] = {}
-    for tensor, holders in profiler.outline.holders(
-        profiler.module, profiler.runner.blocks
-    ).items():
-        kind, layers = profiler.drafts.dtype_for(tensor), sorted(holders)
-        size, trains = tensor.numel() * kind.itemsize, tensor.requires_grad
-        old = groups.get(tuple(layers), Weights(0, 0, 0))
-        groups[tuple(layers)] = Weights(
-            old.size + size, old.trained + size * trains, old.tensors + trains
+def _tensors(profiler: LayerProfiler) -> list[tuple[tuple[int, ...], Weights]]:
+    found = []
+    for tensor, layers in profiler.outline.holders(profiler.module, profiler.runner.blocks).items():
+        size, trains = (
+            tensor.numel() * profiler.drafts.dtype_for(tensor).itemsize,
+            tensor.requires_grad,
         )
-    return groups
+        own = Weights(size, size * trains, trains, size * isinstance(tensor, nn.Parameter))
+        found.append((tuple(sorted(layers)), own))
+    return found
+
+
+def _copy_seconds(trained: int, device: torch.device) -> float:
+    source = torch.ones(
+        min(1 + trained // 4, _OPTIMIZER_VALUES), dtype=torch.float32, device=device
+    )
+    marks = []
+    for _ in range(2 + _OPTIMIZER_ROUNDS):
+        source = source.clone()
+        marks.append(clock(device))
+    return float(np.median(np.diff(marks))) / source.nbytes
 
 
 def _measure_optimizer(
@@ -162,10 +178,13 @@ def measure_model(
     to_profile = _sizes_to_profile(wanted)
     profiler = profiler_for(to_profile[0])
     dtype, device = profiler.drafts.dtype, profiler.runner.device
-    weights, chunk = _weights(profiler), profiler.chunk
+    tensors, chunk, weights = _tensors(profiler), profiler.chunk, dict[tuple[int, ...], Weights]()
+    for layers, own in tensors:
+        weights[layers] = own.plus(weights.get(layers, Weights()))
     trained = sum(group.trained for group in weights.values())
     profile = Profile(
         weights,
+        tensors,
         [
             len([norm for norm in batch_norms_in(trial.block) if norm.training])
             for trial in profiler.trials
@@ -175,6 +194,10 @@ def measure_model(
     )
     deadline, took = time.perf_counter() + seconds, 0.0
     profile.sizes[to_profile[0]] = profiler.map_layers(footprint)
+    profile.copy_s, named = _copy_seconds(trained, device), profiler.drafts.by_name
+    profile.changes_weights = any(
+        isinstance(named[n], nn.Parameter) for n in profiler.drafts.updated
+    )
     profile.barred = set(profiler.outline.barred)
     profile.targets = profiler.targets / chunk.samples
     # Rewritten before each timing, to evict a layer's weights from the CPU's caches, as the other

@@ -72,18 +72,20 @@ def candidates(
         samples = batch * (ranks or 1) // space.ranks
         if space.ranks % (ranks or 1) or samples < (space.chunks or 1):
             continue
-        for chunks, mode in itertools.product(
+        shards = space.cost_model(name).shards
+        for shard, chunks, mode in itertools.product(
+            shards if space.ranks > (ranks or 1) else shards[:1],
             [space.chunks] if space.chunks else _chunk_counts(samples, ranks or 1),
             [space.checkpoint] if space.checkpoint else get_args(CheckpointMode)[::-1],
         ):
             if chunks == 1 and mode == "except_last" != space.checkpoint:  # the same as never
                 continue
             if ranks is None:
-                yield Choice(name, chunks, mode)
+                yield Choice(name, chunks, mode, shard=shard)
                 continue
             for schedule in space.schedules or STAGES_PER_RANK:
                 for balance in _balances(space, ranks, schedule, layers, barred):
-                    yield Choice(name, chunks, mode, ranks, schedule, balance)
+                    yield Choice(name, chunks, mode, ranks, schedule, balance, shard)
 
 
 def _score(predictor: Predictor, choice: Choice) -> float:

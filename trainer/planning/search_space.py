@@ -10,7 +10,7 @@ from shoal.trainer.config.units import bytes_in
 from shoal.trainer.config.values import as_overrides
 from shoal.trainer.parallelism import registry
 from shoal.trainer.protocol.checkpoint import CheckpointMetadata
-from shoal.trainer.protocol.planning import PLANNED_KEYS, CostModel, SearchSpace
+from shoal.trainer.protocol.planning import AUTO, PLANNED_KEYS, CostModel, SearchSpace
 from shoal.trainer.protocol.run_spec import Placement
 
 # The schedules that a training run chooses from. gpipe runs its backward passes in reverse order,
@@ -34,10 +34,13 @@ def restore_choice(
     chosen, saved = metadata.choice, metadata.config
     if chosen is None or chosen["ranks"] != ranks or not keys:
         return False
-    settings = config.strategy.model_dump(include={"name", "stages", "balance"})
+    settings = config.strategy.model_dump(include={"name", "stages", "balance", "shard"})
     if (
         saved.get("memory_limit") != config.memory_limit
-        or any(saved["strategy"].get(key) != value for key, value in settings.items())
+        or any(
+            ({"shard": "none"} | saved["strategy"]).get(key) != value
+            for key, value in settings.items()
+        )
         or any(getattr(config, key) not in ("auto", None, chosen[key]) for key in PLANNED_KEYS)
     ):
         return False
@@ -117,9 +120,12 @@ def for_plan_command(
     """Returns the search space of `shoal plan`. Only the command line's `keys` narrow it."""
     fixed = _fixed(config, keys)
     stages = config.strategy.stages if "strategy.stages" in keys else None
-    if "strategy" not in keys:
-        return SearchSpace(ranks, per_machine, registry.planned_by_default(ranks), stages, **fixed)
+    is_shard_fixed = "strategy.shard" in keys
+    if "strategy" not in keys or config.strategy.name == AUTO:
+        models = registry.planned_by_default(ranks, config.strategy, is_shard_fixed)
+        return SearchSpace(ranks, per_machine, models, stages, **fixed)
     model = _cost_model(config, "shoal plan", "it without strategy=")
+    model = model if is_shard_fixed else registry.with_shards_open(config.strategy) or model
     if not model.pipelined:
         fixed |= {"schedules": None, "balance": None, "leaner_strategy": leaner_strategy}
     if not registry.find(config.strategy).distributed:

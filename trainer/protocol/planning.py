@@ -8,6 +8,8 @@ from shoal.trainer.config import units
 
 HEADROOM = 1.05  # a margin for error in the predicted memory
 PLANNED_KEYS = ("chunks", "checkpoint", "schedule")  # the keys that a run may leave at `auto`
+AUTO = "auto"  # as the name of the strategy, the planner chooses that and all of `CHOSEN_KEYS`
+CHOSEN_KEYS = (*PLANNED_KEYS, "strategy.shard", "strategy.stages", "strategy.balance")
 NOTHING_FITS = "Nothing fits in"
 
 
@@ -19,6 +21,7 @@ class CostModel:
     pipelined: bool = False  # a rank holds some stages, and not the whole model
     ddp_buckets: bool = False  # gradients live in the buckets of torch's DistributedDataParallel
     hierarchical: bool = False  # each machine sums its gradients before they cross the link
+    shards: tuple[str, ...] = ("none",)  # the values of `strategy.shard` to try
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,13 @@ class Choice:
     stages: int = 1  # ranks in one pipeline
     schedule: str | None = None
     balance: tuple[int, ...] | None = None  # layers in each stage; None without a pipeline
+    shard: str = "none"
 
     def overrides(self) -> list[str]:
         """Returns the command-line overrides that select this choice."""
         args = [f"strategy={self.strategy}", f"chunks={self.chunks}"]
         args.append(f"checkpoint={self.checkpoint}")
+        args += [f"strategy.shard={self.shard}"] if self.shard != "none" else []
         if self.balance is not None:
             args += [f"schedule={self.schedule}", f"strategy.stages={self.stages}"]
             args.append(f"strategy.balance={as_override(self.balance)}")
@@ -69,6 +74,7 @@ class Prediction:
     step_s: float
     memory: tuple[int, ...]  # peak bytes of tensors, on each rank of one replica
     fits: bool  # within the memory limit
+    traffic: int = 0  # the most bytes that a rank sends in a step
 
 
 @dataclass(frozen=True)

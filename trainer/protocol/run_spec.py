@@ -7,7 +7,7 @@ from typing import Any
 from shoal.strategies.pipeline.layout import Layout
 from shoal.trainer.config.schema import Config
 from shoal.trainer.protocol.checkpoint import Checkpoint, Position
-from shoal.trainer.protocol.planning import SearchSpace
+from shoal.trainer.protocol.planning import Choice, SearchSpace
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,17 @@ class JobRequest:
     placement: Placement | None = None  # given where several launchers share the job
     start: StartPoint | None = None
     plan_only: bool = False  # for `shoal plan`
+    choice: Choice | None = None  # for `strategy=auto`, once the planner has made it
+
+
+@dataclass(frozen=True)
+class MemoryHints:
+    """What to suggest if memory runs out, by its cause."""
+
+    for_activations: tuple[str, ...] = ()  # overrides
+    for_weights: tuple[str, ...] = ()
+    held: int = 0  # a rank's bytes of weights, gradients and optimizer state
+    room: int = 0  # the bytes that it can have
 
 
 @dataclass(frozen=True)
@@ -84,10 +95,12 @@ class RunSpec:
     balance: list[int] | None = None  # the checkpoint's, if `balance=auto` is to reuse it
     auto_keys: tuple[str, ...] = ()  # the keys left at `auto`; `config` has a default or a choice
     space: SearchSpace | None = None  # if set, the planner searches it before the model is built
-    plan_only: bool = False  # for `shoal plan`
+    plan_only: bool = False  # for `shoal plan`, and for the first run of `strategy=auto`
+    asked: Config | None = None  # with `strategy=auto`, the config before the choice
+    fixed_keys: tuple[str, ...] = ()  # and the keys that the choice had to leave as they were
     target_argument: str | None = None  # of the model's `forward`, if it computes its own loss
     base_checksum: int | None = None  # of the frozen weights, under LoRA
-    memory_hints: tuple[str, ...] = ()  # overrides to suggest if memory runs out
+    memory_hints: MemoryHints = MemoryHints()
 
     @property
     def model_name(self) -> str:

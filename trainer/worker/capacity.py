@@ -1,15 +1,18 @@
 """Refuses a job whose weights alone cannot fit, before any of them is made."""
 
 import math
+import resource
+from dataclasses import replace
 
+import psutil
 import torch
 from torch import nn
 
 from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer.config.schema import Config
 from shoal.trainer.config.units import size
-from shoal.trainer.protocol.run_spec import RunSpec
-from shoal.trainer.system.hardware import usable_memory
+from shoal.trainer.protocol.run_spec import MemoryHints, Placement, RunSpec
+from shoal.trainer.system.hardware import free_memory, usable_memory
 from shoal.trainer.worker import builders, module_checks
 
 _BYTES = {"64-true": 8, "bf16-true": 2}  # of a weight, where the precision sets its type
@@ -27,33 +30,58 @@ def _optimizer_copies(config: Config) -> int:
     return sum(getattr(t, "shape", None) == weight.shape for t in optimizer.state[weight].values())
 
 
-def _least_bytes(spec: RunSpec, model: nn.Module) -> int:
-    """Of one copy of the model, with its gradients and its optimizer's state."""
-    config, copies = spec.config, 0
+def _least_bytes(spec: RunSpec, model: nn.Module, shard: str = "none", replicas: int = 1) -> int:
+    """Of one replica of the model, with its gradients and its optimizer's state."""
+    config, copies = spec.config, 0.0
     if spec.trains:
-        copies = 1 + (0 if module_checks.has_own_optimizer(model) else _optimizer_copies(config))
+        state = 0 if module_checks.has_own_optimizer(model) else _optimizer_copies(config)
+        copies = 1 + state / (replicas if shard == "optimizer" else 1)
     width = _BYTES.get(config.trainer.precision)
-    return sum(
+    sizes = (
         p.numel() * (width or p.element_size()) * (1 + copies * p.requires_grad)
         for p in model.parameters()
     )
+    return int(sum(sizes) / (replicas if shard == "all" else 1))
+
+
+def _held_bytes(spec: RunSpec, model: nn.Module) -> int:
+    """The same of one rank, if the stages are equal."""
+    stages = spec.layout.ranks if spec.layout else 1
+    return (
+        _least_bytes(spec, model, spec.config.strategy.shard, spec.placement.ranks // stages)
+        // stages
+    )
+
+
+def _gpu_bytes(placement: Placement) -> int:
+    return max(torch.cuda.get_device_properties(i).total_memory for i in placement.devices)
+
+
+def with_figures(hints: MemoryHints, spec: RunSpec, model: nn.Module) -> MemoryHints:
+    if not (placement := spec.placement).devices:
+        return hints
+    room = free_memory() // placement.local_ranks
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        room = min(room, max(0, limit - psutil.Process().memory_info().vms))
+    room = _gpu_bytes(placement) if placement.accelerator == "cuda" else room
+    return replace(hints, held=_held_bytes(spec, model), room=room)
 
 
 def check_memory(spec: RunSpec, model: nn.Module) -> None:
-    placement, stages = spec.placement, spec.layout.ranks if spec.layout else 1
+    placement = spec.placement
     whole, on_cuda = _least_bytes(spec, model), placement.accelerator == "cuda"
     sharing, noun = (1, "GPU") if on_cuda else (placement.local_ranks, "machine")
     if not placement.devices:
         return
-    gpus = (torch.cuda.get_device_properties(index).total_memory for index in placement.devices)
-    room = max(gpus) if on_cuda else usable_memory()
-    if (need := whole * sharing // stages) <= room:
+    room = _gpu_bytes(placement) if on_cuda else usable_memory()
+    if (need := _held_bytes(spec, model) * sharing) <= room:
         return
     held = "weights, gradients and optimizer state" if spec.trains else "weights"
     devices = math.ceil(whole / room)
-    fix = f"It takes strategy=pipe over at least {plural(devices, noun)} like this one"
+    fix = f"It takes strategy=fsdp or pipe over at least {plural(devices, noun)} like this one"
     if devices <= (placement.ranks if on_cuda else placement.machines):
-        fix = f"Try strategy=pipe strategy.stages={placement.ranks}, which holds the model once"
+        fix = f"Try strategy=fsdp, or strategy=pipe strategy.stages={placement.ranks}"
+        fix += ", which hold the model once"
     width = _BYTES.get(spec.config.trainer.precision, 4)
     halves = "; or try trainer.precision=bf16-true" if need * 2 / width <= room else ""
     raise ShoalError(

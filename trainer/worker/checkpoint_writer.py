@@ -84,7 +84,10 @@ class CheckpointWriter:
         self._rank, self._group = 0, None
         if isinstance(strategy, DistributedStrategy):
             timeout, ranks = timedelta(seconds=spec.config.strategy.timeout_s), strategy.world_size
-            self._rank, self._group = dist.get_rank(), group_for("save", range(ranks), timeout, "gloo")
+            self._rank, self._group = (
+                dist.get_rank(),
+                group_for("save", range(ranks), timeout, "gloo"),
+            )
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: deque[Future[None]] = deque()
 
@@ -97,7 +100,9 @@ class CheckpointWriter:
     ) -> None:
         """Every rank must call it, with all that it holds. Replicas are equal in the `trained`."""
         self.wait()
-        own = tensor_store.own_share(tensors, trained, self._is_remote, self._strategy.gather_objects)
+        own = tensor_store.own_share(
+            tensors, trained, self._is_remote, self._strategy.gather_objects
+        )
         if in_background and (copies := self._copies_of(own)) is not None:
             self._pending.append(self._thread.submit(self._save, _Save(copies, trained, metadata)))
         else:
@@ -137,7 +142,9 @@ class CheckpointWriter:
         with contextlib.suppress(RuntimeError, MemoryError):  # under a limit of the process's own
             if fits:
                 return {key: t.to(torch.device("cpu"), copy=True) for key, t in tensors.items()}
-        self._send(Notice("Memory is too short to copy the state aside, so a save holds up training."))
+        self._send(
+            Notice("Memory is too short to copy the state aside, so a save holds up training.")
+        )
         return None
 
     def _gather(self, value: Any) -> list[Any]:

@@ -22,9 +22,9 @@ from shoal.trainer.data.loaders import Data
 from shoal.trainer.parallelism import advice, registry
 from shoal.trainer.parallelism.spec import StrategySpec
 from shoal.trainer.placement import place, place_for_planning
-from shoal.trainer.planning import search_space
+from shoal.trainer.planning import auto, search_space
 from shoal.trainer.protocol.events import Notice, Send
-from shoal.trainer.protocol.planning import SearchSpace
+from shoal.trainer.protocol.planning import AUTO, SearchSpace
 from shoal.trainer.protocol.run_spec import JobRequest, Placement, RunSpec
 from shoal.trainer.system import hardware
 from shoal.trainer.tuning import lora
@@ -119,7 +119,7 @@ def _check_split(
 ) -> tuple[Layout | None, SearchSpace | None]:
     """Checks the split. Returns a pipeline's layout, and what is left to the planner."""
     config, start = request.config, request.start
-    needs_planner, balance = start is None or not start.eval_only, None
+    needs_planner, balance = not (request.choice or (start and start.eval_only)), None
     if start is not None and needs_planner:
         saved = start.checkpoint.metadata
         if search_space.restore_choice(config, auto_keys, saved, placement.ranks):
@@ -196,17 +196,19 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         start=start,
         auto_keys=auto_keys,
         space=space,
-        memory_hints=advice.memory_hints(strategy, config, placement, layout, model),
         **_fingerprints(config, data, trains, is_shared=request.placement is not None),
     )
-    if not request.plan_only:  # which may be about another machine
-        capacity.check_memory(spec, model)
-        spec = replace(spec, base_checksum=lora.base_checksum(model))
+    hints = advice.memory_hints(strategy, config, placement, layout, model)
+    spec = replace(spec, memory_hints=capacity.with_figures(hints, spec, model))
+    if request.plan_only:  # which may be about another machine
+        return spec, model
+    capacity.check_memory(spec, model)
+    spec = replace(spec, base_checksum=lora.base_checksum(model))
     return check_against_checkpoint(spec, model, data, notices) if start else spec, model
 
 
-def _check_planning(request: JobRequest, notices: list[str]) -> RunSpec:
-    """Checks a `shoal plan`, whose ranks only profile: they are replicas that write nothing."""
+def _check_planning(request: JobRequest, notices: list[str], fixed: Collection[str]) -> RunSpec:
+    """Checks a job whose ranks only profile: they are replicas that write nothing."""
     requested = request.config
     strategy = registry.find(requested.strategy)
     changes = {"chunks": 1, "checkpoint": "never", "schedule": "auto", "timeline": False}
@@ -222,17 +224,38 @@ def _check_planning(request: JobRequest, notices: list[str]) -> RunSpec:
         ranks, per_machine, present = placement.ranks, placement.local_ranks, placement.ranks
     spec, model = _check_job(replace(request, config=config, placement=placement), notices)
     leaner = registry.leaner_than(strategy, model)
-    space = search_space.for_plan_command(requested, request.overridden, ranks, per_machine, leaner)
+    space = search_space.for_plan_command(requested, fixed, ranks, per_machine, leaner)
     return replace(spec, space=space, plan_only=True, hardware=spec.hardware | {"devices": present})
+
+
+def _check_auto(request: JobRequest, notices: list[str]) -> RunSpec:
+    """Returns the spec of the chosen split or, with no choice yet, of a job that makes it."""
+    asked, start = request.config, request.start
+    if start is not None and start.eval_only:
+        raise ShoalError("strategy=auto plans for training.\nTry strategy=fsdp, or leave it out.")
+    saved = start.checkpoint.metadata if start else None
+    fixed, ranks = (
+        auto.fixed_keys(request.overridden, saved),
+        (request.placement or place(asked, True)).ranks,
+    )
+    if (choice := request.choice or auto.saved_choice(asked, fixed, saved, ranks)) is None:
+        return _check_planning(replace(request, plan_only=True), [], fixed)
+    spec, _ = _check_job(
+        replace(request, config=auto.with_choice(asked, choice), choice=choice), notices
+    )
+    return replace(spec, asked=asked, fixed_keys=tuple(fixed), auto_keys=())
 
 
 def preflight(request: JobRequest, send: Send) -> RunSpec:
     """Checks the job, fills in the settings that depend on others, and sends its notices."""
     log_capture.forward_warnings(send, keep_others=False)
     notices: list[str] = []
-    spec = (
-        _check_planning(request, notices) if request.plan_only else _check_job(request, notices)[0]
-    )
+    if request.plan_only:
+        spec = _check_planning(request, notices, request.overridden)
+    elif request.config.strategy.name == AUTO:
+        spec = _check_auto(request, notices)
+    else:
+        spec, _ = _check_job(request, notices)
     for text in notices:
         send(Notice(text))
     return spec

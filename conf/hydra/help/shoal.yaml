@@ -20,6 +20,8 @@ template: |-
     ddp            data parallelism: a part of the batch on each device
     ddp_syncbn     the same, with BatchNorm over the whole batch
     ddp_herring    the same, for a slow link between machines
+    fsdp           data parallelism with a shard of every weight on each device
+    auto           whichever the planner predicts to be fastest, within memory_limit
 
   Several machines
     torchrun --nnodes 2 ... --no-python shoal train strategy=ddp_herring    or srun shoal train ...

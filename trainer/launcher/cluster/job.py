@@ -22,10 +22,12 @@ from shoal.trainer.launcher.processes import WorkerFailed
 from shoal.trainer.launcher.summary import Summary
 from shoal.trainer.placement import place, place_one
 from shoal.trainer.protocol.events import Event, Notice, Send
+from shoal.trainer.protocol.planning import Prediction
 from shoal.trainer.protocol.run_spec import Placement, RendezvousInfo, RunSpec, StartPoint
 
 _LOG_TAIL = 1 << 20  # characters
 _START_ADAPTER: TypeAdapter[StartPoint | None] = TypeAdapter(StartPoint | None)
+_PREDICTION_ADAPTER: TypeAdapter[Prediction | None] = TypeAdapter(Prediction | None)
 
 
 class ClusterJob(Job):
@@ -50,7 +52,7 @@ class ClusterJob(Job):
             if self._is_leader:
                 summary = super().run(notices)
             elif not is_done:
-                spec = self.build_spec()
+                spec = self.prepare()
                 if self._env.started_by == "hand":
                     self.display.say(f"Working. The display is on {coordinator.members[0].host}.")
                 self.train(spec, self.send)
@@ -69,6 +71,10 @@ class ClusterJob(Job):
 
     def root_cause(self, error: BaseException) -> BaseException:
         return self._coordinator.root_cause(error)
+
+    def from_leader(self, prediction: Prediction | None) -> Prediction | None:
+        own = _PREDICTION_ADAPTER.dump_python(prediction, mode="json")
+        return _PREDICTION_ADAPTER.validate_python(self._coordinator.all_gather(own)[0])
 
     def _place(self, config: Config) -> Placement:
         """Places this launcher's ranks, and numbers them among those of all the launchers."""
@@ -164,7 +170,9 @@ class ClusterJob(Job):
         with super().rendezvous_info(spec) as single:
             folder = run_dir if self._shares_folder(run_dir) else Path(single.store).parent
             try:
-                yield RendezvousInfo(coordinator.store, str(folder), coordinator.interface())
+                host, port, prefix = coordinator.store
+                store = host, port, f"{prefix}{'/plan' * spec.plan_only}"  # training may follow
+                yield RendezvousInfo(store, str(folder), coordinator.interface())
             finally:
                 with contextlib.suppress(StoreUnreachable, OSError):
                     for log in folder.glob("logs/*") if folder != run_dir else ():

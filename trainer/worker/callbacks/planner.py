@@ -1,11 +1,12 @@
 """Runs the planner on a job's ranks, after the rendezvous and before the weights are allocated."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import psutil
 import torch
@@ -16,11 +17,14 @@ from shoal.strategies.compat import without_modes
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.measuring import sample_batch
 from shoal.strategies.model.blocks import Blocks, find_blocks
+from shoal.strategies.options import ShardMode
 from shoal.strategies.pipeline.balance import equal_cost_balance, stage_costs
 from shoal.strategies.pipeline.layer_timing import TIME_BUDGET_S, LayerProfiler, layer_profiler
 from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.strategy import PipelineStrategy
+from shoal.strategies.sharding import optimizer_scope
 from shoal.strategies.step import module_contract, seeds
+from shoal.strategies.step.containers import walk
 from shoal.trainer.planning.links import find_links
 from shoal.trainer.planning.predictor import Predictor
 from shoal.trainer.planning.profile import Profile, measure_model
@@ -109,7 +113,27 @@ class Planner(Callback):
         module = trainer.lightning_module
         if getattr(module, "wraps_model", False) or "configure_optimizers" in vars(module):
             return partial(builders.build_optimizer, self._spec.config)
-        return partial(torch.optim.AdamW, foreach=True)  # a module's own takes only its own weights
+        if self._spec.plan_only:  # in a run, a second call of the user's method could do harm
+            with contextlib.suppress(Exception):
+                made = (item for _, item in walk(module.configure_optimizers()))
+                own = next(item for item in made if isinstance(item, torch.optim.Optimizer))
+                return optimizer_scope.builder_like(own, own.param_groups[0])
+        return partial(torch.optim.AdamW, foreach=True)
+
+    def _exact(self, trainer: Trainer, choices: list[Choice], profile: Profile) -> list[Choice]:
+        """Leaves out sharding that training would refuse, unless that is all there is."""
+        if len({choice.shard for choice in choices}) == 1:
+            return choices
+        device = strategy_of(trainer).root_device
+        scope = optimizer_scope.scope_of(self._optimizer_builder(trainer), device)
+        causes = {
+            mode: "the optimizer"
+            for mode in get_args(ShardMode)
+            if not optimizer_scope.allows(scope, mode)
+        }
+        causes |= {"all": "a forward pass that changes weights"} if profile.changes_weights else {}
+        self._notes += [f"shard={mode} is left out, because of {causes[mode]}." for mode in causes]
+        return [choice for choice in choices if choice.shard not in causes]
 
     def _choices(
         self, layers: int, samples: int, barred: Any = ()
@@ -185,7 +209,7 @@ class Planner(Callback):
             if not spec.plan_only and any(layers[1:] for layers in profile.weights):
                 # zbv puts tied weights on one rank, which sums their gradient in another order.
                 choices = [choice for choice in choices if choice.schedule != "zbv"] or choices
-            predictions = search(predictor, choices)
+            predictions = search(predictor, self._exact(trainer, choices, profile))
             if max(profile.times) < sizes[-1]:
                 most = plural(max(profile.times), "sample")
                 self._notes.append(f"Chunks of more than {most} are extrapolated.")

@@ -207,6 +207,10 @@ class Saver(Callback):
         spec, rows = self._spec, strategy_of(trainer).stage_table
         config = spec.config.model_dump()
         choice = {"ranks": spec.placement.ranks} | {key: config[key] for key in PLANNED_KEYS}
+        if spec.asked is not None:
+            choice |= {"strategy": spec.config.strategy.name, "shard": spec.config.strategy.shard}
+            choice["fixed"] = spec.fixed_keys
+            config |= spec.asked.model_dump(include={"strategy", *PLANNED_KEYS})
         return CheckpointMetadata(
             position=self._position,
             train_loss=self._meters.train_loss,

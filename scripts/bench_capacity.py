@@ -56,6 +56,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="such as model.dim=2048")
     parser.add_argument("--cap", default="256MiB")
     parser.add_argument("--stages", nargs="*", type=int, default=[2, 4])
+    parser.add_argument("--replicas", nargs="*", type=int, default=[4])
     arguments = parser.parse_args()
     job, cap = [*JOB.split(), *arguments.overrides], bytes_in(arguments.cap)
     one_block = max(run_counting([*job, "model.layers=4"])["peak_tensor_bytes"]) / 4
@@ -69,6 +70,15 @@ def main() -> None:
             f"memory_limit={round(1.05 * cap)}",
         ]
         found[f"{stages} stages"] = largest([*job, *split], stages * blocks, cap)
+    for ranks in arguments.replicas:  # with more chunks, DDP would hold its gradients twice
+        split = [*job, "strategy=ddp", "chunks=1", f"trainer.devices={ranks}"]
+        guesses = {"none": 1, "optimizer": 2 / (1 + 1 / ranks), "all": 0.95 * ranks}
+        for shard, guess in guesses.items():
+            name, job_with = (
+                f"{ranks} replicas, `shard={shard}`",
+                [*split, f"strategy.shard={shard}"],
+            )
+            found[name] = largest(job_with, int(guess * blocks), cap)
     print(f"{describe_machine(single)}. The cap is {mib([cap])} MiB.\n")
     rows = (
         [

@@ -22,6 +22,7 @@ MODELS = {
     "transformer": "data=synthetic_tokens data.vocab_size=4000 data.seq_len=192 model.dim=256",
     "efficientnet": "model=efficientnet data.image_size=96",
     "unet": "model=unet data.image_size=96",
+    "distilgpt2": "model=hf_causal_lm model.name=distilbert/distilgpt2 data.seq_len=32",
 }
 COMMON = "data.batch_size=4 trainer.devices=2 trainer.limit_val_batches=0"
 LIMIT = 0.8  # of the memory that the first choice needs without a limit
@@ -33,7 +34,8 @@ Pair = tuple[HydraJob, HydraJob]
 
 def kind(entry: HydraJob) -> str:
     """All but the cuts, which may move from one plan to the next."""
-    words = (entry[key] for key in ("strategy", "schedule", "chunks", "checkpoint"))
+    words = (entry[key] for key in ("strategy", "shard", "schedule", "chunks", "checkpoint"))
+    words = (word for word in words if word not in ("none", "all"))
     return " ".join(map(str, filter(None, words))) + " /2" * (len(entry["balance"] or ()) > 2)
 
 

@@ -31,7 +31,7 @@ JOB = (
     "save_every_n_steps=2 keep_checkpoints=2"
 )
 LM = "model.layers=2 model.dim=32 model.dropout=0.1 data.seq_len=32 chunks=2"
-MODELS = dict.fromkeys(("pipe", "ddp", "ddp_herring", "single"), LM)
+MODELS = dict.fromkeys(("pipe", "ddp", "ddp_herring", "fsdp", "single"), LM)
 MODELS["ddp_syncbn"] = small_convnet.JOB
 GONE_WITHIN_S = 15
 MOMENTS = {"start-up": 1, "training": 5, "a save": 4}  # and their weights

@@ -24,6 +24,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -211,17 +213,27 @@ def _own_share(job: Job, rank: int) -> DataLoader:
     return DataLoader(samples, size, sampler=DistributedSampler(samples), pin_memory=on_cuda)
 
 
-def ddp(job: Job, rank: int, tick: Tick) -> None:
+def _train_replica(job: Job, rank: int, tick: Tick, model: nn.Module) -> None:
     device = job.device(rank)
-    model = nn.parallel.DistributedDataParallel(
-        factory(job.spec.config.model, "model")().to(device)
-    )
 
     def passes(*batch: Tensor) -> None:
         input, target = (tensor.to(device, non_blocking=True) for tensor in batch)
         _loss(model(input), target).backward()
 
     _train(job, model, _own_share(job, rank), passes, tick)
+
+
+def ddp(job: Job, rank: int, tick: Tick) -> None:
+    model = factory(job.spec.config.model, "model")().to(job.device(rank))
+    _train_replica(job, rank, tick, nn.parallel.DistributedDataParallel(model))
+
+
+def fsdp(job: Job, rank: int, tick: Tick) -> None:
+    mesh = init_device_mesh(job.device(rank).type, (job.spec.placement.ranks,))
+    model = factory(job.spec.config.model, "model")()
+    for module in (*model.children(), model):
+        fully_shard(module, mesh=mesh)
+    _train_replica(job, rank, tick, model)
 
 
 def lightning(job: Job, rank: int, tick: Tick) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shoal.strategies.compat import LAZY_CLONE, TorchDispatchMode, has_values, tree_leaves
 
@@ -39,6 +40,8 @@ class MemoryTracker(TorchDispatchMode):
         return peak
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:  # it then comes back, as operations on this rank's shards
+            return NotImplemented
         result = op(*args, **(kwargs or {}))
         if op is LAZY_CLONE:
             return result

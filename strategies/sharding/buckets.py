@@ -84,7 +84,8 @@ class Bucket:
         if not (trained := self.trained()):
             return lambda: None
         runs = [weight.take_gradient() for weight in trained]
-        wait = collectives.reduce_scatter(torch.cat(runs, 1) if runs[1:] else runs[0].contiguous())
+        runs = [torch.cat(runs, 1) if runs[1:] else runs[0].contiguous()]
+        wait = collectives.reduce_scatter(runs[0])
 
         def finish() -> None:
             for weight, run in zip(trained, wait().split([w.width for w in trained]), strict=True):

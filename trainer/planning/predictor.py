@@ -154,7 +154,7 @@ class Predictor:
         overlaps, ranges = not (self.on_cpu and widest is self.inside), layer_ranges(balance)
         if choice.shard == "all" and layout.replicas > 1:
             each = sharding.seconds_per_pass(
-                self.profile, stages[0], widest, layout.replicas, overlaps
+                self.profile, stages[0], widest, layout.replicas, choice.recomputes, overlaps
             )
             batch += choice.chunks * each
         update_s = [
@@ -176,7 +176,9 @@ class Predictor:
         layout, costs = self.layout(choice), self.costs(choice)
         passes, replicas = self.accumulated * choice.chunks, layout.replicas
         if choice.shard == "all":
-            return round(passes * sharding.bytes_per_pass(self.profile, replicas))
+            return round(
+                passes * sharding.bytes_per_pass(self.profile, replicas, choice.recomputes)
+            )
         ranges, sent = layer_ranges(choice.balance or (len(costs),)), [0.0] * layout.ranks
         for stage, layers in enumerate(ranges[:-1]):
             if len(ends := {layout.rank_of(stage), layout.rank_of(stage + 1)}) > 1:
@@ -205,7 +207,7 @@ class Predictor:
                 layers = [layer._replace(gradients=0) for layer in layers]
             if choice.shard == "all":
                 layers = sharding.with_gathered_weights(
-                    layers, self.profile, layout.replicas, self.on_cpu
+                    layers, self.profile, layout.replicas, choice.recomputes, self.on_cpu
                 )
                 size -= round(sum(w.parameters for w in own) * (1 - 1 / layout.replicas))
                 trained //= layout.replicas

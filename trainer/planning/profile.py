@@ -76,6 +76,7 @@ class Profile:
     barred: Collection[int] = ()  # the layers that no cut may follow
     loading_s: float = 0.0  # to load a whole batch
     copy_s: float = 0.0  # to copy a byte on the device
+    lookups: Collection[int] = ()  # the layers of embeddings, whose backward pass reads no weight
     changes_weights: bool = False  # whether the forward pass does
 
     def costs(self, samples: float, recomputed: float) -> list[Cost]:
@@ -108,6 +109,11 @@ def _tensors(profiler: LayerProfiler) -> list[tuple[tuple[int, ...], Weights]]:
         own = Weights(size, size * trains, trains, size * isinstance(tensor, nn.Parameter))
         found.append((tuple(sorted(layers)), own))
     return found
+
+
+def _only_looks_up(block: nn.Module) -> bool:
+    owners = (part for part in block.modules() if list(part.parameters(recurse=False)))
+    return all(isinstance(part, nn.Embedding) for part in owners)
 
 
 def _copy_seconds(trained: int, device: torch.device) -> float:
@@ -198,6 +204,7 @@ def measure_model(
     profile.changes_weights = any(
         isinstance(named[n], nn.Parameter) for n in profiler.drafts.updated
     )
+    profile.lookups = {i for i, trial in enumerate(profiler.trials) if _only_looks_up(trial.block)}
     profile.barred = set(profiler.outline.barred)
     profile.targets = profiler.targets / chunk.samples
     # Rewritten before each timing, to evict a layer's weights from the CPU's caches, as the other

@@ -9,6 +9,7 @@ from shoal.trainer.planning.memory import Layer
 from shoal.trainer.planning.profile import Profile
 
 _TENSOR_S = 100e-6  # of the host, to pack or unpack one weight of a bucket
+_COLLECTIVE_S = 300e-6  # and to start and await a collective
 
 
 def largest_share(sizes: Sequence[int], replicas: int) -> int:
@@ -28,49 +29,62 @@ def _by_layer(profile: Profile, field: str) -> list[int]:
     return totals
 
 
+def _in_backward(profile: Profile, recomputes: bool) -> list[int]:
+    """The bytes of each layer's weights that its backward pass reads."""
+    sizes = enumerate(_by_layer(profile, "parameters"))
+    return [size * (recomputes or i not in profile.lookups) for i, size in sizes]
+
+
 def with_gathered_weights(
-    layers: Sequence[Layer], profile: Profile, replicas: int, on_cpu: bool
+    layers: Sequence[Layer], profile: Profile, replicas: int, recomputes: bool, on_cpu: bool
 ) -> list[Layer]:
     """Adds to each layer's peaks its whole weights, the prefetched ones, and the reductions."""
-    whole, own = _by_layer(profile, "parameters"), [0] * len(layers)
-    for holders, weights in profile.weights.items():  # a tied gradient comes with its first layer
-        own[holders[0]] += weights.trained
-    held = [i for i, size in enumerate(whole) if size]
-    reduced = [i for i, size in enumerate(own) if size]
-    # A reduction holds what it sends, its result and, on gloo, the other ranks' parts of that.
+    whole, read = _by_layer(profile, "parameters"), _in_backward(profile, recomputes)
+    grads: list[list[int]] = [[] for _ in layers]
+    for holders, weights in profile.tensors:  # a tied gradient comes with its first layer
+        grads[holders[0]].append(weights.trained)
+    own = list(map(sum, grads))
+    # A reduction holds what it sends and, on gloo, the other ranks' parts of its result.
     reducing = 1 + (replicas - 1) / replicas * on_cpu
     changed = []
     for i, layer in enumerate(layers):
-        after = next((whole[j] for j in held if j > i), whole[i])
-        before = next((whole[j] for j in reversed(held) if j < i), 0)
-        in_flight = reducing * next((own[j] for j in reduced if j > i), 0)
-        footprint = layer.footprint
-        in_pass = footprint.unpipelined_peak + own[i] / 2 + in_flight
-        at_end = layer.sent + max(own[i] + in_flight, (1 + reducing + 1 / replicas) * own[i])
+        after = next(filter(None, whole[i + 1 :]), 0)
+        gathered = next(filter(None, read[i:]), 0) + next(filter(None, reversed(read[:i])), 0)
+        in_flight = reducing * next(filter(None, own[i + 1 :]), 0)
+        footprint, others = layer.footprint, own[i] - max(grads[i], default=0)
+        in_pass = footprint.unpipelined_peak + others + in_flight
+        if recomputes:
+            in_pass = max(in_pass, footprint.forward_peak + footprint.new_output + in_flight)
+        at_end = max(own[i] + in_flight, 2 * own[i]) - layer.waiting
         footprint = footprint._replace(
             unpipelined_inner=min(footprint.inner, footprint.unpipelined_inner),
-            forward_peak=whole[i] + max(footprint.forward_peak + after, whole[i]),
-            unpipelined_peak=whole[i] + before + max(in_pass, at_end),
+            forward_peak=whole[i] + max(footprint.forward_peak + after, whole[i] * bool(others)),
+            unpipelined_peak=gathered + max(in_pass, at_end),
         )
         changed.append(layer._replace(footprint=footprint, gradients=layer.gradients / replicas))
     return changed
 
 
-def bytes_per_pass(profile: Profile, replicas: int) -> float:
-    """What a rank sends for one micro-batch under `shard=all`: two gathers and a reduction."""
-    trained = sum(weights.trained for weights in profile.weights.values())
-    return (2 * sum(_by_layer(profile, "parameters")) + trained) * (replicas - 1) / replicas
+def _moved(profile: Profile, recomputes: bool) -> list[int]:
+    """The bytes of each collective of a micro-batch. The last layer is not gathered again."""
+    reduced = (weights.trained for weights in profile.weights.values())
+    sizes = [*_by_layer(profile, "parameters"), *_in_backward(profile, recomputes)[:-1], *reduced]
+    return list(filter(None, sizes))
+
+
+def bytes_per_pass(profile: Profile, replicas: int, recomputes: bool) -> float:
+    """What a rank sends for one micro-batch under `shard=all`."""
+    return sum(_moved(profile, recomputes)) * (replicas - 1) / replicas
 
 
 def seconds_per_pass(
-    profile: Profile, compute: Cost, link: Link, replicas: int, overlaps: bool
+    profile: Profile, compute: Cost, link: Link, replicas: int, recomputes: bool, overlaps: bool
 ) -> float:
-    """What those add to a micro-batch. Where they `overlap`, only what its passes cannot hide."""
-    sent, weights = bytes_per_pass(profile, replicas), profile.weights.values()
-    collectives = 3 * sum(bool(each.parameters) for each in weights)
-    moving = collectives * (replicas - 1) * link.latency + sent * link.sum
-    packing = 1.5 * sent * replicas / (replicas - 1) * profile.copy_s
-    packing += 3 * _TENSOR_S * len(profile.tensors)
+    """What that adds to a micro-batch. Where it `overlaps`, only what the passes cannot hide."""
+    sizes, messages = _moved(profile, recomputes), replicas - 1
+    moving = len(sizes) * messages * link.latency + sum(sizes) * messages / replicas * link.sum
     if overlaps:  # the first gather and the last reduction are in the open
-        moving = max(moving - compute.seconds, 2 * moving / max(2, collectives))
-    return packing + moving
+        moving = max(moving - compute.seconds, 2 * moving / len(sizes))
+    tensors = sum(bool(weights.parameters) for _, weights in profile.tensors)
+    packing = 1.5 * sum(sizes) * profile.copy_s + 3 * tensors * _TENSOR_S
+    return moving + packing + len(sizes) * (_COLLECTIVE_S + 2 * messages * link.per_message)

@@ -55,6 +55,10 @@ class Choice:
     balance: tuple[int, ...] | None = None  # layers in each stage; None without a pipeline
     shard: str = "none"
 
+    @property
+    def recomputes(self) -> bool:
+        return self.checkpoint == "always" or (self.checkpoint != "never" and self.chunks > 1)
+
     def overrides(self) -> list[str]:
         """Returns the command-line overrides that select this choice."""
         args = [f"strategy={self.strategy}", f"chunks={self.chunks}"]

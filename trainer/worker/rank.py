@@ -86,7 +86,7 @@ def set_up_process(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: 
         cuda_tuning.use_fused_attention()
     elif not config.in_process:  # these last as long as the process
         cpu_tuning.keep_freed_memory()
-        if spec.layout is not None or spec.plan_only:
+        if spec.layout is not None or spec.plan_only or config.strategy.shard == "all":
             cpu_tuning.use_batch_scheduling()
     if registry.find(config.strategy).distributed:
         _init_process_group(spec, index, rendezvous)

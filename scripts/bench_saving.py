@@ -68,9 +68,8 @@ def main() -> None:
                 with_range(losses),
             ]
         )
-    print(
-        f"{describe_machine(aside[0])}. {aside[0]['parameters']:,} parameters, {arguments.rounds} rounds.\n"
-    )
+    size = f"{aside[0]['parameters']:,} parameters"
+    print(f"{describe_machine(aside[0])}. {size}, {arguments.rounds} rounds.\n")
     header = [
         "a step, s",
         "stall in place, s",

@@ -40,6 +40,7 @@ SPLITS = {  # each strategy's model, and its settings
     "ddp": ("lm", "chunks=2"),
     "ddp_herring": ("lm", "strategy.ranks_per_machine=1"),
     "ddp_syncbn": ("convnet", ""),
+    "fsdp": ("lm", "chunks=2"),
 }
 PRECISIONS = ("64-true", "bf16-mixed")
 FLOAT64, BFLOAT16 = 1e-9, 0.02  # tolerances: of a weight, and relative of the validation loss

@@ -178,6 +178,14 @@ def base_of(view: Tensor) -> Tensor | None:
     return base
 
 
+def grad_hooks(weight: Tensor) -> tuple[list[Any], list[Any]]:
+    """The hooks that are called with a new gradient, and those that follow its accumulation."""
+    before, after = (
+        private(weight, name) or {} for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+    )
+    return list(before.values()), list(after.values())
+
+
 def has_grad_hooks(weight: Tensor) -> bool:
     return bool(
         private(weight, "_backward_hooks") or private(weight, "_post_accumulate_grad_hooks")

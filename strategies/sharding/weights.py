@@ -83,15 +83,18 @@ class ShardedWeights:
 
     def _put_whole_in_place(self, weight: Weight, stack: ExitStack) -> None:
         is_there = all(getattr(part, key, None) is weight.shard for part, key in weight.places)
-        if not is_there or compat.has_grad_hooks(weight.shard):
+        hooks, late_hooks = compat.grad_hooks(weight.shard)
+        if not is_there or late_hooks:
+            what = "given a post_accumulate_grad_hook" if is_there else "replaced"
             raise ShoalError(
-                f"{weight.name} has been {'given a hook' if is_there else 'replaced'} since it was "
-                "sharded, which would have no effect.\nDo that in the module's setup, or try "
-                "strategy.shard=optimizer."
+                f"{weight.name} has been {what} since it was sharded, which would have no effect."
+                "\nTry strategy.shard=optimizer."
             )
         if weight.whole.requires_grad_(weight.shard.requires_grad).requires_grad:
-            hook = partial(self._on_gradient, weight)
-            stack.callback(weight.whole.register_post_accumulate_grad_hook(hook).remove)
+            own = partial(self._on_gradient, weight)
+            stack.enter_context(weight.whole.register_post_accumulate_grad_hook(own))
+            for hook in hooks:
+                stack.enter_context(weight.whole.register_hook(hook))
         for part, key in weight.places:
             setattr(part, key, weight.whole)
 

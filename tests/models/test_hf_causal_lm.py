@@ -4,13 +4,14 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from commands import finish, shell, shoal, train
 from configs import run_spec
 
-from shoal.models import AutoCausalLM, HFCausalLM, hf_files
+from shoal.models import AutoCausalLM, HFCausalLM, hf_files, hf_weights
 from shoal.strategies import build_deferred
 from shoal.strategies.model.deferred_init import materialize
 from shoal.trainer.checkpoints import load_weights
@@ -87,7 +88,9 @@ def test_fine_tunes_and_exports_a_folder_that_transformers_opens(kind, strategy)
         assert "name: base" in Path("run/config.yaml").read_text()
     generated = shoal("generate run temperature=0 max_tokens=3", "prompt=one two")
     assert generated.out == "one two three four one\n"
-    assert shoal("export run tuned").code == 0
+    with mock.patch.object(hf_weights, "FILE_BYTES", 1 if kind != "gpt2" else 1 << 30):
+        assert shoal("export run tuned").code == 0
+    assert (len(list(Path("tuned").glob("*.safetensors"))) > 3) == (kind != "gpt2")
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         "tuned", output_loading_info=True
     )

@@ -14,6 +14,9 @@ JOBS = {
         (PIPE | {"schedule": "zbv", "balance": [3, 2, 2, 3]}, {"fused": True} | CLIPPED),
         ({"ddp": True, "chunks": 2}, CLIPPED),
         ({"ddp": True, "reduce": "herring"}, {"fused": True}),
+        ({"ddp": True, "shard": "optimizer"}, {"fused": True}),
+        ({"ddp": True, "shard": "all"}, CLIPPED),
+        ({"ddp": True, "shard": "all", "chunks": 2}, {"fused": True}),
     ],
     4: [(PIPE | {"stages": 2}, CLIPPED)],
 }

@@ -27,6 +27,8 @@ JOBS = {
         "ddp own step": ("logging", DDP, {}),
         "ddp_syncbn": ("batch_norm", DDP | {"sync_bn": True}, {}),
         "ddp_herring": ("logging", DDP | {"reduce": "herring"}, {}),
+        "fsdp": ("tied", DDP | {"shard": "all"}, CLIPPED),
+        "sharded optimizer": ("logging", DDP | {"shard": "optimizer"}, {}),
     },
 }
 EVERY_JOB = [(world, name) for world in JOBS for name in JOBS[world]]

@@ -7,6 +7,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from ranks import hardware
 
 from shoal.strategies.compat import has_values
+from shoal.strategies.sharding.dtensors import local
 
 CASE = cases.Case(batches=((8, 6),) * 4, padding=True)
 OVERFLOWING_STEP = 1
@@ -26,7 +27,7 @@ class Overflow(L.Callback):
         # A weight's gradient reaches no other stage. Of replicas, only the first spoils its own.
         ranks = range(trainer.world_size) if self.layer else [0]
         weight = next(list(module.layers)[self.layer].parameters())
-        weight.register_hook(spoil) if has_values(weight) else None
+        weight.register_hook(spoil) if has_values(local(weight)) else None
 
     def on_train_batch_start(self, trainer, *_):
         self.before = cases.held_weights(trainer)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from shoal.models import TransformerLM
+from shoal.trainer.checkpoints import tensor_store
 
 
 class Faulty(nn.Linear):
@@ -138,6 +139,27 @@ class AtStep(L.Callback):
             threading.Timer(2, limit, [(resource.RLIM_INFINITY,) * 2]).start()
         if self.what == "die_once" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class SlowDisk(L.Callback):
+    """Holds up the writing of the first checkpoint until the step after it has ended."""
+
+    def __init__(self, fails: bool = False):
+        self.fails, self.has_stepped = fails, threading.Event()
+
+    def on_train_start(self, trainer, module):
+        write = tensor_store.write
+
+        def held_up(*arguments):
+            assert self.has_stepped.wait(30), "training has waited for the save"
+            write(*arguments)
+
+        tensor_store.write = held_up
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 3:
+            self.has_stepped.set()
+            assert not self.fails
 
 
 def watched_lm(vocab_size: int, max_len: int, layers: int, dim: int):

@@ -18,6 +18,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.serialization import config as serialization_config
 
 from shoal.strategies.sharding.dtensors import local
 from shoal.trainer.checkpoints.catalog import CheckpointDamaged
@@ -92,13 +93,11 @@ def write(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
     """Saves this rank's tensors. Every rank of `group`, if there is one, must call it."""
     planner = _OneCopyAtATime(flatten_state_dict=False)
     save = partial(_without_dist, dcp.save) if group is None else dcp.save
-    save(
-        tensors,
-        # Copying ahead would pin memory, which CUDA's allocator never gives back.
-        storage_writer=dcp.FileSystemWriter(folder / TENSORS, per_thread_copy_ahead=0),
-        planner=planner,
-        process_group=group,
-    )
+    # Copying ahead would pin memory, which CUDA's allocator never gives back.
+    writer = dcp.FileSystemWriter(folder / TENSORS, per_thread_copy_ahead=0)
+    # torch never reads its checksums, which take longer than the writing. Each file has Shoal's.
+    with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+        save(tensors, storage_writer=writer, planner=planner, process_group=group)
 
 
 class _RestrictedUnpickler(pickle.Unpickler):

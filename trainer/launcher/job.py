@@ -28,6 +28,7 @@ from shoal.trainer.protocol.events import (
     Event,
     Notice,
     Planned,
+    Printed,
     Send,
     TrainingStarted,
     Verified,
@@ -139,7 +140,7 @@ class Job:
         """Returns the spec to run. For strategy=auto, ranks of their own first make the choice."""
         if not (spec := self.build_spec()).plan_only or self.plan_only:
             return spec
-        self.display.say("Measuring the model and the links, to choose a strategy.")
+        self.send(Printed("Measuring the model and the links, to choose a strategy."))
         with tempfile.TemporaryDirectory(prefix="shoal-") as spec.config.run_dir:
             results = self._results_of(spec)
         best = None

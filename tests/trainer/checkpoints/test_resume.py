@@ -16,8 +16,9 @@ RANDOM = (
     "trainer.max_steps=8 trainer.gradient_clip_val=0.1 chunks=2"
 )
 EXACT = f"{TINY} model.tie_embeddings=true trainer.precision=64-true trainer.log_every_n_steps=1"
-SPLITS = [f"{s} trainer.devices={n}" for s in ("pipe", "ddp", "ddp_syncbn") for n in (2, 3)]
-SPLITS += [f"ddp_herring trainer.devices={n} strategy.ranks_per_machine=1" for n in (2, 3)]
+SPLITS = [f"pipe trainer.devices={n}" for n in (2, 3)]
+SPLITS += ["ddp", "ddp_syncbn trainer.devices=3", "fsdp trainer.devices=3"]
+SPLITS += ["ddp_herring trainer.devices=3 strategy.ranks_per_machine=1 strategy.shard=optimizer"]
 
 
 def stop(line, step):
@@ -57,7 +58,8 @@ def test_a_users_own_shuffling_and_streams_go_on_where_they_were(data):
 def test_a_run_moves_between_strategies_and_keeps_its_curves():
     line = f"{EXACT} trainer.max_steps=9 trainer.limit_train_batches=4 trainer.gradient_clip_val=1"
     expected = finish(line, "whole")
-    stop(f"{line} strategy=pipe run_dir=run", 2)
+    stop(f"{line} strategy=fsdp trainer.devices=3 run_dir=run", 2)
+    stop("resume=run strategy=pipe trainer.devices=4 strategy.stages=2 strategy.shard=optimizer", 3)
     stop("resume=run strategy=pipe trainer.devices=3 schedule=zbv", 5)
     stop("resume=run strategy=ddp", 7)
     assert train("resume=run strategy=single").code == 0

@@ -39,10 +39,14 @@ def stored(name):
     return Path(shutil.copytree(HERE / f"stored_v1_{name}", "run"))
 
 
+@pytest.mark.parametrize("split", ["", pytest.param("strategy=fsdp", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FINAL_LOSS)
-def test_a_stored_run_resumes_to_its_recorded_weights(name):
+def test_a_stored_run_resumes_to_its_recorded_weights(name, split):
     run, tolerance = stored(name), TOLERANCE.get(name, 1e-9)
-    outcome = shoal("train resume=run trainer.max_steps=4")
+    if split and name == "batchnorm":  # so that BatchNorm sees the samples that it saw
+        chunks = yaml.safe_load((run / "config.yaml").read_text())["chunks"]
+        split += f" strategy.sync_bn=true chunks={chunks}"
+    outcome = shoal(f"train resume=run trainer.max_steps=4 {split}")
     assert (outcome.code, outcome.err) == (0, "")
     expected = load_file(run / "after_4_steps.safetensors")
     assert_same_weights([load_weights(run)], expected, tolerance)

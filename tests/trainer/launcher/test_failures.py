@@ -24,7 +24,7 @@ FAULTY = (
     [
         ("raise", ["Rank 1 failed", "KeyError: 'broken on rank 1'", "users.py"]),
         ("die", ["Rank 1 failed", "killed by SIGKILL"]),
-        ("greed", ["Rank 1 failed", "Memory has run out. Try chunks=4, checkpoint=always"]),
+        ("greed", ["Rank 1 failed", "Memory has run out.", "activations are", "Try chunks=4"]),
         ("nan", ["The loss is nan at step 5", "optimizer.lr"]),
     ],
 )

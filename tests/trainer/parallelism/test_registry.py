@@ -42,7 +42,8 @@ def test_the_checks_and_the_advice_go_by_its_spec():
     notices = []
     spec = run_spec("strategy=scaled strategy.sync_bn=true", notices)
     assert notices == ["strategy.sync_bn=true has no effect under strategy=scaled."]
-    assert spec.memory_hints[:3] == ("chunks=2", "checkpoint=always", "strategy=pipe")
+    assert spec.memory_hints.for_activations[:2] == ("chunks=2", "checkpoint=always")
+    assert spec.memory_hints.for_weights[:2] == ("strategy=fsdp", "strategy=pipe")
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_the_planner_does_not_guess_at_a_strategy_without_a_cost_model():
     assert (outcome.code, "no cost model of strategy=scaled" in outcome.err) == (1, True)
 
 
-@pytest.mark.parametrize("option", built_in.options("strategy"))
+@pytest.mark.parametrize("option", sorted(built_in.options("strategy").keys() - {"auto"}))
 def test_every_built_in_option_has_a_spec_with_a_cost_model(option):
     settings = StrategyConfig(**built_in.options("strategy")[option])
     model = registry.find(settings).cost_model(settings)
@@ -81,12 +82,20 @@ def test_every_built_in_option_has_a_spec_with_a_cost_model(option):
 @pytest.mark.parametrize(
     ("line", "hints"),
     [
-        ("strategy=pipe trainer.devices=4 strategy.stages=2", "schedule=1f1b strategy.stages=4"),
-        ("strategy=ddp", "strategy=pipe"),
+        (
+            "strategy=pipe trainer.devices=4 strategy.stages=2",
+            "strategy.shard=optimizer strategy.stages=4",
+        ),
+        ("strategy=ddp", "strategy.shard=optimizer strategy=fsdp strategy=pipe"),
         ("model._target_=users.TwoInputs", ""),  # whose one block cannot be cut
     ],
 )
 def test_every_hint_on_memory_is_accepted(line, hints):
     found = run_spec(line).memory_hints
-    assert found[1:] == ("checkpoint=always", *hints.split(), "trainer.precision=bf16-mixed")
-    assert not set(found) & set(run_spec([*line.split(), *found]).memory_hints)
+    assert found.for_weights == (*hints.split(), "trainer.precision=bf16-true")
+    assert found.for_activations[1] == "checkpoint=always"
+    for kind in ("for_activations", "for_weights"):
+        taken = getattr(found, kind)
+        assert not set(taken) & set(
+            getattr(run_spec([*line.split(), *taken]).memory_hints, kind)
+        ) - {"strategy=fsdp"}

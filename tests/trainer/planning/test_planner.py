@@ -39,6 +39,12 @@ UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_si
         (f"{UNET} strategy.balance=[2,6,1,2] chunks=1", [("zbv", 1, "always")]),
         (f"{TIED} strategy=single chunks=2", [(None, 2, "never")]),
         (f"{TIED} {ACCUMULATING} strategy.balance=[5,1] chunks=2", [("1f1b", 2, "never")]),
+        (f"{LM} strategy=fsdp", [(None, 1, "never")]),
+        (f"{TIED} strategy=fsdp chunks=2", [(None, 2, "always")]),
+        (
+            f"{BF16} strategy=ddp strategy.shard=optimizer".replace("sgd", "adamw"),
+            [(None, 2, "never")],
+        ),
         (f"{BF16} strategy=single chunks=2", [(None, 2, "never")]),
     ],
 )
@@ -72,6 +78,7 @@ def test_the_printed_command_runs_and_keeps_to_the_limit():
     assert (outcome.code, outcome.err, list(Path().glob("runs"))) == (0, "", [])
     assert "Predictions" in outcome.out
     _, _, *words = shlex.split(outcome.out.splitlines()[-1])
+    assert "memory_limit=1.6MiB" in words
     assert max(run_counting(words)["peak_tensor_bytes"]) <= 1.6 * 2**20
 
 
@@ -84,6 +91,11 @@ def test_it_plans_for_machines_that_are_not_there_and_a_slow_link_favours_a_pipe
     predictions = json.loads(Path("plan.json").read_text())["predictions"]
     assert {entry["stages"] for entry in predictions} == {1, 2, 4, 8}
     assert predictions[0]["stages"] == 8
+    sent = {p["shard"]: p["sent_bytes"] for p in predictions if p["stages"] == p["chunks"] == 1}
+    weights = 4 * int(outcome.out.split(", ")[1].split()[0].replace(",", ""))
+    assert sent["none"] == pytest.approx(2 * weights * 15 / 16)
+    assert sent["optimizer"] == pytest.approx(1.5 * sent["none"])
+    assert sent["none"] < sent["all"] <= sent["optimizer"]
 
 
 @pytest.mark.slow
@@ -111,6 +123,29 @@ def test_auto_keeps_to_the_limit_and_a_resumed_run_keeps_the_choice():
     assert all(summary_of("run")[key] == first[key] for key in (*keys, "balance"))
     outcome = train("resume=run trainer.max_steps=5 memory_limit=1GiB")
     assert (outcome.code, "Chose chunks=" in outcome.out) == (0, True)
+
+
+@pytest.mark.slow
+def test_strategy_auto_keeps_to_the_limit_and_to_its_choice_and_the_fixed_keys():
+    line = "model.layers=6 model.dim=64 data.seq_len=8 data.batch_size=4 trainer.max_steps=3"
+    line += f" {QUICK} strategy=auto checkpoint=always memory_limit=4MiB"
+    peaks = "+callbacks.live._target_=bench.live_tensors.PeakTensors"
+    outcome = train(f"{line} {peaks} {at_step(2)} run_dir=run")
+    assert (outcome.code, "Chose strategy=" in outcome.out) == (130, True)
+    keys, first = ("strategy", "shard", "chunks", "checkpoint", "balance"), summary_of("run")
+    assert (first["strategy"] in ("fsdp", "pipe"), first["checkpoint"]) == (True, "always")
+    assert max(int(file.read_text()) for file in Path("run").glob("tensors_*")) <= 4 << 20
+    outcome = train("resume=run callbacks=none")
+    assert (outcome.code, "Measuring" in outcome.out) == (0, False)
+    assert [summary_of("run")[key] for key in keys] == [first[key] for key in keys]
+    assert train("resume=run trainer.devices=1 memory_limit=null trainer.max_steps=4").code == 0
+    assert [summary_of("run")[key] for key in ("strategy", "checkpoint")] == ["single", "always"]
+
+
+@pytest.mark.slow
+def test_it_offers_no_sharding_that_the_optimizer_rules_out():
+    predictions = plan(f"{LM} optimizer._target_=torch.optim.Adafactor".split())["predictions"]
+    assert {entry["shard"] for entry in predictions} == {"none", "optimizer"}
 
 
 @pytest.mark.slow

@@ -97,7 +97,12 @@ def test_every_strategy_gives_one_process_with_packing_and_across_a_resume():
     line += " trainer.precision=64-true optimizer.lr=0.01 trainer.gradient_clip_val=0.1"
     line += " callbacks=ema callbacks.ema.decay=0.5"
     loss, expected = finish(line, "one")["val_loss"], load_weights("one")
-    splits = ["pipe chunks=3 checkpoint=always", "ddp chunks=2", "ddp_herring", "ddp_syncbn"]
+    splits = [
+        "pipe chunks=3 checkpoint=always",
+        "fsdp chunks=2",
+        "ddp_herring strategy.shard=optimizer",
+        "ddp_syncbn",
+    ]
     for number, split in enumerate(splits[:3]):
         assert finish(f"{line} strategy={split}", f"run{number}")["val_loss"] == pytest.approx(
             loss, abs=1e-9

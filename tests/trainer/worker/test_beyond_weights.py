@@ -57,6 +57,7 @@ def test_averaged_weights_are_saved_resumed_under_another_split_and_exported(cal
     line = f"{JOB} task=classification trainer.max_epochs=4 {callback}"
     expected = finish(line, "whole")
     assert train(f"{line} strategy=pipe chunks=3 run_dir=run {at_step(8)}").code == 130
+    assert train(f"resume=run strategy=fsdp {at_step(10)}").code == 130
     assert train("resume=run strategy=ddp").code == 0
     assert shoal("export run run.safetensors").code == 0
     exported = load_file("run.safetensors")

@@ -48,8 +48,9 @@ def test_the_docs_commands_run_a_pipeline_over_two_hosts():
 
 
 def test_every_strategy_runs_on_unequal_hosts_that_share_no_folder():
-    names = ["single", "pipe", "ddp", "ddp_herring"]
+    names = ["single", "pipe", "fsdp", "ddp_herring", "auto"]
     line = f"-m {EXACT} trainer.num_nodes=2 strategy={','.join(names)} run_dir=runs".split()
+    line += ["save_every_n_steps=3", "plan.seconds=0.1"]
     first, second = run_all(
         [*TRAIN, *line, "trainer.devices=2"], [*apart(), *TRAIN, *line, "trainer.devices=1"]
     )

@@ -1,0 +1,211 @@
+"""Jobs for sharding. Each takes a strategy's arguments, and returns tensors by name."""
+
+import contextlib
+import os
+import warnings
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import any_model_jobs
+import any_models
+import cases
+import ddp_jobs
+import lightning as L
+import stock_trainer_jobs
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch.utilities import grad_norm
+from torch import nn
+from torch.utils.data import DataLoader
+
+from shoal.strategies import ShoalError, build_deferred
+from shoal.strategies.measuring.memory_tracker import MemoryTracker
+from shoal.strategies.pipeline import layer_timing
+
+
+def feature(name, strategy, **options):
+    case = cases.FEATURES[name]
+    case = replace(case, strategy=strategy, trainer=(*case.trainer, *options.items()))
+    return cases.train(case)["weights"]
+
+
+def own_step(name, strategy):
+    return any_model_jobs.run(name, strategy or None)["weights"]
+
+
+def fit(module, strategy, callbacks=(), **options):
+    trainer = cases.make_trainer(strategy, callbacks, **options)
+    trainer.fit(module, DataLoader(list(module.batches(0)), None))
+    return cases.held_weights(trainer) | {k: v.cpu() for k, v in trainer.callback_metrics.items()}
+
+
+class Positions(nn.Module):
+    """Gives a view of its weight, which outlives its call."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(5, 8))
+
+    def forward(self):
+        return self.table[2]
+
+
+class Borrows(nn.Linear):
+    def forward(self, x):
+        return F.linear(super().forward(x), self.lender[0].weight)
+
+
+class Unusual(any_models.Ordinary):
+    """Weights of every layout, used from everywhere, and an optimizer that is made at once."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.scale, self.positions = nn.Parameter(torch.tensor(1.5)), Positions()
+        self.conv = nn.Conv2d(2, 2, 2, padding=1).to(memory_format=torch.channels_last)
+        self.lstm, self.borrows = nn.LSTM(18, 8), Borrows(8, 8)
+        self.one_row, self.last = nn.Linear(8, 1), nn.Linear(8, 8)
+        self.borrows.lender, self.penalised = [self.last], [self.conv.weight, self.last.bias]
+        self.optimizer = torch.optim.Adagrad(self.double().parameters(), 0.05, eps=1e-2)
+
+    def loss_of(self, batch):
+        offset = self.positions()
+        x = self.lstm(self.conv(batch[0].view(-1, 2, 2, 2)).flatten(1)[None])[0][0]
+        x = self.last(self.borrows(x) * offset) * self.scale + self.one_row(x)
+        return F.cross_entropy(x, batch[1]) + 0.1 * sum(p.square().sum() for p in self.penalised)
+
+    def configure_optimizers(self):
+        return self.optimizer
+
+
+class Hooks(L.Callback):
+    """Reads and changes weights and gradients, as if they were whole."""
+
+    def on_train_start(self, trainer, module):
+        module.blocks[0].weight.register_hook(torch.triu)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        module.log_dict(grad_norm(module, 2))
+        nn.utils.clip_grad_norm_(module.parameters(), 0.05)
+
+    @torch.no_grad()
+    def on_train_batch_end(self, trainer, module, *_):
+        weight = module.blocks[1].weight
+        weight.mul_(torch.ones(8, 8, device=weight.device).tril())
+        module.log_dict(
+            {"sum": weight.sum().item(), "max": weight.max(), "norm": float(weight.norm())}
+        )
+
+
+class Matrices(any_models.Stack):
+    def __init__(self, optimizer=torch.optim.SGD):
+        torch.manual_seed(0)
+        super().__init__(partial(nn.Linear, bias=False))
+        self.kind = optimizer
+
+    def configure_optimizers(self):
+        return self.kind(self.parameters(), lr=0.02)
+
+
+class Normalised(torch.optim.SGD):
+    """Divides by the norm of all its gradients."""
+
+    def step(self, closure):
+        closure()
+        held = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        nn.utils.clip_grad_norm_(held, 1e-3)
+        super().step()
+
+
+class Clamps(Matrices):
+    def forward(self, x):
+        self.blocks[2].weight.data.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+def called_in_a_hook(strategy):
+    call = L.pytorch.callbacks.LambdaCallback(
+        on_train_end=lambda _, m: m(torch.ones(1, 8).double())
+    )
+    return fit(Matrices(), strategy, [call])
+
+
+def resumed(strategy):
+    """Of Lightning's own checkpoint: what it holds, and the weights after another epoch."""
+    saved = stock_trainer_jobs.saved_checkpoint(strategy)
+    [optimizer] = saved["optimizer_states"]
+    moments = {f"moment {i}": state["exp_avg"] for i, state in optimizer["state"].items()}
+    whole = {f"saved {name}": tensor for name, tensor in saved["state_dict"].items()}
+    return moments | whole | stock_trainer_jobs.resumed(strategy)
+
+
+def with_optimizer(kind, strategy):
+    return fit(Matrices(kind), strategy)
+
+
+JOBS = {
+    **{name: partial(feature, name) for name in cases.FEATURES},
+    **{name: partial(own_step, name) for name in any_models.MODULES if name != "branching"},
+    "experts": ddp_jobs.branching,
+    "thawed": ddp_jobs.thawed,
+    "unusual": lambda strategy: fit(Unusual(), strategy),
+    "hooks": lambda strategy: fit(Matrices(), strategy, [Hooks()]),
+    "averaged": lambda strategy: fit(Matrices(), strategy, [EMAWeightAveraging(decay=0.5)]),
+    "resumed": resumed,
+    "muon": partial(with_optimizer, torch.optim.Muon),
+    "adafactor": partial(with_optimizer, torch.optim.Adafactor),
+    "normalised": partial(with_optimizer, Normalised),
+    "clamps": lambda strategy: fit(Clamps(), strategy),
+    "called_in_a_hook": called_in_a_hook,
+    **{
+        precision: partial(feature, "everything", precision=precision)
+        for precision in ("32-true", "bf16-mixed", "bf16-true")
+    },
+}
+
+
+class Deep(any_models.Ordinary):
+    """Its weights are nearly all of its memory: 24 blocks of 64 KiB."""
+
+    batches = staticmethod(lambda seed: [(torch.ones(4, 128), torch.zeros(4).long())] * 3)
+
+    def __init__(self, is_frozen):
+        super().__init__()
+        self.blocks = build_deferred(
+            lambda: nn.Sequential(*(nn.Linear(128, 128) for _ in range(24)))
+        )
+        for block in self.blocks:
+            block.weight.requires_grad_(not is_frozen)
+
+    def loss_of(self, batch):
+        return F.cross_entropy(self.blocks(batch[0]), batch[1])
+
+
+def peak_in_models(strategy, precision="32-true", is_frozen=False):
+    """The peak of live bytes from building to the last step, over the bytes of all the weights."""
+    module = Deep(is_frozen)
+    with MemoryTracker() as tracker, mock.patch("shoal.strategies.distributed.check_scope"):
+        cases.make_trainer(strategy, precision=precision).fit(
+            module, DataLoader(module.batches(0), None)
+        )
+    return tracker.peak / (24 * 4 * 128 * 129)
+
+
+JOBS["peak"] = peak_in_models
+JOBS["frozen_peak"] = partial(peak_in_models, precision="bf16-mixed", is_frozen=True)
+
+
+def run_all(jobs):
+    """Each job's result, or the words of its refusal."""
+    results = []
+    with mock.patch.object(layer_timing, "MAX_ROUNDS", 1), warnings.catch_warnings(action="ignore"):
+        for number, (name, strategy) in enumerate(jobs):
+            os.makedirs(str(number), exist_ok=True)
+            with contextlib.chdir(str(number)):
+                try:
+                    results.append(JOBS[name](strategy))
+                except ShoalError as error:
+                    results.append(str(error))
+    return results

@@ -113,6 +113,16 @@ def without_modes() -> Iterator[None]:
         push_function_modes(modes)
 
 
+@contextmanager
+def with_python_dispatch() -> Iterator[None]:
+    """Lets tensor subclasses work again. `torch.tensor` turns that off while it reads a list."""
+    guard, keys = (
+        import_private(f"torch._C:{n}") for n in ("_SetExcludeDispatchKeyGuard", "DispatchKey")
+    )
+    with guard(keys.Python, False), guard(keys.PythonTLSSnapshot, False):
+        yield
+
+
 def in_backward_pass() -> bool:
     return bool(_graph_task_id() != -1)
 

@@ -26,6 +26,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
 from shoal.strategies.process_groups import group_for, norm_group
+from shoal.strategies.sharding.local_update import LocalUpdate
 from shoal.strategies.sharding.optimizer_scope import check_scope
 from shoal.strategies.sharding.optimizer_state import ShardedOptimizerState
 from shoal.strategies.step import batches, seeds
@@ -93,7 +94,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         self.sync_kernel: SyncKernel | None = None
         self.host_group: Any = None
         self._checksum = 0  # of the batches since the ranks last compared checksums
-        self._sharded_state: ShardedOptimizerState | None = None
+        self._sharded_update: ShardedOptimizerState | LocalUpdate | None = None
 
     def _refuse_ddp_settings(self, name: str, arguments: Iterable[str]) -> None:
         unused = [*self._settings.ddp_kwargs, *(key for key in arguments if key.startswith("ddp_"))]
@@ -149,39 +150,44 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         """Checks that the optimizer allows `shard`. `peers` hold the same weights as this rank."""
         if trainer.state.fn != "fit":
             return
-        self._sharded_state = None
-        for optimizer in self.optimizers if self.shard != "none" and self._replica()[1] > 1 else ():
-            check_scope(optimizer, self.shard, self.root_device)
-            if self.shard == "optimizer":
-                self._sharded_state = state = ShardedOptimizerState(optimizer, peers)
-                hide = compat.before_update(self.precision_plugin, state.hide_others)
-                self._until_teardown.enter_context(replaced_attributes(hide))
+        self._sharded_update = None
+        for optimizer in self.optimizers if self.shard != "none" else ():
+            if has_peers := self._replica()[1] > 1:
+                check_scope(optimizer, self.shard, self.root_device)
+            if self.shard == "all":
+                self._sharded_update = LocalUpdate(optimizer)
+            elif has_peers:
+                self._sharded_update = ShardedOptimizerState(optimizer, peers)
+        if self._sharded_update is not None:
+            hook = compat.before_update(self.precision_plugin, self._sharded_update.before_update)
+            self._until_teardown.enter_context(replaced_attributes(hook))
 
     def updates(self, parameter: Tensor) -> bool:
-        state = self._sharded_state
+        state = self._sharded_update
         return super().updates(parameter) if state is None else state.owns(parameter)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
-        if (state := self._sharded_state) is None:
+        if (state := self._sharded_update) is None:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
         def closure_on_shared_weights() -> Any:  # an optimizer may call it again after an update
-            state.share_updates()
+            state.after_update()
             return closure()
 
         result = super().optimizer_step(optimizer, closure_on_shared_weights, model, **kwargs)
-        with self.recorder.span("weight exchange"):
-            state.share_updates()
+        with self.recorder.span("optimizer" if self.shard == "all" else "weight exchange"):
+            state.after_update()
         return result
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Rank 0 gets the state that a single process would have."""
         saved = optimizer.state_dict()
-        if self._sharded_state is None and not self.cuts_model:
+        is_shared_out = isinstance(self._sharded_update, ShardedOptimizerState)
+        if not (is_shared_out or self.cuts_model):
             return saved
-        speaks = self._sharded_state is not None or self._replica()[0] == 0
+        speaks = is_shared_out or self._replica()[0] == 0
         whole = self._gather_on_rank_zero(saved["state"] if speaks else {})
         return saved | {"state": dict(sorted(whole.items()))}
 

@@ -15,7 +15,7 @@ def test_passes_on_two_cpu_ranks(scratch):
     line = [sys.executable, ROOT / "scripts/check_gpu.py", "--cpu", "--minutes=20", "--logs=logs"]
     outcome = shell(*line, timeout=1250)
     assert outcome.code == 0, outcome.out + outcome.err
-    assert "20 of 20 passed" in outcome.out
+    assert "23 of 23 passed" in outcome.out
 
 
 def test_a_wrong_result_a_failed_job_and_a_hang_are_each_one_row(tmp_path):

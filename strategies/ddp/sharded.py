@@ -7,13 +7,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.optim import Optimizer
 
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import dtype_of
-from shoal.strategies.sharding import dtensors, partition, stand_ins
+from shoal.strategies.sharding import dtensors, partition
 from shoal.strategies.sharding.weights import ShardedWeights
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch
@@ -44,15 +43,6 @@ class ShardedPasses:
 
         with implicit_replication(), replaced_attributes([(self.module, "log", log_whole)]):
             yield
-
-    def adopt(self, optimizer: Optimizer) -> None:
-        """Gives the optimizer the shards, even if it was made before them."""
-        for group in optimizer.param_groups:
-            for index, parameter in enumerate(group["params"]):
-                shard = group["params"][index] = stand_ins.as_sharded(parameter)
-                if state := optimizer.state.pop(parameter, None):
-                    optimizer.state[shard] = dtensors.shard_state(shard, state)
-        optimizer.register_load_state_dict_pre_hook(dtensors.shard_state_on_load)
 
     def run(
         self,

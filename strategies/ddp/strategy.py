@@ -93,8 +93,6 @@ class DataParallelStrategy(DistributedStrategy):
         super()._set_up(trainer)
         if self._sharded is not None:
             self._until_teardown.enter_context(self._sharded.for_hooks())
-            for optimizer in self.optimizers if trainer.state.fn == "fit" else ():
-                self._sharded.adopt(optimizer)
         self._shard_optimizer(trainer, dist.group.WORLD)
         if self.sync_bn and self._norms and self.sync_kernel is None:
             self._synchronise_norms(ranks=1)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 
+from shoal.strategies import compat
+
 _MESH = ("shoal_replicas",)
 _READERS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__format__")
 
@@ -18,10 +20,9 @@ def scatter(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
     return distribute_tensor(tensor.contiguous(), mesh, [Shard(0) if tensor.dim() else Replicate()])
 
 
-def local(tensor: Tensor) -> Tensor:
-    """What this rank has of a tensor, sharded or not. The two share their memory."""
-    with torch.no_grad():
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+def local(value: Any) -> Any:
+    """This rank's rows of a sharded tensor, and not a copy. Anything else stays as it is."""
+    return compat.private(value, "_local_tensor") if isinstance(value, DTensor) else value
 
 
 def whole(value: Any) -> Any:
@@ -42,8 +43,10 @@ def make_mesh(device: torch.device) -> DeviceMesh:
 
 def _reading_whole(name: str) -> Callable[..., Any]:
     def read(tensor: DTensor, *args: Any, **kwargs: Any) -> Any:
-        is_ours = tensor.device_mesh.mesh_dim_names == _MESH
-        return getattr(Tensor, name)(tensor.full_tensor() if is_ours else tensor, *args, **kwargs)
+        if tensor.device_mesh.mesh_dim_names != _MESH:
+            return getattr(Tensor, name)(tensor, *args, **kwargs)
+        with compat.with_python_dispatch():
+            return getattr(tensor.full_tensor(), name)(*args, **kwargs)
 
     return read
 

@@ -60,15 +60,15 @@ class ShardedOptimizerState:
         own = {index for index, p in enumerate(self._parameters()) if self.owns(p)}
         return {**saved, "state": {i: state for i, state in saved["state"].items() if i in own}}
 
-    def hide_others(self) -> None:
+    def before_update(self) -> None:
         """Call it just before the update, once the hooks and the clipping have seen everything."""
         self._hidden = [(p, p.grad) for p in self._assign() if not self.owns(p)]
         for parameter, _ in self._hidden:
             parameter.grad = None
 
     @torch.no_grad()
-    def share_updates(self) -> None:
-        """Undoes `hide_others`, and sends each parameter from its owner. All ranks must call it."""
+    def after_update(self) -> None:
+        """Gives the gradients back, and sends each parameter from its owner. For all ranks."""
         if self._hidden is None:
             return
         for parameter, grad in self._hidden:

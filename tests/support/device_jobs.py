@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader
 
@@ -72,6 +73,8 @@ class Waits(L.Callback):
         for parameter in module.parameters():
             if parameter.requires_grad and type(parameter) is nn.Parameter:
                 parameter.register_post_accumulate_grad_hook(self._note_backward)
+            elif isinstance(parameter, DTensor):
+                parameter.register_hook(self._note_backward)
 
     def _note_backward(self, parameter):
         self.mark = len(sim.waits)

@@ -117,7 +117,7 @@ class ExtraState:
 def _replaces(weights: dict[str, Any], own: dict[str, Any]) -> bool:
     pairs = ((value, own.get(name)) for name, value in weights.items())
     tensors = (pair for pair in pairs if all(type(t) in (Tensor, DTensor) for t in pair))
-    return any(local(saved).data_ptr() != local(live).data_ptr() for saved, live in tensors)  # type: ignore[arg-type]
+    return any(local(saved).data_ptr() != local(live).data_ptr() for saved, live in tensors)
 
 
 def _saved_states(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> dict[str, Any]:

@@ -72,11 +72,16 @@ OTHERS = {
 }
 
 
-@functools.cache
+_results = {}
+
+
 def results(world, backend="gloo"):
-    every = jobs(world) | (OTHERS[world] if backend == "gloo" else {})
-    by_rank = run_on(world, run_all, list(every.values()), backend=backend, timeout=500)
-    return dict(zip(every, zip(*by_rank, strict=True), strict=True))
+    if (key := (world, backend)) not in _results:
+        _results[key] = {}  # so that a failure is not run again for every test
+        every = jobs(world) | (OTHERS[world] if backend == "gloo" else {})
+        by_rank = run_on(world, run_all, list(every.values()), backend=backend, timeout=500)
+        _results[key] = dict(zip(every, zip(*by_rank, strict=True), strict=True))
+    return _results[key]
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 torch keeps every group until the job ends, and each gloo group has threads that wake a hundred
 times a second. So a new group for each fit would slow a long process down more and more.
+At exit it waits for those threads, which could otherwise abort the process.
 """
 
 import atexit

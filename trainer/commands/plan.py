@@ -13,6 +13,7 @@ Measures each layer and the link, simulates every way to split the work, and ran
   plan.top         rows to print; 10 by default
   plan.file        where to write every prediction, as JSON
 
+shoal train strategy=auto makes this plan, and runs its first choice.
 The other keys are those of shoal train. Under torchrun or srun it measures the real machines.
 """
 

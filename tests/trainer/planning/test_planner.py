@@ -144,7 +144,9 @@ def test_strategy_auto_keeps_to_the_limit_and_to_its_choice_and_the_fixed_keys()
 
 @pytest.mark.slow
 def test_it_offers_no_sharding_that_the_optimizer_rules_out():
-    predictions = plan(f"{LM} optimizer._target_=torch.optim.Adafactor".split())["predictions"]
+    predictions = plan(f"{LM} optimizer=sgd optimizer._target_=torch.optim.Adafactor".split())[
+        "predictions"
+    ]
     assert {entry["shard"] for entry in predictions} == {"none", "optimizer"}
 
 

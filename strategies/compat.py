@@ -146,6 +146,11 @@ def wrapper_like(cls: type, like: Tensor, device: Any) -> Any:
     return make(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device)
 
 
+def allow_foreach(cls: type) -> None:
+    """Lets torch's clipping use one kernel for a list of tensors of that subclass."""
+    import_private("torch.utils._foreach_utils:_foreach_supported_types").append(cls)
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether it is an ordinary dense tensor, with some elements in memory."""
     is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__

@@ -1,20 +1,18 @@
-"""The passes of a rank that has only a shard of each weight, and what hooks see of those."""
+"""The passes of a rank that has only a shard of each weight."""
 
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Container
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor.experimental import implicit_replication
 
+from shoal.strategies import compat
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import dtype_of
+from shoal.strategies.process_groups import group_for
 from shoal.strategies.sharding import dtensors, partition
 from shoal.strategies.sharding.weights import ShardedWeights
-from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.clipping import squared_norm
 from shoal.strategies.step.objective import Objective
@@ -26,23 +24,16 @@ class ShardedPasses:
     def __init__(self, strategy: DistributedStrategy, blocks: Blocks) -> None:
         self._strategy, self._recorder, self.module = strategy, strategy.recorder, strategy.module
         dtype = dtype_of(strategy.precision_plugin)
-        weights = partition.shard_parameters(self.module, strategy.root_device, dtype)
+        # A group of its own, so that a hook that only one rank runs waits, and disturbs no step.
+        group = group_for(
+            "hooks", range(strategy.world_size), compat.ddp_settings(strategy).timeout
+        )
+        weights = partition.shard_parameters(self.module, strategy.root_device, dtype, group)
         partition.refuse_calls_outside_steps(blocks)
         self.weights = ShardedWeights(weights, blocks, strategy.host_group, self._recorder)
 
     def start(self) -> None:
         broadcast_all(self.module.buffers(), 0)
-
-    @contextmanager
-    def for_hooks(self) -> Iterator[None]:
-        """Lets hooks mix sharded tensors with plain ones, and log what they compute of them."""
-        log = self.module.log
-
-        def log_whole(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-            log(name, dtensors.whole(value), *args, **kwargs)
-
-        with implicit_replication(), replaced_attributes([(self.module, "log", log_whole)]):
-            yield
 
     def run(
         self,

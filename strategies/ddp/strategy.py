@@ -91,8 +91,6 @@ class DataParallelStrategy(DistributedStrategy):
             self._sharded = ShardedPasses(self, blocks)
         self._passes = self._sharded or ReplicatedPasses(self, self._settings)
         super()._set_up(trainer)
-        if self._sharded is not None:
-            self._until_teardown.enter_context(self._sharded.for_hooks())
         self._shard_optimizer(trainer, dist.group.WORLD)
         if self.sync_bn and self._norms and self.sync_kernel is None:
             self._synchronise_norms(ranks=1)

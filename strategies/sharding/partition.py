@@ -67,9 +67,12 @@ def _shard(
 
 @torch.no_grad()
 def shard_parameters(
-    module: nn.Module, device: torch.device, dtype: torch.dtype | None
+    module: nn.Module, device: torch.device, dtype: torch.dtype | None, group: Any
 ) -> list[Weight]:
-    """Gives the module `DTensor`s for parameters, on `device`. Every rank must call it."""
+    """Gives the module `DTensor`s for parameters, on `device`. Every rank must call it.
+
+    `group` has all the ranks. It is for the collectives that hooks start by using those tensors.
+    """
     places, weights = _places(module), []
     named = [(name, p) for name, p in module.named_parameters() if p in places]
     for name, parameter in named:
@@ -83,7 +86,7 @@ def shard_parameters(
                 f"{name} is a {type(parameter).__name__}, and only plain, dense parameters can be "
                 "sharded.\nTry strategy.shard=optimizer."
             )
-    mesh = dtensors.make_mesh(device)
+    mesh = DeviceMesh.from_group(group, device.type)
     for name, parameter in named:
         strides, own = torch.empty_like(parameter, device="meta").stride(), places[parameter]
         weights.append(
@@ -91,8 +94,6 @@ def shard_parameters(
         )
         for part, key in own:
             setattr(part, key, weights[-1].shard)
-    for part in {part for weight in weights for part, _ in weight.places}:
-        part.register_load_state_dict_pre_hook(dtensors.shard_weights_on_load)
     materialize(module)
     return weights
 

@@ -85,15 +85,26 @@ class Hooks(L.Callback):
 
     def on_train_start(self, trainer, module):
         module.blocks[0].weight.register_hook(torch.triu)
+        self.row = module.blocks[4].weight.data[7]
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         module.log_dict(grad_norm(module, 2))
         nn.utils.clip_grad_norm_(module.parameters(), 0.05)
+        first, second = (block.weight for block in module.blocks[2:4])
+        first.grad[torch.tensor([1, 6])] = 0
+        first.grad.data[3:5].mul_(2)
+        second.grad = second.grad.T + second.grad * torch.arange(8, device=first.device)
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer, module, *_):
         weight = module.blocks[1].weight
         weight.mul_(torch.ones(8, 8, device=weight.device).tril())
+        self.row.mul_(0.9)
+        nn.init.constant_(module.blocks[6].weight, 0.1) if trainer.global_step == 1 else None
+        other = module.blocks[5].weight
+        other.data, weight.data = weight.data.clone(), other.data
+        other.data = other.data + 0.01 * torch.randn_like(other, device="cpu").to(other.device)
+        torch.diagonal(other).clamp_(max=0.1)
         module.log_dict(
             {"sum": weight.sum().item(), "max": weight.max(), "norm": float(weight.norm())}
         )

@@ -116,7 +116,7 @@ class ExtraState:
 
 def _replaces(weights: dict[str, Any], own: dict[str, Any]) -> bool:
     pairs = ((value, own.get(name)) for name, value in weights.items())
-    tensors = (pair for pair in pairs if all(type(t) in (Tensor, DTensor) for t in pair))
+    tensors = (pair for pair in pairs if all(type(local(t)) is Tensor for t in pair))
     return any(local(saved).data_ptr() != local(live).data_ptr() for saved, live in tensors)
 
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.model.absent import Absent
-from shoal.strategies.sharding.dtensors import local, shard_like
+from shoal.strategies.sharding.dtensors import local, shard_like, unwatched
 from shoal.trainer.checkpoints import json_codec
 from shoal.trainer.tuning import lora
 
@@ -57,7 +57,7 @@ def encode(entries: Iterable[tuple[str, Any]]) -> tuple[dict[str, Tensor], dict[
     tensors, values = {}, {}
     for key, value in entries:
         if isinstance(value, Tensor):
-            tensors[key] = value.detach()
+            tensors[key] = unwatched(value)
             continue
         try:
             values[key] = json_codec.pack(value)

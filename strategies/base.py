@@ -99,7 +99,6 @@ class MicrobatchStrategy(Strategy):
     """
 
     cuts_model = False  # into stages
-    splits_weights = False  # so that no rank has them all
     shard: ShardMode = "none"
 
     def __init__(
@@ -215,6 +214,11 @@ class MicrobatchStrategy(Strategy):
     def module(self) -> LightningModule:
         assert self.lightning_module is not None
         return self.lightning_module
+
+    @property
+    def splits_weights(self) -> bool:
+        """Whether no rank has them all."""
+        return self.cuts_model
 
     def find_blocks(self) -> Blocks:
         keep_compiled = not self.splits_weights and self.checkpoint == "never"

@@ -27,7 +27,7 @@ from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
 from shoal.strategies.process_groups import group_for, norm_group
 from shoal.strategies.sharding.local_update import LocalUpdate
-from shoal.strategies.sharding.optimizer_scope import check_scope
+from shoal.strategies.sharding.optimizer_scope import check_optimizer
 from shoal.strategies.sharding.optimizer_state import ShardedOptimizerState
 from shoal.strategies.step import batches, seeds
 from shoal.strategies.step.attributes import replaced_attributes
@@ -153,7 +153,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         self._sharded_update = None
         for optimizer in self.optimizers if self.shard != "none" else ():
             if has_peers := self._replica()[1] > 1:
-                check_scope(optimizer, self.shard, self.root_device)
+                check_optimizer(optimizer, self.shard, self.root_device)
             if self.shard == "all":
                 self._sharded_update = LocalUpdate(optimizer)
             elif has_peers:

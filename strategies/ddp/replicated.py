@@ -80,6 +80,11 @@ class ReplicatedPasses:
             self._ddp.register_comm_hook(state, wrapper(hook) if wrapper else hook)
         broadcast_all(self._module.buffers(), 0)
 
+    def follow_freezing(self) -> None:
+        """Makes a new reducer if need be: the old one would never reduce an unfrozen layer."""
+        if self._trainable != [p.requires_grad for p in self._module.parameters()]:
+            self.start()
+
     def run(
         self,
         runner: BlockRunner,
@@ -93,8 +98,6 @@ class ReplicatedPasses:
             for microbatch in (microbatch for microbatch in microbatches if microbatch.samples):
                 runner.forward(objective, microbatch)
             return
-        if self._trainable != [p.requires_grad for p in self._module.parameters()]:
-            self.start()  # the existing DDP would never reduce an unfrozen layer
         # The all-reduce overlaps the last backward pass, if every rank has samples for that pass.
         self._is_reduced = overlaps = (
             is_due
@@ -154,8 +157,13 @@ class ReplicatedPasses:
     def average_gradients(self) -> None:
         if is_new := not self._knows_backward:
             self._learn_backward()
-        if self._is_reduced and not self._sparse:
-            return
+        if not self._is_reduced or self._sparse:
+            self._finish_reducing(is_new)
+        # They are the reducer's own views of its buckets, which assigning to `data` would redirect.
+        for parameter in self._ddp.module.weights:
+            parameter.grad = None if parameter.grad is None else parameter.grad.detach()
+
+    def _finish_reducing(self, is_new: bool) -> None:
         with self._recorder.span("gradient exchange"):
             if not self._is_reduced:
                 self._ddp(self._use_gradients if is_new else lambda: None).backward()

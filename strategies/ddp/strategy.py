@@ -28,6 +28,7 @@ from shoal.strategies.options import (
     checkpointed_microbatches,
 )
 from shoal.strategies.sharding import dtensors
+from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.containers import walk, with_items
 from shoal.strategies.step.metrics import MetricSums
@@ -78,10 +79,13 @@ class DataParallelStrategy(DistributedStrategy):
             self._settings = self._settings._replace(
                 ddp_comm_hook=herring_hook, ddp_comm_state=herring
             )
-        self.splits_weights = shard == "all"
         self._has_state = False
         self._unsent = Report(MetricSums(), [], [])
         self._sharded: ShardedPasses | None = None
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.shard == "all"
 
     def _set_up(self, trainer: Trainer) -> None:
         self._synchronise_loaders(trainer)
@@ -107,6 +111,16 @@ class DataParallelStrategy(DistributedStrategy):
 
     def configure_ddp(self) -> None:
         self._passes.start()
+
+    def teardown(self) -> None:
+        """Leaves shards on their device. Moving them fails if a view of one is still alive."""
+        with replaced_attributes([(self.module, "cpu", lambda: None)] if self._sharded else []):
+            super().teardown()
+
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
+        if isinstance(self._passes, ReplicatedPasses):  # before the step watches for changes
+            self._passes.follow_freezing()
+        return super().training_step(batch, batch_idx)
 
     def _broadcast_buffers(self) -> None:
         broadcast_all(self.module.buffers(), 0)

@@ -84,7 +84,7 @@ class PipelineStrategy(DistributedStrategy):
     """
 
     layout: Layout
-    cuts_model = splits_weights = True
+    cuts_model = True
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ import copy
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -36,6 +36,8 @@ _SOURCE = "_shoal_source"
 
 
 class Sharded(DTensor):
+    in_step: ClassVar[bool] = False  # where some ranks may not run the code that would gather one
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = glue.op_name(func), kwargs or {}
@@ -47,10 +49,18 @@ class Sharded(DTensor):
                 return _as_sharded(func(*args, **kwargs))
             if name == _UNSCALE:  # `LossScale` has the ranks agree on what it finds
                 return func(*glue.map_operands(local, args), **kwargs)
+            if Sharded.in_step:
+                raise used_in_step()
             if _BY_VALUE.fullmatch(name):
                 run = _for_each if name.startswith("_foreach") else _on_rows
                 return run(name, func, args, kwargs)
             return _on_whole(name, func, args, kwargs)
+
+    def full_tensor(self, **_: Any) -> Any:
+        return whole(self).clone()
+
+    def to_local(self, **_: Any) -> Any:
+        return local(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         other = self.detach().clone().requires_grad_(self.requires_grad)
@@ -70,6 +80,13 @@ class _View(Tensor):
             return _on_whole(glue.op_name(func), func, args, kwargs or {})
 
 
+def used_in_step() -> ShoalError:
+    return ShoalError(
+        "The step uses a copy that a hook has made of a sharded weight.\nMake a whole copy, with "
+        "weight.full_tensor(), or make it in __init__ or setup; or try strategy.shard=optimizer."
+    )
+
+
 def _as_sharded(value: Any) -> Any:
     if type(value) is DTensor:
         value.__class__ = Sharded
@@ -79,7 +96,7 @@ def _as_sharded(value: Any) -> Any:
 def _assign(setter: Any, tensor: Sharded, value: Any) -> None:
     value = shard_like(tensor, value) if not isinstance(value, DTensor) else value
     if setter.__self__.__name__ != "data":
-        return setter(tensor, value)  # type: ignore[no-any-return]
+        return setter(tensor, value)
     if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
         raise ShoalError(
             "A hook gives a sharded tensor data of another shape or type.\n"
@@ -178,7 +195,7 @@ def whole(value: Any) -> Any:
     if not isinstance(value, DTensor):
         return value
     with compat.no_torch_function():
-        return value.detach().full_tensor()
+        return DTensor.full_tensor(cast(DTensor, value.detach()))
 
 
 def unwatched(tensor: Tensor) -> Tensor:

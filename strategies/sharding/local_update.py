@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shoal.strategies.sharding import dtensors, stand_ins
+from shoal.strategies.sharding.optimizer_scope import is_shardable_state, refusal
 
 
 class LocalUpdate:
@@ -57,4 +58,7 @@ class LocalUpdate:
                     value = before[name]
                 elif isinstance(value, Tensor) and value.shape == own.shape and name != "step":
                     value = dtensors.with_rows(shard, value)
+                elif not is_shardable_state(value, own.shape):
+                    kind = type(self._optimizer).__name__
+                    raise refusal({"all": f"{kind} keeps {name} for a whole tensor"}, "all")
                 states[shard][name] = value

@@ -30,6 +30,8 @@ def without_values(like: Tensor) -> Tensor:
 
 def _refuse_call(module: nn.Module, _: Any) -> None:
     if isinstance(next(module.parameters(), None), DTensor):
+        if dtensors.Sharded.in_step:
+            raise dtensors.used_in_step()
         raise ShoalError(
             f"{type(module).__name__} is sharded, and runs only within a step.\nCall it in "
             "validation_step or predict_step, or try strategy.shard=optimizer. For the whole "

@@ -5,7 +5,7 @@ be used anywhere, and gathered values are never freed under code that still refe
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.sharding.buckets import Weight
+from shoal.strategies.sharding.dtensors import Sharded, used_in_step
 from shoal.strategies.step import glue
 
 _NEEDS_NO_VALUES = glue.READS_TYPE | glue.READS_SHAPE
@@ -20,12 +21,6 @@ _NEEDS_NO_VALUES |= {"requires_grad", "grad", "grad_fn", "is_leaf", "is_inferenc
 # Autocast would give each of these a copy of the weight, which the graph would then keep.
 _AUTOCAST = {F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.matmul, Tensor.matmul}
 _MARK = "_shoal_weight"
-
-
-class Gatherer(Protocol):
-    in_step: bool
-
-    def gather(self, weights: list[Weight]) -> None: ...
 
 
 class OnDemand(nn.Parameter):
@@ -39,17 +34,19 @@ class OnDemand(nn.Parameter):
         kwargs = kwargs or {}
         marks = [vars(t)[_MARK] for t in glue.operands(args, kwargs) if type(t) is cls]
         name = glue.op_name(func)
-        if marks and name != "__hash__" and not marks[0][0].in_step:
+        if marks and name != "__hash__" and not Sharded.in_step:
             args, kwargs = glue.map_operands(as_sharded, (args, kwargs))
         elif marks and name not in _NEEDS_NO_VALUES:
-            marks[0][0].gather([weight for _, weight in marks])
+            if Sharded in types:
+                raise used_in_step()
+            marks[0][0]([weight for _, weight in marks])
             if func in _AUTOCAST:
                 args = glue.map_operands(_autocast, args)
         return compat.NO_TORCH_FUNCTION(func, types, args, kwargs)
 
 
-def make_on_demand(weight: Weight, gatherer: Gatherer) -> None:
-    vars(weight.whole)[_MARK] = gatherer, weight
+def make_on_demand(weight: Weight, gather: Callable[[list[Weight]], None]) -> None:
+    vars(weight.whole)[_MARK] = gather, weight
     weight.whole.__class__ = OnDemand
 
 

@@ -39,7 +39,6 @@ class ShardedWeights:
     def __init__(
         self, weights: Sequence[Weight], blocks: Blocks, host_group: Any, recorder: Recorder
     ) -> None:
-        self.in_step = False
         self._index = {weight: index for index, weight in enumerate(weights)}
         self._buckets = into_buckets(weights, blocks)
         self._order = CollectiveOrder(self._buckets, host_group, recorder)
@@ -56,7 +55,7 @@ class ShardedWeights:
         self._compares_values = self._is_dummy = False
         self._flags = bytearray()  # for each weight, whether it has a gradient; then, has changed
         for weight in weights:
-            stand_ins.make_on_demand(weight, self)
+            stand_ins.make_on_demand(weight, self.gather)
 
     @contextmanager
     def step(self, compares_values: bool) -> Iterator[None]:
@@ -68,7 +67,7 @@ class ShardedWeights:
         self._compares_values, self._flags = compares_values, bytearray(2 * len(self._index))
         with ExitStack() as stack:
             stack.callback(self._end_step)
-            self.in_step = True
+            dtensors.Sharded.in_step = True
             with _unobserved():
                 for weight in self._index:
                     self._put_whole_in_place(weight, stack)
@@ -99,7 +98,7 @@ class ShardedWeights:
             setattr(part, key, weight.whole)
 
     def _end_step(self) -> None:
-        self.in_step = False
+        dtensors.Sharded.in_step = False
         for weight in self._index:
             for part, key in weight.places:
                 if getattr(part, key, None) is weight.whole:

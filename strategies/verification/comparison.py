@@ -142,6 +142,10 @@ class Comparison:
         if mode != "never":
             recomputed = self._alone(SingleStrategy(chunks, mode, blocks=blocks))
             causes, before = causes + self._cause("checkpoint", recomputed, before), recomputed
+        if strategy.shard != "none":
+            (unsharded := self._job.new_strategy()).shard = "none"
+            sharded, found = found, self._runs.together(unsharded)
+            causes += self._cause("sharding", sharded, found)
         if not isinstance(strategy, PipelineStrategy):
             last = self._cause("replicas", found, before)
         elif strategy.layout.replicas == 1:
@@ -149,7 +153,7 @@ class Comparison:
         else:
             last = self._cause("replicas", self._runs.together(self._replicated(strategy)), before)
             last = last or self._cause("stages", found, before)
-        if causes and not last and self._runs.world_size > 1:
+        if causes and not last and self._runs.world_size > 1 and causes[-1].part != "sharding":
             self._notes.append(
                 "The ranks add no difference: one process with these chunks gives the same."
             )
@@ -165,7 +169,6 @@ class Comparison:
             pipeline.checkpoint,
             pipeline.sync_bn and pipeline.sync_bn_group_size in (None, pipeline.layout.replicas),
             blocks=pipeline.blocks,
-            shard=pipeline.shard,
             reduce=unused.herring or "allreduce",
             cluster_environment=unused.cluster_environment,
             parallel_devices=unused.parallel_devices,

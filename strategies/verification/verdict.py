@@ -20,6 +20,8 @@ _BY_PART = {
     "randomness": "The step draws random numbers that Shoal could not turn off, or its kernels "
     "are not deterministic. Such draws follow the micro-batches, so those cannot be checked.",
     "checkpoint": "A block does something else when it is recomputed, as with a Python counter.",
+    "sharding": "The optimizer reads more than a rank has under that `shard`, or a hook reads or "
+    "changes the optimizer's state. Try another value of it.",
     "stages": "Some code uses what only another rank has: a Python attribute that a block sets, "
     "or, in an optimizer or a hook, the other parameters.",
 }
@@ -28,7 +30,7 @@ _WIRE = " A communication hook, or Herring's wire_dtype, may also round the grad
 
 
 class Cause(NamedTuple):
-    part: str  # chunks, checkpoint, stages, replicas, data or randomness
+    part: str  # chunks, checkpoint, sharding, stages, replicas, data or randomness
     difference: Difference
     reason: str
 

@@ -85,6 +85,7 @@ class Hooks(L.Callback):
 
     def on_train_start(self, trainer, module):
         module.blocks[0].weight.register_hook(torch.triu)
+        module.blocks[7].requires_grad_(False)
         self.row = module.blocks[4].weight.data[7]
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
@@ -93,6 +94,7 @@ class Hooks(L.Callback):
         first, second = (block.weight for block in module.blocks[2:4])
         first.grad[torch.tensor([1, 6])] = 0
         first.grad.data[3:5].mul_(2)
+        first.grad.data = first.grad.data.clamp(-0.002, 0.002)
         second.grad = second.grad.T + second.grad * torch.arange(8, device=first.device)
 
     @torch.no_grad()
@@ -100,6 +102,7 @@ class Hooks(L.Callback):
         weight = module.blocks[1].weight
         weight.mul_(torch.ones(8, 8, device=weight.device).tril())
         self.row.mul_(0.9)
+        module.blocks[7].requires_grad_(trainer.global_step > 1)
         nn.init.constant_(module.blocks[6].weight, 0.1) if trainer.global_step == 1 else None
         other = module.blocks[5].weight
         other.data, weight.data = weight.data.clone(), other.data
@@ -136,6 +139,19 @@ class Clamps(Matrices):
         return super().forward(x)
 
 
+class Anchored(Matrices):
+    def on_train_start(self):
+        self.start = self.blocks[0].weight.detach().clone()
+
+    def loss_of(self, batch):
+        return super().loss_of(batch) + (self.blocks[0].weight - self.start).square().sum()
+
+
+class Unfreezes(Matrices):
+    def on_train_epoch_start(self):
+        self.blocks[:4].requires_grad_(self.current_epoch > 0)
+
+
 def called_in_a_hook(strategy):
     call = L.pytorch.callbacks.LambdaCallback(
         on_train_end=lambda _, m: m(torch.ones(1, 8).double())
@@ -168,6 +184,8 @@ JOBS = {
     "muon": partial(with_optimizer, torch.optim.Muon),
     "adafactor": partial(with_optimizer, torch.optim.Adafactor),
     "normalised": partial(with_optimizer, Normalised),
+    "anchored": lambda strategy: fit(Anchored(), strategy),
+    "unfreezes": lambda strategy: fit(Unfreezes(), strategy, max_epochs=2),
     "clamps": lambda strategy: fit(Clamps(), strategy),
     "called_in_a_hook": called_in_a_hook,
     **{
@@ -197,7 +215,7 @@ class Deep(any_models.Ordinary):
 def peak_in_models(strategy, precision="32-true", is_frozen=False):
     """The peak of live bytes from building to the last step, over the bytes of all the weights."""
     module = Deep(is_frozen)
-    with MemoryTracker() as tracker, mock.patch("shoal.strategies.distributed.check_scope"):
+    with MemoryTracker() as tracker, mock.patch("shoal.strategies.distributed.check_optimizer"):
         cases.make_trainer(strategy, precision=precision).fit(
             module, DataLoader(module.batches(0), None)
         )

@@ -142,16 +142,16 @@ def _measure_optimizer(
             parameter.grad = torch.ones_like(parameter)
         optimizer, times = build(parameters), []
         with MemoryTracker() as tracker:
-            optimizer.step()
+            optimizer.step(lambda: 0.0)
             state, scratch = tracker.level / size, (tracker.peak - tracker.level) / size
         for _ in range(_OPTIMIZER_ROUNDS):
             start = clock(device)
             foreach_div_([p.grad for p in parameters], 1.0)
-            optimizer.step()
+            optimizer.step(lambda: 0.0)
             times.append(clock(device) - start)
         return state, scratch, statistics.median(times) / size
 
-    with contextlib.suppress(RuntimeError, ValueError):  # it needs sparse gradients, say
+    with contextlib.suppress(Exception):  # it needs sparse gradients, say
         state, scratch, byte_s = attempt(8, max(8, min(trained // 4, _OPTIMIZER_VALUES) // 512))
         small = attempt(_OPTIMIZER_TENSORS, 1)[2] * 64 * (dtype or torch.float32).itemsize
         return Optimizer(state, scratch, byte_s, small)

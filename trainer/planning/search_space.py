@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.options import check_shard
 from shoal.strategies.pipeline.layout import Layout
 from shoal.trainer.config.schema import Config
 from shoal.trainer.config.units import bytes_in
@@ -122,6 +123,8 @@ def for_plan_command(
     stages = config.strategy.stages if "strategy.stages" in keys else None
     is_shard_fixed = "strategy.shard" in keys
     if "strategy" not in keys or config.strategy.name == AUTO:
+        is_piped = bool(stages or fixed["schedules"] or fixed["balance"])
+        check_shard(config.strategy.shard, is_piped and is_shard_fixed, prefix="strategy.")
         models = registry.planned_by_default(ranks, config.strategy, is_shard_fixed)
         return SearchSpace(ranks, per_machine, models, stages, **fixed)
     model = _cost_model(config, "shoal plan", "it without strategy=")

@@ -16,6 +16,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -89,6 +90,7 @@ class CheckpointWriter:
                 group_for("save", range(ranks), timeout, "gloo"),
             )
         self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._without_tensors = psutil.Process().memory_info().rss  # no weight has been made yet
         self._pending: deque[Future[None]] = deque()
 
     def save(
@@ -138,7 +140,7 @@ class CheckpointWriter:
         limit, device = self._spec.config.memory_limit, self._strategy.root_device
         fits = size * self._spec.placement.local_ranks <= _FREE_MEMORY_SHARE * free_memory()
         if limit is not None and device.type == "cpu":
-            fits &= peak_memory(device) + size <= units.bytes_in(limit)
+            fits &= peak_memory(device) - self._without_tensors + size <= units.bytes_in(limit)
         with contextlib.suppress(RuntimeError, MemoryError):  # under a limit of the process's own
             if fits:
                 return {key: t.to(torch.device("cpu"), copy=True) for key, t in tensors.items()}

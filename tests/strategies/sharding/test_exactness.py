@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 WORLDS = (2, 3, 4)
 BOTH = [*FEATURES, "nanogpt", "resnet", "experts", "thawed", "hooks", "averaged", "resumed"]
-BOTH += ["32-true", "bf16-mixed", "bf16-true"]
+BOTH += ["unfreezes", "32-true", "bf16-mixed", "bf16-true"]
 EXACT = {
     "optimizer": [*BOTH, "muon", "adafactor", "clamps"],
     "all": [
@@ -32,8 +32,9 @@ TOLERANCES = {"32-true": 1e-5, "bf16-mixed": 1e-2, "bf16-true": 4e-2}
 REFUSALS = {
     ("muon", "all"): "Muon needs whole tensors for its update",
     ("adafactor", "all"): "Try strategy.shard=optimizer",
-    ("normalised", "optimizer"): "Normalised needs all weights",
+    ("normalised", "optimizer"): "Normalised needs all the weights",
     ("clamps", "all"): "The forward pass changes blocks.2.weight",
+    ("anchored", "all"): "Make a whole copy, with weight.full_tensor()",
     ("called_in_a_hook", "all"): "Linear is sharded, and runs only within a step",
 }
 

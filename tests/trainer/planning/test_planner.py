@@ -148,6 +148,8 @@ def test_it_offers_no_sharding_that_the_optimizer_rules_out():
         "predictions"
     ]
     assert {entry["shard"] for entry in predictions} == {"none", "optimizer"}
+    outcome = shoal(f"plan {LM} optimizer=sgd optimizer._target_=torch.optim.LBFGS strategy=fsdp")
+    assert (outcome.code, "LBFGS needs all the weights" in outcome.err) == (1, True)
 
 
 @pytest.mark.slow

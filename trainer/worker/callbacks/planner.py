@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import psutil
 import torch
@@ -17,7 +17,6 @@ from shoal.strategies.compat import without_modes
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.measuring import sample_batch
 from shoal.strategies.model.blocks import Blocks, find_blocks
-from shoal.strategies.options import ShardMode
 from shoal.strategies.pipeline.balance import equal_cost_balance, stage_costs
 from shoal.strategies.pipeline.layer_timing import TIME_BUDGET_S, LayerProfiler, layer_profiler
 from shoal.strategies.pipeline.outline import Outline
@@ -121,19 +120,23 @@ class Planner(Callback):
         return partial(torch.optim.AdamW, foreach=True)
 
     def _exact(self, trainer: Trainer, choices: list[Choice], profile: Profile) -> list[Choice]:
-        """Leaves out sharding that training would refuse, unless that is all there is."""
-        if len({choice.shard for choice in choices}) == 1:
+        """Leaves out the sharding that training would refuse, or warn of."""
+        if (modes := {choice.shard for choice in choices}) == {"none"}:
             return choices
         device = strategy_of(trainer).root_device
-        scope = optimizer_scope.scope_of(self._optimizer_builder(trainer), device)
-        causes = {
-            mode: "the optimizer"
-            for mode in get_args(ShardMode)
-            if not optimizer_scope.allows(scope, mode)
-        }
-        causes |= {"all": "a forward pass that changes weights"} if profile.changes_weights else {}
-        self._notes += [f"shard={mode} is left out, because of {causes[mode]}." for mode in causes]
-        return [choice for choice in choices if choice.shard not in causes]
+        found = optimizer_scope.obstacles(self._optimizer_builder(trainer), device)
+        if found is None:
+            found = dict.fromkeys(
+                modes - {"none"} if "none" in modes else (), "Shoal cannot try the optimizer"
+            )
+        if modes <= found.keys():
+            raise optimizer_scope.refusal(found, min(modes))
+        if profile.changes_weights and modes - found.keys() != {"all"}:
+            found["all"] = "The forward pass changes weights"
+        self._notes += [
+            f"{found[mode]}, so shard={mode} is left out." for mode in sorted(modes & found.keys())
+        ]
+        return [choice for choice in choices if choice.shard not in found]
 
     def _choices(
         self, layers: int, samples: int, barred: Any = ()

@@ -5,7 +5,8 @@ It passes over those that have no gradient, and so never makes any state for ano
 """
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shoal.strategies import compat
+from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.absent import Absent
 
 _OWN_MESSAGE_BYTES = 256 << 10  # a smaller parameter is copied into a bucket with others
@@ -27,6 +29,31 @@ def assign_owners(sizes: Sequence[int], ranks: int) -> list[int]:
         load, owners[index] = loads[0]
         heapq.heapreplace(loads, (load + sizes[index], owners[index]))
     return owners
+
+
+class _GuardedState(defaultdict[Tensor, Any]):
+    """An optimizer's `state`, in which another rank's entries cannot pass for empty ones."""
+
+    elsewhere: Container[Tensor] = ()
+
+    def _check(self, parameter: Any) -> None:
+        if parameter in self.elsewhere:
+            raise ShoalError(
+                "A hook reads the optimizer's state of a parameter, which under shard=optimizer "
+                "only one replica has.\nTry strategy=fsdp, or strategy.shard=none."
+            )
+
+    def __missing__(self, parameter: Tensor) -> Any:
+        self._check(parameter)
+        return super().__missing__(parameter)
+
+    def __contains__(self, parameter: Any) -> bool:
+        self._check(parameter)
+        return super().__contains__(parameter)
+
+    def get(self, parameter: Tensor, default: Any = None) -> Any:
+        self._check(parameter)
+        return super().get(parameter, default)
 
 
 class ShardedOptimizerState:
@@ -60,8 +87,14 @@ class ShardedOptimizerState:
         own = {index for index, p in enumerate(self._parameters()) if self.owns(p)}
         return {**saved, "state": {i: state for i, state in saved["state"].items() if i in own}}
 
+    def _guard(self, elsewhere: set[Tensor]) -> None:
+        if not isinstance(state := self._optimizer.state, _GuardedState):
+            state = self._optimizer.state = _GuardedState(dict, state)
+        state.elsewhere = elsewhere
+
     def before_update(self) -> None:
         """Call it just before the update, once the hooks and the clipping have seen everything."""
+        self._guard(set())
         self._hidden = [(p, p.grad) for p in self._assign() if not self.owns(p)]
         for parameter, _ in self._hidden:
             parameter.grad = None
@@ -73,6 +106,9 @@ class ShardedOptimizerState:
             return
         for parameter, grad in self._hidden:
             parameter.grad = grad
+        for parameter, _ in self._hidden:  # it may have made empty entries for them
+            self._optimizer.state.pop(parameter, None)
+        self._guard({parameter for parameter, _ in self._hidden if parameter.requires_grad})
         self._hidden, works = None, []
         small: dict[int, list[Tensor]] = {}
         for parameter, owner in self._owners.items():

@@ -147,6 +147,13 @@ class Anchored(Matrices):
         return super().loss_of(batch) + (self.blocks[0].weight - self.start).square().sum()
 
 
+class LooksAhead(Matrices):
+    @torch.no_grad()
+    def on_train_epoch_end(self):
+        for p in self.parameters():
+            p.sub_(self.trainer.optimizers[0].state[p].get("exp_avg", 0))
+
+
 class Unfreezes(Matrices):
     def on_train_epoch_start(self):
         self.blocks[:4].requires_grad_(self.current_epoch > 0)
@@ -186,6 +193,7 @@ JOBS = {
     "normalised": partial(with_optimizer, Normalised),
     "anchored": lambda strategy: fit(Anchored(), strategy),
     "unfreezes": lambda strategy: fit(Unfreezes(), strategy, max_epochs=2),
+    "looks_ahead": lambda strategy: fit(LooksAhead(partial(torch.optim.Adam, eps=1e-2)), strategy),
     "clamps": lambda strategy: fit(Clamps(), strategy),
     "called_in_a_hook": called_in_a_hook,
     **{

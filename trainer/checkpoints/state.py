@@ -19,7 +19,6 @@ from torch import Tensor, nn
 
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalWarning
-from shoal.strategies.model.absent import Absent
 from shoal.strategies.sharding.dtensors import local, shard_like, unwatched
 from shoal.trainer.checkpoints import json_codec
 from shoal.trainer.tuning import lora
@@ -46,7 +45,9 @@ def entries(trainer: Trainer, weights: Mapping[str, Any]) -> Iterator[tuple[str,
         if (key := key_for(trainer, name)) not in base:
             yield key, weights.get(name, value)
     for name, parameter in trainer.lightning_module.named_parameters():
-        state = {} if isinstance(parameter, Absent) else optimizer.state.get(parameter, {})
+        state = (
+            optimizer.state.get(parameter, {}) if strategy_of(trainer).updates(parameter) else {}
+        )
         for field, value in state.items():
             yield f"{_OPTIMIZER}{key_for(trainer, name)}/{field}", value
     yield _GROUPS, [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]

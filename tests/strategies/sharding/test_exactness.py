@@ -20,6 +20,7 @@ EXACT = {
     "all": [
         *BOTH,
         "unusual",
+        "looks_ahead",
         "busy_glue",
         "side_doors",
         "siamese",
@@ -35,6 +36,7 @@ REFUSALS = {
     ("normalised", "optimizer"): "Normalised needs all the weights",
     ("clamps", "all"): "The forward pass changes blocks.2.weight",
     ("anchored", "all"): "Make a whole copy, with weight.full_tensor()",
+    ("looks_ahead", "optimizer"): "A hook reads the optimizer's state",
     ("called_in_a_hook", "all"): "Linear is sharded, and runs only within a step",
 }
 

@@ -2,7 +2,8 @@
 
 First every choice that it lists is run once. One timing on a shared machine says little, so some
 then take turns for several rounds: the sweep's fastest, the planner's first choices, and others
-drawn at random. The model is planned anew in each round, and medians are compared.
+drawn at random. The model is planned anew in each round, and medians are compared. Last,
+`strategy=auto` trains under memory limits that its first choice would not meet.
 """
 
 import argparse
@@ -16,7 +17,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from bench.runs import describe_machine, mib, plan, print_table, ratio, run_counting
+from bench.runs import describe_machine, mib, plan, print_table, run_counting
+
+from shoal.trainer.protocol.planning import HEADROOM
 
 MODELS = {
     "transformer": "data=synthetic_tokens data.vocab_size=4000 data.seq_len=192 model.dim=256",
@@ -26,7 +29,7 @@ MODELS = {
 }
 COMMON = "data.batch_size=4 trainer.devices=2 trainer.limit_val_batches=0"
 LIMIT = 0.8  # of the memory that the first choice needs without a limit
-DRAWN, FASTEST = 6, 2
+DRAWN, FASTEST = 8, 2
 
 HydraJob = dict[str, Any]  # a prediction, or a run's summary
 Pair = tuple[HydraJob, HydraJob]
@@ -41,6 +44,10 @@ def kind(entry: HydraJob) -> str:
 
 def peak(entry: HydraJob) -> int:
     return max(entry["peak_tensor_bytes"])
+
+
+def median_ratio(first: list[float], second: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(first, second, strict=True))
 
 
 def run(job: list[str], entry: HydraJob, steps: int) -> Pair:
@@ -59,6 +66,7 @@ class Findings:
     swept: list[Pair] = field(default_factory=list)
     repeated: list[list[Pair]] = field(default_factory=list)
     choices: list[list[str]] = field(default_factory=list)
+    automatic: list[list[str]] = field(default_factory=list)
 
     def errors(self) -> list[str]:
         def median_s(pairs: list[Pair], side: int) -> float:
@@ -83,6 +91,8 @@ def check(model: str, job: list[str], arguments: argparse.Namespace) -> Findings
     firsts = {math.inf: entries[0], limit: plan([*job, f"memory_limit={limit}"])["predictions"][0]}
     entries = sorted(entries, key=kind)
     random.Random(0).shuffle(entries)
+    turn: dict[Any, Any] = defaultdict(itertools.count)  # so that a sample has every strategy
+    entries.sort(key=lambda entry: next(turn[entry["strategy"], entry["shard"]]))
     found = Findings([run(job, entry, 5) for entry in entries[: arguments.sample]])
     by_speed = sorted(found.swept, key=lambda pair: pair[1]["step_s"])
     rivals = {
@@ -101,11 +111,23 @@ def check(model: str, job: list[str], arguments: argparse.Namespace) -> Findings
     times = {name: [real["step_s"] for _, real in pairs] for name, pairs in turns.items()}
     for most, first in firsts.items():
         fitting = [name for name, pairs in turns.items() if max(peak(p[1]) for p in pairs) <= most]
-        over = partial(ratio, times[kind(first)])
+        over = partial(median_ratio, times[kind(first)])
         best = max([kind(first), *fitting], key=lambda name: over(times[name]))
         row = [model, "none" if most == math.inf else mib([most]), kind(first)]
         row += [mib([peak(turns[kind(first)][0][1])]), "the same" if best == kind(first) else best]
         found.choices.append([*row, f"{over(times[best]):.2f}"])
+    least = HEADROOM * min(map(peak, entries))
+    for most in (limit, (limit + least) / 2, 1.01 * least):
+        auto = [
+            "strategy=auto",
+            f"memory_limit={int(most)}",
+            "plan.seconds=1",
+            "trainer.max_steps=2",
+        ]
+        real = run_counting([*job, *auto])
+        found.automatic.append(
+            [model, f"{most / 2**20:.1f}", kind(real), f"{peak(real) / 2**20:.1f}"]
+        )
     return found
 
 
@@ -131,6 +153,8 @@ def main() -> None:
     print_table([*header, "one run against the next"], rows)
     header = ["model", "limit, MiB", "first choice", "its MiB", "fastest found", "time over that"]
     print_table(header, (row for each in found.values() for row in each.choices))
+    header = ["model", "limit, MiB", "`strategy=auto` chose", "its peak, MiB"]
+    print_table(header, (row for each in found.values() for row in each.automatic))
 
 
 if __name__ == "__main__":

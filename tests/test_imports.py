@@ -56,7 +56,7 @@ def test_private_names_are_imported_only_by_compat():
 
 
 def test_only_the_registry_knows_a_strategy_by_name():
-    names = {file.stem for file in ROOT.glob("conf/strategy/*.yaml")}
+    names = {file.stem for file in ROOT.glob("conf/strategy/*.yaml")} - {"auto"}
     knowing = {
         file.name
         for file in SOURCES

@@ -8,6 +8,7 @@ import threading
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -131,6 +132,9 @@ class AtStep(L.Callback):
             return
         if self.what == "stop":
             os.kill(os.getpid(), signal.SIGTERM)
+        if self.what in ("fill_disk", "die_once"):  # once the save in the background has ended
+            while not any(Path(trainer.default_root_dir).glob("checkpoints/step_*")):
+                time.sleep(0.01)
         if self.what == "fill_disk":
             resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
         if self.what == "fill_disk_briefly":

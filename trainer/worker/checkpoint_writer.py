@@ -47,6 +47,10 @@ class _NoRoom(ShoalError):
     """A save has failed on a full disk."""
 
 
+class _NotFinite(ShoalError):
+    """The state is not worth saving."""
+
+
 @dataclass
 class _Save:
     tensors: dict[str, Tensor]  # that this rank writes
@@ -130,9 +134,15 @@ class CheckpointWriter:
         while self._pending and self._pending[0].done():
             self._pending.popleft().result()
 
-    def wait(self, raises: bool = True) -> None:
+    def wait(self) -> None:
         wait(self._pending)
-        self.check() if raises else None
+        self.check()
+
+    def wait_after_failure(self) -> None:
+        """Lets a save end. Its error is raised only if it shows the failure's cause."""
+        for future in self._pending:
+            if isinstance(error := future.exception(), _NotFinite):
+                raise error
 
     def _copies_of(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
         """Copies the tensors to the host's memory, if it has room for them."""
@@ -156,7 +166,7 @@ class CheckpointWriter:
         step, patience = save.metadata.position.step, self._spec.config.save_retry_s
         nonfinite = self._gather(state.first_nonfinite(save.tensors, save.trained))
         if key := next(filter(None, nonfinite), None):
-            raise ShoalError(
+            raise _NotFinite(
                 f"{key} is not finite after step {step}, so that step is not saved.\n"
                 "Try a lower optimizer.lr, and check the data and the model's gradients."
             )

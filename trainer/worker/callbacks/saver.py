@@ -152,7 +152,7 @@ class Saver(Callback):
 
     def on_exception(self, trainer: Trainer, module: LightningModule, _: BaseException) -> None:
         if hasattr(self, "_writer"):  # the steps that it has are not to be lost with this one
-            self._writer.wait(raises=False)
+            self._writer.wait_after_failure()
 
     def finish(self, trainer: Trainer, module: LightningModule) -> None:
         """Saves the last step if `on_train_end` has not. Call it after the other callbacks' own."""

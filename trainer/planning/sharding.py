@@ -44,8 +44,8 @@ def with_gathered_weights(
     for holders, weights in profile.tensors:  # a tied gradient comes with its first layer
         grads[holders[0]].append(weights.trained)
     own = list(map(sum, grads))
-    # A reduction holds what it sends and, on gloo, the other ranks' parts of its result.
-    reducing = 1 + (replicas - 1) / replicas * on_cpu
+    # A reduction holds what it sends, its result and, on gloo, the other ranks' parts of that.
+    reducing = 2 if on_cpu else 1 + 1 / replicas
     changed = []
     for i, layer in enumerate(layers):
         after = next(filter(None, whole[i + 1 :]), 0)

@@ -75,7 +75,7 @@ def main() -> None:
         guesses = {"none": 1, "optimizer": 2 / (1 + 1 / ranks), "all": 0.95 * ranks}
         for shard, guess in guesses.items():
             name, job_with = (
-                f"{ranks} replicas, `shard={shard}`",
+                f"{ranks} replicas, `strategy.shard={shard}`",
                 [*split, f"strategy.shard={shard}"],
             )
             found[name] = largest(job_with, int(guess * blocks), cap)

@@ -1,4 +1,4 @@
-"""`strategy=fsdp` beside a hand-written `fully_shard` loop, and `shard=optimizer` beside DDP."""
+"""`strategy=fsdp` beside a hand-written `fully_shard` loop, and a sharded optimizer beside DDP."""
 
 import argparse
 from dataclasses import replace
@@ -40,7 +40,11 @@ def main() -> None:
         ratios = (ratio(rates[ours], rates[theirs]) for ours, theirs in pairs)
         rows.append([name, with_range(rates["ddp"], ",.1f"), *ratios])
     print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
-    header = ["`shard=optimizer` over `ddp`", "`fsdp` over `ddp`", "`fsdp` over hand-written"]
+    header = [
+        "`strategy.shard=optimizer` over `ddp`",
+        "`fsdp` over `ddp`",
+        "`fsdp` over hand-written",
+    ]
     print_table(["", "`ddp`, samples/s", *header], rows)
 
 

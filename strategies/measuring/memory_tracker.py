@@ -40,8 +40,8 @@ class MemoryTracker(TorchDispatchMode):
         return peak
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types:  # it then comes back, as operations on this rank's shards
-            return NotImplemented
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # it then comes back, as operations on this rank's shards
         result = op(*args, **(kwargs or {}))
         if op is LAZY_CLONE:
             return result

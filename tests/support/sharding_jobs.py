@@ -230,6 +230,18 @@ def peak_in_models(strategy, precision="32-true", is_frozen=False):
     return tracker.peak / (24 * 4 * 128 * 129)
 
 
+def copies_in_models(strategy):
+    """What the tracker counts for a hook's copy of each weight, over the bytes of them all."""
+    module = Deep(is_frozen=False)
+    cases.make_trainer(strategy, precision="32-true").fit(
+        module, DataLoader(module.batches(0), None)
+    )
+    with MemoryTracker() as tracker:
+        copies = [p.detach().clone() for p in module.parameters()]
+    return tracker.level / sum(4 * copy.numel() for copy in copies)
+
+
+JOBS["copies"] = copies_in_models
 JOBS["peak"] = peak_in_models
 JOBS["frozen_peak"] = partial(peak_in_models, precision="bf16-mixed", is_frozen=True)
 

@@ -1,7 +1,8 @@
 """Measures the memory that one layer needs for one micro-batch, in each way that it may run."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class Footprint(NamedTuple):
     inner: float  # saved for the backward pass, apart from input and output
     saved_output: float  # the part of `new_output` that is saved for the backward pass
     saved_input: float  # the part of the input that is saved, or passed through
+    pinned: float  # what its inputs' gradients keep alive beyond their size, being views
     queued: float  # kept for the weight gradients, if those are deferred
     unpipelined_inner: float  # `inner` outside a pipeline, with autocast's copies of the weights
     forward_peak: float
@@ -61,13 +63,20 @@ def _total(sizes: dict[int, int], keys: Iterable[int]) -> int:
     return sum(sizes.get(key, 0) for key in set(keys))
 
 
+def _in_layout_of(weight: Tensor, grad: Tensor) -> Tensor:
+    """Copies a gradient of another memory format, as autograd does with a weight's first one."""
+    if grad.is_sparse or grad.stride() == weight.stride():
+        return grad
+    return torch.empty_like(weight).copy_(grad)
+
+
 def _measure_passes(
     layer: DraftLayer,
     queue: Callable[[DeferredGrad], None] | None,
 ) -> tuple[list[float], int, int]:
     """Runs a forward and a backward pass under the memory tracker.
 
-    Returns the first four fields of a `Footprint`, and the peak of each pass. `queue` takes the
+    Returns the first five fields of a `Footprint`, and the peak of each pass. `queue` takes the
     weight gradients' work, as in a pipeline; with None, autograd does it as usual.
     """
     value, weight_grads, rows = layer.inputs(), WeightGrads(), PendingEmbeddingGrads()
@@ -77,10 +86,21 @@ def _measure_passes(
         saved.extend(storages(tensor).values())
         return tensor.detach()
 
+    stores: dict[int, int] = {}  # the storages of the inputs' gradients
+
+    def note_gradient(grad: Tensor) -> None:
+        for key, size in _sizes(grad).items():
+            stores[key] = stores.get(key, size) - grad.nbytes
+
     with (
+        ExitStack() as hooks,
         MemoryTracker() as tracker,
         patch_batch_norms(batch_norms_in(layer.block), pool=PendingUpdates()),
     ):
+        for leaf in (leaf for leaf in value.values() if leaf.requires_grad):
+            hooks.enter_context(leaf.register_hook(note_gradient))
+        for kernel in (p for p in layer.block.parameters() if p.dim() > 2 and p.requires_grad):
+            hooks.enter_context(kernel.register_hook(partial(_in_layout_of, kernel)))
         with (
             weight_grads.intercepting([layer.block]) if queue else nullcontext(),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
@@ -100,6 +120,7 @@ def _measure_passes(
             if sink is not None:
                 sink.backward()
         rows.add_all()
+        kept.append(sum(max(0, rest) for rest in stores.values()))
         return list(map(float, kept)), forward_peak, tracker.peak
 
 

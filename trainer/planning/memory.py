@@ -30,6 +30,23 @@ class _StageMemory(NamedTuple):
     weights_peak: float
 
 
+def _pinned(layers: Sequence[Layer]) -> list[float]:
+    """For each layer, the bytes that later layers' gradients still pin in its backward pass.
+
+    The gradient of a concatenation's part keeps the whole alive. If that part is a skip connection,
+    it lasts through all the layers that pass it on.
+    """
+    skips = [max(0.0, layer.sent - layer.footprint.new_output) for layer in layers]
+    pinned = [0.0] * len(layers)
+    for last, layer in enumerate(layers[1:]):
+        first = last
+        while first and skips[first - 1] >= skips[last] > skips[last + 1]:
+            first -= 1
+        for i in range(first, last + 1):
+            pinned[i] += layer.footprint.pinned
+    return pinned
+
+
 def _stage_memory(
     layers: Sequence[Layer], input_bytes: float, peak_name: str, recompute: bool
 ) -> _StageMemory:
@@ -54,13 +71,13 @@ def _stage_memory(
     )
     peak = first_peak = queued = gradients = 0.0
     output = older = layers[-1].sent  # outlives the pass; `level` counts only its older part
-    for level, (own, sent, own_gradients, waiting) in zip(
-        levels[-2::-1], layers[::-1], strict=True
+    for level, (own, sent, own_gradients, waiting), pinned in zip(
+        levels[-2::-1], layers[::-1], _pinned(layers)[::-1], strict=True
     ):
         need = max(getattr(own, peak_name), own.forward_peak + own.new_output if recompute else 0)
         passed_on = max(0.0, sent - own.new_output)
         older = min(older, passed_on)
-        need += level + queued + waiting + (output - older) + (passed_on - older)
+        need += level + queued + waiting + pinned + (output - older) + (passed_on - older)
         peak, first_peak = max(peak, need), max(first_peak, need + gradients)
         gradients += own_gradients
         queued += own.queued if peak_name == "split_peak" else 0

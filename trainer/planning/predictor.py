@@ -12,7 +12,7 @@ from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 from shoal.strategies.pipeline.balance import Cost, layer_ranges, simulate, stage_costs
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.schedules import order_for
-from shoal.trainer.planning import sharding
+from shoal.trainer.planning import gradients, sharding
 from shoal.trainer.planning.memory import Layer, peak_of_passes
 from shoal.trainer.planning.messages import with_messages
 from shoal.trainer.planning.profile import Profile, Weights
@@ -22,6 +22,15 @@ _BUCKET_BYTES = 25 << 20  # the default bucket size of torch's DDP
 _FLAT_BYTES = 64 << 20  # the largest flat buffer for a pipeline's gradient all-reduce
 _LOOP_S = 0.003  # the overhead of Lightning's loop and the meters, per batch
 _SMALL_COLLECTIVES = 2  # per batch: one for its checksum, and one for its loss
+
+
+def _layers_by_rank(layout: Layout, ranges: Sequence[range]) -> list[frozenset[int]]:
+    return [
+        frozenset(
+            i for stage, own in enumerate(ranges) if layout.rank_of(stage) == place for i in own
+        )
+        for place in range(layout.ranks)
+    ]
 
 
 @dataclass
@@ -122,11 +131,14 @@ class Predictor:
             return [
                 sum(w.trained for own, w in held if place in own) for place in range(layout.ranks)
             ]
-        parts = (
-            [part for i, part in enumerate(ranges) if layout.rank_of(i) == place]
-            for place in range(layout.ranks)
-        )
-        return [self._updated(choice, frozenset(itertools.chain(*own))) for own in parts]
+        return [self._updated(choice, own) for own in _layers_by_rank(layout, ranges)]
+
+    def _untimed_s(self, choice: Choice, layers: frozenset[int]) -> float:
+        """The seconds in which a rank with these layers fills and adds gradients."""
+        size = functools.partial(gradients.untimed_bytes, self.profile, layers)
+        if choice.shard == "all":  # each pass makes them anew
+            return self.profile.copy_s * self.accumulated * choice.chunks * size(1, 1, False)
+        return self.profile.copy_s * size(self.accumulated, choice.chunks, bool(choice.balance))
 
     def _all_reduce_s(self, choice: Choice, places: tuple[int, ...], size: int) -> float:
         """Returns the seconds to all-reduce `size` bytes of gradients held by `places`."""
@@ -157,14 +169,18 @@ class Predictor:
                 self.profile, stages[0], widest, layout.replicas, choice.recomputes, overlaps
             )
             batch += choice.chunks * each
+        updated = self._updated_by_rank(choice, layout, ranges)
         update_s = [
-            size * optimizer.byte_s for size in self._updated_by_rank(choice, layout, ranges)
+            size * optimizer.byte_s + self._untimed_s(choice, own)
+            for size, own in zip(updated, _layers_by_rank(layout, ranges), strict=True)
         ]
         for places, (_, size, tensors, _) in self._weights_by_rank(layout, ranges).items():
             exchange = 0.0 if choice.shard == "all" else self._all_reduce_s(choice, places, size)
             if overlaps and size and self.space.cost_model(choice.strategy).ddp_buckets:
                 hidden = stages[0].backward + stages[0].weights  # overlaps all but the last bucket
                 exchange = max(exchange - hidden, exchange * min(1, _BUCKET_BYTES / size))
+            if choice.shard != "all" and layout.replicas > 1:  # into buckets, and a pipeline's back
+                exchange += size * self.profile.copy_s * (2 if choice.balance else 1)
             if choice.shard == "optimizer":  # sending the weights on is half of an all-reduce
                 exchange += widest.all_reduce(size, layout.replicas) / 2
             for place in places:

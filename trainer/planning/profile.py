@@ -24,7 +24,7 @@ _MAX_ROUNDS = 15
 _CACHE_BYTES = 24 << 20
 _MIN_SLOPE = 0.9  # extrapolated times change at least this fast, where 1 is proportional
 _OPTIMIZER_ROUNDS = 3
-_OPTIMIZER_VALUES, _OPTIMIZER_TENSORS = 1 << 21, 32
+_SAMPLE_VALUES, _OPTIMIZER_TENSORS = 1 << 21, 32
 
 
 class Weights(NamedTuple):
@@ -77,6 +77,8 @@ class Profile:
     loading_s: float = 0.0  # to load a whole batch
     copy_s: float = 0.0  # to copy a byte on the device
     lookups: Collection[int] = ()  # the layers of embeddings, whose backward pass reads no weight
+    tables: Sequence[int] = ()  # for each layer, the trained bytes of its embeddings
+    linears: Sequence[int] = ()  # and of its linear layers' weights
     changes_weights: bool = False  # whether the forward pass does
 
     def costs(self, samples: float, recomputed: float) -> list[Cost]:
@@ -116,10 +118,25 @@ def _only_looks_up(block: nn.Module) -> bool:
     return all(isinstance(part, nn.Embedding) for part in owners)
 
 
+def _trained_bytes(profiler: LayerProfiler, kind: type[nn.Linear | nn.Embedding]) -> list[int]:
+    """For each layer, the size of the weights of its modules of that kind."""
+
+    def size(part: nn.Module) -> int:
+        weight = dict(part.named_parameters(recurse=False)).get("weight")
+        if type(part) is not kind or weight is None or not weight.requires_grad:
+            return 0
+        return weight.numel() * profiler.drafts.dtype_for(weight).itemsize
+
+    return [sum(map(size, trial.block.modules())) for trial in profiler.trials]
+
+
+def _sample_values(trained: int, device: torch.device) -> int:
+    """How many values to time. A GPU needs more, or starting its kernels is all that counts."""
+    return min(1 + trained // 4, _SAMPLE_VALUES * (8 if device.type == "cuda" else 1))
+
+
 def _copy_seconds(trained: int, device: torch.device) -> float:
-    source = torch.ones(
-        min(1 + trained // 4, _OPTIMIZER_VALUES), dtype=torch.float32, device=device
-    )
+    source = torch.ones(_sample_values(trained, device), dtype=torch.float32, device=device)
     marks = []
     for _ in range(2 + _OPTIMIZER_ROUNDS):
         source = source.clone()
@@ -152,7 +169,7 @@ def _measure_optimizer(
         return state, scratch, statistics.median(times) / size
 
     with contextlib.suppress(Exception):  # it needs sparse gradients, say
-        state, scratch, byte_s = attempt(8, max(8, min(trained // 4, _OPTIMIZER_VALUES) // 512))
+        state, scratch, byte_s = attempt(8, max(8, _sample_values(trained, device) // 512))
         small = attempt(_OPTIMIZER_TENSORS, 1)[2] * 64 * (dtype or torch.float32).itemsize
         return Optimizer(state, scratch, byte_s, small)
     return Optimizer()
@@ -205,6 +222,9 @@ def measure_model(
         isinstance(named[n], nn.Parameter) for n in profiler.drafts.updated
     )
     profile.lookups = {i for i, trial in enumerate(profiler.trials) if _only_looks_up(trial.block)}
+    profile.tables, profile.linears = (
+        _trained_bytes(profiler, kind) for kind in (nn.Embedding, nn.Linear)
+    )
     profile.barred = set(profiler.outline.barred)
     profile.targets = profiler.targets / chunk.samples
     # Rewritten before each timing, to evict a layer's weights from the CPU's caches, as the other

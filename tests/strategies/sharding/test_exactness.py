@@ -71,7 +71,7 @@ OTHERS = {
     2: {key: (key[0], replicas(key[1])) for key in REFUSALS},
     3: {shard: ("random", replicas(shard, 1)) for shard in ("none", "all")},
     4: {shard: ("peak", replicas(shard, 2)) for shard in ("none", "optimizer", "all")}
-    | {"frozen": ("frozen_peak", replicas("all", 2))},
+    | {"frozen": ("frozen_peak", replicas("all", 2)), "copies": ("copies", replicas("all"))},
 }
 
 
@@ -136,3 +136,4 @@ def test_a_rank_holds_only_its_share_from_building_to_the_last_step():
     assert peaks["none"] - peaks["optimizer"] > 1  # 1.5, less the buckets that it sends
     assert peaks["all"] < 1.3
     assert peaks["frozen"] < 0.5  # so the graph keeps neither the weights nor autocast's copies
+    assert peaks["copies"] == 0.25

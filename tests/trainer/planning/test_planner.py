@@ -15,7 +15,9 @@ from torch.distributed.pipelining.schedules import _Action, _add_send_recv
 from shoal.strategies.pipeline.layout import Layout, plan_layout
 from shoal.strategies.pipeline.schedules import order_for
 from shoal.trainer.parallelism.registry import planned_by_default
+from shoal.trainer.planning.gradients import untimed_bytes
 from shoal.trainer.planning.messages import GRAD_FREED, with_messages
+from shoal.trainer.planning.profile import Optimizer, Profile, Weights
 from shoal.trainer.planning.search import STAGES_PER_RANK, candidates
 from shoal.trainer.protocol.planning import SearchSpace
 
@@ -28,6 +30,8 @@ TIED = f"{_WEIGHTY} model.layers=2 model.dim=32 data.vocab_size=4000 model.tie_e
 BF16 = f"{_WEIGHTY} model.layers=2 model.dim=128 data.vocab_size=50 trainer.precision=bf16-mixed"
 ACCUMULATING = "trainer.accumulate_grad_batches=2"
 UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_size=8 {QUICK}"
+# Its peak is in the middle, where the skips' gradients are views of their concatenations'.
+SKIPS = f"model=unet data.image_size=96 data.batch_size=4 {QUICK}"
 
 
 @pytest.mark.slow
@@ -39,6 +43,7 @@ UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_si
         (f"{UNET} strategy.balance=[2,6,1,2] chunks=1", [("zbv", 1, "always")]),
         (f"{TIED} strategy=single chunks=2", [(None, 2, "never")]),
         (f"{TIED} {ACCUMULATING} strategy.balance=[5,1] chunks=2", [("1f1b", 2, "never")]),
+        (f"{SKIPS} strategy=fsdp chunks=2", [(None, 2, "always")]),
         (f"{LM} strategy=fsdp", [(None, 1, "never")]),
         (f"{TIED} strategy=fsdp chunks=2", [(None, 2, "always")]),
         (
@@ -70,6 +75,21 @@ def test_receives_are_expected_where_torchs_runtime_posts_them(schedule, per_ran
         for rank, events in enumerate(with_messages(layout)):
             expected = [str(action) for action in posted[rank] if "SEND" not in str(action)]
             assert [str(event) for event in events if event.kind != GRAD_FREED] == expected
+
+
+@pytest.mark.parametrize(
+    ("layers", "chunks", "in_pipeline", "expected"),
+    [
+        ([0, 1, 2], 1, False, 100 + 100 - 10),  # fills the table's, and adds the head's to it
+        ([0, 1, 2], 3, False, 3 * 100 + 5 * 100 - 10),
+        ([0, 1], 3, True, 100 - 10),
+        ([2], 3, True, 0),
+    ],
+)
+def test_passes_over_gradients_that_the_timings_lack(layers, chunks, in_pipeline, expected):
+    weights = {(0, 2): Weights(trained=100), (1,): Weights(trained=10)}
+    profile = Profile(weights, [], [], 0, Optimizer(), tables=[100, 0, 0], linears=[0, 0, 100])
+    assert untimed_bytes(profile, layers, 1, chunks, in_pipeline) == expected
 
 
 @pytest.mark.slow

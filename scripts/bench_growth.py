@@ -5,9 +5,7 @@ data, a rank, or the launcher.
 """
 
 import argparse
-import contextlib
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,8 +13,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-import psutil
-from bench.runs import describe_machine, mib, print_table
+from bench.runs import describe_machine, mib, peak_resident, print_table
 from PIL import Image
 
 TRAIN = [sys.executable, Path(__file__).resolve().parents[1] / "train.py", "strategy=pipe"]
@@ -52,14 +49,8 @@ def with_steps(folder: Path, count: int) -> list[str]:
 
 def measure(overrides: list[str], folder: Path) -> tuple[float, int, dict]:
     command = [*TRAIN, *overrides, f"run_dir={folder}/run", f"data.cache_dir={folder}/cache"]
-    start, peak = time.perf_counter(), 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as job:
-        while job.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                peak = max(peak, *(it.memory_info().rss for it in [job, *job.children(True)]))
-            time.sleep(0.1)
-    if job.returncode:
-        sys.exit(job.returncode)
+    start = time.perf_counter()
+    peak = peak_resident(command)
     return time.perf_counter() - start, peak, json.loads((folder / "run/summary.json").read_text())
 
 

@@ -4,11 +4,15 @@ import contextlib
 import io
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 from shoal.trainer import cli
 from shoal.trainer.system import signals
@@ -49,6 +53,19 @@ def run_counting(overrides: Iterable[str]) -> dict[str, Any]:
 
     callback = "+callbacks.live._target_=bench.live_tensors.PeakTensors"
     return run_shoal([*overrides, callback], read)
+
+
+def peak_resident(command: Sequence[Any]) -> int:
+    """Runs a command, and returns the most bytes that any one of its processes had resident."""
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as job:
+        while job.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, *(it.memory_info().rss for it in [job, *job.children(True)]))
+            time.sleep(0.02)
+    if job.returncode:
+        sys.exit(job.returncode)
+    return peak
 
 
 def plan(overrides: Iterable[str]) -> dict[str, Any]:

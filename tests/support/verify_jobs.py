@@ -91,7 +91,14 @@ class Net(L.LightningModule):
         out = self.net(batch[0])
         self.log("score", out.median() if self.kind == "median" else out.mean())
 
+    def on_train_batch_end(self, *_):
+        if self.kind == "forgets":
+            states = self.trainer.optimizers[0].state.values()
+            max(states, key=lambda state: state["exp_avg"].numel())["exp_avg"].zero_()
+
     def configure_optimizers(self):
+        if self.kind == "forgets":
+            return torch.optim.Adam(self.parameters(), 0.01, eps=1e-2)
         return (Normalised if self.kind == "normalised" else torch.optim.SGD)(
             self.parameters(), 0.1
         )

@@ -85,6 +85,8 @@ ON_RANKS = {
         ("batch_norm", DDP, {}, ["replicas"]),
         ("centre", DDP | {"chunks": 2}, {}, ["chunks", "replicas"]),
         ("normalised", PIPE, {}, ["stages"]),
+        ("forgets", DDP | {"shard": "optimizer"}, {}, ["sharding"]),
+        ("forgets", DDP | {"shard": "all"}, {}, []),
         ("plain", PIPE, SPLIT, []),
         ("centre", PIPE, SPLIT, ["chunks"]),
         ("normalised", PIPE | {"balance": [2, 1]}, SPLIT, ["stages"]),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import os
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from cases import assert_same_weights
+from cases import ALL_CASES, assert_same_weights
 from chats import CONFIGS, make_model, messages, write_chats
 from commands import at_step, finish, shoal, summary_of, train
 from configs import run_spec
@@ -101,14 +102,15 @@ def test_every_strategy_gives_one_process_with_packing_and_across_a_resume():
         "pipe chunks=3 checkpoint=always",
         "fsdp chunks=2",
         "ddp_herring strategy.shard=optimizer",
-        "ddp_syncbn",
     ]
-    for number, split in enumerate(splits[:3]):
+    for kind, ranks in itertools.product(("all", "optimizer"), (3, 4) if ALL_CASES else ()):
+        splits.append(f"ddp strategy.shard={kind} trainer.devices={ranks}")
+    for number, split in enumerate(splits):
         assert finish(f"{line} strategy={split}", f"run{number}")["val_loss"] == pytest.approx(
             loss, abs=1e-9
         )
         assert_same_weights([load_weights(f"run{number}")], expected, 1e-9)
-    assert train(f"{line} strategy={splits[3]} {at_step(2)} run_dir=moved").code == 130
+    assert train(f"{line} strategy=ddp_syncbn {at_step(2)} run_dir=moved").code == 130
     assert train("resume=moved strategy=pipe chunks=2 schedule=zbv").err == ""
     assert_same_weights([load_weights("moved")], expected, 1e-9)
 

@@ -25,7 +25,7 @@ from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
-from shoal.strategies.process_groups import group_for, norm_group
+from shoal.strategies.process_groups import all_gather_object, group_for, norm_group
 from shoal.strategies.sharding.local_update import LocalUpdate
 from shoal.strategies.sharding.optimizer_scope import check_optimizer
 from shoal.strategies.sharding.optimizer_state import ShardedOptimizerState
@@ -280,9 +280,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         return list(zip(*rows.tolist(), strict=True))
 
     def gather_objects(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self.host_group)
-        return values
+        return all_gather_object(value, self.host_group)
 
     def _gather_reports(self, report: Report, objective: Objective) -> Report:
         """Also compares the batches' checksums. A training step with only a loss sends numbers."""

@@ -48,6 +48,15 @@ def norm_group(replicas: int | None, ranks: int, timeout: timedelta | None) -> A
     return next(group for part, group in groups.items() if dist.get_rank() in part)
 
 
+def all_gather_object(value: Any, group: Any) -> list[Any]:
+    """Each rank's value, over a gloo group; or without one, this process's."""
+    if group is None:
+        return [value]
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
 def _gloo_is_busy() -> bool:
     for stat in Path("/proc/self/task").glob("*/stat"):
         with contextlib.suppress(OSError):  # the thread has ended

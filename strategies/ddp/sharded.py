@@ -2,19 +2,15 @@
 
 from collections.abc import Container
 
-import torch.distributed as dist
-from torch import Tensor, nn
-
 from shoal.strategies import compat
-from shoal.strategies.distributed import DistributedStrategy, broadcast_all
+from shoal.strategies.distributed import DistributedStrategy
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import dtype_of
 from shoal.strategies.process_groups import group_for
-from shoal.strategies.sharding import dtensors, partition
+from shoal.strategies.sharding import partition
 from shoal.strategies.sharding.weights import ShardedWeights
 from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.clipping import squared_norm
 from shoal.strategies.step.objective import Objective
 
 
@@ -31,9 +27,6 @@ class ShardedPasses:
         weights = partition.shard_parameters(self.module, strategy.root_device, dtype, group)
         partition.refuse_calls_outside_steps(blocks)
         self.weights = ShardedWeights(weights, blocks, strategy.host_group, self._recorder)
-
-    def start(self) -> None:
-        broadcast_all(self.module.buffers(), 0)
 
     def run(
         self,
@@ -55,9 +48,3 @@ class ShardedPasses:
                         if objective.training and loss is not None and loss.requires_grad:
                             with self._recorder.span("backward", i):
                                 loss.backward()
-
-    def squared_grad_norm(self, parameters: list[nn.Parameter]) -> Tensor:
-        counted = (p.grad for p in parameters if p.dim() or self._strategy.is_global_zero)
-        grads = (dtensors.local(grad) for grad in counted if grad is not None)
-        dist.all_reduce(total := squared_norm(grads, self._strategy.root_device))
-        return total

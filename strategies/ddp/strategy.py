@@ -30,6 +30,7 @@ from shoal.strategies.options import (
 from shoal.strategies.sharding import dtensors
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.step.clipping import squared_norm
 from shoal.strategies.step.containers import walk, with_items
 from shoal.strategies.step.metrics import MetricSums
 from shoal.strategies.step.objective import Objective
@@ -110,7 +111,10 @@ class DataParallelStrategy(DistributedStrategy):
         self.stage_table = [StageInfo(None, blocks.names, size)]
 
     def configure_ddp(self) -> None:
-        self._passes.start()
+        if isinstance(self._passes, ReplicatedPasses):
+            self._passes.start()
+        else:
+            self._broadcast_buffers()
 
     def teardown(self) -> None:
         """Leaves shards on their device. Moving them fails if a view of one is still alive."""
@@ -171,7 +175,9 @@ class DataParallelStrategy(DistributedStrategy):
     def _squared_grad_norm(self) -> Tensor:
         if self._sharded is None:
             return super()._squared_grad_norm()
-        return self._sharded.squared_grad_norm(self._optimized_parameters())
+        # Every rank has all of a scalar.
+        counted = (p.grad for p in self._optimized_parameters() if p.dim() or self.is_global_zero)
+        return self._sum_over_parts(squared_norm(map(dtensors.local, counted), self.root_device))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Gathers the sharded tensors, one at a time, into the memory of rank 0's host."""

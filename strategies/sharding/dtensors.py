@@ -127,10 +127,6 @@ def _on_rows(name: str, func: Any, args: Any, kwargs: Any) -> Any:
 
 def _for_each(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     """Makes one call if it can, and else one for each tensor of the lists."""
-    calls = [
-        [[item[i]] if isinstance(item, list | tuple) else item for item in args]
-        for i in range(len(args[0]))
-    ]
     lists = [item for item in args if isinstance(item, list | tuple)]
     kinds = (
         {isinstance(t, DTensor) for t in glue.operands(row)} for row in zip(*lists, strict=True)
@@ -138,6 +134,10 @@ def _for_each(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     if name.endswith("_") and all(len(kind) == 1 for kind in kinds):
         func(*glue.map_operands(local, args), **glue.map_operands(local, kwargs))
         return args[0]
+    calls = (
+        [[item[i]] if isinstance(item, list | tuple) else item for item in args]
+        for i in range(len(args[0]))
+    )
     return glue.operands([_on_rows(name, func, call, kwargs) for call in calls])
 
 
@@ -209,6 +209,14 @@ def with_rows(like: DTensor, rows: Tensor) -> Any:
     """A tensor that is sharded as `like`, of which this rank has `rows`."""
     layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
     return _as_sharded(DTensor.from_local(rows, like.device_mesh, like.placements, **layout))
+
+
+def with_local(like: Tensor, rows: Tensor) -> Tensor:
+    """The inverse of `local`. Unlike `with_rows`, it leaves the rows on their device."""
+    if not isinstance(like, DTensor):
+        return rows
+    compat.set_private(other := like.detach(), "_local_tensor", rows)
+    return other
 
 
 def shard_like(like: Any, value: Any) -> Any:

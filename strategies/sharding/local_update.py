@@ -21,9 +21,7 @@ class LocalUpdate:
         self._optimizer = optimizer
         # For the length of an update: a list of the optimizer's, a place in it, and what was there.
         self._replaced: list[tuple[list[Tensor], int, DTensor, dict[str, Any]]] = []
-        for (
-            group
-        ) in optimizer.param_groups:  # it may have been made before the weights were sharded
+        for group in optimizer.param_groups:  # they may date from before the sharding
             for index, parameter in enumerate(group["params"]):
                 shard = group["params"][index] = stand_ins.as_sharded(parameter)
                 if state := optimizer.state.pop(parameter, None):

@@ -2,6 +2,7 @@
 
 The optimizer stays the user's own, with all its parameters, so schedulers and hooks see no change.
 It passes over those that have no gradient, and so never makes any state for another rank's.
+A hook that reads such state is refused, since it would find it empty.
 """
 
 import heapq

@@ -14,10 +14,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -25,9 +24,9 @@ from torch import Tensor
 from shoal.strategies.base import MicrobatchStrategy
 from shoal.strategies.distributed import DistributedStrategy
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.process_groups import group_for
-from shoal.strategies.sharding.dtensors import local
+from shoal.strategies.process_groups import all_gather_object, group_for
 from shoal.trainer.checkpoints import catalog, state, tensor_store
+from shoal.trainer.checkpoints.staging import Staging
 from shoal.trainer.config import units
 from shoal.trainer.protocol.checkpoint import ASSETS, TENSORS, CheckpointMetadata
 from shoal.trainer.protocol.events import Notice, Saved, Send
@@ -35,7 +34,9 @@ from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.files import NO_ROOM, fsync
 from shoal.trainer.system.hardware import free_memory
 from shoal.trainer.system.memory import peak_memory
-from shoal.trainer.worker.file_transfer import all_gather, send_files
+from shoal.trainer.worker.file_transfer import send_files
+
+T = TypeVar("T")
 
 _FULL = "the disk is full, or does not take the file"
 _NO_ROOM_REASONS = (_FULL, *map(os.strerror, NO_ROOM))
@@ -96,6 +97,12 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._without_tensors = psutil.Process().memory_info().rss  # no weight has been made yet
         self._pending: deque[Future[None]] = deque()
+        self._staging = Staging()
+
+    def prepare(self, tensors: dict[str, Tensor], trained: Container[str]) -> None:
+        """Has the thread get the memory for a later save of such tensors. For every rank."""
+        own = self._own_share(tensors, trained)
+        self._pending.append(self._thread.submit(self._with_room, self._staging.reserve, own))
 
     def save(
         self,
@@ -106,13 +113,15 @@ class CheckpointWriter:
     ) -> None:
         """Every rank must call it, with all that it holds. Replicas are equal in the `trained`."""
         self.wait()
-        own = tensor_store.own_share(
-            tensors, trained, self._is_remote, self._strategy.gather_objects
-        )
-        if in_background and (copies := self._copies_of(own)) is not None:
+        own = self._own_share(tensors, trained)
+        copies = self._with_room(self._staging.copies_of, own) if in_background else None
+        if copies is not None:
             self._pending.append(self._thread.submit(self._save, _Save(copies, trained, metadata)))
-        else:
-            self._save(_Save(own, trained, metadata))
+            return
+        if in_background:
+            text = "Memory is too short to copy the state aside, so a save holds up training."
+            self._send(Notice(text))
+        self._save(_Save(own, trained, metadata))
 
     def update(self, step: int, changes: dict[str, Any], values: dict[str, Any]) -> None:
         """Changes the metadata of that step's checkpoint, once there is one. For rank 0.
@@ -144,23 +153,27 @@ class CheckpointWriter:
             if isinstance(error := future.exception(), _NotFinite):
                 raise error
 
-    def _copies_of(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
-        """Copies the tensors to the host's memory, if it has room for them."""
-        size = sum(local(tensor).numel() * tensor.element_size() for tensor in tensors.values())
+    def _own_share(self, tensors: dict[str, Tensor], trained: Container[str]) -> dict[str, Tensor]:
+        gather = self._strategy.gather_objects
+        return tensor_store.own_share(tensors, trained, self._is_remote, gather)
+
+    def _with_room(
+        self, stage: Callable[[dict[str, Tensor]], T], own: dict[str, Tensor]
+    ) -> T | None:
+        """Returns `stage(own)`, or None if the host has no room for the copies."""
+        size = self._staging.missing_bytes(own)
         limit, device = self._spec.config.memory_limit, self._strategy.root_device
         fits = size * self._spec.placement.local_ranks <= _FREE_MEMORY_SHARE * free_memory()
-        if limit is not None and device.type == "cpu":
+        if limit is not None and device.type == "cpu" and size:
             fits &= peak_memory(device) - self._without_tensors + size <= units.bytes_in(limit)
         with contextlib.suppress(RuntimeError, MemoryError):  # under a limit of the process's own
             if fits:
-                return {key: t.to(torch.device("cpu"), copy=True) for key, t in tensors.items()}
-        self._send(
-            Notice("Memory is too short to copy the state aside, so a save holds up training.")
-        )
+                return stage(own)
+        self._staging.release()
         return None
 
     def _gather(self, value: Any) -> list[Any]:
-        return all_gather(value, self._group)
+        return all_gather_object(value, self._group)
 
     def _save(self, save: _Save) -> None:
         step, patience = save.metadata.position.step, self._spec.config.save_retry_s

@@ -8,18 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shoal.strategies.process_groups import all_gather_object
 from shoal.trainer.system.files import fsync
 
 _BLOCK = 16 << 20
-
-
-def all_gather(value: Any, group: Any) -> list[Any]:
-    """Each rank's value, over a gloo group; or without one, this process's."""
-    if group is None:
-        return [value]
-    values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
 
 
 def _receive(size: int, rank: int, group: Any) -> Iterator[memoryview]:
@@ -31,7 +23,7 @@ def _receive(size: int, rank: int, group: Any) -> Iterator[memoryview]:
 
 def send_files(files: Sequence[Path], folder: Path, group: Any) -> None:
     """Copies each rank's `files`, if any, into rank 0's `folder`. Every rank must call it."""
-    listings = all_gather([(file.name, file.stat().st_size) for file in files], group)
+    listings = all_gather_object([(file.name, file.stat().st_size) for file in files], group)
     for file in files:
         with file.open("rb") as source:
             while block := source.read(_BLOCK):

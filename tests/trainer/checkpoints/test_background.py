@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
+import torch
 from cases import assert_same_weights
 from commands import TINY, finish, steps_in, train
 
 from shoal.trainer.checkpoints import catalog, load_weights
+from shoal.trainer.checkpoints.staging import Staging
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 
@@ -23,6 +25,20 @@ def test_steps_go_on_meanwhile_and_the_checkpoint_has_its_own_steps_state():
     assert saved.metadata.val_loss == expected["val_loss"]  # which came before it was written
     first, second = (file.stat().st_size for file in saved.folder.glob("tensors/*.distcp"))
     assert 0.7 < first / second < 1.4
+
+
+def test_copies_reuse_their_memory_and_follow_a_change_of_shape():
+    staging, weight = Staging(), torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    state = {"weight": weight, "view": torch.arange(9)[2:4], "sparse": torch.eye(2).to_sparse()}
+    staging.reserve(state)
+    assert staging.missing_bytes({"weight": weight, "new": torch.ones(3)}) == 12
+    first, before = staging.copies_of(state), weight.clone()
+    weight.add_(1)
+    torch.testing.assert_close(first, state | {"weight": before}, rtol=0, atol=0)
+    assert first["view"].untyped_storage().nbytes() == 16  # all of which would be written
+    second = staging.copies_of(state := state | {"view": torch.arange(3)})
+    torch.testing.assert_close(second, state, rtol=0, atol=0)
+    assert second["weight"].data_ptr() == first["weight"].data_ptr()
 
 
 def test_a_failure_waits_for_the_save_before_it():

@@ -72,6 +72,7 @@ class Saver(Callback):
         self._working_folder = os.getcwd()
         self._position = spec.start.position if spec.start else Position()
         self._saved_step = self._position.step
+        self._first_step = self._position.step + 1
         self._best = spec.start.best_loss if spec.start else math.inf
         self._between_steps = True
         self._is_best = False
@@ -123,7 +124,17 @@ class Saver(Callback):
             self._is_put_off = ends_epoch and self._extras.collect(trainer).keeps_weights
             if not self._is_put_off:
                 self._save(trainer, is_last or strategy_of(trainer).stop_agreed)
+        elif every and trainer.global_step == self._first_step:
+            self._prepare(trainer, every * (trainer.global_step // every + 1))
         self._stop_if_agreed(trainer)
+
+    def _prepare(self, trainer: Trainer, due: int) -> None:
+        """Gets ready to save step `due`. The optimizer has its state only after a first step."""
+        config, total = self._spec.config, self._spec.total_steps or math.inf
+        if config.save_in_background and config.keep_checkpoints and due < total:
+            held = (entry for entry in state.entries(trainer, {}) if isinstance(entry[1], Tensor))
+            tensors, _ = state.encode(held)
+            self._writer.prepare(tensors, state.trained_keys(trainer, tensors))
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         # Such hooks may have swapped their weights for the module's, until the validation ends.

@@ -1,12 +1,13 @@
 """How the trainer chooses and sets up GPUs, and what it says of their peak."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from commands import TINY, finish, scalars, train
-from configs import parsed
+from configs import parsed, run_spec
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shoal.strategies.errors import ShoalError
@@ -15,6 +16,7 @@ from shoal.trainer.placement import place
 from shoal.trainer.system import cuda_tuning
 from shoal.trainer.tasks import Segmentation
 from shoal.trainer.worker.callbacks.flops import peak_flops
+from shoal.trainer.worker.callbacks.meters import Meters
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -47,6 +49,17 @@ def test_segmentation_runs_in_deterministic_mode(device, request):
     with mock.patch.object(F, "cross_entropy", wraps=F.cross_entropy) as loss:
         torch.testing.assert_close(Segmentation().loss(logits, labels.long())[0], expected)
     assert loss.call_args.kwargs["reduction"] == "none"
+
+
+@pytest.mark.usefixtures("scratch")
+def test_a_gpu_that_passes_the_memory_limit_is_named_once():
+    spec, sent = run_spec("memory_limit=1GiB"), []
+    on_gpu = replace(spec, placement=replace(spec.placement, accelerator="cuda"))
+    for meters in (Meters(each, None, sent.append) for each in (spec, on_gpu)):
+        for peaks in ([1 << 30, 0], [0, 2 << 30], [3 << 30, 0]):
+            meters._check_limit(peaks)
+    [notice] = sent
+    assert notice.text.startswith("Rank 1 has taken 2.00 GiB, more than memory_limit=1GiB.")
 
 
 def test_a_gpu_that_the_driver_cannot_run_is_named():

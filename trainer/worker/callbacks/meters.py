@@ -16,6 +16,7 @@ from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.step.metrics import MetricSums
 from shoal.strategies.step.module_contract import has_own_step
+from shoal.trainer.config import units
 from shoal.trainer.protocol.events import (
     Measured,
     Notice,
@@ -79,6 +80,7 @@ class Meters(Callback):
         self._unlogged: list[_Step] = []
         self._timer_start = 0.0
         self._loss_scale = 0.0  # at the last logged step
+        self._has_passed_limit = False
         self._val_sums, self._val_samples = MetricSums(), 0
         self._logged_before: dict[str, Any] = {}  # when the validation began
 
@@ -169,6 +171,20 @@ class Meters(Callback):
         self._loss_scale = scale
         return scale * own.targets
 
+    def _check_limit(self, peaks: list[int]) -> None:
+        """Says once if a GPU has passed `memory_limit`. A CPU's peak is not of tensors alone."""
+        limit = self._spec.config.memory_limit
+        if limit is None or self._has_passed_limit or self._spec.placement.accelerator != "cuda":
+            return
+        if max(peaks) > units.bytes_in(limit):
+            self._has_passed_limit = True
+            text = (
+                f"Rank {peaks.index(max(peaks))} has taken {units.size(max(peaks))}, more than "
+                f"memory_limit={limit}. The plan does not count longer batches, validation or "
+                "kernels' scratch space. A lower limit leaves room for those."
+            )
+            self._send(Notice(text))
+
     def _finish_step(self, trainer: Trainer, logged: bool) -> None:
         steps, last, peaks = self._unlogged, self._unlogged[-1], None
         rates = self._rates(steps)
@@ -177,6 +193,7 @@ class Meters(Callback):
             wait = statistics.fmean(step.data_wait for step in steps)
             mine = (peak_memory(trainer.strategy.root_device), wait)
             peaks, waits = map(list, zip(*strategy_of(trainer).gather_objects(mine), strict=True))
+            self._check_limit(peaks)
             norm = None if last.grad_norm is None else last.grad_norm.item()
             self._log(
                 trainer,

@@ -59,9 +59,11 @@ def check_no_sync_batchnorm(model: nn.Module) -> None:
 
 @torch.no_grad()
 def broadcast_all(tensors: Iterable[Tensor], source: int, group: Any = None) -> None:
-    for tensor in tensors:
+    """Sends them as bytes, since neither gloo nor NCCL takes every type."""
+    for tensor in (tensor for tensor in tensors if tensor.numel()):
         values = tensor.contiguous()
-        dist.broadcast(values, source, group)
+        flat = values.as_strided((values.numel(),), (1,))
+        dist.broadcast(flat.view(torch.uint8), source, group)
         if values is not tensor:
             tensor.copy_(values)
 

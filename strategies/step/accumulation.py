@@ -50,7 +50,8 @@ class Accumulation:
     def end_batch(self, count: float, is_mean: bool, is_last: bool) -> None:
         before, self._count = self._count, self._count + count
         self._sets_aside |= is_mean
-        if self.is_watched:
+        # DDP may have reduced them already. Reducing first either way gives the same rounding.
+        if reduces_first := self.reduces_after_backward(not is_last):
             self._reduce()
         if self._sets_aside:
             self._divide(count * self._batches if is_mean else self._count)
@@ -59,7 +60,7 @@ class Accumulation:
             for parameter, grad in self._earlier:
                 parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
             self._earlier = []
-        if is_last and not self.is_watched:
+        if is_last and not reduces_first:
             self._reduce()
         if is_last and not self._sets_aside:
             self._divide(self._count)

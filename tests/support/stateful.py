@@ -72,3 +72,34 @@ class WithTypo(L.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 0.1)
         return {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
+
+
+class Journal(nn.Linear):
+    """Has buffers of rare types, and extra state that starts as None and then grows."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("short", torch.arange(3, dtype=torch.int16))
+        self.register_buffer("narrow", torch.ones(()).to(torch.float8_e4m3fn))
+        self.steps = []
+
+    def get_extra_state(self):
+        return torch.tensor(self.steps) if self.steps else None
+
+    def set_extra_state(self, steps):
+        self.steps = [] if steps is None else steps.tolist()
+
+
+class Journalled(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(3, 8), Journal(), nn.Tanh(), nn.Linear(8, 3))
+
+    def on_train_batch_start(self, *_):
+        self.net[1].steps.append(self.global_step)
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)

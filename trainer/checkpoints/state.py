@@ -81,7 +81,8 @@ def first_nonfinite(tensors: dict[str, Tensor], trained: Container[str]) -> str 
     One that is not `trained` may hold infinities, as masks do, but no NaN.
     """
     for key, tensor in zip(tensors, map(local, tensors.values()), strict=True):
-        if tensor.is_floating_point() and tensor.numel() and not tensor.is_sparse:
+        is_real = tensor.is_floating_point() and tensor.element_size() > 1  # float8 has no aminmax
+        if is_real and tensor.numel() and not tensor.is_sparse:
             ends = torch.stack(tensor.aminmax())  # needs no large temporary, and propagates NaN
             if not ends.isfinite().all() if key in trained else ends.isnan().any():
                 return key
@@ -95,7 +96,7 @@ def load_model(
     own = strategy_of(trainer).local_state_dict()
     names = {key_for(trainer, name): name for name in own}
     state = {names[key]: json_codec.unpack(values[key]) for key in names if key in values}
-    wanted = [key for key, name in names.items() if isinstance(own[name], Tensor) and key in keys]
+    wanted = [key for key, name in names.items() if key in keys]
     for key, tensor in fetch([key for key in wanted if key not in values]):
         state[names[key]] = shard_like(own[names[key]], tensor)
     trainer.lightning_module.load_state_dict(state, strict=False)  # it lacks other ranks' layers

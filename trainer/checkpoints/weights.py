@@ -24,6 +24,11 @@ from shoal.trainer.tuning import lora
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+def _is_extra_state(name: str) -> bool:
+    """Whether it is what a module's `get_extra_state` gave, which may be of any kind or shape."""
+    return name.rpartition(".")[2] == "_extra_state"
+
+
 @dataclass
 class Weights:
     """Saved weights by name, each read on demand."""
@@ -41,8 +46,10 @@ class Weights:
 
     def apply_to(self, model: nn.Module, skip: Collection[str] = ()) -> None:
         """Makes these the model's initial weights, apart from the names in `skip`."""
-        set_initial_weights(model, {n: partial(self.read, n) for n in self.shapes if n not in skip})
-        for name, value in self.extras.items():
+        names = (name for name in self.shapes if name not in skip and not _is_extra_state(name))
+        set_initial_weights(model, {name: partial(self.read, name) for name in names})
+        tensors = {name: self.read(name) for name in filter(_is_extra_state, self.shapes)}
+        for name, value in (self.extras | tensors).items():
             with contextlib.suppress(AttributeError):  # the model has no such module
                 model.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
 
@@ -103,14 +110,15 @@ def mismatches(model: nn.Module, shapes: Shapes) -> Iterator[tuple[str, str]]:
 
     Tied weights need to be saved under only one of their names.
     """
-    own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+    state = model.state_dict(keep_vars=True)
+    own = {k: v for k, v in state.items() if isinstance(v, Tensor) and not _is_extra_state(k)}
     covered = {tensor for name, tensor in own.items() if name in shapes}
     for name, tensor in own.items():
         if tensor not in covered:
             yield name, f"{name} is missing"
         elif (saved := shapes.get(name, tensor.shape)) != tensor.shape:
             yield name, f"{name} has the shape {list(saved)} instead of {list(tensor.shape)}"
-    yield from ((name, f"the model has no {name}") for name in shapes if name not in own)
+    yield from ((name, f"the model has no {name}") for name in shapes if name not in state)
 
 
 def _mismatch_error(source: object, problems: list[str]) -> ShoalError:

@@ -102,7 +102,7 @@ def describe(result: PlanResult, spec: RunSpec, args: Sequence[str]) -> Iterator
     if any(each.choice.balance for each in _shown(result, spec.config.plan.top)):
         yield "\npipe SxR is R pipelines of strategy.stages=S ranks. /2 is two stages a rank."
     yield "MiB sent is the most that a rank sends in a step. Memory counts tensors only" + (
-        ". A CPU rank's resident size is about 500 MiB more."
+        ". A CPU rank's resident size is at least 500 MiB more."
         if placement.accelerator == "cpu"
         else ", without CUDA's context and the allocator's spare blocks."
     )

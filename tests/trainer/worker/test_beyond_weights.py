@@ -8,7 +8,8 @@ from commands import at_step, finish, shoal, summary_of, train
 from safetensors.torch import load_file
 from torchmetrics.functional import auroc, f1_score
 
-from shoal.trainer.checkpoints import load_weights
+from shoal.trainer.checkpoints import catalog, load_weights
+from shoal.trainer.checkpoints.weights import initialise
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 
@@ -80,3 +81,17 @@ def test_lightnings_warning_about_the_users_code_reaches_the_terminal():
     notes = [text for text in train(line).out.splitlines() if "Lightning warns" in text]
     assert len(notes) == 1
     assert "unsupported keys in the optimizer configuration: {'scheduler'}" in notes[0]
+
+
+def test_a_mean_loss_resumes_to_the_bit_with_rare_buffers_and_growing_extra_state():
+    line = "model._target_=stateful.Journalled data._target_=stateful.both data.batch_size=10"
+    line += " strategy=ddp trainer.limit_val_batches=0 trainer.max_steps=4 save_every_n_steps=2"
+    finish(line, "whole")
+    assert train("resume=whole/checkpoints/step_2 run_dir=run").code == 0
+    found, expected = load_weights("run"), load_weights("whole")
+    assert {key: found[key].tolist() for key in found} == {
+        k: t.tolist() for k, t in expected.items()
+    }
+    model = stateful.Journalled()
+    initialise(model, str(catalog.find("run").folder), None)
+    assert model.net[1].steps == [0, 1, 2, 3]

@@ -4,8 +4,10 @@ import argparse
 from dataclasses import replace
 from functools import partial
 
+import torch
 from bench.peers import Job
-from bench.runs import describe_machine, print_table, ratio, run_shoal, take_turns, with_range
+from bench.runs import describe_machine, print_table, with_interval
+from bench.step_turns import UNTIMED_STEPS, step_seconds, train_in_turns
 
 MODELS = {
     "`bench_lm`": "experiment=bench_lm",
@@ -18,28 +20,34 @@ OWN = {
 }
 
 
+def by_hand(job: Job, address: str) -> None:
+    """With Shoal's settings of malloc, so that only the sharding differs."""
+    replace(job, tune_allocator=True, turns=address).run("fsdp")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for all, such as model.dim=1024")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=40, help="of one step each")
     arguments = parser.parse_args()
-    rows, summaries = [], []
-
-    def own(overrides: list[str]) -> float:
-        summaries.append(run_shoal(overrides))
-        return summaries[-1]["samples_per_s"]
-
+    rows, steps = [], arguments.rounds + UNTIMED_STEPS
     for name, model in MODELS.items():
-        job = [*model.split(), f"trainer.max_steps={arguments.steps}", *arguments.overrides]
-        field = {key: partial(own, [*job, *split.split()]) for key, split in OWN.items()}
-        # With Shoal's settings of malloc, so that only the sharding differs.
-        peer = replace(Job.of([*job, "strategy=ddp"]), tune_allocator=True)
-        rates = take_turns(field | {"fully_shard": partial(peer.speed, "fsdp")}, arguments.rounds)
+        job = [*model.split(), f"trainer.max_steps={steps}", "data.samples=100000"]
+        job += arguments.overrides
+        peer = Job.of([*job, "strategy=ddp"])
+        jobs = {key: partial(train_in_turns, [*job, *split.split()]) for key, split in OWN.items()}
+        spec, jobs["fully_shard"] = peer.spec, partial(by_hand, peer)
+        seconds = step_seconds(jobs, spec.placement.ranks, arguments.rounds)
         pairs = (("optimizer", "ddp"), ("fsdp", "ddp"), ("fsdp", "fully_shard"))
-        ratios = (ratio(rates[ours], rates[theirs]) for ours, theirs in pairs)
-        rows.append([name, with_range(rates["ddp"], ",.1f"), *ratios])
-    print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
+        ratios = (
+            with_interval([b / a for a, b in zip(seconds[ours], seconds[theirs], strict=True)])
+            for ours, theirs in pairs
+        )
+        rates = [spec.config.data.batch_size / each for each in seconds["ddp"]]
+        rows.append([name, with_interval(rates, ",.1f"), *ratios])
+    gpus = [torch.cuda.get_device_name()] if spec.placement.accelerator == "cuda" else []
+    machine = describe_machine({"hardware": {"gpus": gpus}, "versions": spec.versions})
+    print(f"{machine}. {arguments.rounds} rounds.\n")
     header = [
         "`strategy.shard=optimizer` over `ddp`",
         "`fsdp` over `ddp`",

@@ -29,6 +29,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.utils.data import DataLoader, DistributedSampler
 
+from bench.step_turns import wait_for_turn
 from shoal.strategies.measuring.memory_tracker import MemoryTracker
 from shoal.strategies.pipeline.layout import even_balance
 from shoal.trainer.config.components import factory
@@ -70,6 +71,7 @@ class Job:
     spec: RunSpec  # Shoal's own, so that model, data, optimizer and chunks are the same
     tune_allocator: bool = False
     counts: bool = False
+    turns: str | None = None  # its address, if it takes turns step by step
 
     @classmethod
     def of(cls, overrides: list[str]) -> "Job":
@@ -130,6 +132,8 @@ def start(
         marks.append(time.perf_counter())
         if counts and len(marks) == 1:
             tracker.take_peak()
+        if job.turns is not None:
+            wait_for_turn(job.turns)
 
     with MemoryTracker() if counts else contextlib.nullcontext() as tracker:
         globals()[peer](job, rank, tick, *settings)

@@ -113,5 +113,11 @@ def ratio(first: Sequence[float], second: Sequence[float]) -> str:
     return with_range([a / b for a, b in zip(first, second, strict=True)])
 
 
+def with_interval(values: Sequence[float], digits: str = ".2f") -> str:
+    """The median, and in brackets its 95% confidence interval, from the order statistics."""
+    ordered, outside = sorted(values), max(0, int(len(values) / 2 - 0.98 * len(values) ** 0.5))
+    return with_range(ordered[outside : len(ordered) - outside], digits)
+
+
 def describe_cpu() -> str:
     return f"{usable_cores()} cores of {cpu_name()}"

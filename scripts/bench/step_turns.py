@@ -1,0 +1,93 @@
+"""Has several live jobs take turns step by step, so that the machine's drift favours none.
+
+After each step, every rank of a job reports here and sleeps. A step's time runs from waking the
+job's ranks to the last one's report, so it includes loading the batch and logging.
+"""
+
+import functools
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+
+from bench.runs import SCRIPTS
+from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
+
+_TIMEOUT_S = 300
+UNTIMED_STEPS = 1 + WARMUP_STEPS  # that a job must run beyond the rounds
+
+
+@functools.cache
+def _connection(address: str) -> socket.socket:
+    (own := socket.socket(socket.AF_UNIX)).connect(address)
+    return own
+
+
+def wait_for_turn(address: str) -> None:
+    """Every rank must call it after each step."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    _connection(address).sendall(b".")
+    _connection(address).recv(1)
+
+
+class Turns(Callback):
+    def __init__(self, address: str) -> None:
+        self.address = address
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        wait_for_turn(self.address)
+
+
+def train_in_turns(overrides: Sequence[str], address: str) -> None:
+    """Runs a job of Shoal's, as one of the `jobs` of `step_seconds`."""
+    own = [f"run_dir={address}.run", "keep_checkpoints=0", f"+callbacks.turns.address={address}"]
+    own.append("+callbacks.turns._target_=bench.step_turns.Turns")
+    command = [sys.executable, SCRIPTS.parent / "train.py", *overrides, *own]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+
+
+def _await_reports(ranks: Sequence[socket.socket]) -> None:
+    if not all(rank.recv(1) for rank in ranks):
+        sys.exit("A job has ended before its last turn.")
+
+
+def step_seconds(
+    jobs: Mapping[str, Callable[[str], Any]], ranks: int, rounds: int
+) -> dict[str, list[float]]:
+    """Each job is called with its address. Every other round is in reverse."""
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(len(jobs)) as threads,
+        ExitStack() as sockets,
+    ):
+        running, ranks_of = [], {}
+        for number, (name, job) in enumerate(jobs.items()):
+            address = f"{folder}/{number}"
+            server = sockets.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+            server.settimeout(_TIMEOUT_S)
+            running.append(threads.submit(job, address))
+            ranks_of[name] = [sockets.enter_context(server.accept()[0]) for _ in range(ranks)]
+            _await_reports(ranks_of[name])
+        for number in range(-WARMUP_STEPS, rounds):
+            for name in list(jobs)[:: -1 if number % 2 else 1]:
+                start = time.perf_counter()
+                for rank in ranks_of[name]:
+                    rank.sendall(b".")
+                _await_reports(ranks_of[name])
+                seconds[name] += [time.perf_counter() - start] * (number >= 0)
+        sockets.close()
+        for each in running:
+            each.result()
+    return seconds

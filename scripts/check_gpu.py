@@ -130,8 +130,8 @@ class Machine:
 def run_tests(machine: Machine) -> str:
     workers = str(min(6, usable_cores() // 3))
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", workers]
-    hidden = {} if machine.gpus else {"CUDA_VISIBLE_DEVICES": ""}
-    status, output = machine.run("tests", [*command, "-p", "no:cacheprovider"], [hidden])
+    own = {"PYTEST_ADDOPTS": ""} | ({} if machine.gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    status, output = machine.run("tests", [*command, "-p", "no:cacheprovider"], [own])
     counts = re.sub(r", \d+ (deselected|warnings?)", "", output.splitlines()[-1])
     require(not status and ("passed" if machine.gpus else "skipped") in counts, counts)
     return counts

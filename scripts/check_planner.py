@@ -28,7 +28,7 @@ MODELS = {
     "distilgpt2": "model=hf_causal_lm model.name=distilbert/distilgpt2 data.seq_len=32",
 }
 COMMON = "data.batch_size=4 trainer.devices=2 trainer.limit_val_batches=0"
-LIMIT = 0.8  # of the memory that the first choice needs without a limit
+LIMIT = 0.8  # of the memory that the first choice needs without a limit, if any choice meets that
 DRAWN, FASTEST = 8, 2
 
 HydraJob = dict[str, Any]  # a prediction, or a run's summary
@@ -87,7 +87,8 @@ class Findings:
 
 def check(model: str, job: list[str], arguments: argparse.Namespace) -> Findings:
     entries = plan(job)["predictions"]
-    limit = int(LIMIT * peak(entries[0]))
+    least = 1.01 * HEADROOM * min(map(peak, entries))
+    limit = int(max(LIMIT * peak(entries[0]), least))
     firsts = {math.inf: entries[0], limit: plan([*job, f"memory_limit={limit}"])["predictions"][0]}
     entries = sorted(entries, key=kind)
     random.Random(0).shuffle(entries)
@@ -116,8 +117,7 @@ def check(model: str, job: list[str], arguments: argparse.Namespace) -> Findings
         row = [model, "none" if most == math.inf else mib([most]), kind(first)]
         row += [mib([peak(turns[kind(first)][0][1])]), "the same" if best == kind(first) else best]
         found.choices.append([*row, f"{over(times[best]):.2f}"])
-    least = HEADROOM * min(map(peak, entries))
-    for most in (limit, (limit + least) / 2, 1.01 * least):
+    for most in (limit, (limit + least) / 2, least):
         auto = [
             "strategy=auto",
             f"memory_limit={int(most)}",

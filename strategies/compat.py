@@ -201,6 +201,12 @@ def grad_hooks(weight: Tensor) -> tuple[list[Any], list[Any]]:
     return list(before.values()), list(after.values())
 
 
+def has_grad_hooks(weight: Tensor) -> bool:
+    return bool(
+        private(weight, "_backward_hooks") or private(weight, "_post_accumulate_grad_hooks")
+    )
+
+
 def after_unscaling(scaler: Any, callback: Callable[[Any], Any]) -> list[tuple[Any, str, Any]]:
     """The attribute with which `callback` may replace a `GradScaler`'s flags of overflow."""
     unscale = private(scaler, "_unscale_grads_")

@@ -57,7 +57,7 @@ def _is_deferrable(weight: Tensor, input: Tensor) -> bool:
         or compat.in_functorch_transform()
         or type(weight) is not nn.Parameter
         or not (weight.requires_grad and weight.is_floating_point() and weight.is_contiguous())
-        or any(compat.grad_hooks(weight))  # a hook must see the gradient
+        or compat.has_grad_hooks(weight)  # a hook must see the gradient
         or input.is_nested
         or input.layout != torch.strided
     )

@@ -24,9 +24,7 @@ class Weight:
     """One parameter in its two forms. `places` are the modules that have it, with its key."""
 
     name: str
-    shard: (
-        Any  # a `DTensor`, which the modules have between steps, and the optimizer between updates
-    )
+    shard: Any  # a `DTensor`: the modules have it between steps, the optimizer between updates
     whole: nn.Parameter  # what they have in a step; it has values only while it is gathered
     strides: tuple[int, ...]  # of those values
     places: list[tuple[nn.Module, str]]

@@ -96,8 +96,7 @@ def load_model(
     own = strategy_of(trainer).local_state_dict()
     names = {key_for(trainer, name): name for name in own}
     state = {names[key]: json_codec.unpack(values[key]) for key in names if key in values}
-    wanted = [key for key, name in names.items() if key in keys]
-    for key, tensor in fetch([key for key in wanted if key not in values]):
+    for key, tensor in fetch([key for key in names if key in keys and key not in values]):
         state[names[key]] = shard_like(own[names[key]], tensor)
     trainer.lightning_module.load_state_dict(state, strict=False)  # it lacks other ranks' layers
 

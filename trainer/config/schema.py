@@ -178,6 +178,7 @@ class Config(Section):
     schedule: Schedule = key(
         "auto", "Of a pipeline: auto, gpipe, 1f1b, interleaved, zero_bubble or zbv.", _SPLIT
     )
+    compile: bool = key(False, "Runs each block through torch.compile.", _SPLIT)
     memory_limit: str | int | float | None = key(
         None, "On each rank's tensors, such as 2GiB, for the planner to keep to.", _QUIET
     )

@@ -65,6 +65,8 @@ def build_strategy(spec: RunSpec, index: int) -> MicrobatchStrategy:
     }
     if config.strategy.blocks:
         arguments["blocks"] = config.strategy.blocks
+    if config.compile:
+        arguments["compile"] = True
     if strategy_spec.distributed:
         on_cuda = placement.accelerator == "cuda"
         device = torch.device("cuda", placement.devices[index]) if on_cuda else torch.device("cpu")

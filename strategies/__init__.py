@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         revert_sync_batchnorm,
     )
     from shoal.strategies.ddp.strategy import DataParallelStrategy
+    from shoal.strategies.herring.dedicated import HerringServers
     from shoal.strategies.herring.hook import Herring, herring_hook
     from shoal.strategies.model.deferred_init import build_deferred
     from shoal.strategies.pipeline.strategy import PipelineStrategy
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DataParallelStrategy",
     "Herring",
+    "HerringServers",
     "PipelineStrategy",
     "ShoalError",
     "SingleStrategy",
@@ -38,6 +40,7 @@ __all__ = [
 _MODULES = {
     "DataParallelStrategy": "ddp.strategy",
     "Herring": "herring.hook",
+    "HerringServers": "herring.dedicated",
     "PipelineStrategy": "pipeline.strategy",
     "SingleStrategy": "single",
     "SyncBatchNormPlugin": "batchnorm.convert",

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from shoal.strategies.errors import ShoalError, not_a_choice, plural
 
 CheckpointMode = Literal["always", "except_last", "never"]
-Servers = Literal["per_machine", "per_device"]
+Servers = Literal["per_machine", "per_device", "dedicated"]
 Reduce = Literal["allreduce", "herring"]
 ShardMode = Literal["none", "optimizer", "all"]
 

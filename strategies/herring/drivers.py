@@ -4,13 +4,15 @@ A slice allocates its scratch memory when it starts, and frees it when it ends.
 """
 
 import atexit
+import functools
 import queue
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +106,34 @@ class ThreadedDriver:
             self._lanes.rotate()
 
 
+def _exchange(phases: Sequence[Phase], group: Any) -> None:
+    """Runs phases as one batch of messages without tags, as NCCL needs."""
+    ops = [
+        dist.P2POp(op, tensor, group=group, group_peer=peer)
+        for phase in phases
+        for op, messages in ((dist.irecv, phase.receives), (dist.isend, phase.sends))
+        for peer, tensor in messages
+    ]
+    for work in dist.batch_isend_irecv(ops) if ops else []:
+        work.wait()
+    for phase in phases:
+        phase.finish()
+
+
+class _SideStream:
+    """A CUDA stream on which slices overlap with the backward pass. Other devices have none."""
+
+    def __init__(self) -> None:
+        self._stream: Any = None
+
+    def after_current(self, device: torch.device) -> AbstractContextManager[Any]:
+        if device.type != "cuda":
+            return nullcontext()
+        self._stream = self._stream or torch.cuda.Stream(device)
+        self._stream.wait_stream(torch.cuda.current_stream(device))
+        return torch.cuda.stream(self._stream)
+
+
 class LockstepDriver:
     """Runs slices on NCCL, which has no tags, and where waiting only orders a CUDA stream.
 
@@ -120,13 +150,10 @@ class LockstepDriver:
     def __init__(self, group: Any) -> None:
         self._group = group
         self._in_progress: deque[tuple[Slice, deque[Phase]]] = deque()
-        self._stream: Any = None
+        self._stream = _SideStream()
 
     def submit(self, slices: Sequence[Slice], device: torch.device, last: bool) -> None:
-        if device.type == "cuda":  # a side stream, to overlap with the backward pass
-            self._stream = self._stream or torch.cuda.Stream(device)
-            self._stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        with torch.no_grad(), self._stream.after_current(device):
             for work in slices:
                 self._in_progress.append((work, deque(work.start())))
                 self._advance()
@@ -134,16 +161,50 @@ class LockstepDriver:
                 self._advance()
 
     def _advance(self) -> None:
-        phases = [rest.popleft() for _, rest in self._in_progress]
-        ops = [
-            dist.P2POp(op, tensor, group=self._group, group_peer=peer)
-            for phase in phases
-            for op, messages in ((dist.irecv, phase.receives), (dist.isend, phase.sends))
-            for peer, tensor in messages
-        ]
-        for work in dist.batch_isend_irecv(ops) if ops else []:
-            work.wait()
-        for phase in phases:
-            phase.finish()
+        _exchange([rest.popleft() for _, rest in self._in_progress], self._group)
         if not self._in_progress[0][1]:
             self._in_progress.popleft()[0].end(None)
+
+
+def _once_copied(event: Any, phases: list[Phase]) -> list[Phase]:
+    if event is not None:
+        event.synchronize()
+    return phases
+
+
+class StagedDriver:
+    """Runs slices between NCCL ranks and dedicated servers, which have only gloo.
+
+    The caller's thread issues phase 1 on NCCL, and the copy to the host. A lane of `host` waits for
+    that copy, and runs phases 2 and 3. So the backward pass goes on meanwhile. NCCL needs one order
+    on all ranks, so the copies back and phase 4 wait for the last bucket.
+    """
+
+    def __init__(self, group: Any, host: ThreadedDriver) -> None:
+        self._group, self._host = group, host
+        self._in_progress: deque[tuple[Slice, Future[Exception | None], list[Phase]]] = deque()
+        self._stream = _SideStream()
+
+    def submit(self, slices: Sequence[Slice], device: torch.device, last: bool) -> None:
+        with torch.no_grad(), self._stream.after_current(device):
+            for work in slices:
+                self._send(work, device)
+            while last and self._in_progress:
+                self._share(*self._in_progress.popleft())
+
+    def _send(self, work: Slice, device: torch.device) -> None:
+        inside, out, back, shared = work.start()
+        _exchange([inside], self._group)
+        copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        outcome: Future[Exception | None] = Future()
+        across = [Phase([], []), out, Phase(back.sends, back.receives)]  # a tag goes by the place
+        start = functools.partial(_once_copied, copied, across)
+        self._host.submit([Slice(start, outcome.set_result)], device, last=False)
+        self._in_progress.append((work, outcome, [Phase([], [], back.finish), shared]))
+
+    def _share(self, work: Slice, outcome: Future[Exception | None], rest: list[Phase]) -> None:
+        if (failure := outcome.result()) is not None:
+            raise failure
+        for phase in rest:
+            _exchange([phase], self._group)
+        work.end(None)

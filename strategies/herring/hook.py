@@ -2,6 +2,7 @@
 
 A flat ring sends nearly twice the gradients out of every machine, however few machines there are.
 Herring first adds up inside each machine, so with n of them it sends 2(n-1)/n times, in two hops.
+With dedicated servers it sends them once.
 
 DDP reads the hook's annotations, so they must not be turned into strings here.
 """
@@ -20,15 +21,16 @@ from torch.futures import Future
 
 from shoal.strategies.errors import ShoalError, not_a_choice
 from shoal.strategies.herring import topology
-from shoal.strategies.herring.drivers import LockstepDriver, Slice, ThreadedDriver
-from shoal.strategies.herring.routes import Phase, Route
+from shoal.strategies.herring.dedicated import HerringServers, Session
+from shoal.strategies.herring.drivers import LockstepDriver, Slice, StagedDriver, ThreadedDriver
+from shoal.strategies.herring.routes import CACHED_ROUTES, Phase, Route, slice_spans
 from shoal.strategies.herring.topology import RanksPerMachine
 from shoal.strategies.options import Reduce, Servers, check_servers
-from shoal.strategies.step.batches import even_ranges
 
 _SLICE_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20}
+# From a CPU to each dedicated server. The way back starts about one window of slices late.
+_MESSAGE_BYTES = 64 << 10
 _LANES = 4
-_ROUTES = 1024
 
 # Lanes in use, by group. Each Herring takes new ones, so that their message tags differ.
 _lanes_taken: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -57,7 +59,8 @@ class Herring:
 
     Args:
         process_group: The ranks to reduce over, as given to DDP. By default, all.
-        servers: Which ranks sum the shards: each machine's first rank, or every rank.
+        servers: Which ranks sum the shards: each machine's first rank, or every rank. Or the
+            `HerringServers` that do nothing else.
         ranks_per_machine: One count, or one for each machine, of neighbouring ranks in the whole
             job. By default the machines are detected.
         wire_dtype: `torch.bfloat16` halves what crosses between machines, and rounds the result.
@@ -69,14 +72,20 @@ class Herring:
     def __init__(
         self,
         process_group: Any = None,
-        servers: Servers = "per_device",
+        servers: Servers | HerringServers = "per_device",
         ranks_per_machine: RanksPerMachine = None,
         wire_dtype: torch.dtype | None = None,
         *,
         slice_bytes: int | None = None,
         lanes: int = _LANES,
     ) -> None:
-        check_servers(servers)
+        if not isinstance(servers, HerringServers):
+            check_servers(servers)
+        if servers == "dedicated":
+            raise ShoalError(
+                "Herring cannot find dedicated servers by itself.\n"
+                "Try servers=HerringServers(host, port, count)."
+            )
         if isinstance(process_group, int | str):
             raise ShoalError(
                 f"{process_group!r} is no process group.\nName the argument, as in servers=."
@@ -90,11 +99,12 @@ class Herring:
         self.slice_bytes = slice_bytes
         self.lanes = lanes
         self.machines: list[list[int]] = []  # each machine's group ranks, set by `connect`
-        self._driver: ThreadedDriver | LockstepDriver | None = None
+        self._driver: ThreadedDriver | LockstepDriver | StagedDriver | None = None
+        self._session: Session | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {key: value for key, value in vars(self).items() if not key.startswith("_")}
-        return kept | {"process_group": None, "machines": [], "_driver": None}
+        return kept | {"process_group": None, "machines": [], "_driver": None, "_session": None}
 
     def on(self, process_group: Any) -> "Herring":
         """Returns a `Herring` with the same settings, for another process group."""
@@ -107,10 +117,11 @@ class Herring:
 
         All the group's ranks must call it. Otherwise the first `all_reduce` does.
         """
-        if self._driver is not None:
+        if self.machines:
             return
         group = self._group = self.process_group or dist.group.WORLD
-        settings = (self.servers, self.ranks_per_machine, self.wire_dtype, self.slice_bytes)
+        servers = self.servers.count if isinstance(self.servers, HerringServers) else self.servers
+        settings = (servers, self.ranks_per_machine, self.wire_dtype, self.slice_bytes)
         gathered: list[Any] = [None] * dist.get_world_size(group)
         # This also connects NCCL, whose first operation must involve the whole group.
         dist.all_gather_object(gathered, (topology.machine_id(), (*settings, self.lanes)), group)
@@ -120,19 +131,50 @@ class Herring:
         if self.ranks_per_machine is not None:
             machine_of = topology.assign_machines(self.ranks_per_machine, dist.get_world_size())
             labels = tuple(machine_of[rank] for rank in dist.get_process_group_ranks(group))
-        self.machines = topology.ranks_by_machine(labels)
-        role = (self.machines, self.servers == "per_device", dist.get_rank(group))
-        self._route = functools.lru_cache(_ROUTES)(functools.partial(Route, *role))
+        machines = topology.ranks_by_machine(labels)
         self._on_gloo = dist.get_backend(group) == "gloo"
-        if self.lanes and "nccl" not in dist.get_backend_config(group):
+        if len(machines) > 1:
+            self._start_driver(machines)
+        self.machines = machines
+
+    def _start_driver(self, machines: list[list[int]]) -> None:
+        group = self._group
+        is_threaded = self.lanes and "nccl" not in dist.get_backend_config(group)
+        if isinstance(self.servers, HerringServers):
+            self._session = self.servers.open(group, machines, self.lanes or _LANES)
+            host = self._session.driver
+            self._driver = host if is_threaded else StagedDriver(group, host)
+        elif is_threaded:
             self._driver = ThreadedDriver(group, self.lanes, taken := _lanes_taken.get(group, 0))
             _lanes_taken[group] = taken + self.lanes
         else:
             self._driver = LockstepDriver(group)
+        role = (machines, self.servers != "per_machine", dist.get_rank(group))
+        route = functools.partial(
+            Route, *role, dedicated=self._session.servers if self._session else ()
+        )
+        self._route = functools.lru_cache(CACHED_ROUTES)(route)
 
-    def _phases(self, data: Tensor, scale: float) -> list[Phase]:
-        narrower = self.wire_dtype is not None and self.wire_dtype.itemsize < data.element_size()
-        return self._route(len(data)).phases(data, scale, self.wire_dtype if narrower else None)
+    def _phases(self, data: Tensor, scale: float, wire_dtype: torch.dtype | None) -> list[Phase]:
+        via_host = isinstance(self._driver, StagedDriver)
+        return self._route(len(data)).phases(data, scale, wire_dtype, via_host)
+
+    def _count_slices(self, flat: Tensor, wire_dtype: torch.dtype | None) -> int:
+        if self.slice_bytes or self._session is None or not flat.is_cpu:
+            return math.ceil(flat.nbytes / (self.slice_bytes or _SLICE_BYTES[flat.device.type]))
+        messages = max(len(self._session.servers), *map(len, self.machines))
+        sent = len(flat) * (wire_dtype or flat.dtype).itemsize
+        return math.ceil(sent / (messages * _MESSAGE_BYTES))
+
+    def _reduce_in_backend(self, tensor: Tensor, scale: float) -> Future[Tensor]:
+        if self._driver is not None:
+            self._driver.submit([], tensor.device, last=True)
+        if scale != 1:
+            tensor.mul_(scale)
+        work = dist.all_reduce(tensor, group=self._group, async_op=True)
+        assert work is not None
+        summed: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
+        return summed
 
     def all_reduce(self, tensor: Tensor, mean: bool = False, last: bool = True) -> Future[Tensor]:
         """Starts an in-place sum, or mean, of a contiguous tensor over the ranks.
@@ -143,22 +185,24 @@ class Herring:
         if not tensor.is_floating_point() or not (tensor.is_sparse or tensor.is_contiguous()):
             raise ShoalError("Herring sums contiguous floating-point tensors.\nConvert this one.")
         self.connect()
-        assert self._driver is not None
+        scale = 1 / dist.get_world_size(self._group) if mean else 1.0
+        # One machine has no link to spare, and a sparse tensor cannot be sliced.
+        if self._driver is None or tensor.is_sparse:
+            return self._reduce_in_backend(tensor, scale)
         if self._on_gloo and not tensor.is_cpu:
             raise ShoalError("gloo cannot send a GPU's tensors to one peer.\nUse the nccl backend.")
-        scale = 1 / dist.get_world_size(self._group) if mean else 1.0
-        if tensor.is_sparse:  # it cannot be sliced, so the backend reduces it
-            self._driver.submit([], tensor.device, last=True)
-            work = dist.all_reduce(tensor.mul_(scale), group=self._group, async_op=True)
-            assert work is not None
-            summed: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
-            return summed
         flat = tensor.detach().view(-1)
-        count = math.ceil(flat.nbytes / (self.slice_bytes or _SLICE_BYTES[flat.device.type]))
-        spans = even_ranges(range(len(flat)), max(1, min(count, len(flat))))
+        is_narrower = self.wire_dtype is not None and self.wire_dtype.itemsize < flat.element_size()
+        wire_dtype = self.wire_dtype if is_narrower else None
+        spans = slice_spans(len(flat), self._count_slices(flat, wire_dtype))
+        if self._session is not None:
+            self._session.announce(flat, len(spans), wire_dtype)
         future: Future[Tensor] = Future(devices=None if flat.is_cpu else [flat.device])
         end = _countdown(future, tensor, len(spans))
-        starts = (functools.partial(self._phases, flat[s.start : s.stop], scale) for s in spans)
+        starts = (
+            functools.partial(self._phases, flat[s.start : s.stop], scale, wire_dtype)
+            for s in spans
+        )
         self._driver.submit([Slice(start, end) for start in starts], flat.device, last)
         # Re-raises a failure: DDP's C++ side would mistake a `set_exception` for the result.
         return future.then(lambda done: done.value())

@@ -5,10 +5,10 @@
     3. across machines     each server -> the owners
     4. inside a machine    each owner -> every rank
 
-A server is a rank that sums for others: each machine's first rank, or every rank. The slice is
-split in two ways. Each machine splits it into parts, one owned by each of its servers. The job
-splits it into shards, one for each server of any machine. Machines of different sizes just have
-different part boundaries.
+The slice is split in two ways. Each machine splits it into parts, one for each of its owners: its
+first rank, or every rank. The job splits it into shards, one for each server. The servers are those
+owners, or else dedicated ranks that have no values of their own. Machines of different sizes just
+have different part boundaries.
 
 Only one rank adds up any value, in a fixed order, so every rank ends with the same bits.
 """
@@ -22,6 +22,7 @@ from torch import Tensor
 from shoal.strategies.step.batches import even_ranges
 
 PHASES = 4
+CACHED_ROUTES = 1024  # sizes of slices, whose routes a rank keeps
 
 Messages = list[tuple[int, Tensor]]  # a peer, and what goes to it or comes from it
 
@@ -32,6 +33,11 @@ class Phase(NamedTuple):
     sends: Messages
     receives: Messages
     finish: Callable[[], None] = lambda: None  # once the receives have arrived
+
+
+def slice_spans(size: int, count: int) -> Sequence[range]:
+    """Cuts `size` values into `count` equal slices, or fewer if there are too few values."""
+    return even_ranges(range(size), max(1, min(count, size)))
 
 
 def _overlap(one: range, other: range) -> range:
@@ -45,56 +51,68 @@ def _view(tensor: Tensor, span: range, origin: int = 0) -> Tensor:
 class Route:
     """One rank's messages for reducing a slice of `size` values.
 
-    Its part and its shard are empty ranges if it is not a server.
+    Its part is an empty range if it is no owner, and its shard if it is no server.
     """
 
     def __init__(
-        self, machines: Sequence[Sequence[int]], per_device: bool, rank: int, size: int
+        self,
+        machines: Sequence[Sequence[int]],
+        per_device: bool,
+        rank: int,
+        size: int,
+        dedicated: Sequence[int] = (),
     ) -> None:
-        servers = [machine if per_device else machine[:1] for machine in machines]
+        owners = [machine if per_device else machine[:1] for machine in machines]
         parts = {
             owner: part
-            for owners in servers
-            for owner, part in zip(owners, even_ranges(range(size), len(owners)), strict=True)
+            for own in owners
+            for owner, part in zip(own, even_ranges(range(size), len(own)), strict=True)
         }
         # A part's shards lie on all the machines, so that all ranks' links carry the same load.
-        interleaved = sorted((i / len(own), r) for own in servers for i, r in enumerate(own))
-        ranked = [server for _, server in interleaved]
+        interleaved = sorted((i / len(own), r) for own in owners for i, r in enumerate(own))
+        ranked = dedicated or [server for _, server in interleaved]
         shards = dict(zip(ranked, even_ranges(range(size), len(ranked)), strict=True))
 
         self._rank = rank
-        self._crosses = len(machines) > 1
         self._neighbours = [r for own in machines if rank in own for r in own if r != rank]
         self._part, self._shard = parts.get(rank, range(0)), shards.get(rank, range(0))
         self._other_parts = {r: parts[r] for r in self._neighbours if parts.get(r)}
         self._served_by = {r: s for r, span in shards.items() if (s := _overlap(span, self._part))}
         self._serves = {r: s for r, span in parts.items() if (s := _overlap(span, self._shard))}
 
-    def phases(self, data: Tensor, scale: float, wire_dtype: torch.dtype | None) -> list[Phase]:
+    def phases(
+        self, data: Tensor, scale: float, wire_dtype: torch.dtype | None, via_host: bool = False
+    ) -> list[Phase]:
         """Returns the four phases that turn `data` into `scale` times its sum over the ranks.
 
         All receives may be posted at once, even those into `data`: no result is sent back to a
         range before that range's own values have been delivered.
+
+        With `via_host`, phases 2 and 3 use a copy in the host's memory. A GPU makes it after
+        phase 1, and the caller must wait for that.
         """
         part = _view(data, self._part)
         local_peers = self._neighbours if self._part else []
         inbox = [(rank, torch.empty_like(part)) for rank in local_peers]
         others = [(owner, _view(data, span)) for owner, span in self._other_parts.items()]
-        dtype = wire_dtype if wire_dtype and self._crosses else data.dtype
-        payload = part if dtype == data.dtype else torch.empty_like(part, dtype=dtype)
+        payload, dtype = part, wire_dtype or data.dtype
+        if via_host:
+            payload = torch.empty(len(part), dtype=dtype, device="cpu", pin_memory=data.is_cuda)
+        elif dtype != data.dtype:
+            payload = torch.empty_like(part, dtype=dtype)
 
         def add_machine() -> None:
             part.mul_(scale)  # before the sum, which could overflow in half precision
             for _, values in inbox:
                 part.add_(values, alpha=scale)
             if payload is not part:
-                payload.copy_(part)
+                payload.copy_(part, non_blocking=data.is_cuda)
 
         def unpack() -> None:
             if payload is not part:
-                part.copy_(payload)
+                part.copy_(payload, non_blocking=data.is_cuda)
 
-        across = self._across(payload, data.dtype) if self._crosses else [Phase([], [])] * 2
+        across = self._across(payload, data.dtype)
         return [
             Phase(others, inbox, add_machine),
             across[0],

@@ -5,6 +5,8 @@ from cases import assert_same_weights
 from overflow_jobs import train, train_all
 from ranks import run_on
 
+from shoal.strategies import Herring
+
 PIPE, CLIPPED = {"chunks": 2, "balance": [5, 5]}, {"gradient_clip_val": 0.1}
 JOBS = {
     2: [
@@ -13,7 +15,7 @@ JOBS = {
         (PIPE | {"schedule": "zero_bubble", "checkpoint": "always"}, CLIPPED),
         (PIPE | {"schedule": "zbv", "balance": [3, 2, 2, 3]}, {"fused": True} | CLIPPED),
         ({"ddp": True, "chunks": 2}, CLIPPED),
-        ({"ddp": True, "reduce": "herring"}, {"fused": True}),
+        ({"ddp": True, "reduce": Herring(ranks_per_machine=1)}, {"fused": True}),
         ({"ddp": True, "shard": "optimizer"}, {"fused": True}),
         ({"ddp": True, "shard": "all"}, CLIPPED),
         ({"ddp": True, "shard": "all", "chunks": 2}, {"fused": True}),

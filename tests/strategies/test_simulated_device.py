@@ -6,6 +6,8 @@ import torch
 from cases import assert_same_weights
 from ranks import run_on
 
+from shoal.strategies import Herring
+
 pytestmark = pytest.mark.slow
 
 CLIPPED, HALF = {"gradient_clip_val": 0.1}, {"precision": "16-mixed"}
@@ -26,7 +28,8 @@ JOBS = {
         "ddp": ("tied", DDP, CLIPPED),
         "ddp own step": ("logging", DDP, {}),
         "ddp_syncbn": ("batch_norm", DDP | {"sync_bn": True}, {}),
-        "ddp_herring": ("logging", DDP | {"reduce": "herring"}, {}),
+        "ddp_herring": ("logging", DDP | {"reduce": Herring(ranks_per_machine=1)}, {}),
+        "ddp_herring on one machine": ("logging", DDP | {"reduce": "herring"}, {}),
         "fsdp": ("tied", DDP | {"shard": "all"}, CLIPPED),
         "sharded optimizer": ("logging", DDP | {"shard": "optimizer"}, {}),
     },

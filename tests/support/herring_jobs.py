@@ -11,6 +11,7 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
+from cases import train_all
 from stock_trainer_jobs import refusal
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -41,9 +42,9 @@ def reduced(herring, dtype=torch.float64):
     return [future.wait().cpu() for future in futures]
 
 
-def sums(layouts):
+def sums(layouts, kinds=SERVERS):
     results = {"expected": [(dist.all_reduce(each), each.cpu())[1] for each in buckets()]}
-    for layout, servers, lanes in itertools.product(layouts, SERVERS, LANES):
+    for layout, servers, lanes in itertools.product(layouts, kinds, LANES):
         settings = {"servers": servers, "ranks_per_machine": layout, "lanes": lanes}
         for wire in (None, torch.bfloat16):
             herring = Herring(**settings, wire_dtype=wire, slice_bytes=1500)
@@ -105,6 +106,14 @@ def without_a_peer():
         return str(error)
     finally:
         dist.barrier()
+
+
+def with_servers(servers, layouts, cases=()):
+    results = sums(layouts, [servers]) | {"ddp": gradients(None), "cases": train_all(cases)}
+    for lanes in LANES:
+        results[lanes] = gradients(Herring(None, servers, layouts[0], lanes=lanes))
+    servers.close()
+    return results
 
 
 def on_four():

@@ -1,15 +1,24 @@
 """Herring against the backend's own all-reduce, value by value."""
 
 import functools
+import os
+from concurrent.futures import Future
+from dataclasses import replace
+from datetime import timedelta
+from threading import Thread
+from unittest import mock
 
 import herring_jobs
 import pytest
 import torch
+import torch.distributed as dist
+from cases import FEATURES, assert_same_weights, train
 from herring_jobs import LANES, SERVERS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import run_on
 
+from shoal.strategies import Herring, HerringServers, ShoalError
 from shoal.strategies.herring.routes import PHASES, Route
 from shoal.strategies.herring.topology import ranks_by_machine
 
@@ -47,13 +56,72 @@ def test_equals_a_plain_all_reduce_on_nccl(layout, servers):
     assert_reduces(sums(2, "nccl"), layout, servers, 0)
 
 
+def run_with_servers(world, count, layouts, make_cases=lambda servers: (), backend="gloo"):
+    """Runs the ranks in processes of their own, and the servers in this one, to their end."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    servers = HerringServers("127.0.0.1", store.port, count, timeout=timedelta(seconds=60))
+    ends = [Future() for _ in range(count)]
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        for index, end in enumerate(ends):
+            Thread(
+                target=lambda i=index, f=end: f.set_result(servers.serve(i)), daemon=True
+            ).start()
+        job = (herring_jobs.with_servers, servers, layouts, make_cases(servers))
+        ranks = run_on(world, *job, backend=backend)
+    assert [end.result(10) for end in ends] == [None] * count
+    for lanes in LANES:
+        for layout in layouts:
+            assert_reduces(ranks, layout, servers, lanes)
+        for rank in ranks:
+            torch.testing.assert_close(rank[lanes][0], rank["ddp"][0], rtol=0, atol=1e-15)
+    return ranks
+
+
+@pytest.mark.slow
+def test_dedicated_servers_give_the_sum_and_train_as_one_process_does():
+    case = replace(FEATURES["everything"], batches=((8, 6), (7, 9), (3, 4), (1, 5)))
+
+    def cases(servers):
+        for lanes, shard in zip(LANES, ("none", "optimizer"), strict=True):
+            herring = Herring(None, servers, (3, 1), slice_bytes=999, lanes=lanes)
+            yield case.under(ddp=True, reduce=herring, shard=shard, bucket_cap_mb=0.002)
+            yield case.under(stages=2, chunks=2, reduce=herring, shard=shard)
+
+    ranks = run_with_servers(4, 3, [(3, 1), 1, 2], lambda servers: list(cases(servers)))
+    expected = train(case.under(chunks=1))
+    for results in zip(*(rank["cases"] for rank in ranks), strict=True):
+        assert_same_weights([each["weights"] for each in results], expected["weights"])
+
+
+@pytest.mark.gpu
+def test_dedicated_servers_give_the_sum_on_nccl():
+    assert len(run_with_servers(3, 2, [(2, 1), 1], backend="nccl")) == 3
+
+
+def test_dedicated_servers_must_be_named():
+    with pytest.raises(ShoalError, match="Try servers=HerringServers"):
+        Herring(servers="dedicated")
+
+
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=9), st.booleans(), st.integers(0, 60))
-def test_any_machines_get_the_sum_and_each_value_crosses_as_seldom_as_it_can(labels, each, size):
+@given(
+    st.lists(st.integers(0, 3), min_size=1, max_size=9),
+    st.booleans(),
+    st.integers(0, 60),
+    st.sampled_from([0, 0, 1, 2, 5]),
+)
+def test_any_machines_get_the_sum_and_each_value_crosses_as_seldom_as_it_can(
+    labels, each, size, servers
+):
     machines = ranks_by_machine(labels)
     data = torch.rand(len(labels), size, dtype=torch.float64)
     expected, crossed = data.sum(0), 0
-    plans = [Route(machines, each, r, size).phases(row, 1.0, None) for r, row in enumerate(data)]
+    dedicated = range(len(labels), len(labels) + servers)
+    labels, rows = [*labels, *(-rank for rank in dedicated)], [*data, *data.new_empty(servers, 0)]
+    plans = [
+        Route(machines, each, r, size, dedicated).phases(row, 1.0, None)
+        for r, row in enumerate(rows)
+    ]
     for phase in range(PHASES):
         mail = {(r, to): t.clone() for r, plan in enumerate(plans) for to, t in plan[phase].sends}
         crossed += sum(len(t) for (r, to), t in mail.items() if labels[r] != labels[to])
@@ -64,7 +132,7 @@ def test_any_machines_get_the_sum_and_each_value_crosses_as_seldom_as_it_can(lab
             plan[phase].finish()
         assert not mail
     torch.testing.assert_close(data, expected.expand_as(data))
-    assert crossed == 2 * size * (len(machines) - 1)
+    assert crossed == 2 * size * (len(machines) - (not servers))
 
 
 @pytest.fixture(scope="module")

@@ -5,15 +5,14 @@ import itertools
 import random
 from collections import Counter
 from dataclasses import replace
-from typing import get_args
 
 import pytest
 import torch
 from cases import ALL_CASES, FEATURES, MODES, SCHEDULES, Case, assert_same_weights, train, train_all
+from herring_jobs import SERVERS
 from ranks import run_on
 
 from shoal.strategies import Herring
-from shoal.strategies.options import Servers
 
 pytestmark = pytest.mark.slow
 
@@ -155,7 +154,7 @@ def test_layouts_beyond_the_defaults():
 
 def test_two_replicas_of_two_stages_reduced_by_herring():
     case = replace(FEATURES["everything"], batches=((8, 6), (7, 9), (3, 4), (1, 5)))
-    herrings = [Herring(None, servers, 2, slice_bytes=999) for servers in get_args(Servers)]
+    herrings = [Herring(None, servers, 2, slice_bytes=999) for servers in SERVERS]
     jobs = [
         case.under(stages=2, chunks=3, schedule=s, checkpoint=MODES[i % 3], reduce=herrings[i % 2])
         for i, s in enumerate(SCHEDULES)

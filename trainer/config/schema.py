@@ -41,7 +41,8 @@ class StrategyConfig(OpenSection):
     sync_bn: bool = key(False, "BatchNorm takes its statistics over the replicas.")
     sync_bn_group_size: Count | None = key(None, "Over how many replicas; by default all.")
     reduce: Reduce = key("allreduce", "How replicas sum gradients: allreduce or herring.")
-    servers: Servers = key("per_device", "Herring's servers: per_device or per_machine.")
+    servers: Servers = key("per_device", "Herring's servers: per_device, per_machine or dedicated.")
+    server_nodes: Count | None = key(None, "How many machines, the last, are dedicated servers.")
     ranks_per_machine: Count | Annotated[list[Count], Field(min_length=1)] | None = key(
         None, "For Herring, one count or one for each machine; by default found."
     )

@@ -64,6 +64,8 @@ def _heading(spec: RunSpec) -> str:
         where += f" in {placement.machines} machines"
     if layout and layout.replicas > 1:
         where += f", as {layout.replicas} pipelines"
+    if spec.servers is not None:
+        where += f", with {plural(spec.servers.count, 'server')}"
     count, trained = plural(spec.parameters, "parameter"), spec.trainable_parameters
     if spec.trains and trained != spec.parameters:
         count += f" ({trained:,} trainable, {trained / spec.parameters:.2%})"

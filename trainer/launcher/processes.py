@@ -244,8 +244,8 @@ class _Supervisor:
         while not until() and (left := deadline - time.monotonic()) > 0:
             self._listen(left)
 
-    def _find_stuck(self) -> None:
-        """Raises RankStuck for the local rank, if any, that caused a timeout here or elsewhere."""
+    def _locate(self) -> None:
+        """Raises RankStuck for a worker that is in the user's code, or does not answer."""
         self._broadcast(_LOCATE)
         self._listen_until(
             _LOCATION_REPLY_S, lambda: all(rank in self._locations for rank in self._running())
@@ -255,11 +255,15 @@ class _Supervisor:
                 rank, _Location("It does not answer at all.")
             ).stuck_location:
                 raise RankStuck(rank, evidence)
+
+    def _find_stuck(self) -> None:
+        """Raises RankStuck for the local rank, if any, that caused a timeout here or elsewhere."""
+        self._locate()
         self._listen_until(_PEER_TIMEOUT_S, lambda: not self._running())
         for rank in self._running():
             raise RankStuck(rank, "It has neither failed nor gone on.")
 
-    def run(self, watch: Callable[[], bool]) -> list[Any]:
+    def run(self, watch: Callable[[], bool], may_idle: bool) -> list[Any]:
         last_watch, stop_sent, timed_out = time.monotonic(), False, False
         while self._running() and not self._failures and not timed_out:
             self._listen(_WATCH_S)
@@ -268,6 +272,9 @@ class _Supervisor:
                 stop_sent = True
             if time.monotonic() - last_watch >= _WATCH_S:
                 timed_out, last_watch = watch(), time.monotonic()
+            if timed_out and may_idle:
+                self._locate()
+                timed_out = False
         if not all(failure.is_user_error for failure in self._failures.values()):
             self._listen_until(_DEATH_GRACE_S, lambda: not self._running())
         if timed_out or any(
@@ -285,6 +292,7 @@ def launch(
     on_event: Send,
     spawn: bool = False,
     watch: Callable[[], bool] = lambda: False,
+    may_idle: bool = False,
 ) -> list[Any]:
     """Runs `function(*job, send)` in a new process for each job, and returns the results.
 
@@ -292,7 +300,8 @@ def launch(
     passes to `send` reaches `on_event`.
 
     `watch` is called several times a second, and can abort the workers by raising. It returns
-    whether a rank of another launcher has timed out.
+    whether a rank of another launcher has timed out. A worker that still runs then counts as
+    stuck, unless it `may_idle`, as a server does that waits for work.
 
     However this ends, no worker is left, nor any process that a worker started.
     """
@@ -308,7 +317,7 @@ def launch(
                 process.start()
             processes.append(process)
             theirs.close()
-        return _Supervisor(processes, channels, on_event).run(watch)
+        return _Supervisor(processes, channels, on_event).run(watch, may_idle)
     finally:
         for channel in channels:  # at which a worker removes its partial files, and ends itself
             channel.close()

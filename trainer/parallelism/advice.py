@@ -16,6 +16,8 @@ from shoal.trainer.protocol.run_spec import MemoryHints, Placement
 def unused_settings(spec: StrategySpec, config: Config) -> Iterator[str]:
     """Yields a notice for each setting that the strategy has no use for."""
     used = ["name", *spec.used_keys(config.strategy)]
+    if config.strategy.server_nodes:  # the launcher keeps those machines out of any strategy
+        used += ["servers", "server_nodes"]
     unused: dict[str, Any] = {
         f"strategy.{key}": getattr(config.strategy, key)
         for key, field in StrategyConfig.model_fields.items()

@@ -17,7 +17,7 @@ from shoal.trainer.protocol.run_spec import Placement, RunSpec
 
 class DataParallelSpec(StrategySpec):
     def build(self, run: RunSpec, **arguments: Any) -> MicrobatchStrategy:
-        return DataParallelStrategy(**replicas.arguments(run.config.strategy) | arguments)
+        return DataParallelStrategy(**replicas.arguments(run) | arguments)
 
     def used_keys(self, settings: StrategyConfig) -> list[str]:
         return [*super().used_keys(settings), *replicas.used_keys(settings)]
@@ -35,7 +35,7 @@ class DataParallelSpec(StrategySpec):
         return None
 
     def notices(self, config: Config, placement: Placement, layout: Layout | None) -> Iterator[str]:
-        yield from replicas.notices(config.strategy, placement)
+        yield from replicas.notices(config.strategy, placement, placement.ranks)
         if config.strategy.shard != "none" and placement.ranks == 1:
             yield f"strategy.shard={config.strategy.shard} saves nothing on a single rank."
 

@@ -28,7 +28,7 @@ class PipelineSpec(StrategySpec):
             balance=run.balance or settings.balance,
             stages=run.layout.ranks,
             fixed_shapes=settings.fixed_shapes,
-            **replicas.arguments(settings) | arguments,
+            **replicas.arguments(run) | arguments,
         )
 
     def used_keys(self, settings: StrategyConfig) -> list[str]:
@@ -66,7 +66,7 @@ class PipelineSpec(StrategySpec):
     def notices(self, config: Config, placement: Placement, layout: Layout | None) -> Iterator[str]:
         assert layout is not None
         if layout.replicas > 1:
-            yield from replicas.notices(config.strategy, placement)
+            yield from replicas.notices(config.strategy, placement, layout.replicas)
             return
         for key in ("shard", "reduce", "sync_bn"):
             if (value := getattr(config.strategy, key)) != KEYS[f"strategy.{key}"].default:

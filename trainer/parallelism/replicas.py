@@ -1,17 +1,20 @@
 """The settings of replicas, which DDP and the pipeline share: sharding, SyncBN and Herring."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import nn
 
 from shoal.strategies.distributed import check_no_sync_batchnorm
+from shoal.strategies.errors import plural
+from shoal.strategies.herring.dedicated import HerringServers
 from shoal.strategies.herring.hook import Herring
 from shoal.strategies.herring.topology import assign_machines
 from shoal.strategies.options import Reduce, check_group_size, check_shard
 from shoal.trainer.config.schema import StrategyConfig
-from shoal.trainer.protocol.run_spec import Placement
+from shoal.trainer.protocol.run_spec import Placement, RunSpec, ServerInfo
 
 _HERRING_KEYS = ("servers", "ranks_per_machine", "wire_dtype")
 
@@ -36,7 +39,21 @@ def check(
         check_no_sync_batchnorm(model)
 
 
-def notices(settings: StrategyConfig, placement: Placement) -> Iterator[str]:
+def _server_notices(servers: int, machines: int, replicas: int) -> Iterator[str]:
+    """Compares the busiest link's load, in gradients sent, with that of a job without servers."""
+    peers = min(machines, replicas)  # the machines that hold any one weight
+    without = 2 * (peers - 1) / peers
+    if without <= 1:
+        yield "Dedicated servers gain nothing unless 3 or more machines sum each gradient."
+    elif machines / servers >= without:
+        yield (
+            f"With {plural(servers, 'server')} for {machines} machines, a server's link carries "
+            f"{machines / servers:.2f} times a machine's gradients, and without servers no link "
+            f"would carry more than {without:.2f} times. They gain most at {machines} servers."
+        )
+
+
+def notices(settings: StrategyConfig, placement: Placement, replicas: int) -> Iterator[str]:
     """Says so if Herring has nothing to gain on these machines."""
     if settings.reduce != "herring":
         return
@@ -45,23 +62,34 @@ def notices(settings: StrategyConfig, placement: Placement) -> Iterator[str]:
         machines = len(set(assign_machines(settings.ranks_per_machine, placement.ranks)))
     if machines == 1:
         idle = ", and strategy.wire_dtype has no effect" if settings.wire_dtype else ""
-        yield f"All the ranks count as one machine, so Herring has no link to spare{idle}."
+        idle += ". The servers have nothing to sum" if placement.server_nodes else ""
+        yield f"All the ranks count as one machine, so Herring uses the backend's all-reduce{idle}."
+    elif placement.server_nodes:
+        yield from _server_notices(placement.server_nodes, machines, replicas)
     elif machines == placement.ranks and not settings.wire_dtype:
         yield "With one rank on each machine, Herring sends as much as a ring does."
 
 
-def _reduce(settings: StrategyConfig) -> Reduce | Herring:
+def dedicated_servers(info: ServerInfo) -> HerringServers:
+    host, port, prefix = info.store
+    return HerringServers(host, port, info.count, prefix, timedelta(seconds=info.timeout_s))
+
+
+def _reduce(run: RunSpec) -> Reduce | Herring:
+    settings = run.config.strategy
     if settings.reduce != "herring":
         return settings.reduce
     dtype = getattr(torch, settings.wire_dtype) if settings.wire_dtype else None
-    return Herring(None, settings.servers, settings.ranks_per_machine, dtype)
+    servers = dedicated_servers(run.servers) if run.servers else settings.servers
+    return Herring(None, servers, settings.ranks_per_machine, dtype)
 
 
-def arguments(settings: StrategyConfig) -> dict[str, Any]:
+def arguments(run: RunSpec) -> dict[str, Any]:
     """These settings, as the strategies' constructors take them."""
+    settings = run.config.strategy
     return {
         "shard": settings.shard,
-        "reduce": _reduce(settings),
+        "reduce": _reduce(run),
         "sync_bn": settings.sync_bn,
         "sync_bn_group_size": settings.sync_bn_group_size if settings.sync_bn else None,
     }

@@ -21,7 +21,8 @@ class Placement:
     local_ranks: int  # the ranks on this machine
     first_rank: int = 0
     first_local_rank: int = 0
-    machines: int = 1
+    machines: int = 1  # that have ranks
+    server_nodes: int = 0  # further machines, which only sum gradients
 
     def describe(self) -> dict[str, Any]:
         """Returns the placement's part of `hardware` in `summary.json`."""
@@ -29,6 +30,7 @@ class Placement:
             "accelerator": self.accelerator,
             "ranks": self.ranks,
             "machines": self.machines,
+            "server_nodes": self.server_nodes,
             "threads_per_rank": self.threads,
         }
 
@@ -40,6 +42,15 @@ class RendezvousInfo:
     store: Any  # a FileStore's path; or a TCPStore's host, port and key prefix
     folder: str  # the run folder, or a temporary one on a machine that cannot see it
     interface: str | None = None  # the network interface for gloo
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """Where Herring's dedicated servers and the ranks find each other."""
+
+    store: tuple[str, int, str]  # a TCPStore's host, port and key prefix
+    count: int
+    timeout_s: float
 
 
 @dataclass(frozen=True)
@@ -101,6 +112,7 @@ class RunSpec:
     target_argument: str | None = None  # of the model's `forward`, if it computes its own loss
     base_checksum: int | None = None  # of the frozen weights, under LoRA
     memory_hints: MemoryHints = MemoryHints()
+    servers: ServerInfo | None = None  # if the job runs dedicated servers
 
     @property
     def model_name(self) -> str:

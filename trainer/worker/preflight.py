@@ -17,6 +17,7 @@ from shoal.strategies.pipeline.layout import Layout
 from shoal.trainer.checkpoints import assets, resume_config, weights
 from shoal.trainer.config import components
 from shoal.trainer.config.schema import Config
+from shoal.trainer.config.servers import check_server_nodes, refuse_planning
 from shoal.trainer.data.fingerprint import Fingerprint
 from shoal.trainer.data.loaders import Data
 from shoal.trainer.parallelism import advice, registry
@@ -143,6 +144,8 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     if saved is not None:  # the checkpoint's values count as set, so no default replaces them
         overridden |= resume_config.kept_keys(saved, config)
     strategy = registry.find(config.strategy)
+    if request.placement is None:  # the launchers of several machines have checked it
+        check_server_nodes(config.strategy, nodes=1)
     cpu_ranks = strategy.default_cpu_ranks(config.strategy)
     placement = request.placement or place(config, strategy.distributed, cpu_ranks)
     notices += advice.unused_settings(strategy, config)
@@ -170,6 +173,8 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     auto_keys = search_space.auto_keys(config, strategy.pipelined)
     layout, space = _check_split(request, strategy, placement, auto_keys, model, data)
     notices += strategy.notices(config, placement, layout)
+    if space is not None and placement.server_nodes and config.strategy.reduce == "herring":
+        notices.append("The planner's estimate of a step leaves out the dedicated servers.")
 
     steps = None
     if trains:
@@ -251,8 +256,10 @@ def preflight(request: JobRequest, send: Send) -> RunSpec:
     log_capture.forward_warnings(send, keep_others=False)
     notices: list[str] = []
     if request.plan_only:
+        refuse_planning(request.config.strategy, "shoal plan")
         spec = _check_planning(request, notices, request.overridden)
     elif request.config.strategy.name == AUTO:
+        refuse_planning(request.config.strategy, f"strategy={AUTO}")
         spec = _check_auto(request, notices)
     else:
         spec, _ = _check_job(request, notices)

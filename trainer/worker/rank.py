@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from shoal.strategies.step.seeds import reseed
 from shoal.trainer.checkpoints import assets
 from shoal.trainer.data.loaders import Data, open_data
-from shoal.trainer.parallelism import registry
+from shoal.trainer.parallelism import registry, replicas
 from shoal.trainer.protocol.events import Send, TrainingStarted
 from shoal.trainer.protocol.run_spec import RendezvousInfo, RunSpec
 from shoal.trainer.system import cpu_tuning, cuda_tuning, signals
@@ -92,6 +92,12 @@ def set_up_process(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: 
         _init_process_group(spec, index, rendezvous)
 
 
+def end_servers(spec: RunSpec) -> None:
+    """Lets the dedicated servers end, if there are any. All ranks must call it."""
+    if spec.servers is not None:
+        replicas.dedicated_servers(spec.servers).close()
+
+
 def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send) -> int | None:
     """Trains, evaluates or plans on one rank. Returns the signal, if one stopped the run.
 
@@ -133,4 +139,5 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     except Stopped:
         stopped_by = signals.stop_request.signal or signal.SIGTERM
     meters.report(trainer)
+    end_servers(spec)
     return stopped_by

@@ -45,3 +45,4 @@ def verify_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Sen
     verdict = comparison.verdict(settings.against, None if limit is None else bytes_in(limit))
     if spec.placement.first_rank + index == 0:
         send(Verified(verdict.agrees, str(verdict)))
+    rank.end_servers(spec)

@@ -54,7 +54,8 @@ class Coordinator:
         self.local_launchers = [i for i, member in enumerate(self.members) if member.machine == own]
         self.machines = len({member.machine for member in self.members})
         self.ranks: list[list[int]] = []  # the global ranks of each launcher, once placed
-        self._gather_ids = itertools.count()
+        self.on_servers: list[int] = []  # the launchers on the machines of dedicated servers
+        self._gather_ids = {scope: itertools.count() for scope in ("all", "training")}
         self.has_timed_out = False  # whether a rank of any launcher has
         self._failure: str | None = None  # why the job has ended, as every launcher reports it
         self._notices_read = 0
@@ -79,9 +80,21 @@ class Coordinator:
         """Names a launcher for a message: by its host, and its ranks if they are known."""
         return self._names([index])
 
+    def _hosts(self, indices: list[int]) -> list[str]:
+        members = (self.members[i] for i in indices)
+        return list(dict.fromkeys(f"{m.host} ({m.address})" for m in members))[:8]
+
     def _names(self, indices: list[int]) -> str:
-        members = [self.members[i] for i in indices]
-        hosts = ", ".join(list(dict.fromkeys(f"{m.host} ({m.address})" for m in members))[:8])
+        servers = self._hosts([i for i in indices if i in self.on_servers])
+        training = [i for i in indices if i not in self.on_servers]
+        names = [self._name_ranks(training)] if training else []
+        names += (
+            [f"the server{'s' * (len(servers) > 1)} on {', '.join(servers)}"] if servers else []
+        )
+        return " and ".join(names)
+
+    def _name_ranks(self, indices: list[int]) -> str:
+        hosts = ", ".join(self._hosts(indices))
         ranks = [rank for i in indices for rank in self.ranks[i]] if self.ranks else []
         if not ranks and self.env.started_by == "torchrun":
             ranks = indices
@@ -114,19 +127,23 @@ class Coordinator:
         text: str | None = self._store_client.get(f"left/{name}")
         return text
 
-    def all_gather(self, value: Any = None) -> list[Any]:
+    def all_gather(self, value: Any = None, with_servers: bool = False) -> list[Any]:
         """Returns every launcher's value, by index. Without a value it serves as a barrier.
 
         All launchers must call it in the same order. It has no timeout: it waits for as long as
-        their heartbeats go on.
+        their heartbeats go on. Those `on_servers` take part only `with_servers`, and otherwise
+        their value is None.
         """
-        gather_id = next(self._gather_ids)
+        scope = "all" if with_servers else "training"
+        gather_id = f"{scope}/{next(self._gather_ids[scope])}"
         self._store_client.put(f"{gather_id}/{self.env.index}", value)
-        keys = [f"{gather_id}/{index}" for index in range(self.env.count)]
+        indices = [i for i in range(self.env.count) if with_servers or i not in self.on_servers]
+        keys = [f"{gather_id}/{index}" for index in indices]
         while (values := self._store_client.get_all(keys)) is None:
             self.poll()
             time.sleep(POLL_S)
-        return values
+        by_index = dict(zip(indices, values, strict=True))
+        return [by_index.get(index) for index in range(self.env.count)]
 
     # Failure detection
 

@@ -13,7 +13,8 @@ from pydantic import TypeAdapter
 
 from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer.config.schema import Config
-from shoal.trainer.launcher.cluster import consistency, gpus
+from shoal.trainer.config.servers import check_server_nodes
+from shoal.trainer.launcher.cluster import consistency, gpus, servers
 from shoal.trainer.launcher.cluster.coordinator import Coordinator
 from shoal.trainer.launcher.cluster.store_client import StoreUnreachable
 from shoal.trainer.launcher.job import Command, Interrupted, Job, launch_settings
@@ -24,6 +25,7 @@ from shoal.trainer.placement import place, place_one
 from shoal.trainer.protocol.events import Event, Notice, Send
 from shoal.trainer.protocol.planning import Prediction
 from shoal.trainer.protocol.run_spec import Placement, RendezvousInfo, RunSpec, StartPoint
+from shoal.trainer.system import signals
 
 _LOG_TAIL = 1 << 20  # characters
 _START_ADAPTER: TypeAdapter[StartPoint | None] = TypeAdapter(StartPoint | None)
@@ -33,7 +35,8 @@ _PREDICTION_ADAPTER: TypeAdapter[Prediction | None] = TypeAdapter(Prediction | N
 class ClusterJob(Job):
     """A job with several launchers. The leader owns the run folder and the display.
 
-    Every launcher runs the preflight check, and starts its own ranks.
+    Every launcher runs the preflight check, and starts its own ranks. But on the machine of a
+    dedicated server, the first launcher starts only that server, and any others wait.
     """
 
     def __init__(self, config: DictConfig, command: Command, env: LaunchEnv) -> None:
@@ -41,6 +44,8 @@ class ClusterJob(Job):
         self._env = env
         self._is_leader = env.index == 0
         self._coordinator: Coordinator
+        self._is_distributed = True
+        self._server_nodes: list[list[int]] = []  # the launchers of each
 
     def run(self, notices: list[str]) -> Summary:
         timeout_s = launch_settings(self.config).strategy.timeout_s
@@ -52,12 +57,75 @@ class ClusterJob(Job):
             if self._is_leader:
                 summary = super().run(notices)
             elif not is_done:
-                spec = self.prepare()
-                if self._env.started_by == "hand":
-                    self.display.say(f"Working. The display is on {coordinator.members[0].host}.")
-                self.train(spec, self.send)
-            shared: Summary = coordinator.all_gather(summary if self._is_leader else None)[0]
+                self._follow()
+            own = summary if self._is_leader else None
+            shared: Summary = coordinator.all_gather(own, with_servers=True)[0]
         return shared
+
+    def _follow(self) -> None:
+        self._take_from_leader()
+        if self._env.index in self._coordinator.on_servers:
+            return self._serve()
+        spec = self._prepare_ranks()
+        self._say_once_started("Working")
+        self.train(spec, self.send)
+
+    def _say_once_started(self, activity: str) -> None:
+        if self._env.started_by == "hand":
+            self.display.say(f"{activity}. The display is on {self._coordinator.members[0].host}.")
+
+    def _take_from_leader(self) -> None:
+        """Takes the leader's folder and start point, and its word on which machines are servers."""
+        coordinator, count = self._coordinator, 0
+        consistency.check_version(coordinator)
+        nodes = servers.find_nodes(coordinator)
+        if self._is_leader:  # a resumed job's settings come from its checkpoint
+            count = check_server_nodes(self.settings().strategy, len(nodes))
+        own = json.dumps(_START_ADAPTER.dump_python(self.start), default=str)
+        self.config.run_dir, start, count = coordinator.all_gather(
+            [self.config.run_dir, own, count]
+        )[0]
+        self.start = _START_ADAPTER.validate_python(json.loads(start))
+        self._server_nodes = nodes[len(nodes) - count :]
+        coordinator.on_servers = [index for node in self._server_nodes for index in node]
+        if count:
+            consistency.check_configs(coordinator, launch_settings(self.config), with_servers=True)
+
+    def prepare(self) -> RunSpec:
+        self._take_from_leader()
+        return self._prepare_ranks()
+
+    def _prepare_ranks(self) -> RunSpec:
+        """Returns the spec to run, and tells the servers' machines whether it needs them."""
+        spec = super().prepare()
+        if not (count := len(self._server_nodes)):
+            return spec
+        settings = spec.config.strategy
+        is_used = settings.reduce == "herring" and self._is_distributed
+        self._coordinator.all_gather([is_used, settings.timeout_s], with_servers=True)
+        if not is_used:
+            idle = plural(count, "server")
+            self.send(Notice(f"strategy={settings.name} does not use Herring, nor its {idle}."))
+            return spec
+        return replace(
+            spec, servers=servers.server_info(self._coordinator, count, settings.timeout_s)
+        )
+
+    def _serve(self) -> None:
+        """What a launcher does on a server's machine, in place of `prepare` and `train`."""
+        coordinator, firsts = self._coordinator, [node[0] for node in self._server_nodes]
+        is_used, timeout_s = coordinator.all_gather(with_servers=True)[0]
+        signals.stop_request.can_defer = True  # the ranks will save
+        self._say_once_started("Serving" if is_used else "Waiting")
+        if is_used and self._env.index in firsts:
+            info = servers.server_info(coordinator, len(firsts), timeout_s)
+            servers.run_server(coordinator, info, firsts.index(self._env.index), self.send)
+        self._end_together(has_stopped=False)
+
+    def _end_together(self, has_stopped: bool) -> None:
+        """Waits for all the launchers and their logs. Raises if a signal has stopped any ranks."""
+        if any(self._coordinator.all_gather(has_stopped, with_servers=True)):
+            raise Interrupted
 
     def send(self, event: Event) -> None:
         if self._is_leader:
@@ -87,7 +155,7 @@ class ClusterJob(Job):
                 "Leave it out: Shoal finds them."
             )
         distributed = self.plan_only or self.call_preflight("is_distributed", config)
-        local_count = len(coordinator.local_launchers)
+        self._is_distributed, local_count = distributed, len(coordinator.local_launchers)
         if env.started_by == "hand" or (env.started_by == "srun" and local_count == 1):
             own = place(config, distributed, cpu_ranks=1, launchers=local_count)
         else:  # one rank a launcher; a machine may run several torchruns, to emulate several nodes
@@ -97,7 +165,8 @@ class ClusterJob(Job):
             index = int(local or coordinator.local_launchers.index(env.index))
             started = int(os.environ.get("LOCAL_WORLD_SIZE") or local_count)
             own = place_one(config, distributed, index, started, local_count, env.started_by)
-        counts, machines = coordinator.all_gather(len(own.devices)), coordinator.machines
+        counts = [count or 0 for count in coordinator.all_gather(len(own.devices))]
+        machines = len({m.machine for m, n in zip(coordinator.members, counts, strict=True) if n})
         if not distributed and env.count > 1:
             counts, machines = [1] + [0] * (env.count - 1), 1
             name = config.strategy.name
@@ -117,15 +186,12 @@ class ClusterJob(Job):
             first_rank=sum(counts[: env.index]),
             ranks=sum(counts),
             machines=machines,
+            server_nodes=len(self._server_nodes),
         )
 
     def build_spec(self) -> RunSpec:
-        """Takes the leader's folder and start point, and checks the job on every launcher."""
-        coordinator = self._coordinator
-        own = json.dumps(_START_ADAPTER.dump_python(self.start), default=str)
-        self.config.run_dir, start = coordinator.all_gather([self.config.run_dir, own])[0]
-        self.start = _START_ADAPTER.validate_python(json.loads(start))
-        config = self.settings()
+        """Checks the job on every launcher that is not on a server's machine."""
+        coordinator, config = self._coordinator, self.settings()
         consistency.check_configs(coordinator, config)
         placement = self._place(config)
         # The preflight check runs in turns, so that each data cache is filled only once: on the
@@ -187,8 +253,7 @@ class ClusterJob(Job):
                 super().train(spec, on_event)
             except Interrupted:
                 has_stopped = True
-            if any(self._coordinator.all_gather(has_stopped)):  # also waits for all the logs
-                raise Interrupted
+            self._end_together(has_stopped)
         finally:
             with contextlib.suppress(StoreUnreachable, OSError):
                 for rank in range(spec.placement.ranks) if self._is_leader else ():

@@ -1,6 +1,7 @@
 """Trains a model that is bound by its link, under `ddp` and `ddp_herring` in turn, on test hosts.
 
-It needs root. Further arguments are Shoal's overrides.
+A speed is the median of the rounds' ratios, with its 95% interval. Dedicated servers wait while
+`ddp` runs. It needs root. Further arguments are Shoal's overrides.
 """
 
 import argparse
@@ -11,12 +12,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.runs import SCRIPTS, describe_machine, print_table, ratio
+from bench.runs import SCRIPTS, describe_machine, print_table, with_interval
 from testbed import Testbed, TestbedError
 
 JOB = (
     "data=synthetic_tokens data.vocab_size=256 data.seq_len=16 data.batch_size=8 model.dim=512 "
-    "model.layers=2 trainer.limit_val_batches=0 trainer.max_steps=8 trainer.accelerator=cpu"
+    "model.layers=2 trainer.limit_val_batches=0 trainer.max_steps=5 trainer.accelerator=cpu "
+    "keep_checkpoints=0"
 )
 STRATEGIES = ("ddp", "ddp_herring")
 
@@ -25,11 +27,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--machines", type=int, default=2)
     parser.add_argument("--ranks-per-machine", type=int, default=2)
+    parser.add_argument("--servers", type=int, default=0, help="further, dedicated machines")
     parser.add_argument("--rate", default="200mbit", help="of each link, or none")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     arguments, overrides = parser.parse_known_args()
     rate = None if arguments.rate == "none" else arguments.rate
-    with tempfile.TemporaryDirectory() as folder, Testbed(arguments.machines, rate) as bed:
+    if servers := arguments.servers:
+        overrides += ["strategy.servers=dedicated", f"strategy.server_nodes={servers}"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Testbed(arguments.machines + servers, rate) as bed,
+    ):
         command = [
             *(
                 sys.executable,
@@ -54,13 +62,13 @@ def main() -> None:
     steps = {name: [r["step_s"] for r in runs if r["strategy"] == name] for name in STRATEGIES}
     rows = []
     for name, times in steps.items():
-        speed = "" if name == "ddp" else ratio(steps["ddp"], times)
+        ratios = [base / own for base, own in zip(steps["ddp"], times, strict=True)]
+        speed = "" if name == "ddp" else with_interval(ratios)
         rows.append([name, f"{1000 * statistics.median(times):,.0f}", speed])
     print(f"{describe_machine(runs[0])}. {arguments.rounds} rounds.")
-    print(
-        f"{bed.hosts} x {arguments.ranks_per_machine} ranks on links of {rate or 'no limit'}; "
-        f"{runs[0]['parameters']:,} parameters\n"
-    )
+    shape = f"{arguments.machines} x {arguments.ranks_per_machine} ranks"
+    shape += f" and {servers} servers" if servers else ""
+    print(f"{shape} on links of {rate or 'no limit'}; {runs[0]['parameters']:,} parameters\n")
     print_table(["strategy", "ms a step", "speed over ddp"], rows)
 
 

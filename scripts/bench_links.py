@@ -13,18 +13,21 @@ SHAPES = [
     (4, 2, "200mbit"),
     (2, 1, "200mbit"),
     (2, 2, "none"),
+    (1, 4, "none"),
 ]
 
 
 def row(machines: int, ranks: int, rate: str) -> list[str]:
     shape = [f"--machines={machines}", f"--ranks-per-machine={ranks}", f"--rate={rate}"]
     command = [sys.executable, Path(__file__).with_name("bench_allreduce.py"), *shape]
-    done = subprocess.run([*command, *sys.argv[1:]], stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(
+        [*command, "--rounds=6", *sys.argv[1:]], stdout=subprocess.PIPE, text=True
+    )
     if done.returncode:
         sys.exit(done.returncode)
     lines = [line[2:-2].split(" | ") for line in done.stdout.splitlines() if line.startswith("|")]
     gloo, *others = lines[2:]
-    sent = ", ".join(cells[3].split(",")[0] for cells in (gloo, others[2]))
+    sent = ", ".join(cells[4].split(",")[0] for cells in (gloo, others[2]))
     return [f"{machines} x {ranks}", rate, gloo[1], *(cells[2] for cells in others), sent]
 
 

@@ -9,6 +9,7 @@ other and nothing else. Each has NODE_RANK and MASTER_ADDR set. It needs Linux, 
 
 import argparse
 import contextlib
+import ctypes
 import os
 import re
 import secrets
@@ -26,6 +27,7 @@ _NAME = re.compile(r"shoal-(\d+)-\w+-\w+")
 _PATH = os.pathsep.join(
     [str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"]
 )
+_CLONE_NEWNET = 0x40000000
 _BECOME = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
 
 
@@ -129,6 +131,12 @@ class Testbed:
         become = ["sh", "-c", _BECOME, "sh", f"host{index}", str(self._names)]
         environment = os.environ | own | options.pop("env", {})
         return subprocess.Popen([*enter, *become, *words], env=environment, **options)
+
+    def enter(self, index: int) -> None:
+        """Moves the calling process, such as a fork, onto a host's network. It gets no names."""
+        with open(f"/var/run/netns/{self._spaces[index]}") as space:
+            if ctypes.CDLL(None, use_errno=True).setns(space.fileno(), _CLONE_NEWNET):
+                raise TestbedError(f"setns failed: {os.strerror(ctypes.get_errno())}.")
 
     def cut(self, index: int) -> None:
         """Drops all of a host's packets, with no word to either side."""

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bench.runs import print_table, with_range
-from shoal.strategies import Herring
+from bench.runs import print_table, with_interval
+from shoal.strategies import Herring, HerringServers
 from shoal.trainer.launcher.cluster.store_client import wait_for_store
 from shoal.trainer.system.network import interface_towards, is_loopback, loopback_interface
 
@@ -59,12 +59,21 @@ def _bytes_sent() -> int:
     return sum(each.bytes_sent for name, each in counters.items() if name != loopback_interface())
 
 
+def _find_store() -> tuple[str, int]:
+    """Returns the job's store, and has gloo use the interface that leads to it."""
+    address = os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT", 29500))
+    if "GLOO_SOCKET_IFNAME" not in os.environ:
+        own = wait_for_store(address, 120, lambda: None)
+        if not is_loopback(own) and (interface := interface_towards([own])):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+    return address
+
+
+def serve(arguments: Any) -> None:
+    HerringServers(*_find_store(), arguments.servers).serve(arguments.serve)
+
+
 def _join(cpu: bool) -> torch.device:
-    own = wait_for_store(
-        (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 60, lambda: None
-    )
-    if not is_loopback(own) and (interface := interface_towards([own])):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if cpu or not torch.cuda.is_available():
         dist.init_process_group("gloo")
         return torch.device("cpu")
@@ -74,10 +83,17 @@ def _join(cpu: bool) -> torch.device:
 
 
 def measure(arguments: Any) -> None:
-    device = _join(arguments.cpu)
+    address, device = _find_store(), _join(arguments.cpu)
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    herrings = {f"Herring, {kind}": Herring(servers=kind) for kind in ("per_machine", "per_device")}
-    herrings["Herring, per_device, bf16"] = Herring(wire_dtype=torch.bfloat16)
+    kinds: dict[str, Any] = {kind: kind for kind in ("per_machine", "per_device")}
+    if arguments.servers:
+        kinds = {
+            "per_device": "per_device",
+            "dedicated": HerringServers(*address, arguments.servers),
+        }
+    herrings = {f"Herring, {kind}": Herring(servers=servers) for kind, servers in kinds.items()}
+    kind, servers = kinds.popitem()
+    herrings[f"Herring, {kind}, bf16"] = Herring(servers=servers, wire_dtype=torch.bfloat16)
     for herring in herrings.values():
         herring.connect()
     machines = herring.machines
@@ -114,22 +130,27 @@ def measure(arguments: Any) -> None:
     dist.all_gather_object(everyones, results)
     if rank == 0:
         _report(everyones, machines, f"{arguments.buckets} x {arguments.bucket_mib:g} MiB")
+    if arguments.servers:
+        servers.close()
     dist.destroy_process_group()
 
 
 def _report(everyones: list[Any], machines: list[list[int]], load: str) -> None:
-    rows, baseline = [], next(iter(everyones[0].values()))
-    for name, rounds in everyones[0].items():
-        speeds = [base[0] / own[0] for base, own in zip(baseline, rounds, strict=True)]
+    times = {name: [seconds for seconds, _ in rounds] for name, rounds in everyones[0].items()}
+    rings = list(times.values())[:2]
+    rows, baselines = [], (rings[0], min(rings, key=statistics.median))
+    for name, own in times.items():
+        speeds = ([a / b for a, b in zip(base, own, strict=True)] for base in baselines)
         sent = (statistics.median(n for _, n in everyones[first][name]) for first, *_ in machines)
         rows.append(
             [
                 name,
-                f"{1000 * statistics.median(seconds for seconds, _ in rounds):,.1f}",
-                with_range(speeds),
+                f"{1000 * statistics.median(own):,.1f}",
+                *map(with_interval, speeds),
                 ", ".join(f"{count / 2**20:.1f}" for count in sent),
             ]
         )
     shape = " + ".join(str(len(machine)) for machine in machines)
-    print(f"{shape} ranks, {load} of float32; torch {torch.__version__}\n")
-    print_table(["method", "ms", "speed", "MiB sent by each host"], rows)
+    print(f"{shape} ranks, {load} of float32, {len(own)} rounds; torch {torch.__version__}.\n")
+    speeds_over = ["speed over the backend's", "over the best ring"]
+    print_table(["method", "ms", *speeds_over, "MiB sent by each host"], rows)

@@ -28,8 +28,9 @@ from shoal.strategies.herring.topology import RanksPerMachine
 from shoal.strategies.options import Reduce, Servers, check_servers
 
 _SLICE_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20}
-# From a CPU to each dedicated server. The way back starts about one window of slices late.
-_MESSAGE_BYTES = 64 << 10
+# From a CPU to each dedicated server. Results come back later the more is in flight, and with much
+# less, TCP's BBR takes the link for slower than it is.
+_MESSAGE_BYTES = 96 << 10
 _LANES = 4
 
 # Lanes in use, by group. Each Herring takes new ones, so that their message tags differ.

@@ -236,6 +236,10 @@ class HFCausalLM(NamedSequence):
         cls.__init__(model, *args, **kwargs)
         return model
 
+    def get_output_embeddings(self) -> nn.Module | None:
+        """The layer that gives the logits."""
+        return getattr(getattr(self, "head", None), "out", None)
+
     def config_defaults(self) -> dict[str, Any]:
         """The settings that suit this model better than Shoal's defaults do."""
         rate = {"optimizer.lr": FINE_TUNING_LR} if self.pretrained else {}

@@ -187,3 +187,7 @@ class TransformerLM(NamedSequence):
         if tie_embeddings:
             head.out.weight = embed.tokens.weight
         super().__init__(parts)
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        """The layer that gives the logits."""
+        return getattr(getattr(self, "head", None), "out", None)

@@ -10,7 +10,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,6 +30,7 @@ from shoal.strategies.batchnorm.patching import (
 )
 from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.head.fusion import FusedHead, LayersAndFusedLoss
 from shoal.strategies.measuring.recorder import Recorder
 from shoal.strategies.model import setup_hooks
 from shoal.strategies.model.absent import Absent
@@ -220,9 +221,15 @@ class MicrobatchStrategy(Strategy):
         """Whether no rank has them all."""
         return self.cuts_model
 
-    def find_blocks(self) -> Blocks:
-        keep_compiled = not self.splits_weights and self.checkpoint == "never"
-        return find_blocks(module_contract.model_of(self.module), self.blocks, keep_compiled)
+    @property
+    def _fused_head(self) -> FusedHead | None:
+        head = vars(self.module).get("fused_head")
+        return head if isinstance(head, FusedHead) else None
+
+    def find_blocks(self, for_any_split: bool = False) -> Blocks:
+        keep_compiled = not (for_any_split or self.splits_weights) and self.checkpoint == "never"
+        blocks = find_blocks(module_contract.model_of(self.module), self.blocks, keep_compiled)
+        return replace(blocks, head=self._fused_head)
 
     def connect(self, model: LightningModule) -> None:
         check_precision(self.precision_plugin.precision)
@@ -320,7 +327,8 @@ class MicrobatchStrategy(Strategy):
 
     def objective_for(self, kind: str, samples: int, arguments: Sequence[Any]) -> Objective:
         if not module_contract.has_own_step(self.module, kind):
-            return LayersAndLoss(self.module, kind, samples, self._logger)
+            kind_of_loss = LayersAndFusedLoss if self._fused_head else LayersAndLoss
+            return kind_of_loss(self.module, kind, samples, self._logger)
         return OwnStep(self.module, kind, samples, arguments)
 
     def _norm_context(
@@ -375,7 +383,7 @@ class MicrobatchStrategy(Strategy):
             # The step's one wait for the device. The host then runs ahead, through the backward
             # pass, the optimizer's step and the loading of the next batch.
             if microbatch is last:
-                own.to_host(is_shared)
+                own.to_host_when_complete(is_shared)
             return self.loss_scale.scale(root) if own.training and root is not None else root
 
         objective.after_pass = after_pass

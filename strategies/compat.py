@@ -230,6 +230,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(private(module, "_forward_hooks"))
 
 
+def has_output_hooks(module: nn.Module) -> bool:
+    """Whether a hook sees the module's output, or the gradient of that."""
+    names = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(private(module, name) for name in names)
+
+
 def forward_hooks(module: nn.Module) -> list[tuple[Any, bool]]:
     """The forward hooks in their order, each with whether it takes the keyword arguments."""
     with_kwargs = private(module, "_forward_hooks_with_kwargs")

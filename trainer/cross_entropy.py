@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-IGNORED = -100  # a target that does not count, as in torch
+from shoal.strategies.step.batches import IGNORED
 
 
 def _known_true(conditions: Tensor) -> bool:

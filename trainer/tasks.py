@@ -12,9 +12,9 @@ from pydantic import Field
 from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.step.batches import split_batch
+from shoal.strategies.step.batches import IGNORED, split_batch
 from shoal.trainer.config.schema import Share
-from shoal.trainer.cross_entropy import IGNORED, summed_cross_entropy
+from shoal.trainer.cross_entropy import summed_cross_entropy
 from shoal.trainer.outputs import reads_predictions
 
 
@@ -90,14 +90,18 @@ class Classification:
 
 
 class LanguageModel:
-    """Cross-entropy of the next token."""
+    """Cross-entropy of the next token.
+
+    Unless `fuse_head` is false, the model's head becomes a part of the loss wherever that is exact.
+    """
 
     predicts_next_token = True  # so labels that repeat `input_ids` are shifted
     counts_tokens = True  # so the meters show tokens/s and perplexity
     label_smoothing = 0.0
+    fuse_head = True
 
-    def __init__(self, label_smoothing: Share | None = None) -> None:
-        self.label_smoothing = label_smoothing or 0.0
+    def __init__(self, label_smoothing: Share | None = None, fuse_head: bool | None = None) -> None:
+        self.label_smoothing, self.fuse_head = label_smoothing or 0.0, fuse_head is not False
 
     @reads_predictions
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,2 +1,3 @@
 _target_: shoal.trainer.tasks.LanguageModel
 label_smoothing: null
+fuse_head: null

@@ -109,8 +109,11 @@ class BlockRunner:
                         self._compiled.add(block)
                 yield from compat.uncompiled(holder)
 
-    def intercepting(self) -> Any:
-        return replaced_attributes(self._changes)
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        head = self.blocks.head
+        with replaced_attributes(self._changes), head.bypassing() if head else nullcontext():
+            yield
 
     def forward(
         self,

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError, closest
+from shoal.strategies.head.fusion import FusedHead
 from shoal.strategies.step.module_contract import is_sequential
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 
@@ -30,6 +31,7 @@ class Blocks:
     names: tuple[str, ...]
     modules: tuple[nn.Module, ...]
     in_sequence: bool = False
+    head: FusedHead | None = None  # that the model is run without
 
     def __len__(self) -> int:
         return len(self.modules)

@@ -12,6 +12,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.step.containers import is_container, items_of, map_items, map_leaves, walk
 from shoal.strategies.step.sample_dims import PACKED, SHARED, Dims
 
+IGNORED = -100  # a target that does not count, as in torch
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _FINGERPRINT_VALUES = 4096
 

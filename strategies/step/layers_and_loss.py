@@ -31,10 +31,17 @@ class LayersAndLoss(Objective):
         self._logger = logger
         self.title = getattr(module, "title", type(module).__name__)
 
+    def _call_model(self, microbatch: Microbatch) -> Any:
+        return call_model(self.module.layers, microbatch.input)
+
+    def _forward(self, microbatch: Microbatch) -> tuple[Any, Any]:
+        """Returns the model's output, and the loss."""
+        output = self._call_model(microbatch)
+        return output, self.module.loss(output, microbatch.target)
+
     def run(self, microbatch: Microbatch) -> Tensor | None:
         with self._noting(microbatch) as (outcome, tracker):
-            output = call_model(self.module.layers, microbatch.input)
-            loss = self.module.loss(output, microbatch.target)
+            output, loss = self._forward(microbatch)
             score = as_metric_sum(loss, microbatch.samples)
             if _is_pair(loss):
                 root = torch.as_tensor(score.total).reshape(())

@@ -27,7 +27,7 @@ from shoal.strategies.step.forward_state import ForwardState
 from shoal.strategies.step.host_copies import HostCopies
 from shoal.strategies.step.mean_loss import WeightedLoss
 from shoal.strategies.step.merging import Merger, Reduced
-from shoal.strategies.step.metrics import MetricSums
+from shoal.strategies.step.metrics import MetricSum, MetricSums
 from shoal.strategies.step.torchmetrics_calls import DeferredMetrics, MetricCall
 
 _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
@@ -79,6 +79,8 @@ class Objective:
         self.after_pass: Callable[[Objective, Microbatch, Tensor | None], Tensor | None]
         self.after_pass = lambda objective, microbatch, root: root
         self._is_on_host = False
+        self._losses_to_come = 0
+        self._waits_to_copy: bool | None = None  # the argument of a `to_host` that has to wait
         self._metrics = DeferredMetrics(module)
         self._loggers = [m for m in module.modules() if isinstance(m, LightningModule)]
         self._buffers = set(map(id, module.buffers()))
@@ -114,6 +116,26 @@ class Objective:
                 sums = map_leaves(copies.start, self.sums)
                 self.outcomes = merging.to_host(self.outcomes, copies, for_other_ranks)
             self.sums, self._is_on_host = sums.on_host(), True
+
+    def to_host_when_complete(self, for_other_ranks: bool) -> None:
+        """Calls `to_host` now, or as soon as the backward passes have given their losses."""
+        self._waits_to_copy = for_other_ranks
+        if not self._losses_to_come:
+            self.to_host(for_other_ranks)
+
+    def loss_to_come(self, microbatch: Microbatch) -> Callable[[Tensor], None]:
+        """Returns a function with which a backward pass adds to the micro-batch's summed loss."""
+        counts = bool(microbatch.samples)
+        self._losses_to_come += counts
+
+        def report(total: Tensor) -> None:
+            if counts:
+                self.sums.add({"loss": MetricSum(total, 0)})
+                self._losses_to_come -= 1
+                if self._waits_to_copy is not None:
+                    self.to_host_when_complete(self._waits_to_copy)
+
+        return report
 
     def note_call(self, block: str, arguments: list[Tensor]) -> None:
         if self._running is not None and any(map(self._running[1].is_coupled, arguments)):

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 from shoal.models import TransformerLM
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
+from shoal.strategies.head.fusion import FusedHead
 from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
@@ -46,6 +47,7 @@ class Case:
     frozen: tuple = ()
     decay: bool = False  # of the learning rate, after a warm-up
     mean_loss: bool = False
+    fused_head: bool = False
     trainer: tuple = ()
     strategy: dict = field(default_factory=dict, compare=False)
 
@@ -157,6 +159,11 @@ class Module(L.LightningModule):
         self.layers = _deferred(case.model) if is_tied else copy.deepcopy(_built(case.model))
         for index in case.frozen:
             list(self.layers)[index].requires_grad_(False)
+        if case.fused_head:
+            self.fused_head = FusedHead(self.layers, self.layers.head.out, lambda output: output)
+
+    def with_other_losses(self, output, loss):
+        return loss
 
     def loss(self, output, target):
         total = F.cross_entropy(output.flatten(0, 1), target.flatten(), reduction="sum")
@@ -304,6 +311,9 @@ FEATURES = {
     ),
     "warm_up_and_decay": Case(batches=((8, 6),) * 4, decay=True),
     "validation": Case(trainer=(("num_sanity_val_steps", 2), ("val_check_interval", 1))),
+    "fused_head": Case(
+        "tied", _RAGGED, padding=True, fused_head=True, trainer=(("accumulate_grad_batches", 2),)
+    ),
     "everything": Case(
         "tied",
         _RAGGED,

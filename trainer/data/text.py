@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shoal.strategies.errors import ShoalError, plural
+from shoal.strategies.step.batches import IGNORED
 from shoal.trainer.config.components import with_attributes
 from shoal.trainer.config.schema import Count
 from shoal.trainer.config.values import as_text
-from shoal.trainer.cross_entropy import IGNORED
 from shoal.trainer.data.files import Paths, cache_folder
 from shoal.trainer.data.splits import files_to_score, training_and_validation_files
 from shoal.trainer.data.streams import check_encoding

@@ -1,18 +1,20 @@
 """The LightningModule of a run: the user's own, or one that joins the config's model and task."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.head.fusion import FusedHead
 from shoal.strategies.step.metrics import MetricSum, as_metric_sum
 from shoal.strategies.step.seeds import derive_seed
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 from shoal.trainer import compat, outputs
 from shoal.trainer.protocol.run_spec import RunSpec
+from shoal.trainer.tasks import LanguageModel
 from shoal.trainer.worker import builders, model_inputs
 
 # Where the configs of transformers' mixtures of experts have the weight of their `aux_loss`.
@@ -34,6 +36,13 @@ def loss_method(task: object) -> str:
 def reads_predictions(task: Any) -> bool:
     """Whether the task's loss looks only at the predictions, and not at the whole output."""
     return hasattr(getattr(task, loss_method(task)), "reads_predictions")
+
+
+def only_sums_cross_entropy(task: Any) -> bool:
+    """Whether the task wants nothing of the logits but `LanguageModel`'s loss."""
+    method = getattr(task, loss_method(task))
+    is_plain = getattr(method, "__func__", None) is LanguageModel.lean_loss
+    return is_plain and task.fuse_head and not hasattr(task, "metrics")
 
 
 def has_own_steps(model: nn.Module) -> bool:
@@ -63,6 +72,12 @@ class ConfiguredModule(LightningModule):
             )
         self._spec = spec
         self._loss_method = loss_method(self.task)
+        if spec.fuses_head:
+            layer: Any = cast(Any, model).get_output_embeddings()
+            smoothing = 0.0 if self._has_own_loss else task.label_smoothing
+            self.fused_head = FusedHead(
+                model, layer, outputs.predictions_in, smoothing, self._has_own_loss
+            )
 
     def split_batch(self, batch: Any) -> Any:
         return model_inputs.split(self.layers, self.task, batch, self._spec.target_argument)
@@ -72,7 +87,11 @@ class ConfiguredModule(LightningModule):
         others = outputs.losses_in(output) if reads_predictions(self.task) else {}
         if "loss" in others or (self._has_own_loss and len(others) == 1):
             return others.get("loss", next(iter(others.values())))
-        loss = getattr(self.task, self._loss_method)(output, target)
+        return self.with_other_losses(output, getattr(self.task, self._loss_method)(output, target))
+
+    def with_other_losses(self, output: Any, loss: Any) -> MetricSum | Tensor:
+        """Adds to the task's loss those that the model gives beside its predictions."""
+        others = outputs.losses_in(output) if reads_predictions(self.task) else {}
         total, count = as_metric_sum(loss, 1)
         for name, value in others.items():
             if name == "aux_loss" and (weight := self._aux_weight()) is not None:

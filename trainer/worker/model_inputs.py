@@ -5,7 +5,8 @@ A model that computes its own loss gets the target too.
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,11 +19,10 @@ from shoal.strategies.model.blocks import find_blocks
 from shoal.strategies.pipeline.drafts import Drafts
 from shoal.strategies.pipeline.scout import scout
 from shoal.strategies.step import batches
-from shoal.strategies.step.batches import TARGET_KEYS, Microbatch
+from shoal.strategies.step.batches import IGNORED, TARGET_KEYS, Microbatch
 from shoal.strategies.step.module_contract import call_model, is_sequential
 from shoal.strategies.step.objective import Objective
 from shoal.strategies.step.seeds import preserve_rng_state
-from shoal.trainer.cross_entropy import IGNORED
 
 _CPU = torch.device("cpu")
 
@@ -101,13 +101,25 @@ def _is_tokenised(batch: Any) -> bool:
 
 class _OutputOf(Objective):
     output: Any = None
+    read: Callable[[Any], Any]
+    watcher: AbstractContextManager[Any]
 
     def run(self, microbatch: Microbatch) -> None:
-        self.output = call_model(self.module, microbatch.input)
+        with self.watcher:
+            output = call_model(self.module, microbatch.input)
+        self.output = self.read(output)
 
 
-def trial_output(model: nn.Module, input: Any) -> Any:
-    """Runs the model on up to two samples, on its constructor's weights, a block's at a time."""
+def trial_output(
+    model: nn.Module,
+    input: Any,
+    read: Callable[[Any], Any] = lambda output: output,
+    watcher: AbstractContextManager[Any] | None = None,
+) -> Any:
+    """Runs the model on up to two samples, on its constructor's weights, a block's at a time.
+
+    It runs within `watcher`. `read` gets the output before the model's attributes are restored.
+    """
     cutter = batches.Cutter(input, (input, None), {})
     samples = min(2, cutter.samples)
     floats = (t.dtype for t in batches.tensors_in(input) if t.is_floating_point())
@@ -115,6 +127,7 @@ def trial_output(model: nn.Module, input: Any) -> Any:
     # The scout and the runner each set the grad mode, which the caller must get back as it was.
     with preserve_rng_state(_CPU), torch.set_grad_enabled(torch.is_grad_enabled()):
         objective = _OutputOf(model, "val", samples)
+        objective.read, objective.watcher = read, watcher or nullcontext()
         microbatch = Microbatch(cutter.take(range(samples))[0], None, samples, 0)
         scout(runner, objective, microbatch, Drafts(model, _CPU, next(floats, None)))
     return objective.output

@@ -31,6 +31,7 @@ from shoal.trainer.tuning import lora
 from shoal.trainer.worker import builders, capacity, log_capture, module_checks, run_length
 from shoal.trainer.worker.compatibility import check_against_checkpoint
 from shoal.trainer.worker.data_checks import use_evaluation_data
+from shoal.trainer.worker.head_check import can_fuse
 from shoal.trainer.worker.lightning_module import has_own_steps
 from shoal.trainer.worker.model_checks import check_model_and_data
 from shoal.trainer.worker.packing_check import check_packing
@@ -181,6 +182,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         notices += [*_optimization_notices(config, steps), *module_checks.model_notices(model)]
         with components.wrap_build_errors("model", config.model):
             assets.collect(model, data.source)
+    target_argument = module_checks.target_argument(model, task, data, notices)
     spec = RunSpec(
         config=config,
         placement=placement,
@@ -189,7 +191,8 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         counts_tokens=getattr(task, "counts_tokens", False) and not has_own_steps(model),
-        target_argument=module_checks.target_argument(model, task, data, notices),
+        target_argument=target_argument,
+        fuses_head=can_fuse(model, task, data, target_argument),
         classes=data.classes,
         versions=hardware.versions(),
         hardware=placement.describe() | hardware.describe_machine(),

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shoal.strategies.errors import plural
+from shoal.strategies.step.batches import IGNORED
 from shoal.trainer.config.values import printable
-from shoal.trainer.cross_entropy import IGNORED
 from shoal.trainer.data.chat.store import Store
 from shoal.trainer.data.chat.template import ChatTemplate
 

@@ -16,13 +16,13 @@ from shoal.strategies.base import strategy_of
 from shoal.strategies.compat import without_modes
 from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.measuring import sample_batch
-from shoal.strategies.model.blocks import Blocks, find_blocks
+from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.pipeline.balance import equal_cost_balance, stage_costs
 from shoal.strategies.pipeline.layer_timing import TIME_BUDGET_S, LayerProfiler, layer_profiler
 from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.strategy import PipelineStrategy
 from shoal.strategies.sharding import optimizer_scope
-from shoal.strategies.step import module_contract, seeds
+from shoal.strategies.step import seeds
 from shoal.strategies.step.containers import walk
 from shoal.trainer.planning.links import find_links
 from shoal.trainer.planning.predictor import Predictor
@@ -184,8 +184,7 @@ class Planner(Callback):
         if not spec.plan_only:  # a run accepts pre-made batches with fewer samples than `chunks`
             replicas = space.ranks // (space.stages or 1)
             samples = max(samples, replicas * (space.chunks or 1))
-        patterns, model = config.strategy.blocks, module_contract.model_of(strategy.module)
-        blocks = find_blocks(model, patterns) if spec.plan_only else strategy.find_blocks()
+        blocks = strategy.find_blocks(for_any_split=spec.plan_only)
         profiler_for = layer_profiler(strategy, blocks, batch)
         _, sizes = self._choices(len(blocks) if blocks.in_sequence else 2 * space.ranks, samples)
         outline = self._outline = strategy.on_rank(last, lambda: profiler_for(sizes[0]).outline)

@@ -1,0 +1,128 @@
+"""Which models are run without their head, and that they then give what they would with it."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from cases import make_trainer
+from torch.utils.data import DataLoader
+
+from shoal.models import TransformerLM
+from shoal.strategies import ShoalError
+from shoal.trainer.tasks import LanguageModel
+from shoal.trainer.worker.head_check import can_fuse
+from shoal.trainer.worker.lightning_module import ConfiguredModule
+
+SIZES = {"vocab_size": 80, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIZES |= {"num_key_value_heads": 2, "intermediate_size": 16, "pad_token_id": 0, "head_dim": 8}
+TOKENS = torch.randint(16, (5, 6), generator=torch.Generator().manual_seed(0))
+LABELS = TOKENS.masked_fill(TOKENS % 3 == 0, -100)
+BATCHES = {None: (TOKENS, LABELS.roll(-1, 1)), "labels": {"input_ids": TOKENS, "labels": LABELS}}
+
+
+def hf(kind, **options):
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
+    return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+class Afterwards(TransformerLM):
+    def __init__(self, change):
+        super().__init__(80, 6, 1, 16)
+        self.change = change
+
+    def forward(self, tokens):
+        return self.change(self, super().forward(tokens))
+
+
+def keep(model, logits):
+    model.latest = logits
+    return logits
+
+
+def loader(argument):
+    return DataLoader([BATCHES[argument]], batch_size=None)
+
+
+def fuses(model, argument=None, task=None):
+    data = SimpleNamespace(train=loader(argument))
+    return can_fuse(model, task or LanguageModel(), data, argument)
+
+
+def step(model, argument=None, is_fused=True, **strategy):
+    """The loss and the gradients of one step, and the validation loss."""
+    spec = SimpleNamespace(target_argument=argument, fuses_head=is_fused)
+    module = ConfiguredModule(spec, model, LanguageModel(label_smoothing=0.1))
+    module.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0)
+    grads = {}
+    module.on_after_backward = lambda: grads.update(
+        {name: p.grad.clone() for name, p in model.named_parameters()}
+    )
+    trainer = make_trainer(strategy, precision="32-true")
+    trainer.fit(module, loader(argument), loader(argument))
+    return dict(trainer.callback_metrics), grads
+
+
+MIXTURE = {"num_local_experts": 2, "num_experts_per_tok": 2, "output_router_logits": True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "argument"),
+    [
+        ("gpt2", {"resid_pdrop": 0.1}, None),
+        ("llama", {}, "labels"),
+        ("qwen3", {"tie_word_embeddings": True}, "labels"),
+        ("mixtral", MIXTURE, None),
+    ],
+)
+def test_transformers_models_give_the_same_without_their_logits(kind, options, argument):
+    torch.manual_seed(0)
+    model, widths = hf(kind, **options), set()
+    assert fuses(model, argument)
+    expected = step(model, argument, False, chunks=2)
+    model.lm_head.register_forward_pre_hook(lambda layer, _: widths.add("forward" in vars(layer)))
+    torch.testing.assert_close(step(model, argument, chunks=2, checkpoint="always"), expected)
+    assert widths == {True}
+    assert model(TOKENS, labels=TOKENS).loss > 0  # and the model is whole again
+
+
+@pytest.mark.parametrize(
+    ("build", "argument"),
+    [
+        (lambda: hf("gemma2"), None),  # caps its logits
+        (lambda: hf("cohere"), "labels"),  # scales them
+        (lambda: hf("mixtral", **MIXTURE), "labels"),  # adds to its own loss
+        (lambda: Afterwards(lambda _, logits: logits.mul_(2)), None),
+        (lambda: Afterwards(lambda _, x: {"logits": x, "aux": x.logsumexp(-1).mean()}), None),
+        (lambda: Afterwards(keep), None),
+    ],
+)
+def test_a_model_that_uses_its_logits_keeps_its_head(build, argument):
+    assert not fuses(build(), argument)
+
+
+def test_a_task_that_wants_the_logits_gets_them():
+    own_loss = type("Own", (LanguageModel,), {"loss": lambda _, x, y: F.cross_entropy(x, y)})
+    scored = type("Scored", (LanguageModel,), {"metrics": lambda *_: {}})
+    tasks = [LanguageModel(), LanguageModel(fuse_head=False), own_loss(), scored()]
+    assert [fuses(TransformerLM(80, 6, 1, 16), task=task) for task in tasks] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+
+
+def test_a_hook_sees_the_logits():
+    model, widths = TransformerLM(16, 6, 1, 8), set()
+    model.head.register_forward_hook(lambda *seen: widths.add(seen[-1].shape[-1]))
+    step(model)
+    assert widths == {16}
+
+
+def test_a_model_that_only_later_changes_its_logits_is_refused():
+    model = Afterwards(lambda model, logits: logits if model.training else logits / 2)
+    assert fuses(model)
+    with pytest.raises(ShoalError, match=r"task\.fuse_head=false"):
+        step(model)

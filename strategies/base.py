@@ -8,7 +8,7 @@ optimisation would allow that too, but gives up gradient accumulation and clippi
 import time
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -48,8 +48,9 @@ from shoal.strategies.step import batches, merging, module_contract
 from shoal.strategies.step.accumulation import Accumulation
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.clipping import clip_gradients, squared_norm
-from shoal.strategies.step.forward_state import Change, ForwardState
+from shoal.strategies.step.forward_state import Change, ForwardState, KnownState
 from shoal.strategies.step.host_copies import HostCopies
+from shoal.strategies.step.inventory import Inventory
 from shoal.strategies.step.layers_and_loss import LayersAndLoss
 from shoal.strategies.step.loss_scale import LossScale
 from shoal.strategies.step.metrics import MetricSums
@@ -61,6 +62,7 @@ from shoal.strategies.step.sharded_loader import Shard, wrap_loader
 from shoal.strategies.step.torchmetrics_calls import unsynchronised
 
 T = TypeVar("T")
+Compile = bool | Mapping[str, Any]  # whether each block is compiled, or `torch.compile`'s arguments
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class MicrobatchStrategy(Strategy):
         checkpoint: CheckpointMode,
         blocks: Patterns,
         logger: bool,
+        compile: Compile = False,
         **kwargs: Any,
     ) -> None:
         check_chunks(chunks)
@@ -116,6 +119,7 @@ class MicrobatchStrategy(Strategy):
         self.chunks = chunks
         self.checkpoint = checkpoint
         self.blocks = blocks
+        self.compile = compile
         self.tally, self.samples = MetricSums(), 0
         self.stage_table: list[StageInfo] = []
         self.recorder = Recorder()
@@ -131,12 +135,12 @@ class MicrobatchStrategy(Strategy):
         self._loaded: Shard | None = None  # the latest that a `ShardedLoader` has yielded
         self._shard: Shard | None = None  # of the batch that is running
         self._stream_dims: dict[bool, Dims] = {}  # by whether it is the training loader
-        self._changing: set[nn.Module] = set()  # the modules whose forward pass changes their state
+        self._known_state = KnownState()
         self._kinds_run: set[str] = set()
         self._norm_kernel: Kernel = local_kernel
         self._norms_checked = False
         self._shared_norms: list[compat.BatchNormBase] = []  # that stages on several ranks call
-        self._stashed_grads: list[tuple[nn.Parameter, Tensor | None]] = []
+        self._stashed_grads: list[tuple[nn.Parameter, Tensor]] = []
         self._until_setup, self._until_teardown = ExitStack(), ExitStack()
 
     @abstractmethod
@@ -229,7 +233,9 @@ class MicrobatchStrategy(Strategy):
     def find_blocks(self, for_any_split: bool = False) -> Blocks:
         keep_compiled = not (for_any_split or self.splits_weights) and self.checkpoint == "never"
         blocks = find_blocks(module_contract.model_of(self.module), self.blocks, keep_compiled)
-        return replace(blocks, head=self._fused_head)
+        settings = self.compile if isinstance(self.compile, Mapping) else {}
+        is_compiled = self.compile is not False
+        return replace(blocks, head=self._fused_head, compile=settings if is_compiled else None)
 
     def connect(self, model: LightningModule) -> None:
         check_precision(self.precision_plugin.precision)
@@ -260,7 +266,7 @@ class MicrobatchStrategy(Strategy):
     def _set_up(self, trainer: Trainer) -> None:
         """Subclasses make the weights before they call this, and their runner after."""
         self._seed = self.broadcast(torch.initial_seed())
-        self._accumulation, self._changing, self._kinds_run = None, set(), set()
+        self._accumulation, self._known_state, self._kinds_run = None, KnownState(), set()
         self.recorder.device = self.root_device
         self._norms = batch_norms_in(self.module)
         self.loss_scale = LossScale(self.precision_plugin, self.root_device, self._sum_over_parts)
@@ -370,7 +376,7 @@ class MicrobatchStrategy(Strategy):
         objective = self.objective_for(kind, self.samples, arguments)
         if self._cuts_batches or self.cuts_model:
             is_first = batch_idx == 0 or kind not in self._kinds_run
-            objective.state = ForwardState(self.module, self._changing, is_first)
+            objective.state = ForwardState(self.module, self._known_state, is_first)
             self._kinds_run.add(kind)
         is_pooled = objective.training and self._norms and (self.chunks != 1 or self._shared_norms)
         if pool := PendingUpdates() if is_pooled else None:
@@ -429,8 +435,7 @@ class MicrobatchStrategy(Strategy):
         if result.output is None and trainer.world_size == 1:
             return None  # Lightning then calls no `backward`. It refuses None from several ranks.
         # Lightning zeroes the gradients between here and `backward`, which puts them back.
-        self._stashed_grads = [(p, p.grad) for p in self.module.parameters()]
-        self.module.zero_grad()
+        self._stashed_grads = Inventory(self.module).take_gradients()
         return torch.zeros(()) if result.output is None else result.output
 
     def validation_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib import metadata
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -222,6 +223,12 @@ def child_modules(module: nn.Module) -> dict[str, Any]:
     return children
 
 
+_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks")
+for _name in _TABLES:
+    private(nn.Module(), _name)
+parameters_table, buffers_table, children_table, forward_hooks_table = map(attrgetter, _TABLES)
+
+
 def forward_pre_hooks(module: nn.Module) -> list[Any]:
     return list(private(module, "_forward_pre_hooks").values())
 
@@ -244,7 +251,7 @@ def forward_hooks(module: nn.Module) -> list[tuple[Any, bool]]:
 
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
     """The dicts that hold the module's own parameters, buffers and children."""
-    return [private(module, table) for table in ("_parameters", "_buffers", "_modules")]
+    return [parameters_table(module), buffers_table(module), children_table(module)]
 
 
 def is_saved(module: nn.Module, name: str) -> bool:
@@ -281,6 +288,28 @@ def uncompiled(module: nn.Module) -> list[tuple[Any, str, Any]]:
     if "dynamo_ctx" in vars(module):
         return [(module, "forward", private(module, "_orig_mod"))]
     return [(module, CALL_OVERRIDE, None)]
+
+
+def compile_error() -> type[Exception]:
+    error: type[Exception] = import_private("torch._dynamo.exc:TorchDynamoException")
+    return error
+
+
+@contextmanager
+def keeping_graphs(limit: int) -> Iterator[None]:
+    """Lets a function have `limit` compiled graphs, and uses the oldest that fits a call.
+
+    torch would use the latest. A checkpoint's recomputation could then get another graph than its
+    forward pass, which saves other tensors.
+    """
+    config = import_private("torch._dynamo:config")
+    prefer_latest = import_private("torch._C._dynamo.eval_frame:_set_lru_cache")
+    with config.patch(recompile_limit=max(limit, config.recompile_limit)):
+        prefer_latest(False)
+        try:
+            yield
+        finally:
+            prefer_latest(True)
 
 
 def check_input_dim(layer: BatchNormBase, input: Tensor) -> None:

@@ -271,15 +271,20 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         together = (self.sync_bn_group_size or replicas) if self.sync_bn else 1
         return samples * together // (replicas * (self.chunks or 1))
 
-    def _gather_numbers(self, *numbers: float) -> list[tuple[float, ...]]:
-        """All-gathers some numbers. Returns, for each, a tuple of every rank's value.
+    def _start_gathering(self, *numbers: float) -> Callable[[], list[tuple[float, ...]]]:
+        """All-gathers some numbers. The result waits, and gives a tuple of each one's values.
 
         It uses all-to-all, which is gloo's only collective that takes a single hop.
         """
         own = torch.tensor([numbers] * self.world_size, dtype=torch.float64, device="cpu")
         rows = torch.empty_like(own)
-        dist.all_to_all_single(rows, own, group=self.host_group)
-        return list(zip(*rows.tolist(), strict=True))
+        work: Any = dist.all_to_all_single(rows, own, group=self.host_group, async_op=True)
+
+        def finish() -> list[tuple[float, ...]]:
+            work.wait()
+            return list(zip(*rows.tolist(), strict=True))
+
+        return finish
 
     def gather_objects(self, value: Any) -> list[Any]:
         return all_gather_object(value, self.host_group)
@@ -289,9 +294,9 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         flags, self._checksum = (self._checksum, self.wants_to_stop()), 0
         if objective.training and not isinstance(objective, OwnStep):
             has_notes = bool(report.outcomes or report.changes)
-            totals, targets, notes, *agreed = self._gather_numbers(
+            totals, targets, notes, *agreed = self._start_gathering(
                 *report.sums.loss, has_notes, *flags
-            )
+            )()
             if not any(notes):
                 self._agree(*agreed)
                 return Report(MetricSums({"loss": MetricSum(sum(totals), sum(targets))}), [], [])

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from shoal.strategies.base import MicrobatchStrategy, StageInfo
+from shoal.strategies.base import Compile, MicrobatchStrategy, StageInfo
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.model.deferred_init import materialize
@@ -19,7 +19,8 @@ class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
     """Runs a module on one device, one micro-batch after another.
 
     It takes the same modules as `PipelineStrategy`. `chunks` is the number of micro-batches, and
-    `checkpoint` says which use activation checkpointing, of each of the `blocks`.
+    `checkpoint` says which use activation checkpointing, of each of the `blocks`. `compile`
+    compiles each of those; a dict gives the arguments of `torch.compile`.
     """
 
     def __init__(
@@ -29,9 +30,12 @@ class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
         *,
         blocks: Patterns = None,
         logger: bool = True,
+        compile: Compile = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(1 if chunks is None else chunks, checkpoint, blocks, logger, **kwargs)
+        super().__init__(
+            1 if chunks is None else chunks, checkpoint, blocks, logger, compile, **kwargs
+        )
         self.parallel_devices: list[torch.device] = []  # the Trainer fills it in
 
     @property

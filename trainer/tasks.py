@@ -17,6 +17,8 @@ from shoal.trainer.config.schema import Share
 from shoal.trainer.cross_entropy import summed_cross_entropy
 from shoal.trainer.outputs import reads_predictions
 
+_FEW_LOGITS = 1 << 14  # for which torch's own loss is quicker
+
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -110,7 +112,7 @@ class LanguageModel:
     @reads_predictions
     def lean_loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Computes `loss` in less time and memory, but allows only one backward pass."""
-        if self.label_smoothing:
+        if self.label_smoothing or output.numel() < _FEW_LOGITS:
             return self.loss(output, target)
         _check_labels(output, target)
         total = summed_cross_entropy(output.flatten(0, -2), target.flatten().long())

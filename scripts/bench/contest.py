@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bench.peers import Job, equal_balance
-from bench.runs import run_shoal
+from bench.runs import describe_machine
+from bench.step_turns import Contender, train_in_turns
 from shoal.strategies.pipeline.layout import as_override
 
 _JOB = "experiment=bench_lm strategy=pipe chunks=8 trainer.devices=2"
@@ -13,22 +15,21 @@ TORCHS_LOSS = "task=classification"
 
 
 class Contest:
-    """Speeds are in tokens a second."""
+    """Makes the contenders of `step_seconds`. `tuned` gives all rivals Shoal's CPU settings."""
 
-    def __init__(self, steps: int, overrides: Iterable[str], tune_allocator: bool = False) -> None:
+    def __init__(self, steps: int, overrides: Iterable[str], tuned: bool = False) -> None:
         self.overrides = [*_JOB.split(), f"trainer.max_steps={steps}", *overrides]
-        self.job = replace(Job.of(self.overrides), tune_allocator=tune_allocator)
-        self.summaries: list[dict[str, Any]] = []  # of Shoal's runs
-        config = self.job.spec.config
-        self._tokens = config.data.node["seq_len"]
-        equal = equal_balance(2 * config.model["layers"] + 2, self.job.spec.placement.ranks)
+        self.job = replace(Job.of(self.overrides), tune_allocator=tuned)
+        spec, config = self.job.spec, self.job.spec.config
+        self.ranks = spec.placement.ranks
+        self.machine = describe_machine({"hardware": spec.hardware, "versions": spec.versions})
+        self.tokens = config.data.node["seq_len"] * config.data.batch_size  # in a step
+        equal = equal_balance(2 * config.model["layers"] + 2, self.ranks)
         self.like_1f1b = ("schedule=1f1b", f"strategy.balance={as_override(equal)}")
 
-    def shoal(self, *more: str) -> float:
-        self.summaries.append(run_shoal([*self.overrides, *more]))
-        return self._tokens * self.summaries[-1]["samples_per_s"]
+    def shoal(self, *more: str) -> Contender:
+        return partial(train_in_turns, [*self.overrides, *more])
 
-    def rival(self, *settings: Any, tuned: bool = False) -> float:
-        """If `tuned`, with Shoal's malloc settings."""
+    def rival(self, *settings: Any, tuned: bool = False) -> Contender:
         job = replace(self.job, tune_allocator=True) if tuned else self.job
-        return self._tokens * job.speed(*settings)
+        return lambda address: replace(job, turns=address).run(*settings)

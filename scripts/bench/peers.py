@@ -38,7 +38,7 @@ from shoal.trainer.config.values import dotted
 from shoal.trainer.data.loaders import open_data
 from shoal.trainer.launcher.processes import launch
 from shoal.trainer.protocol.run_spec import JobRequest, RunSpec
-from shoal.trainer.system.cpu_tuning import keep_freed_memory
+from shoal.trainer.system.cpu_tuning import keep_freed_memory, use_batch_scheduling
 from shoal.trainer.system.memory import peak_memory
 from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
 
@@ -119,6 +119,7 @@ def start(
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if job.tune_allocator:
         keep_freed_memory()
+        use_batch_scheduling()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"

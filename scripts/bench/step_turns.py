@@ -5,6 +5,7 @@ job's ranks to the last one's report, so it includes loading the batch and loggi
 """
 
 import functools
+import json
 import os
 import socket
 import subprocess
@@ -14,16 +15,19 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback
 
-from bench.runs import SCRIPTS
+from bench.runs import SCRIPTS, with_interval
 from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
 
 _TIMEOUT_S = 300
 UNTIMED_STEPS = 1 + WARMUP_STEPS  # that a job must run beyond the rounds
+
+Contender = Callable[[str], Any]  # runs a job that takes its turns at that address
 
 
 @functools.cache
@@ -48,13 +52,14 @@ class Turns(Callback):
         wait_for_turn(self.address)
 
 
-def train_in_turns(overrides: Sequence[str], address: str) -> None:
-    """Runs a job of Shoal's, as one of the `jobs` of `step_seconds`."""
+def train_in_turns(overrides: Sequence[str], address: str) -> dict[str, Any]:
+    """Runs a job of Shoal's, as one of the `jobs` of `step_seconds`. Returns its summary."""
     own = [f"run_dir={address}.run", "keep_checkpoints=0", f"+callbacks.turns.address={address}"]
     own.append("+callbacks.turns._target_=bench.step_turns.Turns")
     command = [sys.executable, SCRIPTS.parent / "train.py", *overrides, *own]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+    return json.loads(Path(f"{address}.run", "summary.json").read_text())
 
 
 def _await_reports(ranks: Sequence[socket.socket]) -> None:
@@ -63,9 +68,15 @@ def _await_reports(ranks: Sequence[socket.socket]) -> None:
 
 
 def step_seconds(
-    jobs: Mapping[str, Callable[[str], Any]], ranks: int, rounds: int
+    jobs: Mapping[str, Contender],
+    ranks: int | Mapping[str, int],
+    rounds: int,
+    results: dict[str, Any] | None = None,
 ) -> dict[str, list[float]]:
-    """Each job is called with its address. Every other round is in reverse."""
+    """`ranks` is one count, or one for each job. `results` gets what the jobs return.
+
+    Every other round is in reverse.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in jobs}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -78,7 +89,8 @@ def step_seconds(
             server = sockets.enter_context(socket.create_server(address, family=socket.AF_UNIX))
             server.settimeout(_TIMEOUT_S)
             running.append(threads.submit(job, address))
-            ranks_of[name] = [sockets.enter_context(server.accept()[0]) for _ in range(ranks)]
+            count = ranks if isinstance(ranks, int) else ranks[name]
+            ranks_of[name] = [sockets.enter_context(server.accept()[0]) for _ in range(count)]
             _await_reports(ranks_of[name])
         for number in range(-WARMUP_STEPS, rounds):
             for name in list(jobs)[:: -1 if number % 2 else 1]:
@@ -88,6 +100,12 @@ def step_seconds(
                 _await_reports(ranks_of[name])
                 seconds[name] += [time.perf_counter() - start] * (number >= 0)
         sockets.close()
-        for each in running:
-            each.result()
+        returned = {name: each.result() for name, each in zip(jobs, running, strict=True)}
+    if results is not None:
+        results.update(returned)
     return seconds
+
+
+def speed_ratio(own: Sequence[float], other: Sequence[float]) -> str:
+    """One job's speed over another's, from their `step_seconds`."""
+    return with_interval([theirs / ours for ours, theirs in zip(own, other, strict=True)])

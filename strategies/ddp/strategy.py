@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from shoal.strategies import compat
-from shoal.strategies.base import Report, StageInfo
+from shoal.strategies.base import Compile, Report, StageInfo
 from shoal.strategies.ddp.replicated import ReplicatedPasses
 from shoal.strategies.ddp.sharded import ShardedPasses
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all
@@ -51,6 +51,7 @@ class DataParallelStrategy(DistributedStrategy):
             the weights and the gradients too.
         reduce: How gradients are summed: "allreduce", "herring", or a `Herring` with settings.
         logger: Whether `train_loss`, `val_loss` and the metrics go to the Trainer's loggers.
+        compile: Whether each block is compiled, or a dict of the arguments of `torch.compile`.
         **kwargs: `timeout`, `bucket_cap_mb`, `ddp_comm_hook` and the like, as for `DDPStrategy`.
     """
 
@@ -65,11 +66,20 @@ class DataParallelStrategy(DistributedStrategy):
         shard: ShardMode = "none",
         reduce: Reduce | Herring = "allreduce",
         logger: bool = True,
+        compile: Compile = False,
         **kwargs: Any,
     ) -> None:
         chunks = 1 if chunks is None else chunks
         super().__init__(
-            chunks, checkpoint, blocks, logger, sync_bn, sync_bn_group_size, shard, **kwargs
+            chunks,
+            checkpoint,
+            blocks,
+            logger,
+            sync_bn,
+            sync_bn_group_size,
+            shard,
+            compile=compile,
+            **kwargs,
         )
         check_shard(shard, has_herring=(herring := as_herring(reduce)) is not None)
         if shard == "all":

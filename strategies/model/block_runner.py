@@ -5,7 +5,7 @@ and, on request, checkpointed. A pipeline stage also decides whether the block r
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -22,12 +22,15 @@ from shoal.strategies.model.activation_checkpointing import (
     LossInCheckpoint,
 )
 from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.model.compiling import CompiledBlocks
 from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch, tensors_in
 from shoal.strategies.step.objective import Objective
 from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
+
+_NOTHING = nullcontext()
 
 
 class Observer(Protocol):
@@ -41,6 +44,9 @@ class Observer(Protocol):
 
     def on_block(self, block: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Returns `run(*args, **kwargs)`, or something in its place."""
+
+    def skip_layers(self, input: Any) -> tuple[int, Any]:
+        """How many of a sequence's first layers need not be called, and the next one's input."""
 
 
 @dataclass
@@ -79,40 +85,34 @@ class BlockRunner:
         self.recompute_context = recompute_context
         self.before_block = before_block
         self._holding = holding
-        on_cpu = device.type == "cpu"
-        self._depthwise = {block: depthwise_in(block) if on_cpu else [] for block in blocks.modules}
+        is_tuned = device.type == "cpu" and blocks.compile is None
+        self._depthwise = {b: depthwise_in(b) if is_tuned else [] for b in blocks.modules}
         self._depthwise_override = ForwardOverride(convolve)
         self._habits = Habits()
         self._overwrites_batch: dict[Hashable, bool] = {}
         self._last_block = blocks.modules[-1]
         self._pass: _Pass | None = None
         self._in_block = False
-        self._originals = {block: compat.call_of(block) for block in blocks.modules}
+        self.compiled = CompiledBlocks(blocks)
         self._in_blocks = {part for parts in blocks.parts.values() for part in parts}
-        self._compiled = {block for block in blocks.index if compat.compiler_of(block)}
         self._changes = [
-            *self._compile_blocks(),
             *_without_caches(blocks.model),
             *(
                 (block, compat.CALL_OVERRIDE, partial(self._on_call, block))
                 for block in blocks.index
             ),
         ]
-
-    def _compile_blocks(self) -> Iterator[tuple[Any, str, Any]]:
-        """Moves `torch.compile` from the modules that hold blocks to the blocks themselves."""
-        for holder in self.blocks.outside:
-            if compiler := compat.compiler_of(holder):
-                for block in self.blocks.index.keys() & set(holder.modules()):
-                    if not compat.compiler_of(block):
-                        self._originals[block] = compiler(compat.call_of(block))
-                        self._compiled.add(block)
-                yield from compat.uncompiled(holder)
+        if blocks.in_sequence and "forward" not in vars(blocks.model):
+            self._changes.append((blocks.model, "forward", self._run_sequence))
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
         head = self.blocks.head
-        with replaced_attributes(self._changes), head.bypassing() if head else nullcontext():
+        with (
+            self.compiled.in_use(),
+            replaced_attributes(self._changes),
+            head.bypassing() if head else nullcontext(),
+        ):
             yield
 
     def forward(
@@ -127,14 +127,18 @@ class BlockRunner:
         self._pass = current = _Pass(microbatch, observer, tail, objective)
         reseed(derive_seed(microbatch.seed, "step"), self.device)
         objective.before_pass(stage := observer.stage if observer else 0)
-        with ExitStack() as stack:
-            stack.callback(self._end_pass, current)
-            given = stack.enter_context(self._protected(microbatch, objective.training))
-            if objective.state is not None:
-                stack.enter_context(objective.state.around_pass(microbatch, stage, self._in_blocks))
-            for context in (self.precision(), observer, tail):
-                stack.enter_context(context or nullcontext())
-            root = objective.run(given)
+        state, in_blocks = objective.state, self._in_blocks
+        try:
+            with (
+                self._protected(microbatch, objective.training) as given,
+                state.around_pass(microbatch, stage, in_blocks) if state else _NOTHING,
+                self.precision(),
+                observer or _NOTHING,
+                tail or _NOTHING,
+            ):
+                root = objective.run(given)
+        finally:
+            self._end_pass(current)
         self._last_block = self._last_block if current.block is None else current.block
         return objective.after_pass(objective, microbatch, root)
 
@@ -164,18 +168,36 @@ class BlockRunner:
             self._overwrites_batch[key] = self._overwrites_batch.get(key, False) or changed
 
     @compat.disable_dynamo
+    def _run_sequence(self, input: Any) -> Any:
+        """The `forward` of a plain `nn.Sequential`, which has no glue for a stage to replay."""
+        model, layers, current = self.blocks.model, self.blocks.modules, self._pass
+        is_as_found = tuple(compat.children_table(model).values()) == layers
+        if current is None or current.calls or not is_as_found:
+            return nn.Sequential.forward(model, input)  # type: ignore[arg-type]
+        with glue.outside_glue():
+            current.objective.note_call(self.blocks.names[0], glue.operands([input]))
+            if current.observer is not None:
+                current.calls, input = current.observer.skip_layers(input)
+            for layer in layers[current.calls :]:
+                seed = derive_seed(current.microbatch.seed, current.calls)
+                input = self._call_in_pass(current, layer, seed, (input,), {})
+        return input
+
+    @compat.disable_dynamo
     def _on_call(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._in_block:
-            return self._originals[block](*args, **kwargs)
+            return self.compiled.calls[block](*args, **kwargs)
         with glue.outside_glue():
-            # A seed that follows from the generator's is the same when the model's own checkpoint
-            # calls the block again, outside any pass.
-            seed, current = derive_seed(torch.initial_seed(), "block"), self._pass
+            if (current := self._pass) is not None and self.blocks.in_sequence:
+                seed = derive_seed(current.microbatch.seed, current.calls)
+            else:
+                # A seed that follows from the generator's is the same when the model's own
+                # checkpoint calls the block again, outside any pass.
+                seed = derive_seed(torch.initial_seed(), "block")
             if current is None:
                 output = self.run_block(block, seed, None, *args, **kwargs)
             else:
-                if self.blocks.in_sequence:
-                    seed = derive_seed(current.microbatch.seed, current.calls)
+                current.objective.note_call(self.blocks.name_of(block), glue.operands(args, kwargs))
                 output = self._call_in_pass(current, block, seed, args, kwargs)
             if not self.blocks.in_sequence:  # the glue draws the same where the block is skipped
                 reseed(derive_seed(seed, "glue"), self.device)
@@ -185,7 +207,6 @@ class BlockRunner:
         self, current: _Pass, block: nn.Module, seed: int, args: Any, kwargs: Any
     ) -> Any:
         current.calls, current.block = current.calls + 1, block
-        current.objective.note_call(self.blocks.name_of(block), glue.operands(args, kwargs))
         run = partial(self.run_block, block, seed, current.microbatch)
         if current.tail is not None:
             current.tail.checkpoint = None
@@ -228,14 +249,18 @@ class BlockRunner:
             self.before_block(microbatch)
         reseed(seed, self.device)
         outer, self._in_block = self._in_block, True
-        state = self._pass.objective.state if self._pass and block not in self._compiled else None
+        is_compiled, depthwise = block in self.compiled.modules, self._depthwise[block]
+        state = self._pass.objective.state if self._pass and not is_compiled else None
+        tracker = state.following(self.blocks.parts[block]) if state else None
         try:
+            if not (self._holding or depthwise or tracker):
+                return self.compiled.calls[block](*args, **kwargs)
             with (
-                self._holding(block, block in self._compiled) if self._holding else nullcontext(),
-                self._depthwise_override.on(self._depthwise[block]),
-                state.following(self.blocks.parts[block]) if state else nullcontext(),
+                self._holding(block, is_compiled) if self._holding else _NOTHING,
+                self._depthwise_override.on(depthwise),
+                tracker or _NOTHING,
             ):
-                return self._originals[block](*args, **kwargs)
+                return self.compiled.calls[block](*args, **kwargs)
         finally:
             self._in_block = outer
             torch.clear_autocast_cache()  # or the pass would hold a copy of every weight

@@ -1,9 +1,10 @@
 """Finds a model's blocks: the modules that Shoal cuts between, checkpoints and times."""
 
 import fnmatch
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -32,6 +33,7 @@ class Blocks:
     modules: tuple[nn.Module, ...]
     in_sequence: bool = False
     head: FusedHead | None = None  # that the model is run without
+    compile: Mapping[str, Any] | None = None  # the arguments of `torch.compile`, for each block
 
     def __len__(self) -> int:
         return len(self.modules)

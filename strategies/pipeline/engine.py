@@ -62,6 +62,7 @@ class Engine:
         stages_of = {b: [stage_of[i] for i in own] for b, own in outline.layers_of(blocks).items()}
         here = {stage for stage in range(layout.stages) if layout.rank_of(stage) == mesh.position}
         self._own_blocks = {block for block, stages in stages_of.items() if here & set(stages)}
+        self._eager_blocks = self._own_blocks - self._runner.compiled.modules
         plan = partial(
             StagePlan,
             blocks=blocks,
@@ -108,25 +109,29 @@ class Engine:
             case _:
                 raise NotImplementedError(f"This torch has a new kind of action, {kind}.")
 
-    def run(self, microbatches: list[Microbatch], objective: Objective) -> None:
+    def run(
+        self,
+        microbatches: list[Microbatch],
+        objective: Objective,
+        before_messages: Callable[[], None],
+    ) -> None:
         """Runs the schedule once: forward passes and, in training, backward passes."""
         count, training = len(microbatches), objective.training
         order = order_for(self._layout, count)
         # Freezing a layer changes which tensors at a stage boundary need gradients.
-        module = objective.module
-        trainable = training and hash(tuple(p.requires_grad for p in module.parameters()))
+        inventory = objective.inventory
+        trainable = training and hash(tuple([p.requires_grad for p in inventory.parameters]))
         keys = [(objective.kind, trainable, shapes_of(each.input)) for each in microbatches]
-        buffers = set(map(id, module.buffers()))
         for index, stage in self._stages.items():
             exempt = first_backward(order, index)
             recomputed = checkpointed_microbatches(self._checkpoint, count, exempt)
-            stage.objective, stage.plan.buffers = objective, buffers
+            stage.objective, stage.plan.buffers = objective, inventory.buffer_ids
             stage.acknowledged_grads = acknowledged_grads(order, index) if training else {}
             stage.states = [
                 MicrobatchState(microbatches[i], keys[i], i in recomputed) for i in range(count)
             ]
 
-        deferring = self._weight_grads.intercepting(self._own_blocks, self._override)
+        deferring = self._weight_grads.intercepting(self._eager_blocks, self._override)
         keeps_grad = torch.is_grad_enabled()
         try:
             with (
@@ -137,6 +142,8 @@ class Engine:
                 torch.set_grad_enabled(keeps_grad),
             ):
                 for action in with_messages(order, training)[self._position]:
+                    if action.kind.endswith("_F"):
+                        before_messages()
                     self._perform(*action)
             for stage in self._stages.values():
                 stage.finish_sends()

@@ -54,6 +54,7 @@ class DraftLayer:
         self.block, self.device = trial.block, runner.device
         self._trial, self._runner, self._drafts = trial, runner, drafts
         self._habits = Habits()
+        self.eager_blocks = {self.block} - runner.compiled.modules
 
     def inputs(self) -> dict[int, Tensor]:
         """New leaves for the layer's inputs, apart from any weights that the glue uses."""
@@ -85,7 +86,7 @@ def time_passes(layer: DraftLayer, recompute: bool = False) -> Cost:
     weight_grads, rows, marks = WeightGrads(), PendingEmbeddingGrads(), [0.0] * 5
     products: list[DeferredGrad] = []
     with (
-        weight_grads.intercepting([layer.block]),
+        weight_grads.intercepting(layer.eager_blocks),
         patch_batch_norms(batch_norms_in(layer.block), pool=PendingUpdates()),
     ):
         marks[0] = clock(layer.device)

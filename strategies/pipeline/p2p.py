@@ -29,6 +29,8 @@ from shoal.strategies.pipeline.stage_pass import Handoff
 _SPEC_CACHE_SIZE = 256
 _HEADER = struct.Struct("<Q?")  # the bytes that follow, and whether they take the detour
 
+Message = tuple[Tensor, Any, int, int]  # with its process group, the peer's rank there, and a tag
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -58,7 +60,11 @@ class TensorSpec:
 
     def comm_buffer(self, tensor: Tensor) -> Tensor:
         """Returns `tensor` as a contiguous buffer to send or receive, copying only if needed."""
-        return tensor.detach().permute(self.order).contiguous()
+        is_in_order = self.order == tuple(range(len(self.order)))
+        buffer = (
+            tensor.detach() if is_in_order else tensor.detach().permute(self.order)
+        ).contiguous()
+        return torch.view_as_real(buffer) if self.dtype.is_complex else buffer
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,7 @@ def _as_tensor(data: bytes, size: int = 0) -> Tensor:
 
 
 class P2PChannel:
-    """This rank's end of a stage boundary. Its methods return operations for the caller to post.
+    """This rank's end of a stage boundary. Its methods return messages for the caller to post.
 
     Both ends see the same keys in the same order, so their spec caches stay equal. A spec is sent
     as a blocking message, which is safe because all ranks communicate in one global order.
@@ -101,6 +107,13 @@ class P2PChannel:
     def __init__(self, mesh: ProcessMesh, peer: int, fixed_shapes: bool) -> None:
         self._mesh = mesh
         self._peer = mesh.global_rank(peer)
+        on_device = mesh.pipeline, peer
+        # The group, and the peer's rank in it, by whether a tensor is on the CPU.
+        self._routes = (
+            on_device,
+            on_device if mesh.device.type == "cpu" else (mesh.host, self._peer),
+        )
+        self._last_note: tuple[Any, bytes] = None, pickle.dumps(None)  # most repeat the one before
         self._capacity = _SPEC_CACHE_SIZE if fixed_shapes else 0
         self._spec_cache: OrderedDict[Hashable, BoundarySpec] = OrderedDict()
 
@@ -110,25 +123,23 @@ class P2PChannel:
         if len(self._spec_cache) > self._capacity:
             self._spec_cache.popitem(last=False)
 
-    def _group_for(self, spec: TensorSpec) -> Any:
-        is_on_device = spec.place(self._mesh.device) == self._mesh.device
-        return self._mesh.pipeline if is_on_device else self._mesh.host
-
-    def _ops(self, op: Any, specs: Sequence[Any], tensors: Sequence[Any]) -> list[dist.P2POp]:
+    def _messages(self, specs: Sequence[Any], tensors: Sequence[Any]) -> list[Message]:
         return [
-            dist.P2POp(op, spec.comm_buffer(tensor), self._peer, self._group_for(spec))
+            (spec.comm_buffer(tensor), *self._routes[spec.on_cpu], 0)
             for spec, tensor in zip(specs, tensors, strict=True)
             if tensor is not None and tensor.numel()
         ]
 
-    def _on_host(self, op: Any, tensor: Tensor, tag: int = 0) -> dist.P2POp:
-        return dist.P2POp(op, tensor, self._peer, self._mesh.host, tag)
+    def _on_host(self, tensor: Tensor, tag: int = 0) -> Message:
+        return tensor, self._mesh.host, self._peer, tag
 
     def send_output(
         self, key: Hashable, handoff: Handoff, after: str, tag: int
-    ) -> tuple[BoundarySpec, list[dist.P2POp]]:
+    ) -> tuple[BoundarySpec, list[Message]]:
         """Returns the spec that the gradients will have, and the sends. `tag` is for a detour."""
-        note, tensors = pickle.dumps(handoff.note), handoff.tensors
+        if handoff.note != self._last_note[0]:
+            self._last_note = handoff.note, pickle.dumps(handoff.note)
+        note, tensors = self._last_note[1], handoff.tensors
         actual = describe(tensors, after, _HEADER.size + 2 * len(note))
         if (spec := self._spec_cache.get(key)) is None:
             spec = actual
@@ -144,13 +155,13 @@ class P2PChannel:
             )
             copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
             note = pickle.dumps((handoff.note, actual, copies))
-            detour = [self._on_host(dist.isend, _as_tensor(note), tag)]
+            detour = [self._on_host(_as_tensor(note), tag)]
             tensors = [item.empty(self._mesh.device) for item in spec.items]
         message = _as_tensor(_HEADER.pack(len(note), not fits) + note * fits, spec.note_bytes)
-        ops = [*self._ops(dist.isend, spec.items, tensors), self._on_host(dist.isend, message)]
+        ops = [*self._messages(spec.items, tensors), self._on_host(message)]
         return spec if fits else actual, ops + detour
 
-    def receive_input(self, key: Hashable) -> tuple[BoundarySpec, list[Tensor], list[dist.P2POp]]:
+    def receive_input(self, key: Hashable) -> tuple[BoundarySpec, list[Tensor], list[Message]]:
         """Returns the spec, the buffers for `open_input`, and the receives that fill them."""
         received: list[Any] = [self._spec_cache.get(key)]
         if received[0] is None:
@@ -159,7 +170,7 @@ class P2PChannel:
         self._cache_spec(key, spec)
         buffers = [item.empty(self._mesh.device) for item in spec.items]
         message = torch.empty(spec.note_bytes, dtype=torch.uint8, device="cpu")
-        ops = [*self._ops(dist.irecv, spec.items, buffers), self._on_host(dist.irecv, message)]
+        ops = [*self._messages(spec.items, buffers), self._on_host(message)]
         return spec, [*buffers, message], ops
 
     def open_input(
@@ -170,14 +181,16 @@ class P2PChannel:
         data = message.numpy().data
         size, takes_detour = _HEADER.unpack_from(data)
         if not takes_detour:
-            return spec, Handoff(pickle.loads(data[_HEADER.size :]), tensors)
+            if (note := bytes(data[_HEADER.size :][:size])) != self._last_note[1]:
+                self._last_note = pickle.loads(note), note
+            return spec, Handoff(self._last_note[0], tensors)
         message = torch.empty(size, dtype=torch.uint8, device="cpu")
         dist.recv(message, self._peer, self._mesh.host, tag)
-        note, spec, tensors = pickle.loads(message.numpy().data)
+        sent, spec, tensors = pickle.loads(message.numpy().data)
         places = (item.place(self._mesh.device) for item in spec.items)
-        return spec, Handoff(note, list(map(Tensor.to, tensors, places)))
+        return spec, Handoff(sent, list(map(Tensor.to, tensors, places)))
 
-    def send_grads(self, spec: BoundarySpec, grads: Sequence[Tensor | None]) -> list[dist.P2POp]:
+    def send_grads(self, spec: BoundarySpec, grads: Sequence[Tensor | None]) -> list[Message]:
         """Returns the sends of the gradients, and of flags that say which of them exist.
 
         An optimizer treats a missing gradient and a zero one differently.
@@ -187,19 +200,19 @@ class P2PChannel:
             item.empty(self._mesh.device).zero_() if item.requires_grad and grad is None else grad
             for item, grad in zip(spec.items, grads, strict=True)
         ]
-        return self._with_flags(dist.isend, spec, filled, exists)
+        return self._with_flags(spec, filled, exists)
 
     def receive_grads(
         self, spec: BoundarySpec
-    ) -> tuple[list[Tensor | None], Tensor, list[dist.P2POp]]:
+    ) -> tuple[list[Tensor | None], Tensor, list[Message]]:
         exists = torch.zeros(len(spec.items), dtype=torch.uint8)
         buffers = [
             item.empty(self._mesh.device) if item.requires_grad else None for item in spec.items
         ]
-        return buffers, exists, self._with_flags(dist.irecv, spec, buffers, exists)
+        return buffers, exists, self._with_flags(spec, buffers, exists)
 
     def _with_flags(
-        self, op: Any, spec: BoundarySpec, grads: Sequence[Tensor | None], exists: Tensor
-    ) -> list[dist.P2POp]:
-        ops = self._ops(op, spec.items, grads)
-        return [*ops, self._on_host(op, exists)] if ops else []
+        self, spec: BoundarySpec, grads: Sequence[Tensor | None], exists: Tensor
+    ) -> list[Message]:
+        ops = self._messages(spec.items, grads)
+        return [*ops, self._on_host(exists)] if ops else []

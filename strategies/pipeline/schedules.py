@@ -130,6 +130,7 @@ def first_backward(order: Order, stage: int) -> int:
     )
 
 
+@functools.lru_cache(maxsize=64)
 def acknowledged_grads(order: Order, stage: int) -> dict[int, list[int]]:
     """Finds when `stage`'s gradient sends are known to be complete, so that they can be freed.
 

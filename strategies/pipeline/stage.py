@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shoal.strategies.compat import lazy_clone
@@ -21,7 +20,7 @@ from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
-from shoal.strategies.pipeline.p2p import BoundarySpec, P2PChannel, describe
+from shoal.strategies.pipeline.p2p import BoundarySpec, Message, P2PChannel, describe
 from shoal.strategies.pipeline.stage_pass import Cut, Handoff, StagePass, StagePlan
 from shoal.strategies.pipeline.weight_grads import (
     DeferredGrad,
@@ -56,18 +55,15 @@ class MicrobatchState:
     receives: list[Any] = field(default_factory=list)
     backward_done: bool = False
 
-    def send(self, ops: list[dist.P2POp]) -> None:
-        for op in ops:
-            self.sends.append(op.op(op.tensor, group=op.group, tag=op.tag, group_dst=op.group_peer))
+    def send(self, messages: list[Message]) -> None:
+        self.sends += [group.send([tensor], peer, tag) for tensor, group, peer, tag in messages]
 
     def finish_sends(self) -> None:
         while self.sends:
             self.sends.pop().wait()
 
-    def receive(self, ops: list[dist.P2POp]) -> None:
-        for op in ops:
-            work = op.op(op.tensor, group=op.group, tag=op.tag, group_src=op.group_peer)
-            self.receives.append(work)
+    def receive(self, messages: list[Message]) -> None:
+        self.receives += [group.recv([tensor], peer, tag) for tensor, group, peer, tag in messages]
 
     def finish_receives(self) -> None:
         while self.receives:

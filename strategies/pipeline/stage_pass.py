@@ -12,7 +12,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.pipeline import transcript
 from shoal.strategies.pipeline.outline import Outline
-from shoal.strategies.pipeline.transcript import Event, Ref, Slot, Transcriber
+from shoal.strategies.pipeline.transcript import Event, Ref, Slot, Surroundings, Transcriber
 from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import Snapshot, containers_of
 
@@ -62,6 +62,7 @@ class StagePlan:
     trusts_scout: bool  # or else every derived tensor that is still alive crosses the cut
     absent: Mapping[int, str]  # the names of other ranks' weights, by their ids
     buffers: Container[int] = ()
+    surroundings: dict[nn.Module, Surroundings] = field(default_factory=dict)
 
 
 @functools.cache
@@ -95,6 +96,7 @@ class StagePass(Transcriber):
     def __init__(self, plan: StagePlan, received: Handoff | None, training: bool) -> None:
         super().__init__(plan.blocks, plan.buffers)
         self._plan, self._training, self.stage = plan, training, plan.index
+        self._surroundings = plan.surroundings
         note = received.note if received else None
         self._script = note.events if note else []
         self._received = (
@@ -121,6 +123,15 @@ class StagePass(Transcriber):
         for snapshot in reversed(self._replayed):
             snapshot.restore()
 
+    def on_op(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        has_nothing_to_note = self._plan.is_last and not self._replaying
+        if has_nothing_to_note and not any(map(self._lacks, glue.operands(args, kwargs))):
+            return func(*args, **kwargs)
+        return super().on_op(name, func, args, kwargs)
+
+    def _lacks(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._plan.absent or self.refs.get(tensor) in self._missing
+
     def on_derived_op(
         self, name: str, func: Any, args: Any, kwargs: Any, read: list[Tensor]
     ) -> Any:
@@ -130,6 +141,18 @@ class StagePass(Transcriber):
         if self._plan.is_last:
             return func(*args, **kwargs)
         return super().on_derived_op(name, func, args, kwargs, read)
+
+    def skip_layers(self, input: Any) -> tuple[int, Any]:
+        """Skips those of the earlier stages, if each has done nothing but give a tensor."""
+        script = self._script
+        for kind, _, written, result, changes in script:
+            if kind != "block" or written or changes or not isinstance(result, Slot):
+                return 0, input
+        if not script:
+            return 0, input
+        self.events = list(script)
+        self._calls.update(self.blocks.modules[: len(script)])
+        return len(script), transcript.decode(script[-1].result, partial(self._resolve, []))
 
     def on_block(self, block: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         plan, stages = self._plan, self._plan.stages_of[block]
@@ -151,16 +174,18 @@ class StagePass(Transcriber):
                 "first pass's output again, or do this after training."
             )
         self._check_present(tensors, name)
-        return run(*args, **kwargs) if plan.is_last else super().on_block(block, run, args, kwargs)
+        if plan.is_last:
+            return run(*args, **kwargs)
+        return self._transcribe(block, run, args, kwargs, arguments)
 
     def _check_present(self, tensors: list[Tensor], user: str) -> None:
-        for tensor in tensors:
+        for tensor in filter(self._lacks, tensors):
             if (weight := self._plan.absent.get(id(tensor))) is not None:
                 raise ShoalError(
                     f"{user} on stage {self._plan.index} uses {weight}, which that stage does not "
                     f"hold, as the first batch did not use it there.\n{_USE_DDP}."
                 )
-            if (ref := self.refs.get(tensor)) in self._missing:
+            if (ref := self.refs.get(tensor)) is not None:
                 raise ShoalError(
                     f"{user} on stage {self._plan.index} uses a result of "
                     f"{self.events[ref[0]].name} that was not sent there, as the first batch did "
@@ -207,6 +232,8 @@ class StagePass(Transcriber):
 
     def _replay_block(self, block: nn.Module, arguments: list[Any]) -> Any:
         name, parts, rest = self.blocks.name_of(block), self.blocks.parts[block], self._script
+        if rest[len(self.events)].kind == "block" and not rest[len(self.events)].changes:
+            return self._replay(self._next_event("block", name), arguments)
         own = next((e for e in rest[len(self.events) :] if e.kind == "block"), None)
         containers = transcript.containers_near(parts, arguments) if own and own.changes else {}
         lengths = {address: len(container) for address, container in containers.items()}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from shoal.strategies import compat
-from shoal.strategies.base import StageInfo
+from shoal.strategies.base import Compile, Report, StageInfo
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.distributed import DistributedStrategy, broadcast_all, check_same_batches
@@ -78,6 +78,7 @@ class PipelineStrategy(DistributedStrategy):
             not, the shapes are sent ahead of each micro-batch, which is a little slower.
         logger: Whether `train_loss`, `val_loss` and the metrics go to the Trainer's loggers.
             Callbacks see them either way.
+        compile: Whether each block is compiled, or a dict of the arguments of `torch.compile`.
         **kwargs: `timeout`, `cluster_environment` and the like, as for `DDPStrategy`.
 
     After set-up, `layout` and `balance` hold what was chosen.
@@ -101,12 +102,21 @@ class PipelineStrategy(DistributedStrategy):
         sync_bn_group_size: int | None = None,
         fixed_shapes: bool = True,
         logger: bool = True,
+        compile: Compile = False,
         **kwargs: Any,
     ) -> None:
         check_settings(schedule, balance, stages)
         check_shard(shard, in_pipeline=True)
         super().__init__(
-            chunks, checkpoint, blocks, logger, sync_bn, sync_bn_group_size, shard, **kwargs
+            chunks,
+            checkpoint,
+            blocks,
+            logger,
+            sync_bn,
+            sync_bn_group_size,
+            shard,
+            compile=compile,
+            **kwargs,
         )
         self.herring = as_herring(reduce)
         self._refuse_ddp_settings("PipelineStrategy", kwargs)
@@ -119,6 +129,7 @@ class PipelineStrategy(DistributedStrategy):
         self._fixed_shapes = fixed_shapes
         self._split_module: nn.Module | None = None
         self._outline: Outline | None = None
+        self._checksums: Callable[[], list[tuple[float, ...]]] | None = None  # being gathered
 
     # Set-up
 
@@ -277,9 +288,17 @@ class PipelineStrategy(DistributedStrategy):
     # The step
 
     def _check_batch(self, batch: Any) -> None:
-        """Compares the ranks' batches at once: stages that disagree on shapes could deadlock."""
+        """Starts to compare the ranks' batches. Stages that disagree on shapes could deadlock, so
+        that is finished before a rank's first message, but the first stage can begin meanwhile."""
+        self._finish_batch_check()
         own = batches.fingerprint(batch)
-        contents, indices = self._gather_numbers(own, self._shard.checksum if self._shard else own)
+        self._checksums = self._start_gathering(own, self._shard.checksum if self._shard else own)
+
+    def _finish_batch_check(self) -> None:
+        gathered, self._checksums = self._checksums, None
+        if gathered is None:
+            return
+        contents, indices = gathered()
         check_same_batches(indices)
         for first in range(0, self.world_size, self._mesh.ranks):
             check_same_batches(contents[first : first + self._mesh.ranks], first)
@@ -294,8 +313,14 @@ class PipelineStrategy(DistributedStrategy):
     def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
         if self.sync_kernel is None or not objective.training:
             microbatches = [microbatch for microbatch in microbatches if microbatch.samples]
+        if self.sync_kernel is not None:
+            self._finish_batch_check()
         if microbatches:
-            self._engine.run(microbatches, objective)
+            self._engine.run(microbatches, objective, self._finish_batch_check)
+
+    def _gather_reports(self, report: Report, objective: Objective) -> Report:
+        self._finish_batch_check()
+        return super()._gather_reports(report, objective)
 
     def _share_norm_updates(self, pool: PendingUpdates) -> None:
         if self._shared_norms:

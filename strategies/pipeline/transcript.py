@@ -24,7 +24,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.step import glue
-from shoal.strategies.step.attributes import Snapshot, containers_of, is_unchanged
+from shoal.strategies.step.attributes import Contents, Snapshot, containers_of, is_unchanged
 from shoal.strategies.step.containers import items_of
 
 Ref = tuple[int, int]  # the event that made a derived tensor, and which of its tensors it is
@@ -80,19 +80,37 @@ def arguments_of(args: Any, kwargs: Any) -> list[Any]:
     """Everything that a call is given, at any depth, whose identity may matter."""
     found = []
     for item in (*args, *kwargs.values()):
-        found += [] if isinstance(item, _PLAIN) else [item]
-        found += [] if isinstance(item, Tensor) else arguments_of(items_of(item), {})
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif item is not None:
+            found += [] if isinstance(item, _PLAIN) else [item]
+            found += arguments_of(items_of(item), {})
     return found
+
+
+def _among(arguments: list[Any]) -> dict[Address, Any]:
+    items = ((i, x) for i, x in enumerate(arguments) if not isinstance(x, Tensor))
+    return {(i,): x for i, x in items if isinstance(x, list | MutableMapping)}
 
 
 def containers_near(parts: list[nn.Module], arguments: list[Any]) -> dict[Address, Any]:
     """The containers that a block of these modules, given these arguments, may leave things in."""
-    mutable = (list, MutableMapping)
-    found: dict[Address, Any] = {(i,): x for i, x in enumerate(arguments) if isinstance(x, mutable)}
+    found = _among(arguments)
     for i, part in enumerate(parts):
         found[i, None] = vars(part)
         found |= {(i, name): container for name, container in containers_of(part)}
     return found
+
+
+class Surroundings:
+    """A block's `containers_near`, as they are before a call. One that leaves them as they are, as
+    most do, lets its next call use the same."""
+
+    def __init__(self, parts: list[nn.Module], arguments: list[Any]) -> None:
+        self.containers = containers_near(parts, arguments)
+        self.before = Snapshot(self.containers.values())
+        self.contents = Contents(self.containers.values())
+        self.hooks = list(map(compat.forward_hooks_table, parts))
 
 
 def _change(container: Any, before: Any) -> tuple[Any, Any]:
@@ -117,6 +135,7 @@ class Transcriber(glue.GlueMode):
         self.refs: glue.TensorMap[Ref] = glue.TensorMap()
         self.lists: list[Snapshot] = []  # of those that blocks have changed, as they were before
         self._buffers = buffers
+        self._surroundings: dict[nn.Module, Surroundings] = {}
         self._born = 0  # tensors, in the event that is being written
 
     @property
@@ -162,23 +181,43 @@ class Transcriber(glue.GlueMode):
         self._add_event("op", name, result, operands, written)
         return result
 
+    def skip_layers(self, input: Any) -> tuple[int, Any]:
+        return 0, input
+
     def on_block(self, block: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        arguments, parts = arguments_of(args, kwargs), self.blocks.parts[block]
-        tensors = {i: item for i, item in enumerate(arguments) if isinstance(item, Tensor)}
-        versions = {i: compat.version_counter(tensor) for i, tensor in tensors.items()}
-        containers = containers_near(parts, arguments)
-        before = Snapshot(containers.values())
-        with self._hooks_as_glue(block, arguments):
+        return self._transcribe(block, run, args, kwargs, arguments_of(args, kwargs))
+
+    def _transcribe(
+        self, block: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any, arguments: Any
+    ) -> Any:
+        version = compat.version_counter
+        tensors = [(i, t, version(t)) for i, t in enumerate(arguments) if isinstance(t, Tensor)]
+        is_given_one = len(tensors) < len(arguments) and bool(_among(arguments))
+        near = self._surroundings.pop(block, None)
+        if near is None or is_given_one or not near.contents.are_unchanged():
+            near = Surroundings(self.blocks.parts[block], arguments)
+        if any(near.hooks):
+            with self._hooks_as_glue(block, arguments):
+                output = run(*args, **kwargs)
+        else:
             output = run(*args, **kwargs)
-        written = [i for i, t in tensors.items() if compat.version_counter(t) != versions[i]]
         changes = {}
-        for address, (container, copy) in zip(containers, before.copies, strict=True):
+        if not near.contents.are_unchanged():
+            changes = self._changes_in(near)
+        elif not is_given_one:
+            self._surroundings[block] = near
+        written = [i for i, tensor, before in tensors if version(tensor) != before]
+        self._add_event("block", self.blocks.name_of(block), output, arguments, written, changes)
+        return output
+
+    def _changes_in(self, near: Surroundings) -> dict[Address, Any]:
+        changes = {}
+        for address, (container, copy) in zip(near.containers, near.before.copies, strict=True):
             if not is_unchanged(container, copy):
                 changes[address] = _change(container, copy)
                 if isinstance(container, list) and address[1:]:
-                    self.lists.append(before.only(container))
-        self._add_event("block", self.blocks.name_of(block), output, arguments, written, changes)
-        return output
+                    self.lists.append(near.before.only(container))
+        return changes
 
     @contextmanager
     def _hooks_as_glue(self, block: nn.Module, arguments: list[Any]) -> Iterator[None]:

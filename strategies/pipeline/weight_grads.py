@@ -6,6 +6,8 @@ activations. Here the graph runs once and is freed, and each `nn.Linear` queues 
 the operands of the matrix multiplication that gives its weight gradient. The result is added
 straight into `weight.grad`, with no temporary of the weight's size. Schedules that defer nothing
 add it in the same way, so that the choice of schedule does not change the rounding.
+
+A small layer is left to autograd: going through Python would cost the host more than it saves.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -19,36 +21,56 @@ from torch import Tensor, nn
 from shoal.strategies import compat
 from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.pipeline.embedding_grads import DeferredEmbedding, PendingEmbeddingGrads
+from shoal.strategies.step.inventory import modules_of
 
-DeferredGrad = tuple[nn.Parameter, Tensor, Tensor]  # weight, gradient of the output, input
+DeferredGrad = tuple[nn.Parameter, Tensor, Tensor]  # a weight, whose gradient is `[1].t() @ [2]`
+
+SMALLEST_WEIGHT = 128 * 128
+_CONV1D = ("Conv1D", "transformers.pytorch_utils")
 
 
 class _Linear(torch.autograd.Function):
-    """`F.linear`, with a backward pass that can queue the weight gradient.
+    """`F.linear`, with a backward pass that can queue the weight gradient. The weight may be
+    transposed, as in GPT-2's `Conv1D`.
 
     It makes few torch calls: each is slow, as the matmul before it has emptied the CPU's caches.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: nn.Parameter, bias: Tensor | None, owner: "WeightGrads"
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, owner: "WeightGrads", is_transposed: bool
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.weight, ctx.owner = weight, owner  # checkpointing restores only a copy of `weight`
-        return F.linear(x, weight, bias).detach()  # a view could not be changed in place
+        ctx.is_transposed = is_transposed
+        output = F.linear(x, weight.t() if is_transposed else weight, bias)
+        return output.detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        (needs_x, _, needs_bias, _), (outputs, inputs) = ctx.needs_input_grad, weight.shape
+        weight = weight.t() if ctx.is_transposed else weight
+        (needs_x, _, needs_bias, *_), (outputs, inputs) = ctx.needs_input_grad, weight.shape
         grad = grad.reshape(-1, outputs)
         weight = weight if weight.dtype == grad.dtype else weight.to(grad.dtype)
         grad_x = grad.mm(weight).view(x.shape) if needs_x else None
         grad_bias = grad.sum(0) if needs_bias else None
-        if not ctx.owner.may_defer():
-            return grad_x, grad.t() @ x.reshape(-1, inputs), grad_bias, None
-        ctx.owner.queue((ctx.weight, grad, x.detach().reshape(-1, inputs)))
-        return grad_x, None, grad_bias, None
+        rows = (x.detach() if (defers := ctx.owner.may_defer()) else x).reshape(-1, inputs)
+        left, right = (rows, grad) if ctx.is_transposed else (grad, rows)
+        if defers:
+            ctx.owner.queue((ctx.weight, left, right))
+        return grad_x, None if defers else left.t() @ right, grad_bias, None, None
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether it is a plain `nn.Linear`, or transformers' `Conv1D`."""
+    kind = type(module)
+    return kind is nn.Linear or (kind.__name__, kind.__module__) == _CONV1D
+
+
+def is_intercepted(module: Any) -> bool:
+    is_known = type(module) is nn.Embedding or is_linear(module)
+    return is_known and module.weight.numel() >= SMALLEST_WEIGHT
 
 
 def _is_deferrable(weight: Tensor, input: Tensor) -> bool:
@@ -76,14 +98,13 @@ class WeightGrads:
     def intercepting(
         self, layers: Iterable[nn.Module], override: ForwardOverride | None = None
     ) -> AbstractContextManager[None]:
-        """Replaces the `forward` of plain `nn.Linear` and `nn.Embedding` modules within the block.
+        """Replaces the `forward` of the linear and embedding layers, within the block.
 
         A caller that does this repeatedly passes its own `override`. Kept here, that would make a
         reference cycle that holds on to the layers.
         """
         override = override or ForwardOverride(self.forward)
-        modules = (module for layer in layers for module in layer.modules())
-        return override.on(m for m in modules if type(m) in (nn.Linear, nn.Embedding))
+        return override.on(m for layer in layers for m in modules_of(layer) if is_intercepted(m))
 
     def may_defer(self) -> bool:
         """Whether the current backward pass may defer weight gradients.
@@ -94,7 +115,7 @@ class WeightGrads:
         return self.queue is not None and is_whole and not torch.is_grad_enabled()
 
     def forward(self, module: nn.Module, input: Tensor) -> Tensor:
-        return (self._linear if type(module) is nn.Linear else self._embedding)(module, input)
+        return (self._embedding if type(module) is nn.Embedding else self._linear)(module, input)
 
     def _embedding(self, table: Any, input: Tensor) -> Tensor:
         is_special = table.sparse or table.scale_grad_by_freq or table.max_norm is not None
@@ -106,11 +127,11 @@ class WeightGrads:
     def _linear(self, linear: Any, input: Tensor) -> Tensor:
         weight = linear.weight
         if not _is_deferrable(weight, input):
-            return F.linear(input, weight, linear.bias)
+            return type(linear).forward(linear, input)
         device = "cpu" if input.is_cpu else input.device.type
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(device))
-        return _Linear.apply(input, weight, linear.bias, self)
+        return _Linear.apply(input, weight, linear.bias, self, type(linear) is not nn.Linear)
 
     @contextmanager
     def deferring(

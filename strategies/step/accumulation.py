@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from shoal.strategies import compat
+from shoal.strategies.step.inventory import Inventory
 
 
 class Accumulation:
@@ -31,21 +32,18 @@ class Accumulation:
         self._count = 0.0
         self._sets_aside, self._has_set_aside = is_watched, False
         self._earlier: list[tuple[nn.Parameter, Tensor]] = []
-        module.zero_grad()
+        Inventory(module).take_gradients()
 
     def reduces_after_backward(self, is_accumulating: bool) -> bool:
         """Whether the gradients are reduced just as this batch's backward passes leave them."""
         return self.is_watched or not (is_accumulating or self._has_set_aside)
 
-    def _grads(self) -> list[tuple[nn.Parameter, Tensor]]:
-        return [(p, p.grad) for p in self._module.parameters() if p.grad is not None]
-
     def begin_batch(self) -> None:
         if self._sets_aside:
             # A reduced gradient may be a view of a buffer that the next reduction overwrites.
-            self._earlier = [(p, g.clone() if self.is_watched else g) for p, g in self._grads()]
+            taken = Inventory(self._module).take_gradients()
+            self._earlier = [(p, grad.clone() if self.is_watched else grad) for p, grad in taken]
             self._has_set_aside = True
-            self._module.zero_grad()
 
     def end_batch(self, count: float, is_mean: bool, is_last: bool) -> None:
         before, self._count = self._count, self._count + count
@@ -66,6 +64,6 @@ class Accumulation:
             self._divide(self._count)
 
     def _divide(self, count: float) -> None:
-        grads = [grad for _, grad in self._grads()]
+        grads = [grad for _, grad in Inventory(self._module).gradients()]
         if grads and count not in (0, self._divisor):
             compat.foreach_div_(grads, count / self._divisor)

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -75,11 +76,26 @@ class Snapshot:
             now.restore()
 
 
+class Contents:
+    """Tells quickly whether some lists and dicts all still hold the objects that they hold now."""
+
+    def __init__(self, containers: Iterable[Any]) -> None:
+        self._views = [each if isinstance(each, list) else each.values() for each in containers]
+        self._sizes = list(map(len, self._views))
+        self._items = list(chain.from_iterable(self._views))
+
+    def are_unchanged(self) -> bool:
+        return list(map(len, self._views)) == self._sizes and all(
+            map(operator.is_, chain.from_iterable(self._views), self._items)
+        )
+
+
 class AttributeWatch:
-    """Finds what a step keeps on its module. On leaving, it takes back what was appended."""
+    """Finds what passes keep on their module. On leaving, it takes back what was appended."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
+        self._contents: Contents | None = None
 
     def _lists(self) -> dict[tuple[Any, ...], list[Any]]:
         """The lists that are attributes, or items of a dict that is one."""
@@ -90,9 +106,16 @@ class AttributeWatch:
         return {path: each for path, each in found.items() if isinstance(each, list)}
 
     def __enter__(self) -> Self:
-        self._values = self._public()
-        self._ends = {path: (own, len(own), own[-1:]) for path, own in self._lists().items()}
+        if not self.is_quiet():
+            self._values, lists = self._public(), self._lists()
+            self._ends = {path: (own, len(own), own[-1:]) for path, own in lists.items()}
+            own = [container for _, container in containers_of(self._module)]
+            self._contents = Contents([vars(self._module), *own, *lists.values()])
         return self
+
+    def is_quiet(self) -> bool:
+        """Whether nothing has been appended or assigned."""
+        return self._contents is not None and self._contents.are_unchanged()
 
     def appended(self) -> dict[tuple[Any, ...], list[Any]]:
         found = {}
@@ -121,9 +144,10 @@ class AttributeWatch:
         ]
 
     def __exit__(self, *_: object) -> None:
-        lists = self._lists()
-        for path, items in self.appended().items():
-            del lists[path][-len(items) :]
+        if not self.is_quiet():
+            lists = self._lists()
+            for path, items in self.appended().items():
+                del lists[path][-len(items) :]
 
     def extend(self, path: tuple[Any, ...], items: list[Any]) -> None:
         container = getattr(self._module, path[0])

@@ -5,11 +5,16 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+from torch import Tensor
+
 Path = tuple[Any, ...]  # the keys and indices that lead to an item
+_LEAVES = frozenset({Tensor, int, float, bool, str, type(None)})  # the usual ones, found quickly
 
 
 def fields_of(value: Any) -> dict[Any, Any] | None:
     """The items of a mapping or a dataclass, and None for anything else."""
+    if type(value) in _LEAVES:
+        return None
     if isinstance(value, Mapping):
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -51,7 +56,7 @@ def map_items(function: Callable[[Any], Any], value: Any) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Applies `function` to everything in `value` that is not a container."""
-    if not is_container(value):
+    if type(value) in _LEAVES or not is_container(value):
         return function(value)
     return map_items(lambda item: map_leaves(function, item), value)
 

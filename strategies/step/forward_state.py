@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.step import formulas, merging
+from shoal.strategies.step.attributes import Contents
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.merging import Reduced
@@ -51,34 +52,54 @@ class _Entry:
         return getattr(self.module, self.key)
 
 
-def _state_of(module: nn.Module) -> list[_Entry]:
+_Place = tuple[str, nn.Module, str, Tensor]  # the first fields of an `_Entry`
+
+
+def _state_of(module: nn.Module) -> list[_Place]:
     """The parameters and buffers, and the plain tensors that `module` itself has."""
     metrics = {p for m in module.modules() if isinstance(m, METRIC_TYPES) for p in m.modules()}
-    found: dict[int, _Entry] = {}
+    found: dict[int, _Place] = {}
     for prefix, part in module.named_modules():
         parameters, buffers, _ = compat.tables_of(part)
         own = parameters if isinstance(part, compat.BatchNormBase) else parameters | buffers
         for key, item in (own | (vars(part) if part is module else {})).items():
             if isinstance(item, Tensor) and part not in metrics:
-                found.setdefault(id(item), _Entry(f"{prefix}.{key}".lstrip("."), part, key, item))
-    return [entry for entry in found.values() if compat.has_values(entry.tensor)]
+                found.setdefault(id(item), (f"{prefix}.{key}".lstrip("."), part, key, item))
+    return [place for place in found.values() if compat.has_values(place[3])]
 
 
 def _outside_inference() -> AbstractContextManager[Any]:
     return torch.inference_mode(False)
 
 
+class KnownState:
+    """What earlier batches have found out about a module's state."""
+
+    def __init__(self) -> None:
+        self.changing: set[nn.Module] = set()  # the modules whose forward pass changes theirs
+        self._tables: Contents | None = None
+        self._plain: list[int] = []
+        self._places: list[_Place] = []
+
+    def entries(self, module: nn.Module) -> list[_Entry]:
+        plain = [id(item) for item in vars(module).values() if isinstance(item, Tensor)]
+        if self._tables is None or plain != self._plain or not self._tables.are_unchanged():
+            self._tables = Contents(t for part in module.modules() for t in compat.tables_of(part))
+            self._plain, self._places = plain, _state_of(module)
+        return [_Entry(*place) for place in self._places]
+
+
 class ForwardState:
     """Watches the state of `module` through one batch.
 
-    `changing` has the modules whose state has changed before, and gets those that do now. Their
-    blocks are followed closely. So is every block with a buffer, if this batch `is_first`.
+    The blocks of the modules that are `known` to change theirs are followed closely. So is every
+    block with a buffer, if this batch `is_first`.
     """
 
-    def __init__(self, module: nn.Module, changing: set[nn.Module], is_first: bool) -> None:
+    def __init__(self, module: nn.Module, known: KnownState, is_first: bool) -> None:
         self.changes: list[Change] = []
-        self._changing, self.is_first = changing, is_first
-        self._module, self._entries = module, _state_of(module)
+        self._changing = changing = known.changing
+        self._module, self._entries, self.is_first = module, known.entries(module), is_first
         self._flags = self._read_flags() if is_first or changing else None
         self._ids = {id(entry.tensor) for entry in self._entries}
         self._trackers: list[FormulaTracker] = []  # of the glue, and of the blocks
@@ -108,11 +129,11 @@ class ForwardState:
     def glue_tracker(self) -> FormulaTracker | None:
         return self._trackers[0] if self._trackers else None
 
-    def following(self, parts: list[nn.Module]) -> AbstractContextManager[Any]:
-        """Tracks formulas within a block of these modules, if it may change its state."""
+    def following(self, parts: list[nn.Module]) -> FormulaTracker | None:
+        """The tracker for a block of these modules, if it may change its state."""
         may_change = self._changing | self._with_buffers if self.is_first else self._changing
-        if not self._trackers or may_change.isdisjoint(parts):
-            return nullcontext()
+        if not (may_change and self._trackers) or may_change.isdisjoint(parts):
+            return None
         self._followed.update(parts)
         return self._trackers[1]
 
@@ -127,15 +148,16 @@ class ForwardState:
         for entry in reset:
             self._go_back(entry)
         try:
-            with self._same_versions():
+            with self._same_versions() if self._watched else nullcontext():
                 yield
         finally:
-            with _outside_inference(), torch.no_grad():
-                changed = [entry for entry in self._watched if self._has_changed(entry)]
-                for entry, data in zip(reset, latest, strict=True):
-                    entry.tensor.data = entry.tensor.data if entry in changed else data
-                for entry in changed:
-                    self._note(entry, microbatch, stage, entry.module not in in_blocks)
+            if self._watched:
+                with _outside_inference(), torch.no_grad():
+                    changed = [entry for entry in self._watched if self._has_changed(entry)]
+                    for entry, data in zip(reset, latest, strict=True):
+                        entry.tensor.data = entry.tensor.data if entry in changed else data
+                    for entry in changed:
+                        self._note(entry, microbatch, stage, entry.module not in in_blocks)
             self._written.update(*(tracker.written for tracker in self._trackers))
             self._trackers = []
 

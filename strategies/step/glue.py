@@ -7,8 +7,7 @@ suspended while a block runs, so they see only the glue.
 import functools
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -41,15 +40,21 @@ class GlueMode(TorchFunctionMode):
         raise NotImplementedError
 
 
-@contextmanager
-def outside_glue(suspended: type = GlueMode) -> Iterator[None]:
-    modes = compat.take_function_modes()
-    compat.push_function_modes(mode for mode in modes if not isinstance(mode, suspended))
-    try:
-        yield
-    finally:
+class outside_glue:
+    """Suspends the function modes of that type. It is a class, as a generator would be slower."""
+
+    __slots__ = ("_modes", "_suspended")
+
+    def __init__(self, suspended: type = GlueMode) -> None:
+        self._suspended = suspended
+
+    def __enter__(self) -> None:
+        self._modes = modes = compat.take_function_modes()
+        compat.push_function_modes([m for m in modes if not isinstance(m, self._suspended)])
+
+    def __exit__(self, *_: object) -> None:
         compat.take_function_modes()
-        compat.push_function_modes(modes)
+        compat.push_function_modes(self._modes)
 
 
 def op_name(func: Any) -> str:

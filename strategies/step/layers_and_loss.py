@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from shoal.strategies.step import mean_loss, merging
+from shoal.strategies.step import glue, mean_loss, merging
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.merging import Merger
@@ -43,17 +43,19 @@ class LayersAndLoss(Objective):
         with self._noting(microbatch) as (outcome, tracker):
             output, loss = self._forward(microbatch)
             score = as_metric_sum(loss, microbatch.samples)
-            if _is_pair(loss):
-                root = torch.as_tensor(score.total).reshape(())
-            else:
+            if not _is_pair(loss):
                 loss = torch.as_tensor(loss)
                 root, outcome.loss = mean_loss.weigh(loss, tracker, microbatch.samples)
             scores = {"loss": score} if _is_pair(loss) else {}
             if not self.training and callable(getattr(self.module, "metrics", None)):
                 scores |= self._score(output, microbatch, outcome, tracker)
+        if _is_pair(loss):
+            root = torch.as_tensor(score.total).reshape(())
         if not microbatch.samples:
             return 0 * root
-        self.sums.add(scores)
+        merging.touch_all(scores)
+        with glue.outside_glue():
+            self.sums.add(scores)
         return root
 
     def _metrics_of(self, output: Any, target: Any) -> dict[str, Any]:

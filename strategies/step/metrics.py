@@ -38,6 +38,14 @@ def as_metric_sum(value: Any, samples: int, name: str = "loss") -> MetricSum:
     return MetricSum(*value) if is_pair else MetricSum(value * samples, samples)
 
 
+def _added(total: Any, part: Any) -> Any:
+    if not isinstance(part, Tensor):
+        return total + part
+    part = part.detach() if part.requires_grad else part
+    part = part.reshape(()) if part.dim() else part
+    return total + (part if isinstance(total, Tensor) else part.to(torch.float64))
+
+
 @dataclass
 class MetricSums:
     """Running sums of the loss and the metrics by name, kept in float64 on their device."""
@@ -46,12 +54,8 @@ class MetricSums:
 
     def add(self, scores: dict[str, MetricSum]) -> None:
         for name, score in scores.items():
-            total, targets = (
-                part.detach().reshape(()).to(torch.float64) if isinstance(part, Tensor) else part
-                for part in score
-            )
             before = self.scores.get(name, MetricSum(0.0, 0))
-            self.scores[name] = MetricSum(before.total + total, before.targets + targets)
+            self.scores[name] = MetricSum(*map(_added, before, score))
 
     @property
     def loss(self) -> MetricSum:

@@ -25,10 +25,11 @@ from shoal.strategies.step.containers import map_leaves
 from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.forward_state import ForwardState
 from shoal.strategies.step.host_copies import HostCopies
+from shoal.strategies.step.inventory import Inventory
 from shoal.strategies.step.mean_loss import WeightedLoss
 from shoal.strategies.step.merging import Merger, Reduced
 from shoal.strategies.step.metrics import MetricSum, MetricSums
-from shoal.strategies.step.torchmetrics_calls import DeferredMetrics, MetricCall
+from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES, DeferredMetrics, MetricCall
 
 _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
 
@@ -81,9 +82,13 @@ class Objective:
         self._is_on_host = False
         self._losses_to_come = 0
         self._waits_to_copy: bool | None = None  # the argument of a `to_host` that has to wait
-        self._metrics = DeferredMetrics(module)
-        self._loggers = [m for m in module.modules() if isinstance(m, LightningModule)]
-        self._buffers = set(map(id, module.buffers()))
+        self.inventory = inventory = Inventory(module)
+        kinds = set(map(type, inventory.modules))
+        has_metrics = any(issubclass(kind, METRIC_TYPES) for kind in kinds)
+        self._metrics = DeferredMetrics(module if has_metrics else None)
+        logging = {kind for kind in kinds if issubclass(kind, LightningModule)}
+        self._loggers = [part for part in inventory.modules if type(part) in logging]
+        self._watch = AttributeWatch(module)
         self._running: tuple[Outcome, FormulaTracker] | None = None
 
     @property
@@ -146,25 +151,27 @@ class Objective:
         """Notes the block's side effects in an outcome, which is then added to `outcomes`."""
         outcome, samples = Outcome(list(microbatch.rows)), max(1, microbatch.samples)
         tracker = self.state.glue_tracker() if self.state else None
-        tracker = tracker or FormulaTracker(samples, self._buffers)
+        tracker = tracker or FormulaTracker(samples, self.inventory.buffer_ids)
         tracker.has_columns = microbatch.has_columns
         tracker.sizes.has_length = microbatch.has_lists
         log = partial(self._note_log, outcome, tracker)
-        with (
-            replaced_attributes((module, "log", log) for module in self._loggers),
-            self._metrics.deferring(outcome.metric_calls, tracker),
-            AttributeWatch(self.module) as watch,
-            tracker,
-        ):
+        changes = [(module, "log", log) for module in self._loggers]
+        changes += self._metrics.deferring(outcome.metric_calls, tracker)
+        with self._watch as watch, tracker:
             self._running = outcome, tracker
             try:
-                yield outcome, tracker
+                with replaced_attributes(changes):
+                    yield outcome, tracker
             finally:
                 self._running = None
-            outcome.appended = merging.capture(watch.appended(), tracker)
-            outcome.assigned, outcome.guesses = watch.assigned(), tracker.sizes.guesses
+            if not watch.is_quiet():
+                outcome.appended = merging.capture(watch.appended(), tracker)
+                outcome.assigned = watch.assigned()
+            if outcome.is_empty():
+                return
+            outcome.guesses = tracker.sizes.guesses
             merging.touch_all(outcome)
-        if microbatch.samples and not outcome.is_empty():
+        if microbatch.samples:
             self.outcomes.append(outcome)
 
     def _note_log(

@@ -40,8 +40,9 @@ def unsynchronised(module: nn.Module) -> AbstractContextManager[None]:
 class DeferredMetrics:
     """Stands between a step and the torchmetrics objects of `module`."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._metrics = {n: m for n, m in module.named_modules() if isinstance(m, METRIC_TYPES)}
+    def __init__(self, module: nn.Module | None) -> None:
+        parts = () if module is None else module.named_modules()
+        self._metrics = {n: m for n, m in parts if isinstance(m, METRIC_TYPES)}
         self._scratch: dict[str, Any] = {}
 
     def __bool__(self) -> bool:
@@ -57,15 +58,15 @@ class DeferredMetrics:
 
     def deferring(
         self, calls: list[MetricCall], tracker: FormulaTracker
-    ) -> AbstractContextManager[None]:
-        """Adds the block's calls to `calls`. They return the micro-batch's own values."""
+    ) -> list[tuple[Any, str, Any]]:
+        """The attributes with which calls go to `calls`, and return the micro-batch's values."""
         for name in self._metrics.keys() - self._scratch.keys():
             self._scratch[name] = _empty_copy(self._metrics[name])
-        return replaced_attributes(
+        return [
             (metric, method, partial(self._defer, calls, tracker, name, method))
             for name, metric in self._metrics.items()
             for method in _METHODS
-        )
+        ]
 
     def _defer(
         self,

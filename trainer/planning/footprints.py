@@ -102,7 +102,7 @@ def _measure_passes(
         for kernel in (p for p in layer.block.parameters() if p.dim() > 2 and p.requires_grad):
             hooks.enter_context(kernel.register_hook(partial(_in_layout_of, kernel)))
         with (
-            weight_grads.intercepting([layer.block]) if queue else nullcontext(),
+            weight_grads.intercepting(layer.eager_blocks) if queue else nullcontext(),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
         ):
             output = layer.run(value)

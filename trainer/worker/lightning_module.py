@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.head.fusion import FusedHead
+from shoal.strategies.step import glue
+from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.metrics import MetricSum, as_metric_sum
 from shoal.strategies.step.seeds import derive_seed
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
@@ -84,15 +86,21 @@ class ConfiguredModule(LightningModule):
 
     def loss(self, output: Any, target: Any) -> MetricSum | Tensor:
         """Returns the loss as a sum and a count, or as a mean, whose count the strategy finds."""
-        others = outputs.losses_in(output) if reads_predictions(self.task) else {}
+        method = getattr(self.task, self._loss_method)
+        if not hasattr(method, "reads_predictions"):
+            total, count = as_metric_sum(loss := method(output, target), 1)
+            return MetricSum(total, count) if isinstance(loss, tuple | list) else total
+        with glue.outside_glue():
+            others = outputs.losses_in(output)
         if "loss" in others or (self._has_own_loss and len(others) == 1):
             return others.get("loss", next(iter(others.values())))
-        return self.with_other_losses(output, getattr(self.task, self._loss_method)(output, target))
+        with glue.outside_glue(FormulaTracker):  # a sum and its count need no formula
+            loss = MetricSum(*method(output, target))
+        return self.with_other_losses(output, loss) if others else loss
 
-    def with_other_losses(self, output: Any, loss: Any) -> MetricSum | Tensor:
+    def with_other_losses(self, output: Any, loss: MetricSum) -> MetricSum:
         """Adds to the task's loss those that the model gives beside its predictions."""
-        others = outputs.losses_in(output) if reads_predictions(self.task) else {}
-        total, count = as_metric_sum(loss, 1)
+        others, (total, count) = outputs.losses_in(output), loss
         for name, value in others.items():
             if name == "aux_loss" and (weight := self._aux_weight()) is not None:
                 total = total + weight * value * count
@@ -102,7 +110,7 @@ class ConfiguredModule(LightningModule):
                     'task would drop.\nHave the model return its whole loss under the key "loss", '
                     "or write a task whose loss(output, target) adds it."
                 )
-        return MetricSum(total, count) if isinstance(loss, tuple | list) else total
+        return MetricSum(total, count)
 
     def _aux_weight(self) -> float | None:
         config = getattr(self.layers, "config", None)

@@ -1,7 +1,8 @@
 """Forward and backward passes under each way of synchronising BatchNorm.
 
 The schemes differ only in their `Exchange`. They share one model, and so its kernels and memory
-format, and take turns step by step, so that a drifting machine slows all of them alike.
+format, and take turns step by step, so that a drifting machine slows all of them alike. On GPUs,
+"Shoal" alone runs the fused kernels.
 """
 
 import contextlib
@@ -47,28 +48,28 @@ class Batched(Exchange):
         dist.all_reduce(values, group=self.group)
         return values
 
-    def sums(self, first: Tensor, second: Tensor) -> Tensor:
-        return self.total(torch.stack([first, second]))
+    def sums(self, *vectors: Tensor) -> Tensor:
+        return self.total(torch.stack(vectors))
 
 
 class PerStatistic(Batched):
-    def moments(self, own: Moments) -> Moments:
+    def moments(self, own: Moments, dtype: torch.dtype) -> Moments:
         rows = torch.cat([self.gather(part.double()) for part in own[:3]], 1)
-        return Moments.merge(rows, own.has_spread)
+        return Moments.merge(rows, own.has_spread, dtype)
 
-    def sums(self, first: Tensor, second: Tensor) -> Tensor:
-        return torch.stack([self.total(first.clone()), self.total(second.clone())])
+    def sums(self, *vectors: Tensor) -> Tensor:
+        return torch.cat([self.total(torch.stack(part)) for part in (vectors[:1], vectors[1:])])
 
 
 class CountWeighted(Batched):
     """Reduces sums and sums of squares, in float64, where the variance survives."""
 
-    def moments(self, own: Moments) -> Moments:
+    def moments(self, own: Moments, dtype: torch.dtype) -> Moments:
         mean = own.mean.double()
         sums = torch.cat([mean * own.values, (own.var + mean * mean) * own.values, own.values])
         first, second, values = self.total(sums).split([len(mean), len(mean), 1])
         mean = first / values
-        return Moments(mean, second / values - mean * mean, values)
+        return Moments(mean.to(dtype), (second / values - mean * mean).to(dtype), values)
 
 
 @dataclass(frozen=True)
@@ -120,12 +121,14 @@ def time_schemes(setting: Setting, rank: int, store: str, send: Any) -> tuple[An
         "per statistic": PerStatistic(group, shared_memory=False),
         "batched": Batched(group, shared_memory=False),
         "count-weighted": CountWeighted(group, shared_memory=False),
-        "Shoal, no shared memory": Exchange(group, shared_memory=False),
+        "Shoal, not fused" if setting.cuda else "Shoal, no shared memory": Exchange(
+            group, shared_memory=False
+        ),
         "Shoal": Exchange(group),
     }
-    schemes = {"local": (model, None)} | {n: (model, SyncKernel(e)) for n, e in exchanges.items()}
+    kernels = {name: SyncKernel(each, name == "Shoal") for name, each in exchanges.items()}
+    schemes = {"local": (model, None)} | {name: (model, each) for name, each in kernels.items()}
     if setting.cuda:
-        del schemes["Shoal, no shared memory"]
         schemes["torch"] = (
             wrap(nn.SyncBatchNorm.convert_sync_batchnorm(MODELS[setting.model]())),
             None,

@@ -7,9 +7,8 @@ import torch.distributed as dist
 from lightning.pytorch.plugins import LayerSync
 from torch import Tensor, nn
 
-from shoal.strategies import compat
 from shoal.strategies.batchnorm.exchange import Exchange, new_subgroup
-from shoal.strategies.batchnorm.moments import Moments
+from shoal.strategies.batchnorm.moments import Moments, Running
 from shoal.strategies.batchnorm.patching import PatchedForward, batch_norms_in, local_kernel
 from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 from shoal.strategies.errors import ShoalError
@@ -27,15 +26,14 @@ class _Connection:
         self._group, self._timeout = group, timeout
         self._kernel: SyncKernel | None = None
 
-    @compat.disable_dynamo
     def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float
-    ) -> tuple[Tensor, Moments]:
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, running: Running | None
+    ) -> tuple[Tensor, Moments | None]:
         if not dist.is_initialized():
-            return local_kernel(x, weight, bias, eps)
+            return local_kernel(x, weight, bias, eps, running)
         if self._kernel is None:
             self._kernel = SyncKernel(Exchange(self._group or dist.group.WORLD, self._timeout))
-        return self._kernel(x, weight, bias, eps)
+        return self._kernel(x, weight, bias, eps, running)
 
     def __deepcopy__(self, memo: Any) -> "_Connection":
         return self

@@ -1,6 +1,6 @@
 """Exchanges a BatchNorm layer's statistics among ranks. They are tiny, so only latency matters.
 
-Every rank gathers all the ranks' values and sums them in rank order. That takes one hop, where an
+Every rank gathers all the ranks' values and merges them in rank order. That takes one hop, where an
 all-reduce takes several, and it gives every rank the same bits.
 """
 
@@ -46,13 +46,18 @@ class Exchange:
             dist.all_gather_into_tensor(rows.view(-1), row, self.group)
         return rows
 
-    def moments(self, own: Moments) -> Moments:
-        """Merges this rank's statistics with those of the other ranks."""
-        return Moments.merge(self.gather(own.packed()), own.has_spread)
+    def moments(self, own: Moments, dtype: torch.dtype) -> Moments:
+        """Merges this rank's statistics with those of the other ranks, and rounds to `dtype`."""
+        return Moments.merge(self.gather(own.packed()), own.has_spread, dtype)
 
-    def sums(self, first: Tensor, second: Tensor) -> Tensor:
-        """Sums two vectors over the ranks in one message, and returns them stacked."""
-        return self.gather(torch.cat([first, second])).sum(0).view(2, -1)
+    def sums(self, *vectors: Tensor) -> Tensor:
+        """Sums vectors of one length over the ranks in one message, and returns them stacked."""
+        row = torch.cat(vectors)
+        if row.is_cpu:
+            row = self.gather(row).sum(0)
+        elif self.size > 1:  # a device would launch one more kernel to sum gathered rows
+            dist.all_reduce(row, group=self.group)
+        return row.view(len(vectors), -1)
 
 
 def new_subgroup(size: int | None, timeout: timedelta | None = None) -> Any:

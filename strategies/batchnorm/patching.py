@@ -15,14 +15,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
-from shoal.strategies.batchnorm.moments import Moments
+from shoal.strategies.batchnorm.moments import Moments, Running
 from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.compat import BatchNormBase
 from shoal.strategies.errors import ShoalWarning, plural
 from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 
-# Takes input, weight, bias and epsilon. Returns the output, and the statistics that it used.
-Kernel = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Moments]]
+# Takes input, weight, bias, epsilon and any running statistics that are due for an update. Returns
+# the output, and the statistics that it used, or None if it has made that update itself.
+Kernel = Callable[[Tensor, Tensor, Tensor, float, Running | None], tuple[Tensor, Moments | None]]
 
 _PLAIN_FORWARDS = (BatchNormBase.forward, nn.SyncBatchNorm.forward)
 
@@ -32,7 +33,9 @@ def batch_norms_in(*layers: nn.Module) -> list[BatchNormBase]:
     return [part for part in parts if isinstance(part, BatchNormBase)]
 
 
-def local_kernel(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Moments]:
+def local_kernel(
+    x: Tensor, weight: Tensor, bias: Tensor, eps: float, _: Running | None
+) -> tuple[Tensor, Moments]:
     """The `Kernel` without communication: torch's batch norm, returning its statistics too.
 
     Unlike `F.batch_norm`, it accepts a single value per channel, which a short batch can leave.
@@ -43,8 +46,7 @@ def local_kernel(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[T
         x, weight, bias, mean, var, True, 1.0, eps, torch.backends.cudnn.enabled
     )
     values = x.numel() // x.shape[1]
-    biased = var * (1 - 1 / values) if values > 1 else torch.zeros_like(var)
-    return output, Moments.of(mean, biased, values)
+    return output, Moments.of(mean, var if values > 1 else torch.zeros_like(var), values, True)
 
 
 class _Intercept(TorchFunctionMode):
@@ -73,18 +75,28 @@ class PatchedForward:
         self.patched: Any = patched.patched if isinstance(patched, PatchedForward) else patched
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer = self._layer
-        is_plain = self.patched is None and type(layer).forward in _PLAIN_FORWARDS
-        own = self.patched or (BatchNormBase if is_plain else type(layer)).forward.__get__(layer)
-        if not layer.training:
-            return own(*args, **kwargs)
+        if self._layer.training:
+            return self._train(*args, **kwargs)
+        return self._own_forward()(*args, **kwargs)
+
+    def _is_plain(self) -> bool:
+        return self.patched is None and type(self._layer).forward in _PLAIN_FORWARDS
+
+    def _own_forward(self) -> Any:
+        kind = BatchNormBase if self._is_plain() else type(self._layer)
+        return self.patched or kind.forward.__get__(self._layer)
+
+    # Tracing it would tie a graph to the pool's contents, and fix whether this is a backward pass.
+    @compat.disable_dynamo
+    def _train(self, *args: Any, **kwargs: Any) -> Any:
+        layer, is_plain = self._layer, self._is_plain()
         # Only activation checkpointing runs a layer during a backward pass.
         if self._pool is not None and not compat.in_backward_pass():
             self._pool.note_call(layer, counts_itself=not is_plain)
         if is_plain:
             return self._plain_forward(*args, **kwargs)
         with _Intercept(self._batch_norm) as intercept:
-            output = own(*args, **kwargs)
+            output = self._own_forward()(*args, **kwargs)
         if not intercept.was_called:
             warnings.warn(
                 f"{type(layer).__name__} does not call F.batch_norm, so it is not synchronised, "
@@ -128,12 +140,16 @@ class PatchedForward:
         dtype, channels = torch.promote_types(input.dtype, torch.float32), input.shape[1]
         weight = input.new_ones(channels, dtype=dtype) if weight is None else weight.to(dtype)
         bias = input.new_zeros(channels, dtype=dtype) if bias is None else bias.to(dtype)
-        output, moments = self._kernel(input, weight, bias, eps)
+        running = None
         if running_mean is not None and running_var is not None and not compat.in_backward_pass():
+            running = Running(running_mean, running_var, momentum)
+        due = running if self._pool is None else None
+        output, moments = self._kernel(input, weight, bias, eps, due)
+        if running is not None and moments is not None:
             if self._pool is None:
-                moments.update([(running_mean, running_var)], momentum)
+                moments.update([running[:2]], momentum)
             else:
-                self._pool.add(self._layer, (running_mean, running_var), momentum, moments)
+                self._pool.add(self._layer, running[:2], momentum, moments)
         return output
 
 

@@ -69,9 +69,10 @@ class PendingUpdates:
                 momentum, mean = update.momentum, update.running[0]
                 if layer.momentum is None and counter is not None:  # a plain average
                     momentum = 1 / (counter + turns.index(turn) + 1).double()
-                alike[earlier[mean], momentum, len(update.parts), mean.dtype].append(update)
+                kind = len(update.parts), update.parts[0].is_unbiased, mean.dtype
+                alike[earlier[mean], momentum, kind].append(update)
                 earlier[mean] += 1
-        for (_, momentum, *_), group in sorted(alike.items(), key=lambda item: item[0][0]):
+        for (_, momentum, _), group in sorted(alike.items(), key=lambda item: item[0][0]):
             moments = Moments.side_by_side([update.parts for update in group])
             moments.update([update.running for update in group], momentum)
         if counters:

@@ -8,6 +8,7 @@ from unittest import mock
 import lightning as L
 import pytest
 import torch
+from fused_kernels import as_on_cuda
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -54,10 +55,11 @@ def test_clipping_multiplies_by_a_factor_of_the_gradients_type():
 
 
 def operations_of(layers, kernel, chunks):
+    """As in a strategy, the updates of a single micro-batch are not pooled."""
     model, pool = nn.Sequential(*(nn.BatchNorm2d(3) for _ in range(layers))), PendingUpdates()
     x = torch.randn(4, 3, 2, 2, requires_grad=True)
     with Operations() as operations:
-        with patch_batch_norms(list(model), kernel, pool):
+        with patch_batch_norms(list(model), kernel, pool if chunks > 1 else None):
             for _ in range(chunks):
                 pool.begin_pass(0)
                 torch.autograd.grad(model(x).sum(), [x, *model.parameters()])
@@ -67,15 +69,20 @@ def operations_of(layers, kernel, chunks):
 
 def test_a_pooled_batch_norm_costs_a_few_operations_for_each_micro_batch():
     per_layer = operations_of(3, local_kernel, 2) - operations_of(2, local_kernel, 2)
-    assert per_layer.total() <= 2 * 5, per_layer
+    assert per_layer.total() <= 2 * 4, per_layer
 
 
-def test_a_synchronised_batch_norm_keeps_to_its_count_of_operations():
+@pytest.mark.parametrize(
+    ("on_cuda", "chunks", "count"), [(True, 1, 10), (True, 2, 10), (False, 1, 22), (False, 2, 18)]
+)
+def test_a_synchronised_batch_norm_keeps_to_its_count_of_operations(on_cuda, chunks, count):
     exchange = object.__new__(Exchange)
     exchange.size = 1
-    with mock.patch.object(torch.Tensor, "is_cpu", False):  # leaves out a CPU's check of accuracy
-        three, two = (operations_of(layers, SyncKernel(exchange), 1) for layers in (3, 2))
-    assert (three - two).total() <= 24, three - two
+    # As on a device, without a CPU's check of accuracy and its way to sum over ranks.
+    with mock.patch.object(torch.Tensor, "is_cpu", False), as_on_cuda(on_cuda):
+        three, two = (operations_of(layers, SyncKernel(exchange), chunks) for layers in (3, 2))
+    assert (three - two).total() == count * chunks, three - two
+    assert (three - two)["batch_norm_elemt"] == on_cuda * chunks
 
 
 def test_a_pipelines_process_group_is_not_bound_to_a_device():

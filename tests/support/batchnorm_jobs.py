@@ -1,12 +1,14 @@
 """Networks with BatchNorm, and jobs that train them."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import lightning as L
 import torch
 import torch.nn.functional as F
 from cases import held_weights, make_trainer
+from fused_kernels import as_on_cuda
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -59,6 +61,7 @@ class Job:
     samples: int = 23  # leaves a last batch of one
     batch_size: int = 11
     precision: str = "64-true"
+    fused: bool = field(default=False, compare=False)  # with stand-ins, on a CPU
     strategy: dict = field(default_factory=dict, compare=False)
 
 
@@ -94,7 +97,10 @@ class Classifier(L.LightningModule):
 def train(job):
     module, trainer = Classifier(job.model), make_trainer(job.strategy)
     data = (images(job, job.samples, 0), images(job, 7, 1))
-    with warnings.catch_warnings(record=True) as caught:
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        as_on_cuda() if job.fused else nullcontext(),
+    ):
         warnings.simplefilter("always")
         trainer.fit(module, DataLoader(data[0], job.batch_size), DataLoader(data[1], 5))
     return {

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from batchnorm_jobs import NormAct
 from ddp_jobs import counting
+from fused_kernels import as_on_cuda
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -36,6 +37,7 @@ class Trial:
     offset: float = 0.0
     group_size: int = 4
     shared_memory: bool = True
+    autocast: bool = True  # or else a 16-bit input has a 16-bit layer
 
     def layer(self):
         torch.manual_seed(0)
@@ -43,7 +45,9 @@ class Trial:
         layer = kind(self.shape[0], **dict(self.options))
         for parameter in layer.parameters():
             nn.init.normal_(parameter)
-        return layer.to(torch.promote_types(self.dtype, torch.float32))
+        return layer.to(
+            torch.promote_types(self.dtype, torch.float32) if self.autocast else self.dtype
+        )
 
     def data(self):
         """Input and output gradient. The ranks' parts differ in mean."""
@@ -168,7 +172,10 @@ def copies_stay_synchronised():
 
 
 def everything(trials):
+    with as_on_cuda():
+        fused = run_trials(trials)
     return {
+        "fused": fused,
         "trials": run_trials(trials),
         "messages": [messages(True), messages(False)],
         "delays": rows_survive_random_delays(),

@@ -1,7 +1,9 @@
 """Four ranks' parts of a batch, against torch's BatchNorm on the whole of it."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import fused_kernels
 import pytest
 import syncbn_jobs
 import torch
@@ -11,7 +13,13 @@ from ranks import run_on
 from syncbn_jobs import Trial, passes
 
 from shoal.strategies import convert_sync_batchnorm, revert_sync_batchnorm
+from shoal.strategies.batchnorm import fused
+from shoal.strategies.batchnorm.exchange import Exchange
+from shoal.strategies.batchnorm.patching import patch_batch_norms
+from shoal.strategies.batchnorm.pooling import PendingUpdates
+from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FAR = Trial((16, 0, 8, 8), (8, 96, 96), dtype=torch.float32, offset=1000)
 TRIALS = {
     "1d": Trial(shape=(5,)),
@@ -28,10 +36,15 @@ TRIALS = {
     "groups": Trial(group_size=2),
     "groups over gloo": Trial((0, 2, 5, 1), group_size=2, shared_memory=False),
     "bf16": Trial(dtype=torch.bfloat16, channels_last=True),
+    "float16": Trial((0, 4, 1, 3), dtype=torch.float16),
+    "bf16 layer": Trial((0, 301, 1, 3), (64,), dtype=torch.bfloat16, autocast=False),
+    "float32, empty ranks": Trial((0, 0, 9, 1), (64,), dtype=torch.float32),
+    "cumulative, empty ranks": Trial((0, 4, 1, 0), (5,), options=(("momentum", None),)),
+    "hardly any eps": Trial((1, 1, 1, 1), (5,), options=(("eps", 1e-50),), dtype=torch.float32),
     "far from zero": FAR,
     "far from zero, channels-last": replace(FAR, channels_last=True),
 }
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 3e-4, torch.bfloat16: 2e-2}
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 3e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
 @pytest.fixture(scope="module")
@@ -53,14 +66,44 @@ def assert_as_one_batch(results, trial):
             (sum(r["grads"][name] for r in group), g) for name, g in expected["grads"].items()
         ]
         pairs += [(r["buffers"][name], b) for r in group for name, b in expected["buffers"].items()]
+        for result in group[1:]:
+            torch.testing.assert_close(result["buffers"], group[0]["buffers"], rtol=0, atol=0)
         for actual, wanted in pairs:
             limit = TOLERANCES[trial.dtype] * wanted.abs().max().item()
             torch.testing.assert_close(actual.double(), wanted.double(), rtol=0, atol=limit)
 
 
+@pytest.mark.parametrize("kernels", ["trials", "fused"])
 @pytest.mark.parametrize("name", TRIALS)
-def test_equals_batch_norm_on_the_groups_samples(ranks, name):
-    assert_as_one_batch([rank["trials"][list(TRIALS).index(name)] for rank in ranks], TRIALS[name])
+def test_equals_batch_norm_on_the_groups_samples(ranks, name, kernels):
+    assert_as_one_batch([rank[kernels][list(TRIALS).index(name)] for rank in ranks], TRIALS[name])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("is_pooled", [False, True])
+@pytest.mark.parametrize("samples", [0, 1])
+def test_too_few_values_leave_the_running_statistics(device, is_fused, is_pooled, samples):
+    layer, pool = torch.nn.BatchNorm1d(2, momentum=0.5, device=device), PendingUpdates()
+    exchange = object.__new__(Exchange)
+    exchange.size = 1
+    kernel = SyncKernel(exchange, is_fused)
+    with (
+        fused_kernels.as_on_cuda(),
+        patch_batch_norms([layer], kernel, pool if is_pooled else None),
+    ):
+        layer(torch.full((samples, 2), 4.0, device=device))
+    pool.finish()
+    assert layer.running_mean.tolist() == [2.0 * samples] * 2
+    assert layer.running_var.tolist() == [1.0] * 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_fused_merge_takes_an_empty_first_rank_and_counts_beyond_32_bits(device):
+    others = torch.tensor([[mean, 1.0, 2.0**30] for mean in (2, 4, 2, 4)], device=device)
+    exchange = SimpleNamespace(gather=lambda row: torch.cat([row[None], others]))
+    _, moments = fused.statistics(others[:0, :1], torch.float32, 1e-9, None, exchange)
+    assert [each.item() for each in moments[:3]] == pytest.approx([3, 2, 2**32])
 
 
 @pytest.mark.gpu

@@ -27,6 +27,9 @@ def jobs(world):
             if ALL_CASES or mode == MODES[(i + world) % 3]:
                 pipe = {"chunks": 3, "checkpoint": mode, "schedule": schedule}
                 named[f"{schedule} {mode}"] = Job(strategy=pipe)
+    for chunks in (1, 2):
+        way = {"chunks": chunks, "checkpoint": MODES[(chunks + world) % 3]}
+        named[f"fused {chunks}"] = Job(fused=True, strategy=SYNCED | way)
     named["herring"] = Job(strategy=SYNCED | {"chunks": 2, "reduce": Herring(ranks_per_machine=1)})
     replicas = {"stages": 2 if world == 4 else 1, "chunks": 2, "sync_bn": True}
     for i, schedule in enumerate(SCHEDULES):

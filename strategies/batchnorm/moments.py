@@ -80,7 +80,9 @@ class Moments(NamedTuple):
         if not self.has_spread:
             mean = mean.where(self.values >= 1, torch.cat(means))
             var = var.where(self.values >= 2, torch.cat(variances))
-        sizes, buffers = [len(each) for each in means], means + variances
-        targets = mean.split_with_sizes(sizes) + var.split_with_sizes(sizes)
+        buffers, targets = means + variances, [mean, var]
+        if len(running) > 1:
+            sizes = [len(each) for each in means]
+            targets = [*mean.split(sizes), *var.split(sizes)]
         weight = [momentum.to(dtype)] * len(buffers) if isinstance(momentum, Tensor) else momentum
         foreach_lerp_(buffers, targets, weight)

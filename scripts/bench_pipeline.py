@@ -1,88 +1,81 @@
-"""Shoal's pipeline beside bare torch.distributed.pipelining and torchgpipe, on one job.
+"""Shoal's pipeline beside bare torch.distributed.pipelining, torchgpipe and its own DDP.
 
 Heats pick torch's best schedules and torchgpipe's best count of chunks. Those then take turns with
-Shoal, each run in fresh processes. So do Shoal and torch's 1F1B on equal terms: the same schedule,
-balance, loss and malloc settings.
+Shoal, step by step. So do Shoal and torch's 1F1B on equal terms: the same schedule, balance, loss
+and settings of malloc and of the scheduler.
 """
 
 import argparse
 import statistics
-from dataclasses import replace
-from functools import partial
+from typing import Any
 
 from bench.contest import TORCHS_LOSS, Contest
 from bench.peers import STAGES_PER_RANK
-from bench.runs import (
-    describe_machine,
-    mib,
-    print_table,
-    ratio,
-    run_counting,
-    take_turns,
-    with_range,
-)
+from bench.runs import mib, print_table, with_interval
+from bench.step_turns import UNTIMED_STEPS, speed_ratio, step_seconds
 
 from shoal.strategies.errors import plural
 from shoal.strategies.pipeline.layout import as_override
 
 _FINALISTS = 2
+_EQUAL = "Shoal, on equal terms"
+
+
+def _rivals(contest: Contest, schedules: list[str]) -> dict[str, tuple[Any, ...]]:
+    counts = sorted({max(1, contest.job.spec.config.chunks // fewer) for fewer in (2, 8)})
+    bare = {f"torch {name}": ("bare", name) for name in schedules}
+    return bare | {f"torchgpipe, {plural(n, 'chunk')}": ("torchgpipe", n) for n in counts}
+
+
+def _ranks(contest: Contest, names: Any) -> dict[str, int]:
+    return {name: 1 if "torchgpipe" in name else contest.ranks for name in names}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for all contenders, such as model.dim=512")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--heats", type=int, default=3, help="rounds that pick the rivals")
-    parser.add_argument("--steps", type=int, default=5, help="in a run; the first two warm up")
     parser.add_argument("--schedules", nargs="*", default=list(STAGES_PER_RANK), help="torch's")
     parser.add_argument(
-        "--tune-allocator", action="store_true", help="give all the others Shoal's malloc settings"
+        "--tune-allocator", action="store_true", help="give all the others Shoal's CPU settings"
     )
     arguments = parser.parse_args()
-    contest = Contest(arguments.steps, arguments.overrides, arguments.tune_allocator)
-    job, summaries, config = contest.job, contest.summaries, contest.job.spec.config
-    bare = {f"torch {name}": partial(contest.rival, "bare", name) for name in arguments.schedules}
-    counts = sorted({max(1, config.chunks // fewer) for fewer in (1, 2, 4, 8)})
-    gpipe = {
-        f"torchgpipe, {plural(n, 'chunk')}": partial(contest.rival, "torchgpipe", n) for n in counts
-    }
-    turns = take_turns(bare | gpipe, arguments.heats)
-    heats = {name: statistics.median(speeds) for name, speeds in turns.items()}
-    field = {name: bare[name] for name in sorted(bare, key=heats.__getitem__)[-_FINALISTS:]}
-    best = max(gpipe, key=heats.__getitem__)
-    (first, run), *rest = field.items()
-    field = {first: run, "Shoal": contest.shoal, **dict(rest), best: gpipe[best]}
-    field["Shoal, on equal terms"] = partial(contest.shoal, *contest.like_1f1b, TORCHS_LOSS)
-    field["torch 1F1B, on equal terms"] = partial(contest.rival, "bare", "1F1B", tuned=True)
-    rates = take_turns(field, arguments.rounds)
+    steps = max(arguments.rounds, arguments.heats) + UNTIMED_STEPS
+    overrides = ["data.samples=100000", *arguments.overrides]
+    contest = Contest(steps, overrides, arguments.tune_allocator)
+    rivals = _rivals(contest, arguments.schedules)
+
+    short = contest.of_length(arguments.heats + UNTIMED_STEPS)
+    field = {name: short.rival(*settings) for name, settings in rivals.items()}
+    turns = step_seconds(field, _ranks(contest, field), arguments.heats)
+    heats = {name: contest.tokens / statistics.median(own) for name, own in turns.items()}
+    ranked = sorted(heats, key=heats.__getitem__, reverse=True)
+    finalists = [name for name in ranked if "torchgpipe" not in name][:_FINALISTS]
+    finalists.append(next(name for name in ranked if "torchgpipe" in name))
+
+    field = {"Shoal": contest.shoal()} | {name: contest.rival(*rivals[name]) for name in finalists}
+    field["Shoal's DDP"] = contest.shoal("strategy=ddp", "chunks=1")
+    field[_EQUAL] = contest.shoal(*contest.like_1f1b, TORCHS_LOSS)
+    field["torch 1F1B, on equal terms"] = contest.rival("bare", "1F1B", tuned=True)
+    results: dict[str, Any] = {}
+    seconds = step_seconds(field, _ranks(contest, field), arguments.rounds, results)
 
     def row(name: str) -> list[str]:
-        speeds = rates[name]
-        versus = rates["Shoal, on equal terms" if name.endswith("terms") else "Shoal"]
-        return [
-            name,
-            with_range(speeds, ",.0f"),
-            "" if name.startswith("Shoal") else ratio(versus, rates[name]),
-        ]
+        ours, result = _EQUAL if name.endswith("terms") else "Shoal", results[name]
+        is_own = isinstance(result, dict)
+        peaks = result["peak_memory_bytes"] if is_own else [each.peak_bytes for each in result]
+        rates = with_interval([contest.tokens / each for each in seconds[name]], ",.0f")
+        ratio = "" if name == ours else speed_ratio(seconds[ours], seconds[name])
+        return [name, rates, ratio, mib(peaks)]
 
-    chosen = [summary for summary in summaries if summary["predicted"]] or summaries
-    picks = {(s["schedule"], as_override(s["balance"])): s for s in chosen}
-    print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
-    order = sorted(rates, key=lambda name: (name.endswith("terms"), not name.startswith("Shoal")))
-    print_table(["trainer", "tokens/s", "Shoal's speed over it"], map(row, order))
+    print(f"{contest.machine}. {arguments.rounds} rounds.\n")
+    header = ["trainer", "tokens/s", "Shoal's speed over it", "peak MiB by rank"]
+    print_table(header, map(row, seconds))
+    chosen = results["Shoal"]
     others = ", ".join(f"{name} {rate:,.0f}" for name, rate in heats.items())
-    print(f"The heats, as medians of {plural(arguments.heats, 'run')}: {others}.\n")
-
-    rows = []
-    for (schedule, balance), summary in sorted(picks.items()):
-        fixed = [f"schedule={schedule}", f"strategy.balance={balance}", "trainer.max_steps=3"]
-        peaks = run_counting([*contest.overrides, *fixed])["peak_tensor_bytes"]
-        name = f"Shoal, when it chose `{schedule}` {balance}"
-        rows.append([name, mib(peaks), mib(summary["peak_memory_bytes"])])
-    short = replace(job, spec=replace(job.spec, total_steps=3))
-    results = (replace(short, counts=counts).run("bare", "1F1B") for counts in (True, False))
-    rows.append(["torch 1F1B", *(mib(result.peak_bytes for result in it) for it in results)])
-    print_table(["peak MiB by rank", "live tensors", "as `summary.json` counts it"], rows)
+    print(f"Shoal chose `{chosen['schedule']}` {as_override(chosen['balance'])}.")
+    print(f"The heats, as medians of {plural(arguments.heats, 'step')}: {others}.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from bench.peers import Job
 from bench.runs import describe_machine, print_table, with_interval
-from bench.step_turns import UNTIMED_STEPS, step_seconds, train_in_turns
+from bench.step_turns import UNTIMED_STEPS, speed_ratio, step_seconds, train_in_turns
 
 MODELS = {
     "`bench_lm`": "experiment=bench_lm",
@@ -39,10 +39,7 @@ def main() -> None:
         spec, jobs["fully_shard"] = peer.spec, partial(by_hand, peer)
         seconds = step_seconds(jobs, spec.placement.ranks, arguments.rounds)
         pairs = (("optimizer", "ddp"), ("fsdp", "ddp"), ("fsdp", "fully_shard"))
-        ratios = (
-            with_interval([b / a for a, b in zip(seconds[ours], seconds[theirs], strict=True)])
-            for ours, theirs in pairs
-        )
+        ratios = (speed_ratio(seconds[ours], seconds[theirs]) for ours, theirs in pairs)
         rates = [spec.config.data.batch_size / each for each in seconds["ddp"]]
         rows.append([name, with_interval(rates, ",.1f"), *ratios])
     gpus = [torch.cuda.get_device_name()] if spec.placement.accelerator == "cuda" else []

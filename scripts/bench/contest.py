@@ -1,5 +1,6 @@
 """One pipeline job, as Shoal and its rivals run it."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,12 @@ class Contest:
         self.tokens = config.data.node["seq_len"] * config.data.batch_size  # in a step
         equal = equal_balance(2 * config.model["layers"] + 2, self.ranks)
         self.like_1f1b = ("schedule=1f1b", f"strategy.balance={as_override(equal)}")
+
+    def of_length(self, steps: int) -> "Contest":
+        other = copy.copy(self)
+        other.overrides = [*self.overrides, f"trainer.max_steps={steps}"]
+        other.job = replace(self.job, spec=replace(self.job.spec, total_steps=steps))
+        return other
 
     def shoal(self, *more: str) -> Contender:
         return partial(train_in_turns, [*self.overrides, *more])

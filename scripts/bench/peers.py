@@ -4,7 +4,6 @@ Each returns its samples per second, and its rank's peak memory. They use Shoal'
 data and fused optimizer, and torch's own loss.
 """
 
-import contextlib
 import itertools
 import os
 import statistics
@@ -30,7 +29,6 @@ from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.utils.data import DataLoader, DistributedSampler
 
 from bench.step_turns import wait_for_turn
-from shoal.strategies.measuring.memory_tracker import MemoryTracker
 from shoal.strategies.pipeline.layout import even_balance
 from shoal.trainer.config.components import factory
 from shoal.trainer.config.validation import parse, resolve
@@ -63,14 +61,13 @@ _V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 
 class Result(NamedTuple):
     samples_per_s: float
-    peak_bytes: int  # as Shoal reports it; or of live tensors, if the job counts them
+    peak_bytes: int  # as Shoal reports it
 
 
 @dataclass(frozen=True)
 class Job:
     spec: RunSpec  # Shoal's own, so that model, data, optimizer and chunks are the same
     tune_allocator: bool = False
-    counts: bool = False
     turns: str | None = None  # its address, if it takes turns step by step
 
     @classmethod
@@ -125,22 +122,18 @@ def start(
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
     marks: list[float] = []
-    counts = job.counts and device.type == "cpu"
 
     def tick() -> None:
         if device.type == "cuda":
             torch.cuda.synchronize()
         marks.append(time.perf_counter())
-        if counts and len(marks) == 1:
-            tracker.take_peak()
         if job.turns is not None:
             wait_for_turn(job.turns)
 
-    with MemoryTracker() if counts else contextlib.nullcontext() as tracker:
-        globals()[peer](job, rank, tick, *settings)
+    globals()[peer](job, rank, tick, *settings)
     steps = [end - begin for begin, end in itertools.pairwise(marks[WARMUP_STEPS - 1 :])]
     speed = job.spec.config.data.batch_size / statistics.median(steps)
-    return Result(speed, tracker.peak if counts else peak_memory(device))
+    return Result(speed, peak_memory(device))
 
 
 Tick = Callable[[], None]  # called after each step

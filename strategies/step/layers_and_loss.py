@@ -1,5 +1,6 @@
 """Runs a module that has no steps of its own, but `layers`, `loss` and optionally `metrics`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -42,7 +43,8 @@ class LayersAndLoss(Objective):
     def run(self, microbatch: Microbatch) -> Tensor | None:
         with self._noting(microbatch) as (outcome, tracker):
             output, loss = self._forward(microbatch)
-            score = as_metric_sum(loss, microbatch.samples)
+            with glue.outside_glue() if _is_pair(loss) else nullcontext():
+                score = as_metric_sum(loss, microbatch.samples)
             if not _is_pair(loss):
                 loss = torch.as_tensor(loss)
                 root, outcome.loss = mean_loss.weigh(loss, tracker, microbatch.samples)
@@ -53,9 +55,10 @@ class LayersAndLoss(Objective):
             root = torch.as_tensor(score.total).reshape(())
         if not microbatch.samples:
             return 0 * root
-        merging.touch_all(scores)
         with glue.outside_glue():
             self.sums.add(scores)
+            larger = [part for part in glue.operands(scores.values()) if part.dim()]
+        merging.touch_all(larger)  # a scalar crosses every cut anyway
         return root
 
     def _metrics_of(self, output: Any, target: Any) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from shoal.strategies.measuring.link import clock
 from shoal.strategies.measuring.memory_tracker import MemoryTracker
 from shoal.strategies.pipeline.balance import Cost
 from shoal.strategies.pipeline.layer_timing import LayerProfiler, median_costs
+from shoal.strategies.pipeline.weight_grads import is_linear
 from shoal.strategies.step.batches import tensors_in
 from shoal.trainer.planning.footprints import Footprint, footprint
 
@@ -118,12 +119,16 @@ def _only_looks_up(block: nn.Module) -> bool:
     return all(isinstance(part, nn.Embedding) for part in owners)
 
 
-def _trained_bytes(profiler: LayerProfiler, kind: type[nn.Linear | nn.Embedding]) -> list[int]:
+def _is_table(module: nn.Module) -> bool:
+    return type(module) is nn.Embedding
+
+
+def _trained_bytes(profiler: LayerProfiler, is_kind: Callable[[nn.Module], bool]) -> list[int]:
     """For each layer, the size of the weights of its modules of that kind."""
 
     def size(part: nn.Module) -> int:
         weight = dict(part.named_parameters(recurse=False)).get("weight")
-        if type(part) is not kind or weight is None or not weight.requires_grad:
+        if not is_kind(part) or weight is None or not weight.requires_grad:
             return 0
         return weight.numel() * profiler.drafts.dtype_for(weight).itemsize
 
@@ -223,7 +228,7 @@ def measure_model(
     )
     profile.lookups = {i for i, trial in enumerate(profiler.trials) if _only_looks_up(trial.block)}
     profile.tables, profile.linears = (
-        _trained_bytes(profiler, kind) for kind in (nn.Embedding, nn.Linear)
+        _trained_bytes(profiler, is_kind) for is_kind in (_is_table, is_linear)
     )
     profile.barred = set(profiler.outline.barred)
     profile.targets = profiler.targets / chunk.samples

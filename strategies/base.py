@@ -201,6 +201,12 @@ class MicrobatchStrategy(Strategy):
     def _show_gradients(self) -> None:
         """Called once a batch's gradients are in place, before the hooks that follow backward."""
 
+    def _reduces_after(self, objective: Objective) -> bool:
+        """Whether the gradients are to be reduced just as the objective's passes leave them."""
+        if not objective.training or self._accumulation is None:
+            return False
+        return self._accumulation.reduces_after_backward(compat.is_accumulating(self.module.trainer))
+
     def _reduce_gradients(self) -> None:
         """Finishes reducing the gradients over the ranks."""
 

@@ -1,6 +1,6 @@
 """Sums sparse gradients over ranks, which NCCL's all-reduce cannot do."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -8,6 +8,12 @@ from torch import Tensor
 
 
 @torch.no_grad()
+def sparse_tables(module: nn.Module) -> list[nn.Parameter]:
+    """The weights of the embeddings that say that their gradients are sparse."""
+    tables = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return list(dict.fromkeys(cast(nn.Parameter, t.weight) for t in tables if t.sparse))
+
+
 def sum_sparse(parameter: Tensor, group: Any = None) -> None:
     """Gathers every rank's rows of the gradient. It stays None if no rank has any.
 

@@ -14,7 +14,7 @@ from shoal.strategies.distributed import DistributedStrategy, broadcast_all
 from shoal.strategies.herring.hook import Herring
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.deferred_init import materialize
-from shoal.strategies.sparse_grads import sum_sparse
+from shoal.strategies.sparse_grads import sparse_tables, sum_sparse
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.objective import Objective
 
@@ -54,10 +54,7 @@ class ReplicatedPasses:
     def __init__(self, strategy: DistributedStrategy, settings: compat.DDPSettings) -> None:
         self._strategy, self._settings, self._recorder = strategy, settings, strategy.recorder
         self._module = materialize(strategy.module)
-        tables = (
-            m for m in self._module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
-        )
-        self._sparse = list(dict.fromkeys(table.weight for table in tables if table.sparse))
+        self._sparse = sparse_tables(self._module)
         self._is_reduced = self._has_reentrant = False
 
     def start(self) -> None:

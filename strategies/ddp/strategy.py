@@ -147,13 +147,8 @@ class DataParallelStrategy(DistributedStrategy):
         self._checksum = zlib.crc32(self.batch_checksum(batch).to_bytes(4), self._checksum)
 
     def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
-        count, accumulation = len(microbatches), self._accumulation
+        count, is_due = len(microbatches), self._reduces_after(objective)
         recomputed = checkpointed_microbatches(self.checkpoint, count, exempt=count - 1)
-        is_due = False
-        if objective.training and accumulation is not None:
-            is_due = accumulation.reduces_after_backward(
-                compat.is_accumulating(self.module.trainer)
-            )
         with self._runner.intercepting():
             self._passes.run(self._runner, microbatches, objective, recomputed, is_due)
 

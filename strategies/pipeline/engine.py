@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
+from torch import nn
 
 from shoal.strategies.measuring.recorder import Recorder
 from shoal.strategies.model.absent import refusing_absent
@@ -15,11 +16,13 @@ from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.options import CheckpointMode, checkpointed_microbatches
 from shoal.strategies.pipeline.balance import layer_ranges
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
+from shoal.strategies.pipeline.grad_sync import GradSync
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.partition import Partition
 from shoal.strategies.pipeline.schedules import (
+    Action,
     acknowledged_grads,
     first_backward,
     order_for,
@@ -28,6 +31,7 @@ from shoal.strategies.pipeline.schedules import (
 from shoal.strategies.pipeline.stage import MicrobatchState, Stage
 from shoal.strategies.pipeline.stage_pass import StagePlan
 from shoal.strategies.pipeline.weight_grads import WeightGrads
+from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch, shapes_of
 from shoal.strategies.step.objective import Objective
 
@@ -49,7 +53,7 @@ class Engine:
         before_block: Callable[[Microbatch], None],
         recorder: Recorder,
     ) -> None:
-        self._layout = layout
+        self._layout, self._ranges = layout, layer_ranges(balance)
         self._checkpoint = checkpoint
         self._weight_grads = WeightGrads()
         self._override = ForwardOverride(self._weight_grads.forward)
@@ -76,7 +80,7 @@ class Engine:
         helpers = (self._runner, partition.unguarded, layout, mesh, self._weight_grads, recorder)
         self._stages = {
             index: Stage(plan(index, own[-1], index == layout.stages - 1), *helpers, fixed_shapes)
-            for index, own in enumerate(layer_ranges(balance))
+            for index, own in enumerate(self._ranges)
             if index in here
         }
 
@@ -109,13 +113,48 @@ class Engine:
             case _:
                 raise NotImplementedError(f"This torch has a new kind of action, {kind}.")
 
+    def _without_stalls(self, actions: Sequence[Action]) -> Iterator[Action]:
+        """Puts off a receive that would wait to learn its shapes, as far as the next message."""
+        held: Action | None = None
+        for action in actions:
+            if held is not None and ("_" in action.kind or action == held._replace(kind="F")):
+                yield held
+                held = None
+            if action.kind == "RECV_F" and not self._stages[action.stage].knows_input(action.chunk):
+                held = action
+            else:
+                yield action
+
+    def _last_passes(self, actions: Sequence[Action]) -> dict[Action, range]:
+        """Each stage's last backward pass, unless a later stage's follows it. With each, the
+        layers that it finishes."""
+        last = {a.stage: (i, a) for i, a in enumerate(actions) if a.kind in ("B", "W")}
+        return {
+            action: self._ranges[stage]
+            for stage, (place, action) in last.items()
+            if all(other <= stage or last[other][0] < place for other in last)
+        }
+
+    def _perform_last(self, action: Action, layers: range, sync: GradSync) -> None:
+        def after(weight: nn.Parameter) -> None:
+            if (layer := sync.first_layer.get(weight, -1)) in layers:
+                sync.start_from(layer + 1)
+
+        with replaced_attributes([(self._stages[action.stage], "after_weight_grad", after)]):
+            self._perform(*action)
+        sync.start_from(layers.start)
+
     def run(
         self,
         microbatches: list[Microbatch],
         objective: Objective,
         before_messages: Callable[[], None],
+        sync: GradSync | None,
     ) -> None:
-        """Runs the schedule once: forward passes and, in training, backward passes."""
+        """Runs the schedule once: forward passes and, in training, backward passes.
+
+        `sync` is told of the layers whose gradients are final.
+        """
         count, training = len(microbatches), objective.training
         order = order_for(self._layout, count)
         # Freezing a layer changes which tensors at a stage boundary need gradients.
@@ -141,10 +180,15 @@ class Engine:
                 torch.inference_mode(False),  # or changes in place could not be seen
                 torch.set_grad_enabled(keeps_grad),
             ):
-                for action in with_messages(order, training)[self._position]:
+                actions = with_messages(order, training)[self._position]
+                last_passes = {} if sync is None else self._last_passes(actions)
+                for action in self._without_stalls(actions):
                     if action.kind.endswith("_F"):
                         before_messages()
-                    self._perform(*action)
+                    if sync is None or action not in last_passes:
+                        self._perform(*action)
+                    else:
+                        self._perform_last(action, last_passes[action], sync)
             for stage in self._stages.values():
                 stage.finish_sends()
         finally:

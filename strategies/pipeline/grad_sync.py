@@ -1,8 +1,12 @@
-"""Keeps the copies of a parameter equal: across replicas, and across stages with tied weights."""
+"""Keeps the copies of a parameter equal: across replicas, and across stages with tied weights.
+
+Replicas start on a bucket of gradients as soon as the backward pass has left its layers. A bucket
+takes the gradients away, so whatever arrives later all the same is found, and summed afterwards.
+"""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,12 +15,49 @@ from torch import Tensor, nn
 
 from shoal.strategies.distributed import broadcast_all
 from shoal.strategies.herring.hook import Herring
-from shoal.strategies.model.absent import Absent
 from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.sparse_grads import sum_sparse
 
 _BUCKET_BYTES = 32 << 20
-_MAX_PENDING_BUCKETS = 2
+
+Bucket = list[nn.Parameter]
+
+
+def _buckets(parameters: Iterable[nn.Parameter]) -> Iterator[Bucket]:
+    bucket: Bucket = []
+    size = 0
+    for p in parameters:
+        if bucket and (size + p.nbytes > _BUCKET_BYTES or p.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(p)
+        size += p.nbytes
+    if bucket:
+        yield bucket
+
+
+def _has_dense_grad(parameter: Tensor) -> bool:
+    return parameter.grad is not None and not parameter.grad.is_sparse
+
+
+def _take_gradients(bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
+    """Moves the dense gradients into one flat tensor. Returns it, and its views for each."""
+    first = bucket[0]
+    strides = [torch.empty_like(p, device="meta").stride() for p in bucket]
+    grad = first.grad if len(bucket) == 1 and _has_dense_grad(first) else None
+    if grad is not None and grad.stride() == strides[0]:
+        first.grad = None
+        return grad.as_strided([grad.numel()], [1]), [grad]
+    flat = first.new_empty(sum(sizes := [p.numel() for p in bucket]))
+    views = []
+    for p, part, stride in zip(bucket, flat.split(sizes), strides, strict=True):
+        views.append(view := part.as_strided(p.shape, stride))
+        if p.grad is not None and _has_dense_grad(p):
+            view.copy_(p.grad)
+            p.grad = None
+        else:
+            view.zero_()
+    return flat, views
 
 
 @dataclass
@@ -25,94 +66,103 @@ class _SharedParameters:
 
     group: Any
     first: int
-    parameters: list[nn.Parameter]
+    parameters: list[nn.Parameter]  # those of the last layers first
     herring: Herring | None
+    on_one_position: bool
+    waiting: deque[Bucket] = field(default_factory=deque)
+    started: list[tuple[Any, Bucket, list[Tensor]]] = field(default_factory=list)
 
-
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if bucket and (size + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
-
-
-def _wait_and_unflatten(work: Any, flat: Tensor, bucket: list[Tensor]) -> None:
-    work.wait()
-    if flat is not bucket[0]:
-        for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
-
-
-def _all_reduce(tensors: Sequence[Tensor], copies: _SharedParameters) -> None:
-    pending: deque[tuple[Any, Tensor, list[Tensor]]] = deque()
-    for bucket in _buckets(tensors):
-        is_flat = len(bucket) == 1 and bucket[0].is_contiguous()
-        flat = bucket[0] if is_flat else torch.cat([tensor.reshape(-1) for tensor in bucket])
-        if copies.herring is None:
-            work = dist.all_reduce(flat, group=copies.group, async_op=True)
+    def start(self, bucket: Bucket) -> None:
+        flat, views = _take_gradients(bucket)
+        if self.herring is None:
+            work = dist.all_reduce(flat, group=self.group, async_op=True)
         else:
-            work = copies.herring.all_reduce(flat)
-        pending.append((work, flat, bucket))
-        if len(pending) == _MAX_PENDING_BUCKETS:
-            _wait_and_unflatten(*pending.popleft())
-    while pending:
-        _wait_and_unflatten(*pending.popleft())
+            work = self.herring.all_reduce(flat)
+        self.started.append((work, bucket, views))
+
+    def finish(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        started, self.started = self.started, []
+        for work, bucket, views in started:
+            work.wait()
+            yield from zip(bucket, views, strict=True)
 
 
 class GradSync:
     """All-reduces the gradients of parameters that have copies on several ranks.
 
-    `shared` lists those parameters, keyed by the pipeline positions that hold them.
+    `shared` lists those parameters, keyed by the pipeline positions that hold them. `first_layer`
+    has the first layer that uses each, which is the last that the backward pass reaches. Those that
+    are `sparse` are kept out of the buckets.
     """
 
     def __init__(
         self,
         shared: Mapping[tuple[int, ...], list[nn.Parameter]],
+        first_layer: Mapping[nn.Parameter, int],
+        sparse: Iterable[nn.Parameter],
         mesh: ProcessMesh,
         herring: Herring | None,
     ) -> None:
-        self._host = mesh.host
+        self.first_layer = first_layer
+        self._host, self._sparse = mesh.host, set(sparse)
         self._everyones = [p for parameters in shared.values() for p in parameters]
-        self._shared = []
-        for positions, parameters in shared.items():
+        self._shared: list[_SharedParameters] = []
+        self._taken: set[nn.Parameter] | None = None  # those that had a gradient, in this step
+        for positions, parameters in sorted(shared.items(), key=lambda item: len(item[0])):
             group = mesh.across_replicas(positions)
             if mesh.position in positions:
                 own = herring.on(group) if herring and mesh.replicas > 1 else None
-                self._shared.append(_SharedParameters(group, positions[0], parameters, own))
+                ordered = sorted(parameters, key=first_layer.__getitem__)[::-1]
+                self._shared.append(
+                    _SharedParameters(group, positions[0], ordered, own, len(positions) == 1)
+                )
 
     def broadcast_parameters(self) -> None:
         """Copies each parameter from its first rank, as the ranks may have different seeds."""
         for copies in self._shared:
             broadcast_all(copies.parameters, copies.first, copies.group)
 
+    def _start_buckets(self, copies: _SharedParameters, layer: int) -> None:
+        """Every rank starts the same buckets in the same order, each when it gets to them."""
+        if self._taken is None:
+            self._taken = set()
+            for each in self._shared:
+                dense = (p for p in each.parameters if p.requires_grad and p not in self._sparse)
+                each.waiting = deque(_buckets(dense))
+        while copies.waiting and self.first_layer[copies.waiting[0][-1]] >= layer:
+            self._taken.update(filter(_has_dense_grad, bucket := copies.waiting.popleft()))
+            copies.start(bucket)
+
+    @torch.no_grad()
+    def start_from(self, layer: int) -> None:
+        """Starts on the gradients of that layer and the later ones. Call `sum_gradients` next."""
+        if self._shared and self._shared[0].on_one_position:
+            self._start_buckets(self._shared[0], layer)
+
     def _count_gradients(self) -> dict[nn.Parameter, list[int]]:
-        """On how many ranks each parameter has a gradient, and on how many a sparse one.
+        """On how many ranks a bucket has taken each gradient, one is left, and that is sparse.
 
         It goes over the host's group, so that no rank waits for its device.
         """
-        grads = (None if isinstance(p, Absent) else p.grad for p in self._everyones)
-        kinds = [[grad is not None, grad is not None and grad.is_sparse] for grad in grads]
+        held = {p for copies in self._shared for p in copies.parameters}
+        grads = [(p in (self._taken or ()), p.grad if p in held else None) for p in self._everyones]
+        kinds = [[taken, g is not None, g is not None and g.is_sparse] for taken, g in grads]
         counts = torch.tensor(kinds, dtype=torch.int32, device="cpu")
         dist.all_reduce(counts, group=self._host)
         return dict(zip(self._everyones, counts.tolist(), strict=True))
 
     @torch.no_grad()
     def sum_gradients(self) -> None:
-        """Every rank of the job must call it."""
-        counts = self._count_gradients()
+        """Every rank of the job must call it. A parameter that no rank used keeps no gradient."""
         for copies in self._shared:
-            grads = []
-            for p in copies.parameters:
-                users, sparse = counts[p]
-                if sparse:
-                    sum_sparse(p, copies.group)
-                elif users:  # one that no rank used keeps no gradient, as in one process
-                    p.grad = torch.zeros_like(p) if p.grad is None else p.grad
-                    grads.append(p.grad)
-            _all_reduce(grads, copies)
+            self._start_buckets(copies, 0)
+        counts, self._taken = self._count_gradients(), None
+        for copies in self._shared:
+            sums = [(p, summed) for p, summed in copies.finish() if counts[p][0]]
+            for p in (p for p in copies.parameters if counts[p][2]):
+                sum_sparse(p, copies.group)
+            late = (p for p in copies.parameters if counts[p][1] and not counts[p][2])
+            for bucket in _buckets(late):
+                copies.start(bucket)
+            for p, summed in [*copies.finish(), *sums]:
+                p.grad = summed if p.grad is None else summed.add_(p.grad)

@@ -117,6 +117,9 @@ class P2PChannel:
         self._capacity = _SPEC_CACHE_SIZE if fixed_shapes else 0
         self._spec_cache: OrderedDict[Hashable, BoundarySpec] = OrderedDict()
 
+    def knows(self, key: Hashable) -> bool:
+        return key in self._spec_cache
+
     def _cache_spec(self, key: Hashable, spec: BoundarySpec) -> None:
         self._spec_cache[key] = spec
         self._spec_cache.move_to_end(key)

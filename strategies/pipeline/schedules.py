@@ -21,7 +21,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -112,13 +112,22 @@ def order_for(layout: Layout, chunks: int) -> Order:
     return tuple(tuple(build(rank, layout.ranks, chunks)) for rank in range(layout.ranks))
 
 
+def _receiving_ahead(actions: Iterable[Action]) -> tuple[Action, ...]:
+    """Posts each receive a pass earlier, to overlap with it, where that overtakes no message."""
+    moved: list[Action] = []
+    for action in actions:
+        overtakes = action.kind.startswith("RECV") and bool(moved) and "_" not in moved[-1].kind
+        moved.insert(len(moved) - overtakes, action)
+    return tuple(moved)
+
+
 @functools.lru_cache(maxsize=64)
 def with_messages(order: Order, training: bool) -> Order:
     """Adds the sends and receives, in an order that cannot deadlock even if each of them blocks."""
     rank_of = {action.stage: rank for rank, own in enumerate(order) for action in own}
     added = compat.add_sends_and_receives([list(map(str, own)) for own in order], rank_of)
     return tuple(
-        tuple(action for action in map(Action.parse, own) if training or action.kind.endswith("F"))
+        _receiving_ahead(a for a in map(Action.parse, own) if training or a.kind.endswith("F"))
         for own in added
     )
 

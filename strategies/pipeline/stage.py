@@ -6,12 +6,12 @@ micro-batch's tensors from its receive to its backward pass, and no longer. It p
 itself, since a batch of them cannot mix the device's group with the host's.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.strategies.compat import lazy_clone
 from shoal.strategies.measuring.recorder import Recorder
@@ -101,10 +101,14 @@ class Stage:
         self.rows = PendingEmbeddingGrads()
         self.acknowledged_grads: dict[int, list[int]] = {}
         self.objective: Objective
+        self.after_weight_grad: Callable[[nn.Parameter], None] = lambda weight: None
 
     def finish_sends(self) -> None:
         for state in self.states:
             state.finish_sends()
+
+    def knows_input(self, chunk: int) -> bool:
+        return self._to_previous.knows(self.states[chunk].key)
 
     def receive_input(self, chunk: int) -> None:
         state = self.states[chunk]
@@ -187,7 +191,7 @@ class Stage:
         ]
         roots += [(state.loss, None)] if state.loss is not None and state.loss.requires_grad else []
         if roots:
-            queue = accumulate_weight_grad if with_weights else state.products.append
+            queue = self._add_product if with_weights else state.products.append
             with self._weight_grads.deferring(queue, self.rows):
                 torch.autograd.backward([t for t, _ in roots], [grad for _, grad in roots])
         state.input_grads = [t.grad for t in state.received.tensors] if state.received else []
@@ -203,8 +207,13 @@ class Stage:
 
     def backward_weights(self, chunk: int) -> None:
         if products := self.states[chunk].products:
-            with self._recorder.span("weight gradients", chunk, self._index):
-                accumulate_weight_grads(products)
+            with self._recorder.span("weight gradients", chunk, self._index), torch.no_grad():
+                while products:
+                    self._add_product(products.pop(0))
+
+    def _add_product(self, product: DeferredGrad) -> None:
+        accumulate_weight_grad(product)
+        self.after_weight_grad(product[0])
 
     def pop_input_grads(self, chunk: int) -> Tensors:
         state = self.states[chunk]

@@ -40,6 +40,7 @@ from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.partition import Partition, is_split
 from shoal.strategies.pipeline.schedules import order_for
+from shoal.strategies.sparse_grads import sparse_tables
 from shoal.strategies.step import batches, seeds
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch
@@ -208,7 +209,11 @@ class PipelineStrategy(DistributedStrategy):
         ]
         positions = [layout.rank_of(stage) for stage, own in enumerate(ranges) for _ in own]
         self._partition = Partition(self.module, blocks, outline, positions, self._mesh)
-        self._grad_sync = GradSync(self._partition.shared, self._mesh, self.herring)
+        # The partition has replaced other ranks' parameters, and kept their order.
+        first_layer = dict(zip(self.module.parameters(), map(min, layers_of.values()), strict=True))
+        self._grad_sync = GradSync(
+            self._partition.shared, first_layer, sparse_tables(self.module), self._mesh, self.herring
+        )
         self._shared_norms = list(filter(self._partition.is_shared, batch_norms_in(self.module)))
         self._absent_grads = AbsentGrads(self.module, self._partition.primary, self.root_device)
         if self.sync_bn and layout.replicas > 1 and batch_norms_in(self.module):
@@ -316,7 +321,9 @@ class PipelineStrategy(DistributedStrategy):
         if self.sync_kernel is not None:
             self._finish_batch_check()
         if microbatches:
-            self._engine.run(microbatches, objective, self._finish_batch_check)
+            overlaps = self._mesh.replicas > 1 and self._reduces_after(objective)
+            sync = self._grad_sync if overlaps else None
+            self._engine.run(microbatches, objective, self._finish_batch_check, sync)
 
     def _gather_reports(self, report: Report, objective: Objective) -> Report:
         self._finish_batch_check()

@@ -37,6 +37,12 @@ def test_any_order_does_all_its_work_once_and_finishes(schedule, ranks, chunks):
     assert simulate(order, [Cost(1, 1, 1)] * planned.stages) >= 3 * len(every) / ranks
 
 
+def test_a_receive_is_posted_a_pass_ahead():
+    order = with_messages(order_for(layout(schedule="1f1b"), 3), True)
+    expected = "1RECV_F0 1RECV_F1 1F0 1B0 1SEND_B0 1RECV_F2 1F1 1B1 1SEND_B1 1F2 1B2 1SEND_B2"
+    assert " ".join(map(str, order[1])) == expected
+
+
 def is_stuck(order):
     """Replays the ranks as if a send and its receive each blocked until the other is next."""
     rank_of = {action.stage: rank for rank, own in enumerate(order) for action in own}

@@ -205,7 +205,9 @@ class MicrobatchStrategy(Strategy):
         """Whether the gradients are to be reduced just as the objective's passes leave them."""
         if not objective.training or self._accumulation is None:
             return False
-        return self._accumulation.reduces_after_backward(compat.is_accumulating(self.module.trainer))
+        return self._accumulation.reduces_after_backward(
+            compat.is_accumulating(self.module.trainer)
+        )
 
     def _reduce_gradients(self) -> None:
         """Finishes reducing the gradients over the ranks."""

@@ -24,6 +24,7 @@ from shoal.strategies.model.activation_checkpointing import (
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.compiling import CompiledBlocks
 from shoal.strategies.model.forward_override import ForwardOverride
+from shoal.strategies.model.transformers_tuning import tuned_attributes
 from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch, tensors_in
@@ -96,7 +97,7 @@ class BlockRunner:
         self.compiled = CompiledBlocks(blocks)
         self._in_blocks = {part for parts in blocks.parts.values() for part in parts}
         self._changes = [
-            *_without_caches(blocks.model),
+            *tuned_attributes(blocks.model),
             *(
                 (block, compat.CALL_OVERRIDE, partial(self._on_call, block))
                 for block in blocks.index
@@ -264,10 +265,3 @@ class BlockRunner:
         finally:
             self._in_block = outer
             torch.clear_autocast_cache()  # or the pass would hold a copy of every weight
-
-
-def _without_caches(model: nn.Module) -> list[tuple[Any, str, Any]]:
-    """Turns off the key-value caches of transformers' models, which only generation needs."""
-    configs = {id(c): c for part in model.modules() if (c := vars(part).get("config")) is not None}
-    used = (c for c in configs.values() if getattr(c, "__dict__", {}).get("use_cache") is True)
-    return [(config, "use_cache", False) for config in used]

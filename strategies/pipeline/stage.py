@@ -26,7 +26,6 @@ from shoal.strategies.pipeline.weight_grads import (
     DeferredGrad,
     WeightGrads,
     accumulate_weight_grad,
-    accumulate_weight_grads,
 )
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.objective import Objective

@@ -212,7 +212,11 @@ class PipelineStrategy(DistributedStrategy):
         # The partition has replaced other ranks' parameters, and kept their order.
         first_layer = dict(zip(self.module.parameters(), map(min, layers_of.values()), strict=True))
         self._grad_sync = GradSync(
-            self._partition.shared, first_layer, sparse_tables(self.module), self._mesh, self.herring
+            self._partition.shared,
+            first_layer,
+            sparse_tables(self.module),
+            self._mesh,
+            self.herring,
         )
         self._shared_norms = list(filter(self._partition.is_shared, batch_norms_in(self.module)))
         self._absent_grads = AbsentGrads(self.module, self._partition.primary, self.root_device)

@@ -27,13 +27,14 @@ from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import materialize
-from shoal.strategies.pipeline import layer_timing, weight_grads
+from shoal.strategies.pipeline import grad_sync, layer_timing, weight_grads
 from shoal.strategies.pipeline.layout import plan_layout
 from shoal.strategies.sharding.dtensors import local, whole
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.objective import Objective
 
-weight_grads.SMALLEST_WEIGHT = 0  # so that these tiny models defer gradients as real ones do
+# So that these tiny models defer gradients and fill buckets, as real ones do.
+weight_grads.SMALLEST_WEIGHT, grad_sync._BUCKET_BYTES = 0, 6000
 
 VOCAB = 11
 ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))  # on every world size, and not in turns

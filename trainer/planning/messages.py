@@ -3,7 +3,7 @@
 With skip connections those can take as much memory as a stage.
 
 torch's scheduler goes round the ranks, gives each one action if its input is ready, and posts a
-receive as soon as the sender has had its turn. That is often an action or two before it is needed.
+receive as soon as the sender has had its turn. Shoal posts it a pass earlier if that sends nothing.
 This gives the same order, and is quick enough for the planner's many candidates.
 """
 
@@ -28,6 +28,7 @@ def with_messages(layout: Layout) -> Order:
         if stage_ranks.get(stage - 1, stage_ranks[stage]) != stage_ranks[stage]
     }
     events: list[list[Action]] = [[] for _ in order]
+    places = [0] * len(order)  # where a rank's next receive goes
     queues, done = list(map(deque, order)), set()
     while any(queues):
         for rank, queue in enumerate(queues):
@@ -41,13 +42,14 @@ def with_messages(layout: Layout) -> Order:
                 and (stage - direction, direction, chunk) not in done
             ):
                 continue
+            places[rank] = len(events[rank])
             if kind == "F" and stage in delivered:
                 events[rank] += [Action(stage, GRAD_FREED, old) for old in delivered[stage][chunk]]
             events[rank].append(queue.popleft())
             if kind != "W":
                 done.add((stage, direction, chunk))
                 if (peer := stage_ranks.get(stage + direction, rank)) != rank:
-                    events[peer].append(
-                        Action(stage + direction, INPUT if direction > 0 else GRADIENT, chunk)
-                    )
+                    receive = Action(stage + direction, INPUT if direction > 0 else GRADIENT, chunk)
+                    events[peer].insert(places[peer], receive)
+                    places[peer], places[rank] = places[peer] + 1, len(events[rank])
     return tuple(map(tuple, events))

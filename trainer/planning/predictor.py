@@ -19,7 +19,7 @@ from shoal.trainer.planning.profile import Profile, Weights
 from shoal.trainer.protocol.planning import HEADROOM, Choice, Prediction, SearchSpace
 
 _BUCKET_BYTES = 25 << 20  # the default bucket size of torch's DDP
-_FLAT_BYTES = 64 << 20  # the largest flat buffer for a pipeline's gradient all-reduce
+_FLAT_BYTES = 32 << 20  # the largest flat buffer for a pipeline's gradient all-reduce
 _LOOP_S = 0.003  # the overhead of Lightning's loop and the meters, per batch
 _SMALL_COLLECTIVES = 2  # per batch: one for its checksum, and one for its loss
 
@@ -179,8 +179,8 @@ class Predictor:
             if overlaps and size and self.space.cost_model(choice.strategy).ddp_buckets:
                 hidden = stages[0].backward + stages[0].weights  # overlaps all but the last bucket
                 exchange = max(exchange - hidden, exchange * min(1, _BUCKET_BYTES / size))
-            if choice.shard != "all" and layout.replicas > 1:  # into buckets, and a pipeline's back
-                exchange += size * self.profile.copy_s * (2 if choice.balance else 1)
+            if choice.shard != "all" and layout.replicas > 1:  # into buckets
+                exchange += size * self.profile.copy_s
             if choice.shard == "optimizer":  # sending the weights on is half of an all-reduce
                 exchange += widest.all_reduce(size, layout.replicas) / 2
             for place in places:

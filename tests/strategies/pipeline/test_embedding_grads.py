@@ -1,5 +1,6 @@
 import copy
 
+import cases  # noqa: F401  (it lets small tables defer their gradients)
 import pytest
 import torch
 from torch import nn

@@ -109,3 +109,18 @@ def test_a_compiled_layer_is_compiled_once():
     ours.compile(backend=backend, fullgraph=True)
     compare(ours, theirs, torch.randn(3, 4, 1, 1), steps=3)
     assert len(graphs) == 1
+
+
+def test_gpt2s_transposed_layers_are_deferred_and_small_layers_are_not(monkeypatch):
+    from transformers.pytorch_utils import Conv1D
+
+    monkeypatch.setattr("shoal.strategies.pipeline.weight_grads.SMALLEST_WEIGHT", 12)
+    ours = nn.Sequential(Conv1D(4, 3), nn.Linear(4, 2)).double()
+    theirs, x = copy.deepcopy(ours), torch.randn(2, 5, 3, dtype=torch.float64, requires_grad=True)
+    expected = torch.autograd.grad(theirs(x).square().sum(), [x, *theirs.parameters()])
+    weight_grads, products = WeightGrads(), []
+    with weight_grads.intercepting([ours]), weight_grads.deferring(products.append):
+        ours(x).square().sum().backward()
+    assert [product[0] is ours[0].weight for product in products] == [True]
+    accumulate_weight_grads(products)
+    torch.testing.assert_close([t.grad for t in (x, *ours.parameters())], expected)

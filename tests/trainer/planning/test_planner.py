@@ -10,8 +10,8 @@ from bench.runs import plan, run_counting
 from commands import TINY, at_step, finish, shoal, summary_of, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.distributed.pipelining.schedules import _Action, _add_send_recv
 
+from shoal.strategies.pipeline import schedules
 from shoal.strategies.pipeline.layout import Layout, plan_layout
 from shoal.strategies.pipeline.schedules import order_for
 from shoal.trainer.parallelism.registry import planned_by_default
@@ -66,12 +66,10 @@ def test_predicted_memory_is_what_a_run_has_and_never_much_less(job, ways):
 @pytest.mark.parametrize(
     ("schedule", "per_rank"), [(name, n) for name, ns in STAGES_PER_RANK.items() for n in ns]
 )
-def test_receives_are_expected_where_torchs_runtime_posts_them(schedule, per_rank):
+def test_receives_are_expected_where_the_engine_posts_them(schedule, per_rank):
     for ranks, chunks in [(2, 1), (2, 4), (3, 5), (4, 12)]:
         layout = Layout(schedule, ranks, per_rank, 1, chunks)
-        order = enumerate(order_for(layout, chunks))
-        actions = {rank: [_Action.from_str(str(work)) for work in works] for rank, works in order}
-        posted = _add_send_recv(actions, layout.rank_of, layout.stages)
+        posted = schedules.with_messages(order_for(layout, chunks), True)
         for rank, events in enumerate(with_messages(layout)):
             expected = [str(action) for action in posted[rank] if "SEND" not in str(action)]
             assert [str(event) for event in events if event.kind != GRAD_FREED] == expected

@@ -1,15 +1,17 @@
 """Finds a model's blocks: the modules that Shoal cuts between, checkpoints and times."""
 
 import fnmatch
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError, closest
+from shoal.strategies.head.fusion import FusedHead
 from shoal.strategies.step.module_contract import is_sequential
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 
@@ -30,6 +32,8 @@ class Blocks:
     names: tuple[str, ...]
     modules: tuple[nn.Module, ...]
     in_sequence: bool = False
+    head: FusedHead | None = None  # that the model is run without
+    compile: Mapping[str, Any] | None = None  # the arguments of `torch.compile`, for each block
 
     def __len__(self) -> int:
         return len(self.modules)

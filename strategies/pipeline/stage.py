@@ -6,13 +6,12 @@ micro-batch's tensors from its receive to its backward pass, and no longer. It p
 itself, since a batch of them cannot mix the device's group with the host's.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.strategies.compat import lazy_clone
 from shoal.strategies.measuring.recorder import Recorder
@@ -21,13 +20,12 @@ from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.pipeline.layout import Layout
 from shoal.strategies.pipeline.mesh import ProcessMesh
-from shoal.strategies.pipeline.p2p import BoundarySpec, P2PChannel, describe
+from shoal.strategies.pipeline.p2p import BoundarySpec, Message, P2PChannel, describe
 from shoal.strategies.pipeline.stage_pass import Cut, Handoff, StagePass, StagePlan
 from shoal.strategies.pipeline.weight_grads import (
     DeferredGrad,
     WeightGrads,
     accumulate_weight_grad,
-    accumulate_weight_grads,
 )
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.objective import Objective
@@ -56,18 +54,15 @@ class MicrobatchState:
     receives: list[Any] = field(default_factory=list)
     backward_done: bool = False
 
-    def send(self, ops: list[dist.P2POp]) -> None:
-        for op in ops:
-            self.sends.append(op.op(op.tensor, group=op.group, tag=op.tag, group_dst=op.group_peer))
+    def send(self, messages: list[Message]) -> None:
+        self.sends += [group.send([tensor], peer, tag) for tensor, group, peer, tag in messages]
 
     def finish_sends(self) -> None:
         while self.sends:
             self.sends.pop().wait()
 
-    def receive(self, ops: list[dist.P2POp]) -> None:
-        for op in ops:
-            work = op.op(op.tensor, group=op.group, tag=op.tag, group_src=op.group_peer)
-            self.receives.append(work)
+    def receive(self, messages: list[Message]) -> None:
+        self.receives += [group.recv([tensor], peer, tag) for tensor, group, peer, tag in messages]
 
     def finish_receives(self) -> None:
         while self.receives:
@@ -105,10 +100,14 @@ class Stage:
         self.rows = PendingEmbeddingGrads()
         self.acknowledged_grads: dict[int, list[int]] = {}
         self.objective: Objective
+        self.after_weight_grad: Callable[[nn.Parameter], None] = lambda weight: None
 
     def finish_sends(self) -> None:
         for state in self.states:
             state.finish_sends()
+
+    def knows_input(self, chunk: int) -> bool:
+        return self._to_previous.knows(self.states[chunk].key)
 
     def receive_input(self, chunk: int) -> None:
         state = self.states[chunk]
@@ -191,7 +190,7 @@ class Stage:
         ]
         roots += [(state.loss, None)] if state.loss is not None and state.loss.requires_grad else []
         if roots:
-            queue = accumulate_weight_grad if with_weights else state.products.append
+            queue = self._add_product if with_weights else state.products.append
             with self._weight_grads.deferring(queue, self.rows):
                 torch.autograd.backward([t for t, _ in roots], [grad for _, grad in roots])
         state.input_grads = [t.grad for t in state.received.tensors] if state.received else []
@@ -207,8 +206,13 @@ class Stage:
 
     def backward_weights(self, chunk: int) -> None:
         if products := self.states[chunk].products:
-            with self._recorder.span("weight gradients", chunk, self._index):
-                accumulate_weight_grads(products)
+            with self._recorder.span("weight gradients", chunk, self._index), torch.no_grad():
+                while products:
+                    self._add_product(products.pop(0))
+
+    def _add_product(self, product: DeferredGrad) -> None:
+        accumulate_weight_grad(product)
+        self.after_weight_grad(product[0])
 
     def pop_input_grads(self, chunk: int) -> Tensors:
         state = self.states[chunk]

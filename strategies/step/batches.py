@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +12,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.step.containers import is_container, items_of, map_items, map_leaves, walk
 from shoal.strategies.step.sample_dims import PACKED, SHARED, Dims
 
+IGNORED = -100  # a target that does not count, as in torch
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _FINGERPRINT_VALUES = 4096
 
@@ -35,7 +36,8 @@ class Microbatch:
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Microbatch":
         """A copy in new containers, with `function` applied to every tensor."""
         input, target = map_tensors(function, (self.input, self.target))
-        return replace(self, input=input, target=target)
+        rest = self.samples, self.seed, self.rows, self.has_columns, self.has_lists
+        return Microbatch(input, target, *rest)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

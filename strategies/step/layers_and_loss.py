@@ -1,12 +1,13 @@
 """Runs a module that has no steps of its own, but `layers`, `loss` and optionally `metrics`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from shoal.strategies.step import mean_loss, merging
+from shoal.strategies.step import glue, mean_loss, merging
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.merging import Merger
@@ -31,22 +32,33 @@ class LayersAndLoss(Objective):
         self._logger = logger
         self.title = getattr(module, "title", type(module).__name__)
 
+    def _call_model(self, microbatch: Microbatch) -> Any:
+        return call_model(self.module.layers, microbatch.input)
+
+    def _forward(self, microbatch: Microbatch) -> tuple[Any, Any]:
+        """Returns the model's output, and the loss."""
+        output = self._call_model(microbatch)
+        return output, self.module.loss(output, microbatch.target)
+
     def run(self, microbatch: Microbatch) -> Tensor | None:
         with self._noting(microbatch) as (outcome, tracker):
-            output = call_model(self.module.layers, microbatch.input)
-            loss = self.module.loss(output, microbatch.target)
-            score = as_metric_sum(loss, microbatch.samples)
-            if _is_pair(loss):
-                root = torch.as_tensor(score.total).reshape(())
-            else:
+            output, loss = self._forward(microbatch)
+            with glue.outside_glue() if _is_pair(loss) else nullcontext():
+                score = as_metric_sum(loss, microbatch.samples)
+            if not _is_pair(loss):
                 loss = torch.as_tensor(loss)
                 root, outcome.loss = mean_loss.weigh(loss, tracker, microbatch.samples)
             scores = {"loss": score} if _is_pair(loss) else {}
             if not self.training and callable(getattr(self.module, "metrics", None)):
                 scores |= self._score(output, microbatch, outcome, tracker)
+        if _is_pair(loss):
+            root = torch.as_tensor(score.total).reshape(())
         if not microbatch.samples:
             return 0 * root
-        self.sums.add(scores)
+        with glue.outside_glue():
+            self.sums.add(scores)
+            larger = [part for part in glue.operands(scores.values()) if part.dim()]
+        merging.touch_all(larger)  # a scalar crosses every cut anyway
         return root
 
     def _metrics_of(self, output: Any, target: Any) -> dict[str, Any]:

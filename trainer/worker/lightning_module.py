@@ -1,18 +1,22 @@
 """The LightningModule of a run: the user's own, or one that joins the config's model and task."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.head.fusion import FusedHead
+from shoal.strategies.step import glue
+from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.metrics import MetricSum, as_metric_sum
 from shoal.strategies.step.seeds import derive_seed
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 from shoal.trainer import compat, outputs
 from shoal.trainer.protocol.run_spec import RunSpec
+from shoal.trainer.tasks import LanguageModel
 from shoal.trainer.worker import builders, model_inputs
 
 # Where the configs of transformers' mixtures of experts have the weight of their `aux_loss`.
@@ -34,6 +38,13 @@ def loss_method(task: object) -> str:
 def reads_predictions(task: Any) -> bool:
     """Whether the task's loss looks only at the predictions, and not at the whole output."""
     return hasattr(getattr(task, loss_method(task)), "reads_predictions")
+
+
+def only_sums_cross_entropy(task: Any) -> bool:
+    """Whether the task wants nothing of the logits but `LanguageModel`'s loss."""
+    method = getattr(task, loss_method(task))
+    is_plain = getattr(method, "__func__", None) is LanguageModel.lean_loss
+    return is_plain and task.fuse_head and not hasattr(task, "metrics")
 
 
 def has_own_steps(model: nn.Module) -> bool:
@@ -63,17 +74,33 @@ class ConfiguredModule(LightningModule):
             )
         self._spec = spec
         self._loss_method = loss_method(self.task)
+        if spec.fuses_head:
+            layer: Any = cast(Any, model).get_output_embeddings()
+            smoothing = 0.0 if self._has_own_loss else task.label_smoothing
+            self.fused_head = FusedHead(
+                model, layer, outputs.predictions_in, smoothing, self._has_own_loss
+            )
 
     def split_batch(self, batch: Any) -> Any:
         return model_inputs.split(self.layers, self.task, batch, self._spec.target_argument)
 
     def loss(self, output: Any, target: Any) -> MetricSum | Tensor:
         """Returns the loss as a sum and a count, or as a mean, whose count the strategy finds."""
-        others = outputs.losses_in(output) if reads_predictions(self.task) else {}
+        method = getattr(self.task, self._loss_method)
+        if not hasattr(method, "reads_predictions"):
+            total, count = as_metric_sum(loss := method(output, target), 1)
+            return MetricSum(total, count) if isinstance(loss, tuple | list) else total
+        with glue.outside_glue():
+            others = outputs.losses_in(output)
         if "loss" in others or (self._has_own_loss and len(others) == 1):
             return others.get("loss", next(iter(others.values())))
-        loss = getattr(self.task, self._loss_method)(output, target)
-        total, count = as_metric_sum(loss, 1)
+        with glue.outside_glue(FormulaTracker):  # a sum and its count need no formula
+            loss = MetricSum(*method(output, target))
+        return self.with_other_losses(output, loss) if others else loss
+
+    def with_other_losses(self, output: Any, loss: MetricSum) -> MetricSum:
+        """Adds to the task's loss those that the model gives beside its predictions."""
+        others, (total, count) = outputs.losses_in(output), loss
         for name, value in others.items():
             if name == "aux_loss" and (weight := self._aux_weight()) is not None:
                 total = total + weight * value * count
@@ -83,7 +110,7 @@ class ConfiguredModule(LightningModule):
                     'task would drop.\nHave the model return its whole loss under the key "loss", '
                     "or write a task whose loss(output, target) adds it."
                 )
-        return MetricSum(total, count) if isinstance(loss, tuple | list) else total
+        return MetricSum(total, count)
 
     def _aux_weight(self) -> float | None:
         config = getattr(self.layers, "config", None)

@@ -77,7 +77,7 @@ class _SharedParameters:
         if self.herring is None:
             work = dist.all_reduce(flat, group=self.group, async_op=True)
         else:
-            work = self.herring.all_reduce(flat)
+            work = self.herring.all_reduce(flat, last=not self.waiting)
         self.started.append((work, bucket, views))
 
     def finish(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
@@ -112,6 +112,8 @@ class GradSync:
             group = mesh.across_replicas(positions)
             if mesh.position in positions:
                 own = herring.on(group) if herring and mesh.replicas > 1 else None
+                if own is not None:
+                    own.connect()
                 ordered = sorted(parameters, key=first_layer.__getitem__)[::-1]
                 self._shared.append(
                     _SharedParameters(group, positions[0], ordered, own, len(positions) == 1)
@@ -129,7 +131,8 @@ class GradSync:
             for each in self._shared:
                 dense = (p for p in each.parameters if p.requires_grad and p not in self._sparse)
                 each.waiting = deque(_buckets(dense))
-        while copies.waiting and self.first_layer[copies.waiting[0][-1]] >= layer:
+        kept = 1 if layer else 0  # Herring may wait for its last bucket, and hold up a send
+        while len(copies.waiting) > kept and self.first_layer[copies.waiting[0][-1]] >= layer:
             self._taken.update(filter(_has_dense_grad, bucket := copies.waiting.popleft()))
             copies.start(bucket)
 

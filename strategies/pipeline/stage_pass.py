@@ -148,7 +148,7 @@ class StagePass(Transcriber):
         for kind, _, written, result, changes in script:
             if kind != "block" or written or changes or not isinstance(result, Slot):
                 return 0, input
-        if not script:
+        if not 0 < len(script) < len(self.blocks):  # the step may call the model again
             return 0, input
         self.events = list(script)
         self._calls.update(self.blocks.modules[: len(script)])

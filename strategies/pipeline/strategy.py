@@ -324,10 +324,13 @@ class PipelineStrategy(DistributedStrategy):
             microbatches = [microbatch for microbatch in microbatches if microbatch.samples]
         if self.sync_kernel is not None:
             self._finish_batch_check()
+        overlaps = self._mesh.replicas > 1 and self._reduces_after(objective)
         if microbatches:
-            overlaps = self._mesh.replicas > 1 and self._reduces_after(objective)
             sync = self._grad_sync if overlaps else None
             self._engine.run(microbatches, objective, self._finish_batch_check, sync)
+        if overlaps:  # even without samples, as the other replicas may be waiting for this one
+            self._finish_batch_check()
+            self._grad_sync.start_from(0)
 
     def _gather_reports(self, report: Report, objective: Objective) -> Report:
         self._finish_batch_check()

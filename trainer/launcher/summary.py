@@ -34,6 +34,7 @@ def begin(spec: RunSpec) -> Summary:
         "steps": spec.start.position.step if spec.start else 0,
         "parameters": spec.parameters,
         "trainable_parameters": spec.trainable_parameters,
+        "fused_head": spec.fuses_head,
         **dict.fromkeys(("stopped_by", "best")),
         **dict.fromkeys((*unknown, *unknown_too)),
         "train_loss": spec.start.checkpoint.metadata.train_loss if spec.start else None,

@@ -118,7 +118,7 @@ def herring_calls(**strategy):
         Herring, "all_reduce", autospec=True, side_effect=Herring.all_reduce
     ) as spy:
         trainer.fit(Module(Case()), *loaders(Case()))
-    return spy.call_count
+    return sum(call.kwargs["last"] for call in spy.call_args_list)
 
 
 def sharded_already():

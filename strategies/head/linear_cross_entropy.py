@@ -24,6 +24,7 @@ _SMALLEST_TILE = 1 << 23  # logits
 
 @dataclass(frozen=True, eq=False)
 class Options:
+    dtype: torch.dtype  # of the products
     label_smoothing: float = 0.0
     # Gives the number of targets that count, if the host knows it. The other rows are then skipped.
     counted: Callable[[], int | None] = lambda: None
@@ -39,11 +40,6 @@ def _tiles(rows: int, weight: Tensor) -> list[slice]:
     return [slice(part.start, part.stop) for part in parts]
 
 
-def _product_dtype(weight: Tensor) -> torch.dtype:
-    is_cast = torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64
-    return torch.get_autocast_dtype(weight.device.type) if is_cast else weight.dtype
-
-
 class _Rows:
     """The rows whose targets count, and the layer, in the type that their products take."""
 
@@ -53,11 +49,10 @@ class _Rows:
         weight: Tensor,
         bias: Tensor | None,
         target: Tensor,
-        dtype: torch.dtype,
         options: Options,
     ) -> None:
         self.x, self.target, self.kept = hidden.flatten(0, -2), target.flatten().long(), None
-        counted = options.counted()
+        counted, dtype = options.counted(), options.dtype
         if counted is not None and counted < len(self.target):
             # `nonzero` would wait for the device.
             self.kept = (self.target == IGNORED).byte().argsort(stable=True)[:counted]
@@ -118,15 +113,15 @@ class _InBackward(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, target)
         ctx.weight = weight  # checkpointing restores only a copy
-        ctx.options, ctx.dtype = options, _product_dtype(weight)
-        return hidden.new_zeros((), dtype=torch.promote_types(ctx.dtype, torch.float32))
+        ctx.options = options
+        return hidden.new_zeros((), dtype=torch.promote_types(options.dtype, torch.float32))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, target = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        rows = _Rows(hidden, weight, bias, target, ctx.dtype, ctx.options)
+        rows = _Rows(hidden, weight, bias, target, ctx.options)
         grad_weight = so_far = _gradient_so_far(ctx.weight)
         losses, of_x, of_bias = [], [], []
         for tile in _tiles(len(rows.x), weight):
@@ -165,7 +160,7 @@ def linear_cross_entropy(
     if options.report is not None:
         return _InBackward.apply(*tensors, options)
     with torch.no_grad():
-        rows = _Rows(*tensors, _product_dtype(weight), options)
+        rows = _Rows(*tensors, options)
         with torch.autocast(weight.device.type, enabled=False):
             first, *rest = map(rows.loss, _tiles(len(rows.x), weight))
         return sum(rest, first)

@@ -9,6 +9,7 @@ import os
 from collections import Counter, OrderedDict
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from unittest import mock
 
 import lightning as L
@@ -164,6 +165,7 @@ class Module(L.LightningModule):
             list(self.layers)[index].requires_grad_(False)
         if case.fused_head:
             self.fused_head = FusedHead(self.layers, self.layers.head.out, lambda output: output)
+            self.task = SimpleNamespace(label_smoothing=0.0)
 
     def with_other_losses(self, output, loss):
         return loss

@@ -76,10 +76,7 @@ class ConfiguredModule(LightningModule):
         self._loss_method = loss_method(self.task)
         if spec.fuses_head:
             layer: Any = cast(Any, model).get_output_embeddings()
-            smoothing = 0.0 if self._has_own_loss else task.label_smoothing
-            self.fused_head = FusedHead(
-                model, layer, outputs.predictions_in, smoothing, self._has_own_loss
-            )
+            self.fused_head = FusedHead(model, layer, outputs.predictions_in, self._has_own_loss)
 
     def split_batch(self, batch: Any) -> Any:
         return model_inputs.split(self.layers, self.task, batch, self._spec.target_argument)

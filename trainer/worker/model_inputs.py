@@ -6,7 +6,7 @@ A model that computes its own loss gets the target too.
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -102,32 +102,29 @@ def _is_tokenised(batch: Any) -> bool:
 class _OutputOf(Objective):
     output: Any = None
     read: Callable[[Any], Any]
-    watcher: AbstractContextManager[Any]
 
     def run(self, microbatch: Microbatch) -> None:
-        with self.watcher:
-            output = call_model(self.module, microbatch.input)
-        self.output = self.read(output)
+        self.output = self.read(call_model(self.module, microbatch.input))
 
 
 def trial_output(
     model: nn.Module,
     input: Any,
     read: Callable[[Any], Any] = lambda output: output,
-    watcher: AbstractContextManager[Any] | None = None,
+    training: bool = False,
 ) -> Any:
     """Runs the model on up to two samples, on its constructor's weights, a block's at a time.
 
-    It runs within `watcher`. `read` gets the output before the model's attributes are restored.
+    `read` gets the output before the model's attributes are restored.
     """
     cutter = batches.Cutter(input, (input, None), {})
     samples = min(2, cutter.samples)
     floats = (t.dtype for t in batches.tensors_in(input) if t.is_floating_point())
-    runner = BlockRunner(find_blocks(model), _CPU, torch.no_grad)
+    runner = BlockRunner(find_blocks(model), _CPU, nullcontext)
     # The scout and the runner each set the grad mode, which the caller must get back as it was.
     with preserve_rng_state(_CPU), torch.set_grad_enabled(torch.is_grad_enabled()):
-        objective = _OutputOf(model, "val", samples)
-        objective.read, objective.watcher = read, watcher or nullcontext()
+        objective = _OutputOf(model, "train" if training else "val", samples)
+        objective.read = read
         microbatch = Microbatch(cutter.take(range(samples))[0], None, samples, 0)
         scout(runner, objective, microbatch, Drafts(model, _CPU, next(floats, None)))
     return objective.output

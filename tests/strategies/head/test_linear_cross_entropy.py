@@ -51,13 +51,17 @@ def test_the_loss_and_the_gradients_of_two_passes_are_torchs(
     dtype = getattr(torch, precision.replace("autocast", "float32"))
     layer, x, target = problem(device, dtype, ignored, bias)
     counted = _on_host((target != -100).sum()) if skips else lambda: None
-    losses = []
+    losses, product = [], torch.bfloat16 if precision == "autocast" else dtype
     for is_fused in (False, False, True, True):
         with torch.autocast(device, torch.bfloat16) if precision == "autocast" else nullcontext():
             arguments = spread * x, layer.weight, layer.bias, target
             if is_fused:
-                losses.append(linear_cross_entropy(*arguments, Options(smoothing, counted)))
-                root = linear_cross_entropy(*arguments, Options(smoothing, counted, losses.append))
+                losses.append(
+                    linear_cross_entropy(*arguments, Options(product, smoothing, counted))
+                )
+                root = linear_cross_entropy(
+                    *arguments, Options(product, smoothing, counted, losses.append)
+                )
             else:
                 logits = layer(spread * x).to(torch.promote_types(dtype, torch.float32))
                 root = expected = F.cross_entropy(
@@ -76,7 +80,7 @@ def test_a_hook_and_autograd_grad_get_the_weights_gradient():
     layer, x, target = problem()
 
     def loss():
-        return linear_cross_entropy(x, *layer.parameters(), target, Options(report=id))
+        return linear_cross_entropy(x, *layer.parameters(), target, Options(x.dtype, report=id))
 
     loss().backward()
     first, seen = layer.weight.grad.clone(), []
@@ -91,5 +95,5 @@ def test_it_holds_one_tile_and_no_second_gradient():
     layer, x, target = problem(vocab=4000)
     layer.weight.grad = torch.zeros_like(layer.weight)
     with MemoryTracker() as tracker:
-        linear_cross_entropy(x, layer.weight, None, target, Options(report=id)).backward()
+        linear_cross_entropy(x, layer.weight, None, target, Options(x.dtype, report=id)).backward()
     assert tracker.peak < 0.6 * layer.weight.nbytes

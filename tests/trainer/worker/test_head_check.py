@@ -50,16 +50,16 @@ def fuses(model, argument=None, task=None):
     return can_fuse(model, task or LanguageModel(), data, argument)
 
 
-def step(model, argument=None, is_fused=True, **strategy):
+def step(model, argument=None, is_fused=True, precision="32-true", **strategy):
     """The loss and the gradients of one step, and the validation loss."""
     spec = SimpleNamespace(target_argument=argument, fuses_head=is_fused)
     module = ConfiguredModule(spec, model, LanguageModel(label_smoothing=0.1))
     module.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0)
     grads = {}
     module.on_after_backward = lambda: grads.update(
-        {name: p.grad.clone() for name, p in model.named_parameters()}
+        {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
     )
-    trainer = make_trainer(strategy, precision="32-true")
+    trainer = make_trainer(strategy, precision=precision)
     trainer.fit(module, loader(argument), loader(argument))
     return dict(trainer.callback_metrics), grads
 
@@ -121,8 +121,55 @@ def test_a_hook_sees_the_logits():
     assert widths == {16}
 
 
-def test_a_model_that_only_later_changes_its_logits_is_refused():
-    model = Afterwards(lambda model, logits: logits if model.training else logits / 2)
-    assert fuses(model)
+def masked(_, logits):
+    logits[..., 0] = -1e4
+    return logits
+
+
+def with_z_loss(_, logits):
+    return {"logits": logits, "aux_loss": logits.view(-1, logits.size(-1)).logsumexp(1).mean()}
+
+
+def clamping_gradients(_, logits):
+    if logits.requires_grad:
+        logits.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    return logits
+
+
+def peeking(_, logits):
+    with torch.no_grad():
+        assert logits.argmax(-1).max() > 16
+    return logits
+
+
+@pytest.mark.parametrize("mode", ["never", "always"])
+@pytest.mark.parametrize(
+    "change", [masked, with_z_loss, clamping_gradients, peeking, lambda _, x: x / 2]
+)
+def test_a_model_that_only_later_uses_its_logits_gets_them(change, mode):
+    model = Afterwards(change)
+    model.config = SimpleNamespace(aux_loss_coef=0.1)
+    assert not fuses(model)
+    torch.testing.assert_close(step(model, checkpoint=mode), step(model, is_fused=False))
+
+
+def test_a_use_in_validation_alone_is_found():
+    assert not fuses(Afterwards(lambda model, x: x if model.training else x / 2))
+
+
+def test_logits_that_are_kept_and_were_never_made_cannot_be_read():
+    step(model := Afterwards(keep))
     with pytest.raises(ShoalError, match=r"task\.fuse_head=false"):
-        step(model)
+        model.latest.sum()
+
+
+def test_a_head_outside_autocast_stays_in_float32():
+    class Precise(TransformerLM):
+        def forward(self, tokens):
+            hidden = self.embed(tokens)
+            with torch.autocast("cpu", enabled=False):
+                return self.head(hidden)
+
+    model = Precise(80, 6, 1, 16)
+    fused, plain = (step(model, None, is_fused, "bf16-mixed") for is_fused in (True, False))
+    torch.testing.assert_close(fused, plain)

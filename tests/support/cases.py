@@ -176,7 +176,8 @@ class Module(L.LightningModule):
         return total / count if self.case.mean_loss else (total, count)
 
     def metrics(self, output, target):
-        return {"accuracy": ((output.argmax(-1) == target).sum(), (target != -100).sum())}
+        guesses = 0 if self.case.fused_head else output.argmax(-1)  # which makes no logits
+        return {"accuracy": ((guesses == target).sum(), (target != -100).sum())}
 
     def configure_optimizers(self):
         # A large epsilon keeps Adam sensitive to the gradient's scale, which it otherwise hides.

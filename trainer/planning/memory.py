@@ -17,6 +17,7 @@ class Layer(NamedTuple):
     sent: float  # passed to the next layer, skip connections included
     gradients: float = 0.0  # parameter gradients that its backward pass is the first to allocate
     waiting: float = 0.0  # contributions to tied weights' gradients that autograd has yet to sum
+    early: float = 0.0  # of `gradients`, those that exist already at the peak of that pass
 
 
 class _StageMemory(NamedTuple):
@@ -71,14 +72,14 @@ def _stage_memory(
     )
     peak = first_peak = queued = gradients = 0.0
     output = older = layers[-1].sent  # outlives the pass; `level` counts only its older part
-    for level, (own, sent, own_gradients, waiting), pinned in zip(
+    for level, (own, sent, own_gradients, waiting, early), pinned in zip(
         levels[-2::-1], layers[::-1], _pinned(layers)[::-1], strict=True
     ):
         need = max(getattr(own, peak_name), own.forward_peak + own.new_output if recompute else 0)
         passed_on = max(0.0, sent - own.new_output)
         older = min(older, passed_on)
         need += level + queued + waiting + pinned + (output - older) + (passed_on - older)
-        peak, first_peak = max(peak, need), max(first_peak, need + gradients)
+        peak, first_peak = max(peak, need), max(first_peak, need + gradients + early)
         gradients += own_gradients
         queued += own.queued if peak_name == "split_peak" else 0
     at_end = input_bytes + queued + output - older

@@ -65,23 +65,30 @@ class Predictor:
         return [Layer(own, costs[i].sent, trained.get((i,), 0)) for i, own in enumerate(footprints)]
 
     def _with_tied_gradients(
-        self, layers: list[Layer], own: Sequence[range], in_pipeline: bool
+        self, layers: list[Layer], own: Sequence[range], choice: Choice
     ) -> list[Layer]:
-        """Adds tied weights' gradients to `layers`, for the rank that holds the ranges `own`.
+        """Adds the gradients of tied weights and of a fused head, on the rank with ranges `own`.
 
         A pipeline accumulates each layer's contribution at once. Otherwise autograd holds the
-        contributions, and sums them into a new tensor.
+        contributions, and sums them into a new tensor. A fused head adds to a gradient that exists.
         """
-        layers = list(layers)
+        layers, in_pipeline, head = (
+            list(layers),
+            choice.balance is not None,
+            self.profile.fused_head,
+        )
+        is_in_place = head and choice.shard != "all" and choice.chunks * self.accumulated > 1
 
         def add(index: int, field: str, size: int) -> None:
             layers[index] = layers[index]._replace(**{field: getattr(layers[index], field) + size})
 
         for holders, size in self._tied:
             if here := [i for i in holders if any(i in part for part in own)]:
-                add(here[-1 if in_pipeline else 0], "gradients", size)
+                from_head = bool(is_in_place) and here[-1] == len(layers) - 1
+                add(here[-1 if in_pipeline or from_head else 0], "gradients", size)
                 for i in () if in_pipeline else range(here[0], here[-1]):
-                    add(i, "waiting", size * (1 + (i in here)))
+                    add(i, "waiting", size * ((not from_head) + (i in here)))
+        add(-1, "waiting" if choice.shard == "all" else "early", head)
         return layers
 
     def costs(self, choice: Choice) -> list[Cost]:
@@ -218,7 +225,7 @@ class Predictor:
             own = [weights for places, weights in held.items() if place in places]
             size, trained = sum(w.size for w in own), sum(w.trained for w in own)
             parts = {i: part for i, part in enumerate(ranges) if layout.rank_of(i) == place}
-            layers = self._with_tied_gradients(every, list(parts.values()), in_pipeline)
+            layers = self._with_tied_gradients(every, list(parts.values()), choice)
             if is_ddp and choice.chunks * self.accumulated == 1:  # gradients go straight to buckets
                 layers = [layer._replace(gradients=0) for layer in layers]
             if choice.shard == "all":

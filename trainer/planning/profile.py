@@ -73,6 +73,7 @@ class Profile:
     # then with it.
     times: dict[int, list[Cost]] = field(default_factory=dict)
     sizes: dict[int, list[Footprint]] = field(default_factory=dict)
+    fused_head: int = 0  # the bytes of its weight's gradient
     targets: float = 0.0  # per sample
     barred: Collection[int] = ()  # the layers that no cut may follow
     loading_s: float = 0.0  # to load a whole batch
@@ -230,6 +231,8 @@ def measure_model(
     profile.tables, profile.linears = (
         _trained_bytes(profiler, is_kind) for is_kind in (_is_table, is_linear)
     )
+    if (head := profiler.runner.blocks.head) and (weight := head.layer.weight).requires_grad:
+        profile.fused_head = weight.numel() * profiler.drafts.dtype_for(weight).itemsize
     profile.barred = set(profiler.outline.barred)
     profile.targets = profiler.targets / chunk.samples
     # Rewritten before each timing, to evict a layer's weights from the CPU's caches, as the other

@@ -43,6 +43,7 @@ SKIPS = f"model=unet data.image_size=96 data.batch_size=4 {QUICK}"
         (f"{UNET} strategy.balance=[2,6,1,2] chunks=1", [("zbv", 1, "always")]),
         (f"{TIED} strategy=single chunks=2", [(None, 2, "never")]),
         (f"{TIED} {ACCUMULATING} strategy.balance=[5,1] chunks=2", [("1f1b", 2, "never")]),
+        (f"{TIED} model.tie_embeddings=false data.seq_len=64 strategy=ddp", [(None, 1, "never")]),
         (f"{SKIPS} strategy=fsdp chunks=2", [(None, 2, "always")]),
         (f"{LM} strategy=fsdp", [(None, 1, "never")]),
         (f"{TIED} strategy=fsdp chunks=2", [(None, 2, "always")]),

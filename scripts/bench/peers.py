@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import hydra
@@ -56,6 +57,7 @@ _ONLY = {
     "trainer.accumulate_grad_batches": 1,
     "trainer.gradient_clip_val": None,
 }
+_show = partial(print, file=sys.stderr)  # the standard output is for the tables
 _V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 
 
@@ -75,7 +77,7 @@ class Job:
         with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
             config = hydra.compose("config", [*overrides, "run_dir=unused"])
         job = [JobRequest(parse(resolve(config)))]
-        spec = launch("shoal.trainer.worker.preflight:preflight", [job], print)[0]
+        spec = launch("shoal.trainer.worker.preflight:preflight", [job], _show)[0]
         settings = dict(dotted(spec.config.model_dump()))
         for key, value in _ONLY.items():
             if settings[key] != value:

@@ -17,6 +17,7 @@ def no_graphs_yet():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 def test_a_repeated_block_is_compiled_once_and_new_shapes_once_more():
     graphs = []
 

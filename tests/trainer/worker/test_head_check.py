@@ -67,6 +67,7 @@ def step(model, argument=None, is_fused=True, precision="32-true", **strategy):
 MIXTURE = {"num_local_experts": 2, "num_experts_per_tok": 2, "output_router_logits": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options", "argument"),
     [

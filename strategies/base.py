@@ -5,7 +5,6 @@ micro-batches, forward and backward passes interleave, so both happen in `traini
 optimisation would allow that too, but gives up gradient accumulation and clipping.
 """
 
-import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -31,7 +29,7 @@ from shoal.strategies.batchnorm.patching import (
 from shoal.strategies.batchnorm.pooling import PendingUpdates
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.head.fusion import FusedHead, LayersAndFusedLoss
-from shoal.strategies.measuring.recorder import Recorder
+from shoal.strategies.loading import LoadingStrategy
 from shoal.strategies.model import setup_hooks
 from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
@@ -41,24 +39,21 @@ from shoal.strategies.options import (
     ShardMode,
     check_accelerator,
     check_checkpoint,
-    check_chunks,
     check_precision,
 )
-from shoal.strategies.step import batches, merging, module_contract
+from shoal.strategies.step import merging, module_contract
 from shoal.strategies.step.accumulation import Accumulation
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.clipping import clip_gradients, squared_norm
 from shoal.strategies.step.forward_state import Change, ForwardState, KnownState
 from shoal.strategies.step.host_copies import HostCopies
-from shoal.strategies.step.inventory import Inventory
+from shoal.strategies.step.inventory import take_gradients
 from shoal.strategies.step.layers_and_loss import LayersAndLoss
 from shoal.strategies.step.loss_scale import LossScale
 from shoal.strategies.step.metrics import MetricSums
 from shoal.strategies.step.objective import Objective, Outcome, StepResult
 from shoal.strategies.step.own_step import OwnStep
-from shoal.strategies.step.sample_dims import Dims
-from shoal.strategies.step.seeds import derive_seed, preserve_rng_state
-from shoal.strategies.step.sharded_loader import Shard, wrap_loader
+from shoal.strategies.step.seeds import preserve_rng_state
 from shoal.strategies.step.torchmetrics_calls import unsynchronised
 
 T = TypeVar("T")
@@ -75,13 +70,6 @@ class StageInfo:
     seconds: float | None = None  # forward and backward of one micro-batch, if measured
 
 
-class LocalRows(NamedTuple):
-    """The samples of one micro-batch that this rank runs."""
-
-    rows: range  # indices into the tensors that this rank has loaded
-    in_batch: range  # the same samples' indices in the global batch
-
-
 class Report(NamedTuple):
     """What a rank's micro-batches of one batch gave, or all the ranks' together."""
 
@@ -90,7 +78,7 @@ class Report(NamedTuple):
     changes: list[Change]
 
 
-class MicrobatchStrategy(Strategy):
+class MicrobatchStrategy(LoadingStrategy):
     """A strategy that splits each batch into `chunks` micro-batches, and runs a step on each.
 
     Subclasses say how the micro-batches run, and how the ranks reduce gradients and metrics.
@@ -113,28 +101,24 @@ class MicrobatchStrategy(Strategy):
         compile: Compile = False,
         **kwargs: Any,
     ) -> None:
-        check_chunks(chunks)
         check_checkpoint(checkpoint)
-        super().__init__(**kwargs)
-        self.chunks = chunks
+        if not isinstance(compile, bool | Mapping | None):
+            raise ShoalError(
+                f"compile={compile!r} is neither a bool nor torch.compile's arguments.\n"
+                'Try compile=True, or compile={"mode": "max-autotune"}.'
+            )
+        super().__init__(chunks, **kwargs)
         self.checkpoint = checkpoint
         self.blocks = blocks
         self.compile = compile
-        self.tally, self.samples = MetricSums(), 0
+        self.tally = MetricSums()
         self.stage_table: list[StageInfo] = []
-        self.recorder = Recorder()
-        self.loading_since: Any = None  # the `Recorder.mark` at which loading the batch began
-        self.batch_arrived = 0.0  # by `time.perf_counter`, before any wait for other ranks
         # Whether this rank asks to stop, and whether any rank did when metrics were last reduced.
         # `stop_agreed` is the same on all ranks.
         self.wants_to_stop: Callable[[], bool] = lambda: False
         self.stop_agreed = False
         self._logger = logger
-        self._seed = 0
         self._accumulation: Accumulation | None = None
-        self._loaded: Shard | None = None  # the latest that a `ShardedLoader` has yielded
-        self._shard: Shard | None = None  # of the batch that is running
-        self._stream_dims: dict[bool, Dims] = {}  # by whether it is the training loader
         self._known_state = KnownState()
         self._kinds_run: set[str] = set()
         self._norm_kernel: Kernel = local_kernel
@@ -146,13 +130,6 @@ class MicrobatchStrategy(Strategy):
     @abstractmethod
     def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
         """Runs forward and, in training, backward, adding to the parameters' gradients."""
-
-    def _check_batch(self, batch: Any) -> None:
-        """Checks that this rank has the same global batch as the others."""
-
-    def batch_checksum(self, batch: Any) -> int:
-        """Of the global batch that is running. It is the same on ranks that load other shards."""
-        return batches.fingerprint(batch) if self._shard is None else self._shard.checksum
 
     def gather_objects(self, value: Any) -> list[Any]:
         """All-gathers a Python object, without waiting for a GPU. Every rank must call it."""
@@ -176,15 +153,6 @@ class MicrobatchStrategy(Strategy):
     def updates(self, parameter: Tensor) -> bool:
         """Whether this rank's optimizer updates the parameter, and so has its state."""
         return not isinstance(parameter, Absent)
-
-    def _loader_shard(self) -> tuple[int, int]:
-        """Returns `(i, n)`: this rank loads the samples i, i + n, ... of each batch."""
-        return 0, 1
-
-    def _partition_batch(self, loaded: int) -> tuple[int, list[LocalRows]]:
-        """Returns the size of the global batch, and this rank's rows of each micro-batch."""
-        ranges = batches.even_ranges(range(loaded), min(self.chunks or 1, loaded)) if loaded else []
-        return loaded, [LocalRows(rows, rows) for rows in ranges]
 
     def _norm_samples(self, samples: int) -> int:
         """How many of a batch's samples BatchNorm sees together."""
@@ -224,11 +192,6 @@ class MicrobatchStrategy(Strategy):
         return squared_norm((p.grad for p in self._optimized_parameters()), self.root_device)
 
     @property
-    def module(self) -> LightningModule:
-        assert self.lightning_module is not None
-        return self.lightning_module
-
-    @property
     def splits_weights(self) -> bool:
         """Whether no rank has them all."""
         return self.cuts_model
@@ -241,9 +204,9 @@ class MicrobatchStrategy(Strategy):
     def find_blocks(self, for_any_split: bool = False) -> Blocks:
         keep_compiled = not (for_any_split or self.splits_weights) and self.checkpoint == "never"
         blocks = find_blocks(module_contract.model_of(self.module), self.blocks, keep_compiled)
-        settings = self.compile if isinstance(self.compile, Mapping) else {}
-        is_compiled = self.compile is not False
-        return replace(blocks, head=self._fused_head, compile=settings if is_compiled else None)
+        settings = self.compile if isinstance(self.compile, Mapping) else None
+        settings = {} if self.compile is True else settings
+        return replace(blocks, head=self._fused_head, compile=settings)
 
     def connect(self, model: LightningModule) -> None:
         check_precision(self.precision_plugin.precision)
@@ -294,51 +257,6 @@ class MicrobatchStrategy(Strategy):
                 return  # set-up failed, and moving meta tensors would raise and hide the cause
         super().teardown()
 
-    def process_dataloader(self, dataloader: Any) -> Any:
-        trainer = self.module.trainer
-        training = trainer.training
-
-        def seed() -> int:
-            return derive_seed(
-                self._seed, "data", trainer.current_epoch if training else "held out"
-            )
-
-        # These hooks may look at the samples together, as mixup does.
-        is_seen = module_contract.has_hook(trainer, *module_contract.BATCH_HOOKS)
-        rank, ranks = (0, 1) if is_seen else self._loader_shard()
-        return wrap_loader(
-            dataloader, rank, ranks, seed, partial(self._on_loaded, training), self._cuts_batches
-        )
-
-    def _on_loaded(self, training: bool, report: Shard | Dims) -> None:
-        if isinstance(report, Shard):
-            self._loaded = report
-        else:  # Lightning reads a stream one batch ahead, so this is not of the next to run
-            self._stream_dims[training] = report
-
-    @property
-    def _cuts_batches(self) -> bool:
-        return self.chunks != 1 or self._loader_shard()[1] > 1
-
-    def batch_to_device(
-        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
-    ) -> Any:
-        self.batch_arrived = time.perf_counter()
-        self.recorder.add("data", self.loading_since)
-        self._shard, self._loaded = self._loaded, None
-        self._check_batch(batch)
-        return super().batch_to_device(batch, device, dataloader_idx)
-
-    def split_batch(self, batch: Any) -> tuple[Any, Any]:
-        """Splits a batch into input and target, with the module's `split_batch` if it has one."""
-        input, target = getattr(self.module, "split_batch", batches.split_batch)(batch)
-        return input, target
-
-    def parts_of(self, batch: Any, kind: str) -> tuple[Any, Any]:
-        """The input and target of a `Microbatch` that had the whole batch."""
-        is_own = module_contract.has_own_step(self.module, kind)
-        return (batch, None) if is_own else self.split_batch(batch)
-
     def objective_for(self, kind: str, samples: int, arguments: Sequence[Any]) -> Objective:
         if not module_contract.has_own_step(self.module, kind):
             kind_of_loss = LayersAndFusedLoss if self._fused_head else LayersAndLoss
@@ -359,24 +277,6 @@ class MicrobatchStrategy(Strategy):
         self._norms_checked = True
         is_ordinary = self._norm_kernel is local_kernel and not pool and microbatches[0].samples > 1
         return patch_batch_norms([] if is_ordinary else norms, self._norm_kernel, pool)
-
-    def _cut(self, batch: Any, batch_idx: int, kind: str) -> list[Microbatch]:
-        """Returns this rank's micro-batches, and sets `samples`."""
-        parts = self.parts_of(batch, kind)
-        dims = self._shard.dims if self._shard else self._stream_dims.get(kind == "train")
-        cutter = batches.Cutter(batch, parts, dims or {})
-        if self._cuts_batches:
-            cutter.check()
-        self.samples, local = self._partition_batch(cutter.samples)
-        step = self.module.global_step if kind == "train" else 0
-        microbatches = []
-        for rows, in_batch in local:
-            # A dummy sample, if this rank has none.
-            input, target = cutter.take(rows or range(1)) if self._cuts_batches else parts
-            seed = derive_seed(self._seed, kind, step, batch_idx, in_batch.start)
-            form = cutter.has_columns, cutter.has_lists
-            microbatches.append(Microbatch(input, target, len(rows), seed, in_batch, *form))
-        return microbatches
 
     def _step(self, kind: str, batch: Any, *arguments: Any) -> StepResult:
         batch_idx = arguments[0] if arguments else 0
@@ -443,7 +343,7 @@ class MicrobatchStrategy(Strategy):
         if result.output is None and trainer.world_size == 1:
             return None  # Lightning then calls no `backward`. It refuses None from several ranks.
         # Lightning zeroes the gradients between here and `backward`, which puts them back.
-        self._stashed_grads = Inventory(self.module).take_gradients()
+        self._stashed_grads = take_gradients(self.module)
         return torch.zeros(()) if result.output is None else result.output
 
     def validation_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:

@@ -217,12 +217,7 @@ def after_unscaling(scaler: Any, callback: Callable[[Any], Any]) -> list[tuple[A
 # torch: modules
 
 
-def child_modules(module: nn.Module) -> dict[str, Any]:
-    """The children by name. Unlike `named_children`, it lists one that is used twice both times."""
-    children: dict[str, Any] = private(module, "_modules")
-    return children
-
-
+# Unlike `named_children`, the table of children lists one that is used twice both times.
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks")
 for _name in _TABLES:
     private(nn.Module(), _name)
@@ -234,7 +229,7 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(private(module, "_forward_hooks"))
+    return bool(forward_hooks_table(module))
 
 
 def has_output_hooks(module: nn.Module) -> bool:

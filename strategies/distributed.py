@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.strategies import compat
-from shoal.strategies.base import LocalRows, MicrobatchStrategy, Report
+from shoal.strategies.base import MicrobatchStrategy, Report
 from shoal.strategies.batchnorm.convert import is_synchronised
 from shoal.strategies.batchnorm.exchange import Exchange
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.loading import LocalRows
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
 from shoal.strategies.process_groups import all_gather_object, group_for, norm_group

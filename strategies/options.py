@@ -63,13 +63,17 @@ def check_chunks(
         )
     if batch_size is None or chunks <= (samples := batch_size // replicas):
         return
+    if not samples:
+        raise ShoalError(
+            f"{key}={batch_size} has no sample for some of the {replicas} replicas.\n"
+            f"Try {key}={chunks * replicas}, or fewer devices."
+        )
     where = f"in a batch ({key}={batch_size})"
     if replicas > 1:
         where = f"that each replica gets ({key}={batch_size} over {replicas} replicas)"
-    fewer = f"chunks={samples}, or " if samples else ""
     raise ShoalError(
         f"chunks={chunks} is more than the {plural(samples, 'sample')} {where}.\n"
-        f"Try {fewer}{key}={chunks * replicas}."
+        f"Try chunks={samples}, or {key}={chunks * replicas}."
     )
 
 

@@ -145,7 +145,7 @@ def find_blocks(model: nn.Module, patterns: Patterns = None, keep_compiled: bool
     elif keep_compiled and compat.compiler_of(model):
         return whole
     elif is_sequential(model):
-        named = {n: child for n, child in compat.child_modules(model).items() if child is not None}
+        named = {n: child for n, child in compat.children_table(model).items() if child is not None}
         return Blocks(model, tuple(named), tuple(named.values()), in_sequence=True)
     else:
         named = dict(_find(model, "", _size(model), keep_compiled))

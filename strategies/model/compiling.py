@@ -30,7 +30,7 @@ def _compiler(settings: Mapping[str, Any]) -> Callable[[Any], Any]:
 
 
 def _is_one_operation(block: nn.Module) -> bool:
-    return type(block).__module__.startswith("torch.nn.") and not compat.child_modules(block)
+    return type(block).__module__.startswith("torch.nn.") and not compat.children_table(block)
 
 
 def _explaining_failure(name: str, compiled: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:

@@ -125,7 +125,7 @@ class Partition:
         """Whether this rank holds the entry of the module's state dict with that key."""
         *path, name = key.split(".")
         part: Any = self._module
-        while path and (child := compat.child_modules(part).get(path.pop(0))) is not None:
+        while path and (child := compat.children_table(part).get(path.pop(0))) is not None:
             part = child
         owners = self._owners.get((part, name)) or self._owners.get(part, {self._mesh.ranks - 1})
         return self._mesh.position in owners

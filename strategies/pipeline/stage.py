@@ -26,6 +26,7 @@ from shoal.strategies.pipeline.weight_grads import (
     DeferredGrad,
     WeightGrads,
     accumulate_weight_grad,
+    accumulate_weight_grads,
 )
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.objective import Objective
@@ -206,9 +207,8 @@ class Stage:
 
     def backward_weights(self, chunk: int) -> None:
         if products := self.states[chunk].products:
-            with self._recorder.span("weight gradients", chunk, self._index), torch.no_grad():
-                while products:
-                    self._add_product(products.pop(0))
+            with self._recorder.span("weight gradients", chunk, self._index):
+                accumulate_weight_grads(products, self._add_product)
 
     def _add_product(self, product: DeferredGrad) -> None:
         accumulate_weight_grad(product)

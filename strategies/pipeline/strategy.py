@@ -1,4 +1,4 @@
-"""The Lightning side of the pipeline: set-up, data, and checkpoints of the whole model."""
+"""The Lightning side of the pipeline: its set-up, and its part in a step."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,12 +16,11 @@ from shoal.strategies import compat
 from shoal.strategies.base import Compile, Report, StageInfo
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.batchnorm.pooling import PendingUpdates
-from shoal.strategies.distributed import DistributedStrategy, broadcast_all, check_same_batches
+from shoal.strategies.distributed import broadcast_all, check_same_batches
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.herring.hook import Herring, as_herring
 from shoal.strategies.measuring import sample_batch
 from shoal.strategies.measuring.link import Link, measure_link
-from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks, Patterns
 from shoal.strategies.options import CheckpointMode, Reduce, ShardMode, check_shard
 from shoal.strategies.pipeline.absent_grads import AbsentGrads
@@ -32,6 +31,7 @@ from shoal.strategies.pipeline.balance import (
     layer_ranges,
     stage_costs,
 )
+from shoal.strategies.pipeline.checkpoints import GatheredCheckpoints
 from shoal.strategies.pipeline.engine import Engine
 from shoal.strategies.pipeline.grad_sync import GradSync
 from shoal.strategies.pipeline.layer_timing import layer_profiler, measure
@@ -45,7 +45,6 @@ from shoal.strategies.step import batches, seeds
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.clipping import squared_norm
-from shoal.strategies.step.containers import walk, with_items
 from shoal.strategies.step.module_contract import has_hook
 from shoal.strategies.step.objective import Objective
 
@@ -58,7 +57,7 @@ _BY_COUNTS = (
 )
 
 
-class PipelineStrategy(DistributedStrategy):
+class PipelineStrategy(GatheredCheckpoints):
     """Cuts a model into stages, and pipelines each batch's micro-batches over them.
 
     The LightningModule has its own steps, or `layers` and `loss(output, target)`. A loader's batch
@@ -368,34 +367,3 @@ class PipelineStrategy(DistributedStrategy):
     def _squared_grad_norm(self) -> Tensor:
         counted = (p.grad for p in self._optimized_parameters() if p in self._partition.primary)
         return self._sum_over_parts(squared_norm(counted, self.root_device))
-
-    # Checkpoints: rank 0 gathers what a single process would have written.
-
-    def local_state_dict(self) -> dict[str, Any]:
-        state = self.module.state_dict()
-        return {key: value for key, value in state.items() if self._partition.holds_key(key)}
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        whole = self._gather_on_rank_zero({} if self._mesh.replica else self.local_state_dict())
-        state = self.module.state_dict()  # for the order of its keys, and its metadata
-        state.update(whole)
-        return state
-
-    def _indices(self, optimizer: Optimizer, wanted: set[nn.Parameter]) -> set[int]:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        return {index for index, p in enumerate(parameters) if p in wanted}
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        """Also gathers what rank 0 lacks of the callbacks' state, such as averaged weights."""
-        found = {path: item for path, item in walk(checkpoint) if isinstance(item, Tensor)}
-        lacking = self.gather_objects([p for p, t in found.items() if isinstance(t, Absent)])[0]
-        own = {p: found[p] for p in lacking if p in found and not isinstance(found[p], Absent)}
-        whole = with_items(checkpoint, self._gather_on_rank_zero({} if self._mesh.replica else own))
-        super().save_checkpoint(whole, *args, **kwargs)
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        states = []
-        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-            own = self._indices(optimizer, self._partition.held)
-            states.append(saved | {"state": {i: s for i, s in saved["state"].items() if i in own}})
-        super().load_optimizer_state_dict({"optimizer_states": states})

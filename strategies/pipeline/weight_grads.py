@@ -165,6 +165,8 @@ def accumulate_weight_grad(product: DeferredGrad) -> None:
 
 
 @torch.no_grad()
-def accumulate_weight_grads(queue: list[DeferredGrad]) -> None:
+def accumulate_weight_grads(
+    queue: list[DeferredGrad], add: Callable[[DeferredGrad], None] = accumulate_weight_grad
+) -> None:
     while queue:
-        accumulate_weight_grad(queue.pop(0))
+        add(queue.pop(0))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.step.inventory import Inventory
+from shoal.strategies.step.inventory import gradients_of, take_gradients
 
 
 class Accumulation:
@@ -32,7 +32,7 @@ class Accumulation:
         self._count = 0.0
         self._sets_aside, self._has_set_aside = is_watched, False
         self._earlier: list[tuple[nn.Parameter, Tensor]] = []
-        Inventory(module).take_gradients()
+        take_gradients(module)
 
     def reduces_after_backward(self, is_accumulating: bool) -> bool:
         """Whether the gradients are reduced just as this batch's backward passes leave them."""
@@ -41,7 +41,7 @@ class Accumulation:
     def begin_batch(self) -> None:
         if self._sets_aside:
             # A reduced gradient may be a view of a buffer that the next reduction overwrites.
-            taken = Inventory(self._module).take_gradients()
+            taken = take_gradients(self._module)
             self._earlier = [(p, grad.clone() if self.is_watched else grad) for p, grad in taken]
             self._has_set_aside = True
 
@@ -64,6 +64,6 @@ class Accumulation:
             self._divide(self._count)
 
     def _divide(self, count: float) -> None:
-        grads = [grad for _, grad in Inventory(self._module).gradients()]
+        grads = [grad for _, grad in gradients_of(self._module)]
         if grads and count not in (0, self._divisor):
             compat.foreach_div_(grads, count / self._divisor)

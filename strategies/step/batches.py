@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -36,8 +36,7 @@ class Microbatch:
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Microbatch":
         """A copy in new containers, with `function` applied to every tensor."""
         input, target = map_tensors(function, (self.input, self.target))
-        rest = self.samples, self.seed, self.rows, self.has_columns, self.has_lists
-        return Microbatch(input, target, *rest)
+        return replace(self, input=input, target=target)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

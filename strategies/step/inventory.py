@@ -38,11 +38,13 @@ class Inventory:
         self.parameters = parameters_in(self.modules)
         self.buffer_ids = set(map(id, buffers_in(self.modules)))
 
-    def gradients(self) -> list[tuple[nn.Parameter, Tensor]]:
-        return [(p, grad) for p in self.parameters if (grad := p.grad) is not None]
 
-    def take_gradients(self) -> list[tuple[nn.Parameter, Tensor]]:
-        """Also sets them to None."""
-        for parameter, _ in (taken := self.gradients()):
-            parameter.grad = None
-        return taken
+def gradients_of(module: nn.Module) -> list[tuple[nn.Parameter, Tensor]]:
+    return [(p, grad) for p in parameters_in(modules_of(module)) if (grad := p.grad) is not None]
+
+
+def take_gradients(module: nn.Module) -> list[tuple[nn.Parameter, Tensor]]:
+    """Also sets them to None."""
+    for parameter, _ in (taken := gradients_of(module)):
+        parameter.grad = None
+    return taken

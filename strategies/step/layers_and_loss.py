@@ -43,15 +43,16 @@ class LayersAndLoss(Objective):
     def run(self, microbatch: Microbatch) -> Tensor | None:
         with self._noting(microbatch) as (outcome, tracker):
             output, loss = self._forward(microbatch)
-            with glue.outside_glue() if _is_pair(loss) else nullcontext():
+            is_sum = _is_pair(loss)
+            with glue.outside_glue() if is_sum else nullcontext():
                 score = as_metric_sum(loss, microbatch.samples)
-            if not _is_pair(loss):
+            if not is_sum:
                 loss = torch.as_tensor(loss)
                 root, outcome.loss = mean_loss.weigh(loss, tracker, microbatch.samples)
-            scores = {"loss": score} if _is_pair(loss) else {}
+            scores = {"loss": score} if is_sum else {}
             if not self.training and callable(getattr(self.module, "metrics", None)):
                 scores |= self._score(output, microbatch, outcome, tracker)
-        if _is_pair(loss):
+        if is_sum:
             root = torch.as_tensor(score.total).reshape(())
         if not microbatch.samples:
             return 0 * root

@@ -3,19 +3,40 @@
 import json
 import sys
 import time
+from concurrent.futures import Executor, Future
 
 import check_gpu
 import pytest
-from commands import ROOT, shell
+from commands import shoal
+
+
+class Warm(check_gpu.Machine):
+    """Runs Shoal's commands for one machine in this process, whose workers need no imports."""
+
+    def run(self, name, command, environments=({},)):
+        if name == "tests":  # collecting them all is slow
+            command = [*command, "tests/trainer/test_gpu_setup.py"]
+        if command[:3] != check_gpu.SHOAL or len(environments) > 1:
+            return super().run(name, command, environments)
+        outcome = shoal("", *command[3:])
+        return outcome.code, outcome.out + outcome.err
+
+
+class OnThisThread(Executor):
+    def submit(self, function, *args):
+        (future := Future()).set_result(function(*args))
+        return future
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1300)
-def test_passes_on_two_cpu_ranks(scratch):
-    line = [sys.executable, ROOT / "scripts/check_gpu.py", "--cpu", "--minutes=20", "--logs=logs"]
-    outcome = shell(*line, timeout=1250)
-    assert outcome.code == 0, outcome.out + outcome.err
-    assert "23 of 23 passed" in outcome.out
+def test_passes_on_two_cpu_ranks(scratch, monkeypatch, capsys):
+    monkeypatch.setattr(check_gpu, "Machine", Warm)
+    monkeypatch.setattr(check_gpu, "ThreadPoolExecutor", lambda _: OnThisThread())
+    monkeypatch.setattr(sys, "argv", ["check_gpu.py", "--cpu", "--minutes=9", "--logs=logs"])
+    monkeypatch.setenv("PYTHONPATH", "")  # which the script sets
+    with pytest.raises(SystemExit, match="0"):
+        check_gpu.main()
+    assert "23 of 23 passed" in capsys.readouterr().out
 
 
 def test_a_wrong_result_a_failed_job_and_a_hang_are_each_one_row(tmp_path):

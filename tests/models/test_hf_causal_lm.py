@@ -80,6 +80,7 @@ def test_fine_tunes_and_exports_a_folder_that_transformers_opens(kind, strategy)
     make(kind)
     Path("text.txt").write_text("one two three four " * 200)
     line = "model=hf_causal_lm model.name=base data.path=text.txt data.seq_len=8 data.batch_size=8"
+    line += " chunks=2"
     summary = finish(f"{line} strategy={strategy} trainer.max_steps=40 optimizer.lr=0.02")
     assert summary["val_loss"] < 0.2
     shutil.rmtree("base")

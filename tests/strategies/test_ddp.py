@@ -8,27 +8,30 @@ from dataclasses import replace
 import ddp_jobs
 import pytest
 import torch
-from cases import FEATURES, MODES, assert_same_weights, train, train_all
+from cases import ALL_CASES, FEATURES, MODES, WORLDS, assert_same_weights, train, train_all
 from ranks import run_on
 
 from shoal.strategies import Herring
 
 pytestmark = pytest.mark.slow
 
-WORLDS = (2, 3, 4)
-
-
-def jobs(world):
-    return [
-        case.under(ddp=True, chunks=1 + (i + world) % 2, checkpoint=MODES[(i + world) % 3])
-        for i, case in enumerate(FEATURES.values())
-    ]
+DUE = [
+    (world, feature)
+    for i, feature in enumerate(FEATURES)
+    for world in WORLDS
+    if ALL_CASES or feature == "everything" or world == WORLDS[i // 3 % 3]
+]
 
 
 @functools.cache
 def trained(world, backend="gloo"):
-    by_rank = run_on(world, train_all, jobs(world), backend=backend)
-    return dict(zip(FEATURES, zip(*by_rank, strict=True), strict=True))
+    jobs = {
+        feature: case.under(ddp=True, chunks=1 + (i + world) % 2, checkpoint=MODES[(i + world) % 3])
+        for i, (feature, case) in enumerate(FEATURES.items())
+        if backend == "nccl" or (world, feature) in DUE
+    }
+    by_rank = run_on(world, train_all, list(jobs.values()), backend=backend)
+    return dict(zip(jobs, zip(*by_rank, strict=True), strict=True))
 
 
 @functools.cache
@@ -45,8 +48,7 @@ def assert_matches(ranks, feature):
         )
 
 
-@pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(("world", "feature"), DUE)
 def test_matches_one_process(world, feature):
     assert_matches(trained(world)[feature], feature)
 

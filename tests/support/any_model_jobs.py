@@ -1,15 +1,12 @@
 """Runs the modules of `any_models` under a strategy, or under stock Lightning."""
 
-from unittest import mock
-
 import lightning as L
 import torch
 from any_models import MODULES
-from cases import held_weights, make_trainer
+from cases import even_balance, held_weights, make_trainer
 from torch.utils.data import DataLoader
 
 from shoal.strategies import ShoalError
-from shoal.strategies.pipeline import layer_timing
 
 
 class Record(L.Callback):
@@ -47,7 +44,7 @@ def run(name, strategy=None, **options):
 
 def run_all(jobs):
     results = []
-    with mock.patch.object(layer_timing, "MAX_ROUNDS", 1):  # any balance will do
+    with even_balance():
         for name, strategy, options in jobs:
             try:
                 results.append(run(name, strategy, **options))
@@ -64,5 +61,5 @@ def run_all(jobs):
 def compare_zoo(jobs):
     from bench import zoo
 
-    with mock.patch.object(layer_timing, "MAX_ROUNDS", 1):
+    with even_balance():
         return [zoo.compare(*job) for job in jobs]

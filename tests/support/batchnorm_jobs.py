@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import lightning as L
 import torch
 import torch.nn.functional as F
-from cases import held_weights, make_trainer
+from cases import even_balance, held_weights, make_trainer
 from fused_kernels import as_on_cuda
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -111,4 +111,5 @@ def train(job):
 
 
 def train_all(jobs):
-    return [train(job) for job in jobs]
+    with even_balance():
+        return [train(job) for job in jobs]

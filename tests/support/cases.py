@@ -7,7 +7,7 @@ import copy
 import functools
 import os
 from collections import Counter, OrderedDict
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from unittest import mock
@@ -24,11 +24,13 @@ from torch.utils.data import DataLoader
 from shoal.models import TransformerLM
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
 from shoal.strategies.head.fusion import FusedHead
+from shoal.strategies.measuring.link import Link
 from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.pipeline import grad_sync, layer_timing, weight_grads
+from shoal.strategies.pipeline.balance import Cost
 from shoal.strategies.pipeline.layout import plan_layout
 from shoal.strategies.sharding.dtensors import local, whole
 from shoal.strategies.step.batches import Microbatch
@@ -38,9 +40,29 @@ from shoal.strategies.step.objective import Objective
 weight_grads.SMALLEST_WEIGHT, grad_sync._BUCKET_BYTES = 0, 6000
 
 VOCAB = 11
-ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))  # on every world size, and not in turns
+ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))  # the whole of each table, and not in turns
+WORLDS = (2, 3, 4)
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "zbv")
 MODES = ("always", "except_last", "never")
+
+
+def is_due(world, row, schedule):
+    """Whether a table's row meets the schedule on that world. It has one on each, in turns."""
+    return ALL_CASES or (row + 2 * WORLDS.index(world)) % 5 == SCHEDULES.index(schedule)
+
+
+@contextmanager
+def even_balance():
+    """Has `balance=auto` time each layer once, and then cut as if all cost the same.
+
+    Cuts that went by the clock would differ from one run of the tests to the next.
+    """
+    with (
+        mock.patch.object(layer_timing, "MAX_ROUNDS", 1),
+        mock.patch.object(layer_timing, "median_costs", lambda r: [Cost(1, 1, 1)] * len(r[0])),
+        mock.patch("shoal.strategies.pipeline.strategy.measure_link", return_value=Link()),
+    ):
+        yield
 
 
 @dataclass(frozen=True)
@@ -260,7 +282,7 @@ def train(case):
 
 
 def train_all(cases):
-    with mock.patch.object(layer_timing, "MAX_ROUNDS", 2):  # any balance will do
+    with even_balance():
         return [train(case) for case in cases]
 
 

@@ -3,17 +3,15 @@
 import random
 import warnings
 from typing import NamedTuple
-from unittest import mock
 
 import drawn_parts as parts
 import lightning as L
 import torch
 import torchmetrics
-from cases import MODES, SCHEDULES, held_weights, make_trainer
+from cases import MODES, SCHEDULES, even_balance, held_weights, make_trainer
 from torch import nn
 
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.strategies.pipeline import layer_timing
 
 
 class Draw(NamedTuple):
@@ -114,5 +112,5 @@ def run(job, stock=False):
 
 
 def run_all(jobs):
-    with mock.patch.object(layer_timing, "MAX_ROUNDS", 1):  # any balance will do
+    with even_balance():
         return [run(job) for job in jobs]

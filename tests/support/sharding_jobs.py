@@ -22,7 +22,6 @@ from torch.utils.data import DataLoader
 
 from shoal.strategies import ShoalError, build_deferred
 from shoal.strategies.measuring.memory_tracker import MemoryTracker
-from shoal.strategies.pipeline import layer_timing
 
 
 def feature(name, strategy, **options):
@@ -249,7 +248,7 @@ JOBS["frozen_peak"] = partial(peak_in_models, precision="bf16-mixed", is_frozen=
 def run_all(jobs):
     """Each job's result, or the words of its refusal."""
     results = []
-    with mock.patch.object(layer_timing, "MAX_ROUNDS", 1), warnings.catch_warnings(action="ignore"):
+    with cases.even_balance(), warnings.catch_warnings(action="ignore"):
         for number, (name, strategy) in enumerate(jobs):
             os.makedirs(str(number), exist_ok=True)
             with contextlib.chdir(str(number)):

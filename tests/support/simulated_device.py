@@ -32,9 +32,9 @@ _unfinished, _libraries = [], []
 
 
 def _wait():
-    ours = [f for f in traceback.extract_stack() if "site-packages/torch" not in f.filename]
-    places = [f"{frame.filename}:{frame.lineno}" for frame in ours if frame.filename != __file__]
-    waits.append(places[-1] if places else "the backward pass")
+    places = (f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(None))
+    ours = (each for each in places if "site-packages/torch" not in each and __file__ not in each)
+    waits.append(next(ours, "the backward pass"))
     while _unfinished:
         target, values = _unfinished.pop()
         target.data.copy_(values)

@@ -1,17 +1,15 @@
 """Jobs for `verify`, most of which depend on their split in one way."""
 
-from unittest import mock
-
 import lightning as L
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from cases import even_balance
 from ranks import hardware
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, verify
-from shoal.strategies.pipeline import layer_timing
 
 
 class Centre(nn.Module):
@@ -125,5 +123,5 @@ def check(kind, strategy, **options):
 
 def check_all(jobs):
     torch.manual_seed(0)
-    with mock.patch.object(layer_timing, "MAX_ROUNDS", 1):
+    with even_balance():
         return [check(kind, strategy, **options) for kind, strategy, options in jobs]

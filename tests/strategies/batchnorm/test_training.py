@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from batchnorm_jobs import Classifier, Job, efficientnet, images, small, train, train_all
-from cases import ALL_CASES, MODES, SCHEDULES, assert_same_weights
+from cases import ALL_CASES, MODES, SCHEDULES, assert_same_weights, is_due
 from ranks import run_on
 
 from shoal.strategies import Herring
@@ -19,7 +19,7 @@ SYNCED = {"ddp": True, "sync_bn": True}
 def jobs(world):
     named = {"b0 syncbn": replace(B0, strategy=SYNCED | {"chunks": 1})}
     for mode in MODES:
-        for chunks in (1, 2):
+        for chunks in (1, 2) if ALL_CASES or world == 2 or mode == MODES[world % 3] else ():
             named[f"syncbn {chunks} {mode}"] = Job(
                 strategy=SYNCED | {"chunks": chunks, "checkpoint": mode}
             )
@@ -34,7 +34,8 @@ def jobs(world):
     replicas = {"stages": 2 if world == 4 else 1, "chunks": 2, "sync_bn": True}
     for i, schedule in enumerate(SCHEDULES):
         way = {"schedule": schedule, "checkpoint": MODES[(i + world) % 3]}
-        named[f"replicas {schedule}"] = Job(strategy=replicas | way)
+        if world == 4 or is_due(world, 0, schedule):
+            named[f"replicas {schedule}"] = Job(strategy=replicas | way)
     pipe = {
         "chunks": 2,
         "checkpoint": MODES[world % 3],

@@ -6,12 +6,11 @@ import itertools
 import pytest
 import torch
 from any_model_jobs import run, run_all
-from cases import ALL_CASES, MODES, SCHEDULES, assert_same_weights
+from cases import ALL_CASES, MODES, SCHEDULES, WORLDS, assert_same_weights, is_due
 from ranks import run_on
 
 pytestmark = pytest.mark.slow
 
-WORLDS = (2, 3, 4)
 MAIN = ("nanogpt", "resnet", "unet", "t5", "moe")
 AWKWARD = (
     "busy_glue",
@@ -28,20 +27,20 @@ ACCUMULATING = (("accumulate_grad_batches", 3), ("gradient_clip_val", 0.5))
 
 
 def jobs(world):
-    """Each model under every schedule, with the worlds and the modes taking turns."""
+    """The models, with the schedules and the modes taking turns."""
     found = {}
     for i, name in enumerate(MAIN + AWKWARD):
         for j, schedule in enumerate(SCHEDULES):
-            if ALL_CASES or world == WORLDS[(i + j) % 3]:
+            if is_due(world, i, schedule) and (ALL_CASES or name in MAIN or world != 3 + i % 2):
                 mode = MODES[(i // 3 + j + world * ALL_CASES) % 3]
                 settings = {"chunks": 3, "schedule": schedule, "checkpoint": mode}
                 found[name, f"{schedule}-{mode}"] = name, settings, {}
     for i, name in enumerate(WITH_DROPOUT):
-        for mode in MODES if ALL_CASES else [MODES[(i + world) % 3]]:
+        for mode in MODES if ALL_CASES else [MODES[(i + world) % 3]] * (world != 4 - i):
             found[name, mode] = name, {"chunks": 3, "checkpoint": mode}, {}
-    splits = {"ddp": {"ddp": True, "checkpoint": "always"}} | (
-        {"2x2": {"stages": 2}} if world == 4 else {}
-    )
+    splits = {"2x2": {"stages": 2}} if world == 4 else {}
+    if ALL_CASES or world == 3:
+        splits["ddp"] = {"ddp": True, "checkpoint": "always"}
     for name, (split, settings) in itertools.product(ON_REPLICAS, splits.items()):
         found[name, split] = name, settings | {"chunks": 2}, {}
         if name == "nanogpt":
@@ -50,9 +49,10 @@ def jobs(world):
                 settings | {"chunks": 2},
                 dict(ACCUMULATING),
             )
-    found["resnet", "sync_bn"] = "resnet", {"ddp": True, "sync_bn": True, "chunks": 3}, {}
-    found["nanogpt", "accumulating"] = "nanogpt", {"chunks": 3}, dict(ACCUMULATING)
-    found["branching", "free"] = "branching", {"chunks": 3, "fixed_shapes": False}, {}
+    if ALL_CASES or world == 2:
+        found["resnet", "sync_bn"] = "resnet", {"ddp": True, "sync_bn": True, "chunks": 3}, {}
+        found["nanogpt", "accumulating"] = "nanogpt", {"chunks": 3}, dict(ACCUMULATING)
+        found["branching", "free"] = "branching", {"chunks": 3, "fixed_shapes": False}, {}
     return found
 
 

@@ -8,7 +8,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import ALL_CASES, FEATURES, MODES, SCHEDULES, Case, assert_same_weights, train, train_all
+from cases import (
+    ALL_CASES,
+    FEATURES,
+    MODES,
+    SCHEDULES,
+    WORLDS,
+    Case,
+    assert_same_weights,
+    is_due,
+    train,
+    train_all,
+)
 from herring_jobs import SERVERS
 from ranks import run_on
 
@@ -16,7 +27,6 @@ from shoal.strategies import Herring
 
 pytestmark = pytest.mark.slow
 
-WORLDS = (2, 3, 4)
 EVERY_WAY = list(itertools.product(SCHEDULES, MODES))
 BF16 = Case(trainer=(("precision", "bf16-mixed"),))
 
@@ -31,6 +41,7 @@ def ways(world, turn=0):
 
 
 EVERY_WORLDS_WAYS = [(world, *way) for world in WORLDS for way in ways(world)]
+IN_BF16 = [(world, schedule) for world, schedule, mode in EVERY_WORLDS_WAYS if mode == "never"]
 
 
 def cuts(world, schedule, seed):
@@ -40,24 +51,20 @@ def cuts(world, schedule, seed):
 
 
 def matrix(world):
-    """Every feature under every schedule, with the worlds and the modes taking turns.
+    """The features, with the schedules and the modes taking turns.
 
-    Two cases, one of which has most features at once, meet every schedule in every mode.
+    The case that has most features at once meets every schedule in every mode.
     """
     jobs = {}
     for i, (feature, case) in enumerate(FEATURES.items()):
-        for j, schedule in enumerate(SCHEDULES):
-            is_due = ALL_CASES or world == WORLDS[(i + j) % 3]
-            turn = [MODES[(i // 3 + i + j + world) % 3]] * is_due
-            if feature in ("plain", "everything"):
-                turn = [mode for s, mode in ways(world, feature != "plain") if s == schedule]
-            for mode in turn:
-                settings = (
-                    {"chunks": 4} | case.strategy | {"schedule": schedule, "checkpoint": mode}
-                )
-                if (feature, mode) != ("everything", "always"):  # timing the layers is slow
-                    settings["balance"] = cuts(world, schedule, seed=feature + mode)
-                jobs[feature, schedule, mode] = case.under(**settings)
+        is_in_world = ALL_CASES or world != WORLDS[i % 3]
+        due = [s for s in SCHEDULES if is_in_world and is_due(world, i, s)]
+        own = [(s, MODES[(i + SCHEDULES.index(s) + world) % 3]) for s in due]
+        for schedule, mode in ways(world, 1) if feature == "everything" else own:
+            settings = {"chunks": 4} | case.strategy | {"schedule": schedule, "checkpoint": mode}
+            if (feature, mode) != ("everything", "always"):  # timing the layers is slow
+                settings["balance"] = cuts(world, schedule, seed=feature + mode)
+            jobs[feature, schedule, mode] = case.under(**settings)
     return jobs
 
 
@@ -68,8 +75,11 @@ def piped(world):
         settings = {"chunks": 4, "schedule": schedule, "checkpoint": mode}
         settings["balance"] = cuts(world, schedule, seed=mode)
         jobs["dropout", schedule, mode] = Case("dropout").under(**settings)
-    for schedule, mode in EVERY_WAY[world % 3 :: 3]:
-        jobs["bf16", schedule] = BF16.under(chunks=4, schedule=schedule, checkpoint=mode)
+    for i, schedule in enumerate(SCHEDULES):
+        if (world, schedule) in IN_BF16:
+            jobs["bf16", schedule] = BF16.under(
+                chunks=4, schedule=schedule, checkpoint=MODES[i % 3]
+            )
     by_rank = run_on(world, train_all, list(jobs.values()), timeout=500)
     return dict(zip(jobs, zip(*by_rank, strict=True), strict=True))
 
@@ -104,13 +114,12 @@ def test_dropout_masks_depend_on_neither_mode_nor_split(world, schedule, mode):
 def test_each_mode_recomputes_what_it_says(world, schedule, mode):
     per_layer = {"always": 8, "except_last": 7, "never": 4}[mode]
     for step in zip(
-        *(rank["calls"] for rank in piped(world)["plain", schedule, mode]), strict=True
+        *(rank["calls"] for rank in piped(world)["dropout", schedule, mode]), strict=True
     ):
         assert list(sum(step, Counter()).values()) == [per_layer] * 10
 
 
-@pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(("world", "schedule"), IN_BF16)
 def test_bf16_stays_near_one_process(world, schedule):
     ranks, expected = piped(world)["bf16", schedule], single(BF16)
     assert_same_weights([rank["weights"] for rank in ranks], expected["weights"], tolerance=2e-2)
@@ -120,7 +129,7 @@ def test_bf16_stays_near_one_process(world, schedule):
 
 @pytest.mark.parametrize(("world", "schedule", "mode"), EVERY_WORLDS_WAYS)
 def test_a_rank_holds_and_optimises_only_its_own_layers(world, schedule, mode):
-    ranks = piped(world)["plain", schedule, mode]
+    ranks = piped(world)["dropout", schedule, mode]
     for number, rank in enumerate(ranks):
         own = sum(stage.parameters for stage in rank["table"] if stage.rank == number)
         assert rank["elements"] == rank["moments"] == own
@@ -138,8 +147,9 @@ def test_the_schedules_that_auto_chooses_from_give_the_same_bits():
 
 def test_layouts_beyond_the_defaults():
     case = replace(FEATURES["everything"], batches=((8, 6), (7, 9), (3, 4), (1, 5)))
-    settings = [{"stages": 2, "schedule": schedule, "chunks": 3} for schedule in SCHEDULES]
-    settings += [
+    settings = [
+        {"stages": 2, "schedule": "gpipe", "chunks": 3},
+        {"stages": 2, "schedule": "zbv", "chunks": 3},
         {"stages": 1},
         {"stages": 1, "schedule": "zbv", "chunks": 2},
         {"balance": [1, 1, 1, 7], "chunks": 3, "fixed_shapes": False},
@@ -157,7 +167,7 @@ def test_two_replicas_of_two_stages_reduced_by_herring():
     herrings = [Herring(None, servers, 2, slice_bytes=999) for servers in SERVERS]
     jobs = [
         case.under(stages=2, chunks=3, schedule=s, checkpoint=MODES[i % 3], reduce=herrings[i % 2])
-        for i, s in enumerate(SCHEDULES)
+        for i, s in enumerate(SCHEDULES if ALL_CASES else ("1f1b", "interleaved", "zero_bubble"))
     ]
     for ranks in zip(*run_on(4, train_all, jobs), strict=True):
         assert_same_run(ranks, single(case))

@@ -6,14 +6,25 @@ import tempfile
 
 import pytest
 import torch
-from cases import ALL_CASES, FEATURES, MODES, SCHEDULES, assert_same_weights
+from cases import ALL_CASES, FEATURES, MODES, SCHEDULES, WORLDS, assert_same_weights
 from ranks import run_on
 from sharding_jobs import run_all
 
 pytestmark = pytest.mark.slow
 
-WORLDS = (2, 3, 4)
-BOTH = [*FEATURES, "nanogpt", "resnet", "experts", "thawed", "hooks", "averaged", "resumed"]
+# "everything" has the others at once.
+ALONE = ("plain", "uneven_chunks", "frozen_middle_and_end", "tuples", "awkward_layers", "mean_loss")
+ALONE += ("clip_value", "fused_head", "everything")
+BOTH = [
+    *(FEATURES if ALL_CASES else ALONE),
+    "nanogpt",
+    "resnet",
+    "experts",
+    "thawed",
+    "hooks",
+    "averaged",
+    "resumed",
+]
 BOTH += ["unfreezes", "32-true", "bf16-mixed", "bf16-true"]
 EXACT = {
     "optimizer": [*BOTH, "muon", "adafactor", "clamps"],
@@ -59,7 +70,7 @@ def jobs(world):
                 more = {"sync_bn": True, "chunks": 1} if name == "resnet" else {}
                 found[f"{name} {shard}"] = name, replicas(shard, i // 3 + world, **more)
     if world == 4:
-        for schedule in SCHEDULES:
+        for schedule in SCHEDULES if ALL_CASES else ("1f1b", "zbv"):
             split = {"stages": 2, "chunks": 2, "schedule": schedule, "shard": "optimizer"}
             found[f"everything {schedule}"] = "everything", split
         found["resumed pipeline"] = "resumed", split

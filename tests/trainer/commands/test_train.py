@@ -47,6 +47,7 @@ def test_one_override_changes_the_strategy_and_not_the_result():
 @pytest.mark.slow
 def test_what_a_run_shows_and_leaves():
     line = f"{TINY} strategy=pipe chunks=4 trainer.max_steps=12 trainer.limit_val_batches=1.0"
+    line += " data.val_batch_size=1000"
     outcome = train(f"{line} schedule=1f1b run_dir=run")
     assert (outcome.code, outcome.err) == (0, "")
     assert outcome.out == Path("run/train.log").read_text()
@@ -173,7 +174,10 @@ def test_augmented_images_train_alike_under_every_strategy():
     expected = finish(line, "single")
     assert (expected["classes"], expected["val_samples"]) == (["a", "b"], 2)
     assert "val_top5" not in expected
-    for way in ("ddp_syncbn trainer.devices=3 data.num_workers=1", "pipe strategy.balance=[8,12]"):
+    for way in (
+        "ddp_syncbn trainer.devices=3 data.num_workers=1",
+        "pipe strategy.balance=[8,12] schedule=1f1b",
+    ):
         summary = finish(f"{line} strategy={way}", way[:3])
         assert_same_weights([load_weights(way[:3])], load_weights("single"))
         for key in ("val_loss", "val_accuracy", "val_samples"):

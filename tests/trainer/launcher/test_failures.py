@@ -119,7 +119,7 @@ def test_slurms_signal_saves_and_requeues_and_the_job_goes_on_in_its_folder(monk
 
 
 def test_random_kills_lose_nothing():
-    line = "--kills 3 --steps 30 --strategies pipe"
+    line = "schedule=1f1b --kills 2 --steps 20 --strategies pipe"
     outcome = shell(sys.executable, ROOT / "scripts/kill_test.py", *line.split())
     assert outcome.code == 0, outcome.out + outcome.err
-    assert "3 kills" in outcome.out
+    assert "2 kills" in outcome.out

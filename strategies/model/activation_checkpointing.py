@@ -24,8 +24,11 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.tape import Tape
 from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import Snapshot
+from shoal.strategies.step.batches import tensors_in
 
 Context = Callable[[], AbstractContextManager[Any]]
+
+_HIDES_WRITES = frozenset({"data", "__set__", "numpy"})  # from the version counter
 
 
 class _StateBefore:
@@ -158,6 +161,8 @@ class Checkpoint:
         self._inputs = _Inputs(self._key, habits, copies)
         self._tape = Tape(device, self._inputs.keep)
         self._saved: list[weakref.ref[_Saved]] = []
+        self._versions: glue.TensorMap[int] = glue.TensorMap()  # of the tape's results
+        self._is_open = True  # to the glue's operations
         self._attributes = Snapshot.of_modules(parts)
         self._state = _StateBefore(parts, habits.changes_weights.get(self._key, True))
 
@@ -180,19 +185,38 @@ class Checkpoint:
         self._tape.begin(function, args, kwargs)
         self._tape.end(result := self._discarding(function, args, kwargs))
         with glue.outside_glue(TorchFunctionMode):
+            self._note_versions(tensors_in(result))
             known = self._habits.changes_weights
             known[self._key] = self._state.end_pass() or known.get(self._key, False)
         return result
 
+    def _note_versions(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            self._versions[tensor] = compat.version_counter(tensor)
+
+    def _may_be_changed(self, name: str, operands: list[Tensor]) -> bool:
+        """Whether a result may differ from what the tape makes, after a change in place that it
+        lacks: a random one, one in TorchScript, or one through `data`."""
+        known = ((t, version) for t in operands if (version := self._versions.get(t)) is not None)
+        with glue.outside_glue(TorchFunctionMode):
+            return any(name in _HIDES_WRITES or compat.version_counter(t) != v for t, v in known)
+
     def run_op(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         """Runs a glue operation, as a part of this checkpoint if it builds on the block."""
-        if not self._tape.continues_with(name, args, kwargs):
+        operands = glue.operands(args, kwargs)
+        self._is_open = self._is_open and not self._may_be_changed(name, operands)
+        if not (self._is_open and self._tape.continues_with(name, args, kwargs)):
             return func(*args, **kwargs)
         first, calls = len(self._saved), len(self._tape.calls)
         result = self._discarding(func, args, kwargs)
         self._tape.add_op(name, func, args, kwargs, result)
         if len(self._tape.calls) == calls:
             del self._saved[first:]
+            return result
+        with glue.outside_glue(TorchFunctionMode):
+            # A write also changes the versions of views.
+            changed = self._versions.items() if glue.written_by(name, args, kwargs) else ()
+            self._note_versions([*glue.operands([result]), *(tensor for tensor, _ in changed)])
         return result
 
     def close(self) -> None:

@@ -89,6 +89,8 @@ NO_TORCH_FUNCTION = import_private("torch._C:_disabled_torch_function_impl")
 TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
 private(*TRUNCATED_NORMAL)
 no_torch_function = import_private("torch._C:DisableTorchFunction")
+with_torch_function = import_private("torch._C:_EnableTorchFunction")
+has_function_modes = import_private("torch._C:_is_torch_function_mode_enabled")
 _graph_task_id = import_private("torch._C:_current_graph_task_id")
 private(torch.ops.aten.add.Tensor, "_schema")  # checked here: `build_deferred` would hide the error
 
@@ -145,6 +147,11 @@ def wrapper_like(cls: type, like: Tensor, device: Any) -> Any:
     """An instance of a tensor subclass, with the layout of `like` and no memory."""
     make = private(Tensor, "_make_wrapper_subclass")
     return make(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device)
+
+
+def wrapper_of(cls: type, shape: Any, dtype: torch.dtype, device: Any) -> Any:
+    """A contiguous instance of a tensor subclass, with no memory."""
+    return private(Tensor, "_make_wrapper_subclass")(cls, shape, dtype=dtype, device=device)
 
 
 def allow_foreach(cls: type) -> None:

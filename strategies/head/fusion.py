@@ -1,7 +1,7 @@
 """Runs a model without its head, which then becomes a part of the loss.
 
 The head gives `LazyLogits`. All that watches a step sees a block's usual result, and then one
-operation that uses the head's weights. If the model reads its logits after all, they are computed,
+operation that uses the head's weight. If the model reads its logits after all, they are computed,
 and the loss is the ordinary one.
 """
 
@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.head.lazy_logits import LazyLogits
-from shoal.strategies.head.linear_cross_entropy import Options, linear_cross_entropy
+from shoal.strategies.head.lazy_logits import LazyLogits, fused_loss, lazy_linear
+from shoal.strategies.head.linear_cross_entropy import Options
 from shoal.strategies.step import glue
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.batches import IGNORED, Microbatch
@@ -38,7 +38,8 @@ class FusedHead:
         takes_labels: bool = False,
     ) -> None:
         self.layer, self.predictions_in, self.takes_labels = layer, predictions_in, takes_labels
-        self.is_bypassed = self.is_training = False
+        self.is_training = False
+        self.bypass: object | None = None  # a new one for each time that the layer is left out
         self.scored: LazyLogits | None = None  # what the model has given to its `loss_function`
         self._model = model
         self._own_loss = model.loss_function if takes_labels else None
@@ -49,7 +50,8 @@ class FusedHead:
         """Stands in for the layer's `forward`. In training, the gradient has to reach its input."""
         if self.is_training and not (torch.is_grad_enabled() and input.requires_grad):
             return nn.Linear.forward(self.layer, input)
-        return LazyLogits.of(input, self.layer.weight, self.layer.bias)
+        own = self.bypass
+        return lazy_linear(input, self.layer.weight, self.layer.bias, lambda: self.bypass is own)
 
     def loss_function(self, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the model's own."""
@@ -69,14 +71,14 @@ class FusedHead:
         """Leaves the layer out within the block, if that is possible now."""
         changes: list[tuple[Any, str, Any]] = []
         if self._is_possible():
-            changes += [(self.layer, "forward", self.lazily), (self, "is_bypassed", True)]
+            changes += [(self.layer, "forward", self.lazily), (self, "bypass", object())]
             changes += [(self._model, "_loss_function", self.loss_function)] * self.takes_labels
         with replaced_attributes(changes):
             yield
 
 
 def is_unread(logits: Any) -> TypeGuard[LazyLogits]:
-    return isinstance(logits, LazyLogits) and logits.computed is None
+    return isinstance(logits, LazyLogits) and logits.call.values is None
 
 
 def _on_host(count: Tensor) -> Callable[[], int | None]:
@@ -101,7 +103,7 @@ class LayersAndFusedLoss(LayersAndLoss):
 
     def _forward(self, microbatch: Microbatch) -> tuple[Any, Any]:
         head: FusedHead = self.module.fused_head
-        if not head.is_bypassed:
+        if head.bypass is None:
             return super()._forward(microbatch)
         with glue.outside_glue():
             target = microbatch.target
@@ -117,6 +119,6 @@ class LayersAndFusedLoss(LayersAndLoss):
             return output, self.module.loss(output, microbatch.target)
         smoothing = 0.0 if head.takes_labels else self.module.task.label_smoothing
         report = self.loss_to_come(microbatch) if self.training else None
-        options = Options(logits.product_dtype, smoothing, counted, report)
-        total = linear_cross_entropy(logits, logits.weight, logits.bias, target, options)
+        options = Options(logits.call.dtype, smoothing, counted, report)
+        total = fused_loss(logits, logits.call.weight, target, options)
         return output, self.module.with_other_losses(output, MetricSum(total, count))

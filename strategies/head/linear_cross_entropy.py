@@ -155,7 +155,7 @@ def linear_cross_entropy(
     It has a gradient only if `options.report` is set.
     """
     tensors = hidden, weight, bias, target
-    if has_torch_function(tensors):  # so that Shoal's function modes see one operation
+    if has_torch_function(tensors):  # a sharded weight is then gathered once
         return handle_torch_function(linear_cross_entropy, tensors, *tensors, options)
     if options.report is not None:
         return _InBackward.apply(*tensors, options)

@@ -198,7 +198,8 @@ class Module(L.LightningModule):
         return total / count if self.case.mean_loss else (total, count)
 
     def metrics(self, output, target):
-        guesses = 0 if self.case.fused_head else output.argmax(-1)  # which makes no logits
+        is_read = not self.case.fused_head or target.shape[1] == 4  # so most logits stay lazy
+        guesses = output.argmax(-1) if is_read else 0
         return {"accuracy": ((guesses == target).sum(), (target != -100).sum())}
 
     def configure_optimizers(self):

@@ -49,6 +49,8 @@ def _gives_plain_logits(
     def check(output: Any) -> bool:
         kept = tensors_in([item for part in model.modules() for item in vars(part).values()])
         logits, loss = outputs.predictions_in(output), outputs.losses_in(output).get("loss")
+        if is_unread(logits):
+            logits.call.check()
         return (
             is_unread(logits)
             and list(map(id, trial.logits)) == [id(logits)]

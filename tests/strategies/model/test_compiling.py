@@ -32,6 +32,11 @@ def test_a_repeated_block_is_compiled_once_and_new_shapes_once_more():
     assert sum("scaled_dot_product" in code for _, code in graphs) == 3
 
 
+def test_a_setting_that_is_not_one_is_refused():
+    with pytest.raises(ShoalError, match="Try compile=True"):
+        train(Case().under(compile="max-autotune"))
+
+
 def test_a_failure_names_the_block_and_the_way_out():
     def backend(graph, inputs):
         raise OSError("no compiler")

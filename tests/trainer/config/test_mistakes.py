@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("scratch")
 MISTAKES = {
     "strategy=pipe chunks=0": "Try chunks=4",
     "strategy=pipe chunks=64": "Try chunks=32, or data.batch_size=64.",
+    "strategy=ddp data.batch_size=1": "for some of the 2 replicas.\nTry data.batch_size=2",
     "chunks=two": "Try chunks=4",
     "chunks=2,4": "Add -m",
     "strategy=pipe strategy.stages=12": "Try strategy.stages=10 trainer.devices=10",

@@ -143,25 +143,101 @@ def peeking(_, logits):
     return logits
 
 
+class HalfTheGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: grad / 2)
+
+
+def after_a_change_in_place(_, logits):
+    logits[0].mul_(3)
+    return HalfTheGradient.apply(logits)
+
+
+def scripted(_, logits):
+    unit = torch.jit.CompilationUnit("def spread(x):\n  return x.mul_(2).logsumexp(-1).mean()\n")
+    return {"logits": logits, "aux_loss": unit.spread(logits)}
+
+
+def through_memory(_, logits):
+    return logits * torch.tensor(logits).std() * max(logits.tolist()[0][0])
+
+
+def dropping(_, logits):
+    return F.dropout(logits, 0.5, inplace=True)
+
+
+def through_data(_, logits):
+    logits.data.clamp_(-0.1, 0.1)
+    return logits
+
+
+USES = [
+    dropping,
+    through_data,
+    masked,
+    with_z_loss,
+    clamping_gradients,
+    peeking,
+    lambda _, x: x / 2,
+]
+USES += [after_a_change_in_place, scripted, through_memory]
+
+
 @pytest.mark.parametrize("mode", ["never", "always"])
-@pytest.mark.parametrize(
-    "change", [masked, with_z_loss, clamping_gradients, peeking, lambda _, x: x / 2]
-)
+@pytest.mark.parametrize("change", USES)
 def test_a_model_that_only_later_uses_its_logits_gets_them(change, mode):
     model = Afterwards(change)
     model.config = SimpleNamespace(aux_loss_coef=0.1)
     assert not fuses(model)
-    torch.testing.assert_close(step(model, checkpoint=mode), step(model, is_fused=False))
+    expected = step(model, is_fused=False)
+    for is_fused in (True, False) if mode == "always" else (True,):
+        torch.testing.assert_close(step(model, None, is_fused, checkpoint=mode), expected)
 
 
 def test_a_use_in_validation_alone_is_found():
     assert not fuses(Afterwards(lambda model, x: x if model.training else x / 2))
 
 
-def test_logits_that_are_kept_and_were_never_made_cannot_be_read():
-    step(model := Afterwards(keep))
-    with pytest.raises(ShoalError, match=r"task\.fuse_head=false"):
+def test_the_heads_input_and_bias_may_change_after_its_call():
+    class Overwrites(TransformerLM):
+        def forward(self, tokens):
+            bias, hidden = self.head.out.bias.data, self.embed(tokens).clone()
+            logits = self.head.out(hidden)
+            hidden.zero_(), bias.neg_()
+            return logits
+
+    model = Overwrites(80, 6, 1, 16)
+    model.head.requires_grad_(False).out.bias.normal_()
+    torch.testing.assert_close(step(model), step(model, is_fused=False))
+
+
+def keep_a_second_call(model, logits):
+    model.latest = model.head(model.embed(TOKENS))
+    return logits
+
+
+@pytest.mark.parametrize("change", [keep, keep_a_second_call])
+def test_logits_that_are_kept_and_were_never_made_cannot_be_read(change):
+    step(model := Afterwards(change))
+    with pytest.raises(ShoalError, match=r"(?s)after their batch has ended.*fuse_head=false"):
         model.latest.sum()
+
+
+def changing_the_weight(model, logits):
+    model.head.out.weight.detach().mul_(2)
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (changing_the_weight, "changes its head's weight"),
+        (lambda _, x: x.unsqueeze_(0), "reshapes"),
+    ],
+)
+def test_what_lazy_logits_cannot_follow_is_refused(change, words):
+    with pytest.raises(ShoalError, match=f"(?s){words}.*fuse_head=false"):
+        step(Afterwards(change))
 
 
 def test_a_head_outside_autocast_stays_in_float32():

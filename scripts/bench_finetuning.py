@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import itertools
 import statistics
-import sys
 import tempfile
 from functools import partial
 from typing import Any
@@ -49,8 +48,7 @@ def compare(name: str, overrides: list[str], rounds: int) -> str:
     steps = rounds + UNTIMED_STEPS
     words = [*MODELS[name].split(), "data.batch_size=8", "data.shuffle=false"]
     words += ["trainer.limit_val_batches=0", f"trainer.max_steps={steps}", *overrides]
-    with contextlib.redirect_stdout(sys.stderr):  # only the table goes to the page
-        task = _task(job := Job.of([*words, "strategy=single"]), steps)
+    task = _task(job := Job.of([*words, "strategy=single"]), steps)
     jobs = {key: partial(hf_trainer.run, task, ranks) for key, ranks in _TRAINERS.items()}
     for split, ranks in _OWN.items():
         own = [*words, *split.split(), f"trainer.devices={ranks}"]

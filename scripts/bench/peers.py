@@ -4,6 +4,7 @@ Each returns its samples per second, and its rank's peak memory. They use Shoal'
 data and fused optimizer, and torch's own loss.
 """
 
+import contextlib
 import itertools
 import os
 import statistics
@@ -77,7 +78,7 @@ class Job:
         with hydra.initialize_config_module("shoal.conf", version_base="1.3"):
             config = hydra.compose("config", [*overrides, "run_dir=unused"])
         job = [JobRequest(parse(resolve(config)))]
-        spec = launch("shoal.trainer.worker.preflight:preflight", [job], _show)[0]
+        spec = launch("bench.peers:check", [job], _show)[0]
         settings = dict(dotted(spec.config.model_dump()))
         for key, value in _ONLY.items():
             if settings[key] != value:
@@ -105,6 +106,13 @@ class Job:
 
     def speed(self, peer: str, *settings: Any) -> float:
         return self.run(peer, *settings)[0].samples_per_s
+
+
+def check(request: JobRequest, send: Any) -> RunSpec:
+    from shoal.trainer.worker.preflight import preflight  # here, to add to no rival's memory
+
+    with contextlib.redirect_stdout(sys.stderr):
+        return preflight(request, send)
 
 
 def start(

@@ -76,9 +76,10 @@ def can_fuse(model: nn.Module, task: Any, data: Data, target_argument: str | Non
         return False
     if layer.out_features <= _FEED_FORWARD * layer.in_features:
         return False
-    own_loss = getattr(getattr(model, "loss_function", None), "__name__", None)
-    if target_argument and (target_argument, own_loss) != ("labels", "ForCausalLMLoss"):
-        return False
+    if target_argument:  # only then, as asking GPT-2 for its loss logs a warning
+        own_loss = getattr(getattr(model, "loss_function", None), "__name__", None)
+        if (target_argument, own_loss) != ("labels", "ForCausalLMLoss"):
+            return False
     if (first := sample_batch.first_batch(data.train)) is None:
         return False
     try:

@@ -250,3 +250,10 @@ def test_a_head_outside_autocast_stays_in_float32():
     model = Precise(80, 6, 1, 16)
     fused, plain = (step(model, None, is_fused, "bf16-mixed") for is_fused in (True, False))
     torch.testing.assert_close(fused, plain)
+
+
+def test_a_model_that_gets_no_labels_is_not_asked_for_its_loss():
+    model, asked = TransformerLM(80, 6, 1, 16), []
+    model.__class__ = type("Asked", (TransformerLM,), {"loss_function": property(asked.append)})
+    assert fuses(model)
+    assert not asked

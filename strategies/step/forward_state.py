@@ -269,6 +269,8 @@ class ForwardState:
                         f"changes {name} in a way that Shoal cannot merge over micro-batches. So "
                         "it differs from the whole batch's, and replicas take the first one's."
                     )
+        for entry in self._entries:
+            entry.start = None  # or the optimizer's write to a weight would have to copy it
 
     def _set(self, entry: _Entry, value: Any) -> None:
         tensor = entry.tensor

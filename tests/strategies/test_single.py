@@ -2,7 +2,9 @@ import cases
 import pytest
 import torch
 from cases import FEATURES, MODES, Case, assert_same_weights, train, train_plainly
+from lightning.pytorch import Callback
 from torch import nn
+from torch.utils.data import DataLoader
 
 from shoal.strategies.model.deferred_init import materialize
 
@@ -56,3 +58,20 @@ def test_validation_is_the_mean_over_all_targets():
     hits = (output.argmax(-1) == target).sum() / (target != -100).sum()
     expected = [nn.functional.cross_entropy(output, target).item(), hits.item()]
     assert result["validations"] == [pytest.approx(expected, rel=1e-6)]
+
+
+def test_the_first_update_copies_no_weight_even_if_the_step_is_kept_as_a_stage_keeps_it():
+    class Addresses(Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            self.before = [torch._C._data_address(p) for p in module.parameters()]
+
+        def on_train_batch_end(self, trainer, module, *_):
+            self.after = [torch._C._data_address(p) for p in module.parameters()]
+
+    trainer = cases.make_trainer({"chunks": 2}, [addresses := Addresses()], max_steps=1)
+    kept, make = [], trainer.strategy.objective_for
+    trainer.strategy.objective_for = lambda *arguments: kept.append(make(*arguments)) or kept[-1]
+    batches = DataLoader(cases.validation_batches(Case()), batch_size=None)
+    trainer.fit(cases.Module(Case()), batches)
+    assert kept[0].state.is_first
+    assert addresses.after == addresses.before

@@ -62,9 +62,12 @@ class FusedHead:
 
     def _is_possible(self) -> bool:
         """A hook may keep the logits. transformers rounds float64 ones for its own loss."""
-        is_rounded = self.takes_labels and self.layer.weight.dtype == torch.float64
+        if self.takes_labels and (
+            self.layer.weight.dtype == torch.float64 or not _runs_only_transformers(self._model)
+        ):
+            return False
         is_replaced = "forward" in vars(self.layer) or type(self.layer) is not nn.Linear
-        return not (is_rounded or is_replaced or any(map(compat.has_output_hooks, self._holders)))
+        return not (is_replaced or any(map(compat.has_output_hooks, self._holders)))
 
     @contextmanager
     def bypassing(self) -> Iterator[None]:
@@ -75,6 +78,18 @@ class FusedHead:
             changes += [(self._model, "_loss_function", self.loss_function)] * self.takes_labels
         with replaced_attributes(changes):
             yield
+
+
+def _runs_only_transformers(model: nn.Module) -> bool:
+    """Whether no other code stands round the model's loss.
+
+    Such code could, in any step, change the labels or use the loss, which is not known yet.
+    A decorator takes the `__module__` of the function that it wraps, but has its own globals.
+    """
+    forward = model.forward
+    homes = getattr(forward, "__module__", ""), getattr(forward, "__globals__", {}).get("__name__")
+    is_theirs = all(str(home).startswith("transformers.") for home in homes)
+    return is_theirs and not compat.forward_pre_hooks(model)
 
 
 def is_unread(logits: Any) -> TypeGuard[LazyLogits]:

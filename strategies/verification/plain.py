@@ -13,7 +13,7 @@ from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
 
 
 class PlainStrategy(SingleStrategy):
-    """Loads data as Shoal does, and leaves a module's own steps to stock Lightning.
+    """Loads data as Shoal does, fuses no head, and leaves a module's own steps to stock Lightning.
 
     Another `salt` gives the steps other random numbers, and changes nothing else.
     """
@@ -21,6 +21,10 @@ class PlainStrategy(SingleStrategy):
     def __init__(self, salt: int = 0) -> None:
         super().__init__()
         self._salt = salt
+
+    @property
+    def _fused_head(self) -> None:
+        return None
 
     def _cut(self, batch: Any, batch_idx: int, kind: str) -> list[Microbatch]:
         whole = super()._cut(batch, batch_idx, kind)

@@ -62,7 +62,8 @@ def notices(settings: StrategyConfig, placement: Placement, replicas: int) -> It
         machines = len(set(assign_machines(settings.ranks_per_machine, placement.ranks)))
     if machines == 1:
         idle = ", and strategy.wire_dtype has no effect" if settings.wire_dtype else ""
-        idle += ". The servers have nothing to sum" if placement.server_nodes else ""
+        if placement.server_nodes:
+            idle += ". The servers have nothing to sum, unless strategy.ranks_per_machine is lower"
         yield f"All the ranks count as one machine, so Herring uses the backend's all-reduce{idle}."
     elif placement.server_nodes:
         yield from _server_notices(placement.server_nodes, machines, replicas)

@@ -46,7 +46,7 @@ def _gives_plain_logits(
 ) -> bool:
     trial = _Trial(model, layer, outputs.predictions_in, takes_labels)
 
-    def check(output: Any) -> bool:
+    def check(output: Any, given: Any) -> bool:
         kept = tensors_in([item for part in model.modules() for item in vars(part).values()])
         logits, loss = outputs.predictions_in(output), outputs.losses_in(output).get("loss")
         if is_unread(logits):
@@ -58,7 +58,9 @@ def _gives_plain_logits(
             and logits.shape[1:-1] == target.shape[1:]
             and list(map(id, trial.losses)) == [id(loss)] * takes_labels
             and (loss is None or (takes_labels and not version_counter(loss)))
-            and (not takes_labels or torch.equal(trial.labels, target[: len(logits)]))
+            # Equal labels are not enough: a mask may happen to hide none of these.
+            and (not takes_labels or trial.labels is given["labels"])
+            and not (takes_labels and version_counter(trial.labels))
         )
 
     modes = [(part, "training", training and part.training) for part in model.modules()]

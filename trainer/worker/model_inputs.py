@@ -101,21 +101,21 @@ def _is_tokenised(batch: Any) -> bool:
 
 class _OutputOf(Objective):
     output: Any = None
-    read: Callable[[Any], Any]
+    read: Callable[[Any, Any], Any]
 
     def run(self, microbatch: Microbatch) -> None:
-        self.output = self.read(call_model(self.module, microbatch.input))
+        self.output = self.read(call_model(self.module, microbatch.input), microbatch.input)
 
 
 def trial_output(
     model: nn.Module,
     input: Any,
-    read: Callable[[Any], Any] = lambda output: output,
+    read: Callable[[Any, Any], Any] = lambda output, _: output,
     training: bool = False,
 ) -> Any:
     """Runs the model on up to two samples, on its constructor's weights, a block's at a time.
 
-    `read` gets the output before the model's attributes are restored.
+    `read` gets the output and those samples, before the model's attributes are restored.
     """
     cutter = batches.Cutter(input, (input, None), {})
     samples = min(2, cutter.samples)

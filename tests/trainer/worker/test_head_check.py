@@ -1,5 +1,6 @@
 """Which models are run without their head, and that they then give what they would with it."""
 
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -7,10 +8,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 from cases import make_trainer
+from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from shoal.models import TransformerLM
 from shoal.strategies import ShoalError
+from shoal.strategies.head import fusion
+from shoal.strategies.verification.plain import PlainStrategy
 from shoal.trainer.tasks import LanguageModel
 from shoal.trainer.worker.head_check import can_fuse
 from shoal.trainer.worker.lightning_module import ConfiguredModule
@@ -101,6 +105,74 @@ def test_transformers_models_give_the_same_without_their_logits(kind, options, a
 )
 def test_a_model_that_uses_its_logits_keeps_its_head(build, argument):
     assert not fuses(build(), argument)
+
+
+class LaterChanges(transformers.LlamaForCausalLM):
+    """Its first batches are as plain as can be."""
+
+    is_late = False
+
+    @functools.wraps(transformers.LlamaForCausalLM.forward)
+    def forward(self, input_ids, labels):
+        output = super().forward(input_ids, labels=hide_ones(labels) if self.is_late else labels)
+        if self.is_late and output.loss is not None:
+            output.loss = output.loss + output.logits.logsumexp(-1).square().mean()
+        return output
+
+
+def hide_ones(labels):
+    return labels.masked_fill(labels % 3 == 1, -100)
+
+
+def subclassed(model):
+    model.__class__, model.is_late = LaterChanges, True
+
+
+def hooked(model):
+    def hook(_, args, kwargs):
+        return args, kwargs | {"labels": hide_ones(kwargs["labels"])}
+
+    model.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def patched(model):
+    own = model.forward
+    model.forward = lambda input_ids, labels: own(input_ids, labels=hide_ones(labels))
+
+
+@pytest.mark.parametrize("change", [subclassed, hooked, patched])
+def test_code_round_a_models_own_loss_gets_its_labels_and_its_loss(change):
+    before = step(model := hf("llama"), "labels", is_fused=False)
+    change(model)
+    expected = step(model, "labels", is_fused=False)
+    assert expected[0]["val_loss"] != before[0]["val_loss"]
+    torch.testing.assert_close(step(model, "labels"), expected)
+
+
+def test_such_code_keeps_the_head_before_it_has_changed_anything():
+    assert not fuses(LaterChanges(hf("llama").config), "labels")
+
+
+@pytest.mark.parametrize("mask", [torch.Tensor.masked_fill, torch.Tensor.masked_fill_])
+def test_a_mask_on_the_labels_is_found_though_it_hides_none_of_the_first(mask, monkeypatch):
+    def forward(self, input_ids, labels):
+        return own(self, input_ids, labels=mask(labels, input_ids == 79, -100))
+
+    model, own = hf("llama"), transformers.LlamaForCausalLM.forward
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", forward)
+    monkeypatch.setattr(fusion, "_runs_only_transformers", bool)  # as if it were one of theirs
+    assert not fuses(model, "labels")
+
+
+def test_the_reference_of_verify_makes_the_logits():
+    model, is_lazy = TransformerLM(80, 6, 1, 16), set()
+    model.head.out.register_forward_pre_hook(lambda layer, _: is_lazy.add("forward" in vars(layer)))
+    spec = SimpleNamespace(target_argument=None, fuses_head=True)
+    module = ConfiguredModule(spec, model, LanguageModel())
+    Trainer(strategy=PlainStrategy(), accelerator="cpu", barebones=True).validate(
+        module, loader(None)
+    )
+    assert is_lazy == {False}
 
 
 def test_a_task_that_wants_the_logits_gets_them():

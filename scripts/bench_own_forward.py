@@ -3,16 +3,16 @@
 import argparse
 from functools import partial
 
+from bench.contest import TORCHS_LOSS
 from bench.runs import describe_machine, mib, print_table, ratio, run_shoal, take_turns
 from bench_memory import activations
 
 JOB = "experiment=bench_lm strategy=pipe trainer.devices=2 chunks=8 strategy.balance=[11,7]"
-TORCH_LOSS = "task._target_=shoal.trainer.tasks.Classification"
-# Each with its twin, which has the same loss.
+# Each with its twin, which has the same loss. Only the Sequential names a head that could be fused.
 MODELS = {
-    "Sequential": ([], None),
+    "Sequential": (["task.fuse_head=false"], None),
     "own `forward`": (["model._target_=bench.twin.OwnForward"], "Sequential"),
-    "Sequential, torch's loss": ([TORCH_LOSS], None),
+    "Sequential, torch's loss": ([TORCHS_LOSS], None),
     "own `training_step`": (["model._target_=bench.twin.OwnStep"], "Sequential, torch's loss"),
 }
 

@@ -119,10 +119,16 @@ def _checked(key: str, value: Any, parameter: inspect.Parameter) -> Any:
 
 
 def inherited(key: str, node: Node, overridden: Collection[str]) -> set[str]:
-    """Keys left over from a built-in option whose `_target_` the user has replaced."""
+    """Keys left over from a built-in option whose `_target_` the user has replaced.
+
+    If the new target is another option's, they are only the nulls that this option lacks.
+    """
     options = built_in.options(key).values()
-    if any(option.get("_target_") == node.get("_target_") for option in options):
-        return set()
+    if own := [option for option in options if option.get("_target_") == node.get("_target_")]:
+        if f"{key}._target_" not in overridden:
+            return set()
+        nulls = {name for name in node if node[name] is None and f"{key}.{name}" not in overridden}
+        return nulls - {name for option in own for name in option if option[name] is None}
     return {
         name
         for name, value in node.items()

@@ -70,3 +70,11 @@ def test_every_key_has_a_description():
 def test_a_number_is_text_only_where_its_key_takes_text(line, key, expected):
     Path("0.5").touch()
     assert dict(dotted(checked(line).model_dump()))[key] == expected
+
+
+def test_another_built_in_target_does_not_get_the_options_null_keys():
+    target = "shoal.trainer.tasks.Classification"
+    assert checked(f"task._target_={target}").task == {"_target_": target}
+    assert (
+        checked(f"task._target_={target} task.label_smoothing=0.1").task["label_smoothing"] == 0.1
+    )

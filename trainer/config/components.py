@@ -121,7 +121,7 @@ def _checked(key: str, value: Any, parameter: inspect.Parameter) -> Any:
 def inherited(key: str, node: Node, overridden: Collection[str]) -> set[str]:
     """Keys left over from a built-in option whose `_target_` the user has replaced.
 
-    If the new target is another option's, they are only the nulls that this option lacks.
+    If the new target is another option's, they are only the nulls that are not null there too.
     """
     options = built_in.options(key).values()
     if own := [option for option in options if option.get("_target_") == node.get("_target_")]:

@@ -26,15 +26,24 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
+def move_to_new(source: Path, target: Path) -> None:
+    """Renames a file, and raises FileExistsError if that would replace another."""
+    target.touch(exist_ok=False)  # one atomic call, which needs no hard links
+    source.replace(target)
+
+
 @contextlib.contextmanager
-def partial_file(path: Path) -> Iterator[Path]:
-    """Yields a hidden file to write, which replaces `path` if the block ends without an error."""
+def partial_file(path: Path, is_new: bool = False) -> Iterator[Path]:
+    """Yields a hidden file to write, which becomes `path` if the block ends without an error.
+
+    With `is_new`, a file that is there by then stays, and FileExistsError is raised.
+    """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     _partial_files.add(partial)
     try:
         yield partial
         fsync(partial)
-        partial.replace(path)
+        move_to_new(partial, path) if is_new else partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
         _partial_files.discard(partial)

@@ -4,7 +4,6 @@ signatures:
   shoal.models.EfficientNet: (num_classes, variant='b0', dropout=None, drop_path=0.2)
   shoal.models.HFCausalLM: (name=None, dropout=None, pretrained=True, vocab_size=None, max_len=None)
   shoal.models.HFCausalLM.assets: (self)
-  shoal.models.HFCausalLM.pretrained_weights: (self)
   shoal.models.HFCausalLM.their_name: (self, key)
   shoal.models.MobileNetV2: (num_classes, dropout=0.2, drop_path=0.0)
   shoal.models.TransformerLM: (vocab_size, max_len=None, layers=4, dim=128, heads=4, ffn=None, dropout=0.0, tie_embeddings=False, norm='pre', activation='gelu', positions='learned')

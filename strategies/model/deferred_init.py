@@ -11,6 +11,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,13 +19,11 @@ import torch
 from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 
+from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.strategies.model.init_recorder import (
-    LOADS_WEIGHTS,
-    CannotReplay,
-    HideMetaDevice,
-    OpRecorder,
-)
+from shoal.strategies.imports import around_imports
+from shoal.strategies.model.init_recorder import LOADS_WEIGHTS, CannotReplay, OpRecorder
+from shoal.strategies.model.pretrained import mark_pretrained, watching_loads
 from shoal.strategies.step.seeds import preserve_rng_state, reseed
 
 _CPU = torch.device("cpu")
@@ -41,46 +40,55 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(**own), *module.named_buffers(**own)]
 
 
-def _record(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
-    recorder, untouched = OpRecorder(seed), torch.get_rng_state()
-    hider = HideMetaDevice(recorder)
+def _record(factory: Callable[[], nn.Module], recorder: OpRecorder) -> nn.Module:
     try:
-        with recorder.with_truncated_normals(), recorder, torch.device("meta"), hider:
+        with (
+            around_imports(lambda _: compat.without_modes()),
+            watching_loads(recorder),
+            recorder.watching_threads(),
+            recorder.with_truncated_normals(),
+            recorder.recording(),
+        ):
             model = factory()
+    except ShoalError:
+        raise
     except Exception as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise recorder.failure or CannotReplay(f"fails on the meta device ({reason})") from error
+        raise recorder.give_up(f"fails on the meta device ({reason})") from error
+    recorder.check_generator()
     if recorder.failure:
-        raise recorder.failure
-    if not torch.equal(untouched, torch.get_rng_state()):
-        raise CannotReplay("draws random numbers into a tensor that it has made from data")
+        raise recorder.give_up(recorder.failure)
     tensors = {name: tensor for name, tensor in named_tensors(model) if tensor.is_meta}
     owners: dict[int, str] = {}
     for name, tensor in tensors.items():
         if (first := owners.setdefault(recorder.describe(tensor).storage, name)) != name:
-            raise CannotReplay(f"makes {name} a view of {first}")
+            raise recorder.give_up(f"makes {name} a view of {first}")
         setattr(tensor, _INIT_ATTR, recorder.recipe(tensor, name))
-    _materialize_others(hider, recorder, owners)
+    _materialize_others(recorder, owners)
     return model
 
 
-def _materialize_others(
-    hider: HideMetaDevice, recorder: OpRecorder, owners: dict[int, str]
-) -> None:
+def _materialize_others(recorder: OpRecorder, owners: dict[int, str]) -> None:
     """Computes the tensors that the model keeps outside its parameters and buffers."""
+    hider = recorder.hider
     if any(not hasattr(tensor, _INIT_ATTR) for tensor in hider.survivors()):
         gc.collect()
     others = [tensor for tensor in hider.survivors() if not hasattr(tensor, _INIT_ATTR)]
-    hider.forget()  # `swap_tensors` refuses a tensor that is weakly referenced
     for number, tensor in enumerate(others):
         storage, name = recorder.describe(tensor).storage, f"plain tensor {number}"
         if (first := owners.setdefault(storage, name)) != name or tensor.grad_fn is not None:
             what = (
                 "a tensor that is computed from a weight" if first == name else f"a view of {first}"
             )
-            raise CannotReplay(f"keeps {what}, outside its parameters and buffers")
-        values = recorder.recipe(tensor, name)().requires_grad_(tensor.requires_grad)
-        replace_contents(tensor, like(tensor, values))
+            raise recorder.give_up(f"keeps {what}, outside its parameters and buffers")
+    _fill(recorder, others)
+
+
+def _fill(recorder: OpRecorder, tensors: list[Tensor]) -> None:
+    recorder.hider.forget()  # `swap_tensors` refuses a tensor that is weakly referenced
+    for number, tensor in enumerate(tensors):
+        values = recorder.recipe(tensor, f"plain tensor {number}")()
+        replace_contents(tensor, like(tensor, values.requires_grad_(tensor.requires_grad)))
 
 
 def _read_as(name: str, template: Tensor, read: Callable[[], Tensor]) -> Tensor:
@@ -117,6 +125,7 @@ def use_pretrained_weights(module: nn.Module) -> None:
             "does not have.\nUse the keys of the model's own state_dict()."
         )
     set_initial_weights(module, readers)
+    mark_pretrained(module, readers)
 
 
 def build_deferred(factory: Callable[[], nn.Module], seed: int = 0) -> nn.Module:
@@ -136,19 +145,26 @@ def record_constructor(factory: Callable[[], nn.Module], seed: int) -> nn.Module
     """
     with preserve_rng_state(_CPU):
         reseed(seed, _CPU)
+        recorder = OpRecorder(seed)
         try:
-            model, reason = _record(factory, seed), None
+            model = _record(factory, recorder)
+        except ShoalError:
+            raise
         except Exception as error:  # a real fault in the constructor is raised again below
-            model, reason = None, str(error)
-        if model is None:
+            recorder.give_up(str(error))
+        if recorder.failure:
+            gc.collect()  # what is left is in a cache or a global, for the next call to find
+            with suppress(CannotReplay, RuntimeError):
+                _fill(recorder, recorder.hider.survivors())
             reseed(seed, _CPU)
-            model = factory()
+            with watching_loads(None):
+                model = factory()
     parameters = model.parameters() if isinstance(model, nn.Module) else ()
     sizes = [(p.numel(), p.is_meta) for p in parameters if not nn.parameter.is_lazy(p)]
     if 2 * sum(size for size, is_meta in sizes if not is_meta) > sum(size for size, _ in sizes):
         warnings.warn(
             f"{type(model).__name__} is built whole on every rank, as its constructor "
-            f"{reason or LOADS_WEIGHTS}.",
+            f"{recorder.failure or LOADS_WEIGHTS}.",
             ShoalWarning,
             stacklevel=1,
         )
@@ -158,11 +174,11 @@ def record_constructor(factory: Callable[[], nn.Module], seed: int) -> nn.Module
 def materialized_copy(tensor: Tensor, draft: bool = False) -> Tensor:
     """Returns a new parameter or buffer with `tensor`'s values, which are computed if deferred.
 
-    A `draft` of a parameter has the constructor's values, and not those of `set_initial_weights`.
+    A `draft` of a parameter is quicker to make: it has random values in place of stored ones.
     """
-    is_unread = draft and isinstance(tensor, nn.Parameter)
-    sources = (_INIT_ATTR, _READ_ATTR) if is_unread else (_READ_ATTR, _INIT_ATTR)
-    make = next((vars(tensor)[name] for name in sources if name in vars(tensor)), None)
+    make = vars(tensor).get(_READ_ATTR) or vars(tensor).get(_INIT_ATTR)
+    if draft and isinstance(tensor, nn.Parameter) and is_deferred(tensor):
+        make = partial(vars(tensor)[_INIT_ATTR], draft=True)
     if not tensor.is_meta:
         values = tensor.detach().clone()
     elif make is None:

@@ -1,13 +1,17 @@
 """Records what a constructor does to its tensors, which are on the meta device, for replaying."""
 
+import threading
 import weakref
-from contextlib import AbstractContextManager
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
@@ -15,9 +19,11 @@ from shoal.strategies.compat import TorchDispatchMode, tree_leaves, tree_map
 from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.seeds import derive_seed
 
-_CPU = torch.device("cpu")
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 _MAX_CONSTANTS = 1 << 24  # elements, in all; more are likely pretrained weights
 LOADS_WEIGHTS = "loads weights, where a method pretrained_weights() could read each on demand"
+_DRAFT_SPREAD = 0.02
+_EMPTY_LIKE, _EMPTY_STRIDED = torch.ops.aten.empty_like.default, torch.ops.aten.empty_strided.default
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
@@ -57,7 +63,7 @@ class _RecordedOp:
     outputs: set[int]
     seed: int | None = None
 
-    def replay(self, storages: dict[int, torch.UntypedStorage]) -> None:
+    def replay(self, storages: dict[int, torch.UntypedStorage], draft: bool) -> None:
         def restore(item: Any) -> Any:
             if isinstance(item, _View):
                 return item.open(storages)
@@ -66,7 +72,8 @@ class _RecordedOp:
         args, kwargs = tree_map(restore, self.arguments)
         if self.seed is not None:
             torch.default_generator.manual_seed(self.seed)
-        results = tree_leaves(self.op(*args, **kwargs))
+        is_file = isinstance(self.op, _FromFile)
+        results = tree_leaves(self.op(draft) if is_file else self.op(*args, **kwargs))
         for position, (view, nbytes) in self.made.items():
             result = results[position]
             if (result.stride(), result.storage_offset()) == (view.stride, view.offset):
@@ -76,12 +83,38 @@ class _RecordedOp:
                 view.open(storages).copy_(result)
 
 
-def replay(steps: list[_RecordedOp], view: _View) -> Tensor:
+@dataclass
+class _FromFile:
+    """Reads a stored tensor. For a draft, a matrix is drawn instead."""
+
+    read: Callable[[], Tensor]
+    like: Tensor
+
+    def __call__(self, draft: bool = False) -> Tensor:
+        if draft and self.like.dim() > 1 and self.like.is_floating_point():
+            return torch.empty_like(self.like, device=_CPU).normal_(std=_DRAFT_SPREAD)
+        return self.read()
+
+
+def replay(steps: list[_RecordedOp], view: _View, draft: bool = False) -> Tensor:
     storages: dict[int, torch.UntypedStorage] = {}
     with torch.random.fork_rng(devices=[]):
         for step in steps:
-            step.replay(storages)
+            step.replay(storages, draft)
     return view.open(storages)
+
+
+class _OtherThread(TorchDispatchMode):
+    """Modes are per thread. This one tells the recorder of a write that it has not seen."""
+
+    def __init__(self, recorder: "OpRecorder") -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(self._recorder.has_made, tree_leaves((args, kwargs)))):
+            self._recorder.give_up("uses its tensors on another thread")
+        return op(*args, **kwargs or {})
 
 
 class OpRecorder(TorchDispatchMode):
@@ -94,12 +127,48 @@ class OpRecorder(TorchDispatchMode):
         super().__init__()
         self.steps: list[_RecordedOp] = []
         self.storages: dict[int, torch.UntypedStorage] = {}  # held, so that no id is reused
-        self.failure: CannotReplay | None = None  # in case the constructor swallows the exception
-        self._seed = seed
+        self.failure: str | None = None  # in case the constructor swallows the exception
+        self.hider = HideMetaDevice(self)
+        self._seed, self._rng_state = seed, torch.get_rng_state()
         self._constants = 0
+        self._writers: dict[int, list[int]] = defaultdict(list)  # the steps, by storage
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self, torch.device("meta"), self.hider:
+            yield
+
+    def watching_threads(self) -> AbstractContextManager[Any]:
+        start = threading.Thread.start
+
+        def run_watched(run: Callable[[], None]) -> None:
+            with _OtherThread(self):
+                run()
+
+        def start_watched(thread: threading.Thread) -> None:
+            if not thread.daemon:  # which a library keeps for its logs or progress bars
+                vars(thread)["run"] = partial(run_watched, thread.run)
+            start(thread)
+
+        return mock.patch.object(threading.Thread, "start", start_watched)
+
+    def has_made(self, item: Any) -> bool:
+        is_meta = isinstance(item, Tensor) and _is_meta(item) and not nn.parameter.is_lazy(item)
+        return is_meta and id(item.untyped_storage()) in self.storages
+
+    def check_generator(self) -> None:
+        """A replay seeds each draw itself, so the constructor must leave the generator alone."""
+        if not torch.equal(self._rng_state, torch.get_rng_state()):
+            raise self.give_up("seeds torch, or draws into a tensor that it has made from data")
+
+    def from_file(self, read: Callable[[], Tensor], like: Tensor) -> Tensor:
+        """Returns a meta tensor for what `read` will give. Call it with the modes suspended."""
+        like = torch.empty(like.shape, dtype=like.dtype, device="meta")
+        self._record(_FromFile(read, like), ((), {}), tensor := torch.empty_like(like), [])
+        return tensor
 
     def give_up(self, reason: str) -> CannotReplay:
-        self.failure = self.failure or CannotReplay(reason)
+        self.failure = self.failure or reason
         return CannotReplay(reason)
 
     def describe(self, item: Any) -> Any:
@@ -121,6 +190,8 @@ class OpRecorder(TorchDispatchMode):
     def recipe(self, tensor: Tensor, name: str) -> "partial[Tensor]":
         """Returns a function that computes the tensor. Its random draws are seeded from `name`."""
         steps = self.steps_for(view := self.describe(tensor))
+        if [step.op for step in steps if view.storage in step.outputs] == [_EMPTY_LIKE]:
+            raise self.give_up(f"leaves {name} empty, as if it did not see it on a CPU")
         for number, step in enumerate(steps):
             if step.seed is None:
                 step.seed = derive_seed(self._seed, name, number)
@@ -140,6 +211,15 @@ class OpRecorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if op.overloadpacket in (torch.ops.aten.set_, torch.ops.aten.resize_):
             raise self.give_up("resizes a tensor in place")
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.check_generator()
+        tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
+        if any(map(_is_meta, tensors)) and not any(map(self.has_made, tensors)):
+            # Its values are unknown, and so are the result's, unless only its layout is used.
+            if not op.overloadpacket.__name__.endswith("_like"):
+                return op(*args, **kwargs)
+            layout = (args[0].shape, args[0].stride()), {"dtype": args[0].dtype, "device": _META}
+            args = (self.__torch_dispatch__(_EMPTY_STRIDED, types, *layout), *args[1:])
         written = compat.written_arguments(op, args, kwargs)
         try:
             if not all(map(_is_meta, written)):
@@ -164,6 +244,8 @@ class OpRecorder(TorchDispatchMode):
         inputs = {item.storage for item in tree_leaves(arguments) if isinstance(item, _View)}
         outputs = {view.storage for view, _ in made.values()}
         outputs |= {id(item.untyped_storage()) for item in written}
+        for storage_id in outputs:
+            self._writers[storage_id].append(len(self.steps))
         if outputs:
             self.steps.append(_RecordedOp(op, arguments, made, inputs, outputs))
 
@@ -183,12 +265,15 @@ class OpRecorder(TorchDispatchMode):
 
     def steps_for(self, view: _View) -> list[_RecordedOp]:
         """The recorded operations that `view`'s values depend on, in order."""
-        needed, steps = {view.storage}, []
-        for step in reversed(self.steps):
-            if not needed.isdisjoint(step.outputs):
-                needed |= step.inputs
-                steps.append(step)
-        return steps[::-1]
+        needed: set[int] = set()
+        pending = [(view.storage, len(self.steps))]  # each storage as it was before that step
+        while pending:
+            storage, before = pending.pop()
+            for number in self._writers[storage]:
+                if number < before and number not in needed:
+                    needed.add(number)
+                    pending += [(each, number) for each in self.steps[number].inputs]
+        return [self.steps[number] for number in sorted(needed)]
 
 
 class HideMetaDevice(TorchFunctionMode):
@@ -210,8 +295,11 @@ class HideMetaDevice(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if getattr(func, "__self__", None) is Tensor.is_meta:
             return False  # some of `nn.init` does nothing to a meta tensor
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
-            args = (self._recorder.value_of(args[0]), *args[1:])
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and _is_meta(args[0]):
+            values = func(self._recorder.value_of(args[0]), *args[1:], **kwargs)
+            if func is not Tensor.tolist:  # a write to this copy would be lost
+                values.flags.writeable = False
+            return values
         data = args[1:] if func is Tensor.new_tensor else args
         if func in _FROM_DATA and not any(map(_is_meta, data)):
             # On the meta device the given values would be lost.
@@ -224,9 +312,7 @@ class HideMetaDevice(TorchFunctionMode):
         result = func(*args, **kwargs)
         if isinstance(result, torch.device) and _is_meta(result) and func is not torch.device:
             return _CPU
-        self._seen += [
-            weakref.ref(t) for t in tree_leaves(result) if isinstance(t, Tensor) and _is_meta(t)
-        ]
+        self._seen += [weakref.ref(t) for t in tree_leaves(result) if self._recorder.has_made(t)]
         return result
 
 

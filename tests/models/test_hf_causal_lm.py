@@ -11,8 +11,10 @@ import torch
 from commands import finish, shell, shoal, train
 from configs import run_spec
 
-from shoal.models import AutoCausalLM, HFCausalLM, hf_files, hf_weights
+from shoal.models import AutoCausalLM, HFCausalLM
+from shoal.models.huggingface import export
 from shoal.strategies import build_deferred
+from shoal.strategies.model import pretrained
 from shoal.strategies.model.deferred_init import materialize
 from shoal.trainer.checkpoints import load_weights
 from shoal.trainer.data.token_cache import TokenCache
@@ -64,8 +66,8 @@ def test_gives_transformers_logits(kind):
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_a_layer_reads_only_its_own_weights(kind, monkeypatch):
     make(kind)
-    read, keys = hf_files.read_tensor, []
-    monkeypatch.setattr(hf_files, "read_tensor", lambda p, key: keys.append(key) or read(p, key))
+    read, keys = pretrained.read_tensor, []
+    monkeypatch.setattr(pretrained, "read_tensor", lambda p, key: keys.append(key) or read(p, key))
     model = build_deferred(lambda: HFCausalLM("base"))
     materialize(model.block1)
     assert len(keys) == len(list(model.block1.parameters()))
@@ -89,7 +91,7 @@ def test_fine_tunes_and_exports_a_folder_that_transformers_opens(kind, strategy)
         assert "name: base" in Path("run/config.yaml").read_text()
     generated = shoal("generate run temperature=0 max_tokens=3", "prompt=one two")
     assert generated.out == "one two three four one\n"
-    with mock.patch.object(hf_weights, "FILE_BYTES", 1 if kind != "gpt2" else 1 << 30):
+    with mock.patch.object(export, "FILE_BYTES", 1 if kind != "gpt2" else 1 << 30):
         assert shoal("export run tuned").code == 0
     assert (len(list(Path("tuned").glob("*.safetensors"))) > 3) == (kind != "gpt2")
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -162,8 +164,8 @@ def test_another_architecture_is_refused_by_name():
 @pytest.mark.parametrize("kind", CONFIGS | OTHERS)
 def test_any_family_is_transformers_own_class_with_its_weights(kind, monkeypatch):
     expected, tokens = make(kind), torch.randint(7, (3, 11))
-    read, keys = hf_files.read_tensor, []
-    monkeypatch.setattr(hf_files, "read_tensor", lambda p, key: keys.append(key) or read(p, key))
+    read, keys = pretrained.read_tensor, []
+    monkeypatch.setattr(pretrained, "read_tensor", lambda p, key: keys.append(key) or read(p, key))
     model = build_deferred(lambda: AutoCausalLM("base"))
     assert (type(model), model.training) == (type(expected), True)
     assert all(parameter.is_meta for parameter in model.parameters())
@@ -194,10 +196,10 @@ def test_weights_from_torch_save_are_read():
 def test_a_gated_model_says_how_to_log_in(monkeypatch):
     from huggingface_hub.errors import GatedRepoError
 
-    def refuse(name, file):
-        raise GatedRepoError.__new__(GatedRepoError)
+    def refuse(*args, **kwargs):
+        raise OSError from GatedRepoError.__new__(GatedRepoError)
 
-    monkeypatch.setattr(hf_files, "fetch", refuse)
+    monkeypatch.setattr(transformers.utils.hub, "cached_files", refuse)
     with pytest.raises(ValueError, match=r"is gated.*huggingface.co/some/model.*hf auth login"):
         AutoCausalLM("some/model")
 

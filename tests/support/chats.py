@@ -21,6 +21,9 @@ CONFIGS = {
     "gpt2": lambda: transformers.GPT2Config(
         **SIZES, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0
     ),
+    "mixtral": lambda: transformers.MixtralConfig(
+        **SIZES, intermediate_size=12, num_key_value_heads=4, num_local_experts=4
+    ),
     "bloom": lambda: transformers.BloomConfig(**SIZES),
 }
 

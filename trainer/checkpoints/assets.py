@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from shoal.models.hf_files import TOKENIZER_FILES
+from shoal.models.huggingface.files import TOKENIZER_FILES
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.components import locate, optional_method
 from shoal.trainer.config.schema import Node

@@ -12,9 +12,9 @@ from typing import Any
 import safetensors
 from torch import Tensor, nn
 
-from shoal.models.hf_files import read_tensor
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.model.deferred_init import set_initial_weights
+from shoal.strategies.model.pretrained import read_tensor
 from shoal.trainer.checkpoints import catalog, json_codec
 from shoal.trainer.checkpoints.tensor_store import MODEL, Reader
 from shoal.trainer.config.components import optional_method
@@ -102,7 +102,7 @@ def _open(named: str) -> Weights:
             f"init_from={named} cannot be read as safetensors: {error}.\n"
             "Name a run, or a file from shoal export or safetensors.torch.save_file."
         ) from None
-    return Weights(shapes, partial(read_tensor, path), classes)
+    return Weights(shapes, partial(read_tensor, str(path)), classes)
 
 
 def mismatches(model: nn.Module, shapes: Shapes) -> Iterator[tuple[str, str]]:

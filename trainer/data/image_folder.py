@@ -17,7 +17,7 @@ from rich.progress import track
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from shoal.models.hf_files import PROCESSOR_FILE, ImageProcessor
+from shoal.models.huggingface.files import PROCESSOR_FILE, ImageProcessor
 from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 from shoal.trainer.config.components import with_attributes
 from shoal.trainer.config.schema import Count

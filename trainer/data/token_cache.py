@@ -17,7 +17,7 @@ import numpy as np
 
 from shoal.trainer.data import cache
 from shoal.trainer.data.text_files import read_pieces
-from shoal.trainer.data.tokenizer import Tokenizer
+from shoal.trainer.data.tokenizer import Tokenizer, identity_of
 
 FORMAT_VERSION = 1
 _BATCH_CHARACTERS = 1 << 21  # characters that the tokenizer gets at once
@@ -87,7 +87,7 @@ class TokenCache:
         return self._entry(source, lambda: cache.read_each(files, read))
 
     def _entry(self, source: Any, pieces: Callable[[], Pieces]) -> Tokens:
-        key, suffix = [FORMAT_VERSION, self._tokenizer.identity, source], self._dtype.name
+        key, suffix = [FORMAT_VERSION, identity_of(self._tokenizer), source], self._dtype.name
         path = cache.entry(self._folder, key, suffix, lambda file: self._write(pieces(), file))
         return Tokens(path, self._dtype)
 

@@ -1,3 +1,6 @@
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -52,6 +55,52 @@ class LoadsWeights(nn.Linear):
         self.weight = nn.Parameter(torch.from_numpy(np.eye(3)))
 
 
+class WritesThroughNumpy(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.weight.detach().numpy()[:] = 7
+
+
+class WritesOnAThread(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self.weight.data.fill_, 7).result()
+
+
+class HasItsOwnSeed(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        with torch.random.fork_rng():
+            torch.manual_seed(1)
+            nn.init.normal_(self.weight)
+
+
+class InitialisesOnce(nn.Module):
+    """As libraries do that build on the meta device, and then fill in what they have not loaded."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.device("meta"):
+            layer = nn.Linear(3, 3)
+        is_initialised = not layer.weight.is_meta
+        self.weight = layer.to_empty(device="cpu").weight
+        if not is_initialised:
+            nn.init.constant_(self.weight, 7)
+
+
+@functools.cache
+def sevens():
+    return torch.full((3, 3), 7.0)
+
+
+class UsesACache(OwnGenerator):
+    def __init__(self):
+        table = sevens()
+        super().__init__()
+        self.weight.data.copy_(table)
+
+
 def stack():
     return nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
 
@@ -94,6 +143,15 @@ def test_a_model_that_cannot_be_recorded_is_built_whole_from_the_seed_with_a_not
         first, second = build_deferred(factory), build_deferred(factory)
     assert not first.weight.is_meta
     assert torch.equal(first.weight, second.weight)
+
+
+@pytest.mark.parametrize(
+    "factory", [WritesThroughNumpy, WritesOnAThread, HasItsOwnSeed, InitialisesOnce, UsesACache]
+)
+def test_what_the_recorder_cannot_see_is_not_lost(factory):
+    with pytest.warns(ShoalWarning, match="is built whole"):
+        model = materialize(build_deferred(factory))
+    assert torch.equal(model.weight, factory().weight)
 
 
 def test_a_constructor_may_read_values_and_keep_plain_tensors():

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.models import hf_files
+from shoal.models.huggingface import files as hf_files
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.data.chat.formats import Conversation, Message
 from shoal.trainer.data.files import missing

@@ -1,21 +1,18 @@
 """Hugging Face's GPT-2 and Llama families, as a sequence of their own modules.
 
 Runs that version 0.1.0 stored name this class, and users subclass it. `model=hf_causal_lm` gives
-transformers' own classes instead (`hf_auto.py`), and either loads the other's weights.
+transformers' own classes instead (`auto.py`), and either loads the other's weights.
 
 The layers are `embed`, `block0`, ... and `head`, and pass on only the hidden states (B, T, D). With
 no mask, transformers' attention is causal, so padding at the end of a sample is harmless.
 """
 
-import copy
 import itertools
 import json
 import math
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,10 +20,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from shoal.models import hf_files, hf_weights
+from shoal.models.huggingface import files
 from shoal.models.sequence import NamedSequence
 
-FINE_TUNING_LR = 5e-5  # a rate that suits a new model would undo the pretraining
 _DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout")
 # Prefixes of parameter names: from Shoal's to transformers'.
 _NAMES = {
@@ -141,7 +137,7 @@ def _blocks_and_norm(config: Any) -> tuple[list[Block], nn.Module]:
 def _read_config(name: str | None) -> dict[str, Any]:
     if name is None:
         raise ValueError("model=hf_causal_lm needs a name. Try model.name=distilbert/distilgpt2.")
-    values = hf_files.read_config(name)
+    values = files.read_config(name)
     if (kind := values.get("model_type")) not in _NAMES:
         named = ", ".join(values.get("architectures") or [f"a {kind} model"])
         raise ValueError(
@@ -151,26 +147,23 @@ def _read_config(name: str | None) -> dict[str, Any]:
     return values
 
 
-def _load_config(name: str | None, reads_weights: bool) -> Any:
-    """Returns transformers' config of the model, and imports the modules of its family."""
-    values = _read_config(name)
-    try:
-        import transformers
-    except ImportError:
-        raise ValueError(
-            "model=hf_causal_lm needs transformers. Try pip install 'transformers>=5'."
-        ) from None
-    is_gpt2 = values["model_type"] == "gpt2"
-    family = transformers.GPT2Model if is_gpt2 else transformers.LlamaModel
-    # An `*_implementation` key in the file could name a kernel to download and run.
-    values = {key: value for key, value in values.items() if "_implementation" not in key}
-    config = family.config_class.from_dict(values, attn_implementation="sdpa")
-    if reads_weights and config.tie_word_embeddings:
-        with torch.device("meta"):
-            skeleton = transformers.AutoModelForCausalLM.from_config(copy.copy(config))
-        files = hf_files.locate_weights(str(name))
-        config.tie_word_embeddings = not hf_weights.is_stored_untied(skeleton, files)
-    return config
+def _load_config(name: str | None) -> Any:
+    values, transformers = _read_config(name), files.library()
+    family = transformers.GPT2Config if values["model_type"] == "gpt2" else transformers.LlamaConfig
+    return family.from_dict(values, attn_implementation="sdpa")
+
+
+def _load(name: str) -> Any:
+    """transformers' own model, from which the weights are taken."""
+    where, revision = files.split_revision(name)
+    options = {"config": _load_config(name), "revision": revision, "output_loading_info": True}
+    with files.loading(name):
+        model, info = files.library().AutoModelForCausalLM.from_pretrained(
+            where, use_kernels=False, **options
+        )
+    for key in sorted(info["missing_keys"]):
+        raise ValueError(f"{name} has no weight {key}. Try fetching it again.")
+    return model
 
 
 def _rename_on_loading(model: "HFCausalLM", state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -198,10 +191,11 @@ class HFCausalLM(NamedSequence):
         max_len: int | None = None,
     ) -> None:
         source = str(self.saved_files) if self.saved_files else name
-        # Import transformers on another thread: this one may be under `torch.device("meta")`, which
-        # must not apply to an import.
-        with ThreadPoolExecutor(1) as pool:
-            config = pool.submit(_load_config, source, pretrained and not self.saved_files).result()
+        config = _load_config(source)
+        theirs = _load(str(name)) if pretrained and not self.saved_files else None
+        if theirs is not None:  # a stored head is kept, even if the config ties it
+            embedding = theirs.get_input_embeddings()
+            config.tie_word_embeddings = theirs.lm_head.weight is embedding.weight
         check_dropout(dropout)
         for key in (key for key in _DROPOUTS if dropout is not None and hasattr(config, key)):
             setattr(config, key, dropout)
@@ -220,10 +214,9 @@ class HFCausalLM(NamedSequence):
         with torch.no_grad():
             for parameter in (p for p in self.parameters() if p.dim() > 1 and not pretrained):
                 parameter.normal_(std=config.initializer_range)
-            is_real = out.weight.is_cpu or out.weight.is_cuda  # if deferred, weights load later
-            if is_real and not self.saved_files:
-                for key, read in self.pretrained_weights().items():
-                    self.get_parameter(key).copy_(read())
+        if theirs is not None:
+            self.load_state_dict(theirs.state_dict())
+        self._texts = files.read_texts(str(source), ("config.json", *files.TOKENIZER_FILES))
 
     @classmethod
     def from_assets(cls, folder: Path, *args: Any, **kwargs: Any) -> Self:
@@ -242,8 +235,7 @@ class HFCausalLM(NamedSequence):
 
     def config_defaults(self) -> dict[str, Any]:
         """The settings that suit this model better than Shoal's defaults do."""
-        rate = {"optimizer.lr": FINE_TUNING_LR} if self.pretrained else {}
-        return {"data.tokenizer": self.name, **rate}
+        return {"data.tokenizer": self.name}
 
     def _their_name(self, key: str) -> str | None:
         for ours, theirs in _NAMES[self.config.model_type].items():
@@ -265,32 +257,9 @@ class HFCausalLM(NamedSequence):
         keys = (key for key, _ in self.named_parameters(remove_duplicate=False))
         return {name: key for key in keys if (name := self._their_name(key))}
 
-    def pretrained_weights(self) -> dict[str, Callable[[], Tensor]]:
-        """Returns a reader for each parameter, so that a rank can read only its own.
-
-        A parameter that a subclass has added keeps the values that it was given there.
-        """
-        if not self.pretrained:
-            return {}
-        files = hf_files.locate_weights(self.name)
-        readers: dict[str, Callable[[], Tensor]] = {}
-        aliases: dict[Tensor, list[str]] = {}
-        for key, parameter in self.named_parameters(remove_duplicate=False):
-            if name := self._their_name(key):
-                aliases.setdefault(parameter, []).append(name)
-        for key, parameter in self.named_parameters():
-            if not (names := aliases.get(parameter)):
-                continue
-            names += [name.partition(".")[2] for name in names]  # as a bare GPT2Model saves them
-            if (found := next((name for name in names if name in files), None)) is None:
-                raise ValueError(f"{self.name} has no weight {names[0]}. Try fetching it again.")
-            readers[key] = partial(hf_files.read_tensor, files[found], found)
-        return readers
-
     def assets(self) -> dict[str, str]:
         """Returns the text of the config and tokenizer files, by name, to save with the weights."""
-        source = str(self.saved_files or self.name)
-        texts = hf_files.read_texts(source, ("config.json", *hf_files.TOKENIZER_FILES))
+        texts = dict(self._texts)
         values, is_tied = json.loads(texts["config.json"]), self.config.tie_word_embeddings
         if values.get("tie_word_embeddings", self.config.model_type == "gpt2") != is_tied:
             texts["config.json"] = json.dumps(values | {"tie_word_embeddings": is_tied}, indent=2)
@@ -299,5 +268,5 @@ class HFCausalLM(NamedSequence):
     def export_folder(self, folder: Path, read: Callable[[str], Tensor]) -> None:
         """Writes a folder that `from_pretrained` opens. `read` gives a trained weight by name."""
         tensors = {self.their_name(key): read(key) for key, _ in self.named_parameters()}
-        save_file(tensors, folder / hf_files.WEIGHTS_FILE, {"format": "pt"})
-        hf_files.write_texts(folder, self.assets(), next(iter(tensors.values())).dtype)
+        save_file(tensors, folder / files.WEIGHTS_FILE, {"format": "pt"})
+        files.write_texts(folder, self.assets(), next(iter(tensors.values())).dtype)

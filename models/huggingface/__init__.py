@@ -1,0 +1,1 @@
+"""Models of transformers: their classes, their files, and exporting them."""

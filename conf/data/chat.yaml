@@ -6,5 +6,6 @@ template: null # a Jinja file; by default the tokenizer's chat template
 seq_len: 1024 # longer conversations are cut short
 pack: false # several conversations in each row of seq_len tokens
 encoding: null # of files that are not Unicode
+strict: true # false goes on, with a notice, where text would be lost or misread
 cache_dir: null # ~/.cache/shoal
 batch_size: 8

@@ -100,7 +100,9 @@ class _AutoModel:
         has_new_head = self._adapt(config)
         if pretrained and self.saved_files is None:
             self.model = model = self._load(config, has_new_head)
-            remarks += [f"The classes differ from those of {name}, so its head is new."] * has_new_head
+            remarks += [
+                f"The classes differ from those of {name}, so its head is new."
+            ] * has_new_head
         else:
             self.model = model = self._from_config(config)
         model.config.architectures = [type(model).__name__]
@@ -159,7 +161,9 @@ class _AutoModel:
         for layer in head:  # one of the same size has been loaded
             model.set_submodule(layer, fresh.get_submodule(layer))
         tied = model.get_expanded_tied_weights_keys(all_submodels=True)
-        if tied and all(model.get_parameter(a) is not model.get_parameter(b) for a, b in tied.items()):
+        if tied and all(
+            model.get_parameter(a) is not model.get_parameter(b) for a, b in tied.items()
+        ):
             # Their stored values differ, which a model that is built from this config must know.
             model.config.tie_word_embeddings = False
             model.config.get_text_config().tie_word_embeddings = False
@@ -172,7 +176,8 @@ def _head_of(model: Any) -> list[str]:
     return [
         name
         for name, part in model.named_modules()
-        if model.config.num_labels in (vars(part).get("out_features"), vars(part).get("out_channels"))
+        if model.config.num_labels
+        in (vars(part).get("out_features"), vars(part).get("out_channels"))
         if part not in inside
     ]
 

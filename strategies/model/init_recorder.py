@@ -23,7 +23,10 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 _MAX_CONSTANTS = 1 << 24  # elements, in all; more are likely pretrained weights
 LOADS_WEIGHTS = "loads weights, where a method pretrained_weights() could read each on demand"
 _DRAFT_SPREAD = 0.02
-_EMPTY_LIKE, _EMPTY_STRIDED = torch.ops.aten.empty_like.default, torch.ops.aten.empty_strided.default
+_EMPTY_LIKE, _EMPTY_STRIDED = (
+    torch.ops.aten.empty_like.default,
+    torch.ops.aten.empty_strided.default,
+)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 

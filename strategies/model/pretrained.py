@@ -4,6 +4,7 @@ That method runs as it is, and so do its renaming, converting, tying and initial
 tensors of its files are replaced, by meta tensors whose recorded operation is to read them.
 """
 
+import copy
 import functools
 import os
 import re
@@ -25,26 +26,53 @@ from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.imports import once_imported
 from shoal.strategies.model.init_recorder import OpRecorder
 
-_LOADED = "_shoal_pretrained"  # of a module: the names of its own tensors that were loaded
+_LOADED, _FLOAT32 = "_shoal_pretrained", "_shoal_float32"  # a module's sets of its tensors' names
 # Parts of a base model that published checkpoints often lack, and that their tasks do not use.
 _OPTIONAL = re.compile(r"\b(pooler|masked_spec_embed|mask_token|num_batches_tracked)\b")
 
 
-def mark_pretrained(model: nn.Module, keys: Iterable[str]) -> None:
-    """Marks state-dict keys on the modules that own them, so a part or a copy keeps its marks."""
+def _mark(model: nn.Module, keys: Iterable[str], mark: str) -> None:
+    """Marks tensors on the modules that own them, so that a part or a copy keeps its marks."""
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, _, name in (key.rpartition(".") for key in keys):
         if path in modules:
-            vars(modules[path]).setdefault(_LOADED, set()).add(name)
+            vars(modules[path]).setdefault(mark, set()).add(name)
+
+
+def _marked(model: nn.Module, mark: str) -> list[tuple[nn.Module, str, Any]]:
+    places = ((part, name) for part in model.modules() for name in vars(part).get(mark, ()))
+    return [(part, name, getattr(part, name, None)) for part, name in places]
+
+
+def mark_pretrained(model: nn.Module, keys: Iterable[str]) -> None:
+    _mark(model, keys, _LOADED)
 
 
 def pretrained_parameters(model: nn.Module) -> set[nn.Parameter]:
-    return {
-        parameter
-        for module in model.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if name in vars(module).get(_LOADED, ())
-    }
+    return {item for _, _, item in _marked(model, _LOADED) if isinstance(item, nn.Parameter)}
+
+
+def mark_float32(model: nn.Module) -> None:
+    """Marks the tensors that transformers leaves in float32 when it loads a model in bfloat16."""
+    for part in transformers_models(model).values():
+        # A user's subclass may take arguments of its own.
+        own = next(c for c in type(part).__mro__ if c.__module__.startswith("transformers"))
+        with torch.device("meta"):
+            build = compat.private(own, "_from_config")
+            half = build(copy.deepcopy(part.config), dtype=torch.bfloat16)
+        strict = compat.private(part, "_keep_in_fp32_modules_strict") or ()
+        tensors = (*half.named_parameters(), *half.named_buffers(remove_duplicate=False))
+        kept = [
+            key
+            for key, tensor in tensors
+            if tensor.dtype == torch.float32 or any(re.search(each, key) for each in strict)
+        ]
+        _mark(part, kept, _FLOAT32)
+
+
+def float32_tensors(model: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """Those that `mark_float32` found, each with its module and its name there."""
+    return _marked(model, _FLOAT32)
 
 
 def transformers_models(model: nn.Module, path: str = "") -> dict[str, Any]:

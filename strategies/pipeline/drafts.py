@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from shoal.strategies import compat
 from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.model.deferred_init import like, materialized_copy, named_tensors, own_tensors
+from shoal.strategies.model.pretrained import float32_tensors
 from shoal.strategies.step import glue
 
 
 class Drafts:
     """Makes copies of the module's parameters and buffers, as they would be on `device`.
 
-    A deferred one is initialised as its constructor says, and never read from a file.
+    A deferred matrix is drawn at random, and never read from a file.
     """
 
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
@@ -25,6 +26,7 @@ class Drafts:
         self.buffers = set(map(id, module.buffers()))
         self.updated: set[str] = set()  # the names of those that were changed in place
         self._module = module
+        self._float32 = {id(tensor) for _, _, tensor in float32_tensors(module)}
         self._pooled = {id(b) for norm in batch_norms_in(module) for b in norm.buffers()}
         self._names = {id(tensor): name for name, tensor in self.by_name.items()}
         self._copies: dict[Tensor, Tensor] = {}
@@ -33,7 +35,8 @@ class Drafts:
         return id(tensor) in self._names
 
     def dtype_for(self, tensor: Tensor) -> torch.dtype:
-        return self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
+        is_cast = tensor.is_floating_point() and id(tensor) not in self._float32
+        return self.dtype if self.dtype and is_cast else tensor.dtype
 
     def of(self, tensor: Tensor) -> Tensor:
         """The draft of a weight. Any other tensor is returned as it is."""

@@ -83,11 +83,11 @@ class Comparison:
 
     def _plain_run(self) -> Traces | None:
         """Returns None if it runs out of memory."""
-        traces = self._runs.alone(PlainStrategy())
+        traces = self._runs.alone(PlainStrategy(builds_plainly=True))
         if isinstance(traces, RuntimeError):
             self._notes.append(f"It does not run in float64: {traces}")
             self._runs.precision = "32-true"
-            traces = self._runs.alone(PlainStrategy())
+            traces = self._runs.alone(PlainStrategy(builds_plainly=True))
         return None if isinstance(traces, Exception) else traces
 
     def verdict(self, against: Against, memory_limit: int | None = None) -> Verdict:
@@ -132,9 +132,12 @@ class Comparison:
 
     def _causes(self, strategy: MicrobatchStrategy, found: Traces, plain: Traces) -> list[Cause]:
         """Adds the parts of the split to the plain run in turn. Each that changes it is a cause."""
-        causes, before = self._cause("randomness", self._alone(PlainStrategy(salt=1)), plain), plain
+        before = self._alone(PlainStrategy())
+        causes = self._cause("randomness", self._alone(PlainStrategy(salt=1)), before)
         if causes and causes[0].part == "data":
             return causes
+        if not causes and (built := self._cause("initialisation", before, plain)):
+            return built
         chunks, mode, blocks = strategy.chunks, strategy.checkpoint, strategy.blocks
         if causes or chunks != 1 or self._runs.world_size == 1:
             before = self._alone(SingleStrategy(chunks, blocks=blocks))

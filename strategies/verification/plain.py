@@ -15,12 +15,13 @@ from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
 class PlainStrategy(SingleStrategy):
     """Loads data as Shoal does, fuses no head, and leaves a module's own steps to stock Lightning.
 
-    Another `salt` gives the steps other random numbers, and changes nothing else.
+    Another `salt` gives the steps other random numbers, and changes nothing else. With
+    `builds_plainly`, the model is built without deferred initialisation.
     """
 
-    def __init__(self, salt: int = 0) -> None:
+    def __init__(self, salt: int = 0, builds_plainly: bool = False) -> None:
         super().__init__()
-        self._salt = salt
+        self._salt, self.builds_plainly = salt, builds_plainly
 
     @property
     def _fused_head(self) -> None:

@@ -47,6 +47,10 @@ class Job(ABC):
     @abstractmethod
     def new_module(self) -> LightningModule: ...
 
+    def new_plain_module(self) -> LightningModule:
+        """The same module, built without deferred initialisation."""
+        return self.new_module()
+
     @abstractmethod
     def new_trainer(self, strategy: MicrobatchStrategy, **changes: Any) -> Trainer:
         """The job's Trainer, but for the strategy and the `changes` to its arguments."""
@@ -94,7 +98,9 @@ class Runs:
         changes |= _SHORT_RUN | {"precision": self.precision, "logger": DummyLogger()}
         changes |= {} if self.job.validates else {"limit_val_batches": 0}
         with _quiet() as caught:
-            module, trainer = self.job.new_module(), self.job.new_trainer(strategy, **changes)
+            is_plain = getattr(strategy, "builds_plainly", False)
+            module = self.job.new_plain_module() if is_plain else self.job.new_module()
+            trainer = self.job.new_trainer(strategy, **changes)
             left_out, callbacks = (Checkpoint, ModelSummary, ProgressBar), trainer.callbacks  # type: ignore[attr-defined]
             callbacks[:] = [*(each for each in callbacks if not isinstance(each, left_out)), tracer]
             with without_dropout(module):

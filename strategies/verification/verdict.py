@@ -19,6 +19,8 @@ _BY_KIND["validation metric"] = _BY_KIND["logged value"]
 _BY_PART = {
     "randomness": "The step draws random numbers that Shoal could not turn off, or its kernels "
     "are not deterministic. Such draws follow the micro-batches, so those cannot be checked.",
+    "initialisation": "Deferred initialisation gives other weights or buffers than the constructor "
+    "does by itself, or the constructor gives others each time. If it does not, report this.",
     "checkpoint": "A block does something else when it is recomputed, as with a Python counter.",
     "sharding": "The optimizer reads more than a rank has under that `shard`, or a hook reads or "
     "changes the optimizer's state. Try another value of it.",
@@ -30,7 +32,7 @@ _WIRE = " A communication hook, or Herring's wire_dtype, may also round the grad
 
 
 class Cause(NamedTuple):
-    part: str  # chunks, checkpoint, sharding, stages, replicas, data or randomness
+    part: str  # chunks, checkpoint, sharding, stages, replicas, data, randomness or initialisation
     difference: Difference
     reason: str
 

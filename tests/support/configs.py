@@ -49,11 +49,11 @@ def checked(line=""):
     supplied = ["params", "optimizer", "total_steps", "save_dir", *MODEL_ARGUMENTS]
     config.model = {k: v for k, v in config.model.items() if k not in supplied or v is not None}
     nodes = {name: getattr(config, name) for name in ("model", "task", "optimizer")}
-    config.scheduler = check_scheduler(config.scheduler, keys, [])
+    config.scheduler = check_scheduler(config.scheduler, keys)
     nodes |= {f"callbacks.{name}": node for name, node in config.callbacks.items()}
     nodes |= {f"logger.{name}": node for name, node in config.logger.items()}
     for key, node in (nodes | {"data": config.data.node}).items():
-        accepted = components.check(key, node, keys, [], supplied=supplied)
+        accepted = components.check(key, node, keys, supplied=supplied)
         node.clear()
         node.update(accepted)
     return config

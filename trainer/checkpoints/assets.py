@@ -7,12 +7,15 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from torch import nn
+
 from shoal.models.huggingface.files import TOKENIZER_FILES
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.components import locate, optional_method
 from shoal.trainer.config.schema import Node
 from shoal.trainer.data.tokenizer import TOKENIZER_FILE
 from shoal.trainer.protocol.checkpoint import ASSET_NAME, ASSETS, Checkpoint
+from shoal.trainer.tuning.lora_base import base_configs
 
 
 def _assets_of(owner: object) -> dict[str, str | None]:
@@ -30,10 +33,11 @@ def _assets_of(owner: object) -> dict[str, str | None]:
     return dict(files)
 
 
-def collect(model: object, data: object) -> dict[str, str]:
+def collect(model: nn.Module, data: object) -> dict[str, str]:
     """Returns the text of each file, by its name. The data's tokenizer wins over the model's."""
-    of_model, of_data = _assets_of(model), _assets_of(data)
-    if TOKENIZER_FILE in of_data and of_data[TOKENIZER_FILE] != of_model.get(TOKENIZER_FILE):
+    configs = {name: each.to_json_string() for name, each in base_configs(model).items()}
+    of_model, of_data = configs | _assets_of(model), _assets_of(data)
+    if TOKENIZER_FILE in of_data:
         of_model = {name: text for name, text in of_model.items() if name not in TOKENIZER_FILES}
     return {name: text for name, text in (of_model | of_data).items() if text is not None}
 

@@ -16,6 +16,9 @@ from shoal.trainer.protocol.checkpoint import Checkpoint
 Values = dict[str, Any]
 
 REPLACES_CONFIG = "experiment"  # if the command sets this key, its config replaces the saved one
+# What a run keeps even then: it must not move to other weights, or to another split of its data.
+_OF_THE_RUN = ("revisions", "data.hold_out_by", "data.strict")
+_READERS = ("shoal.trainer.data.text.load_text", "shoal.trainer.data.chat.source.load_chat")
 
 
 def _keys(rule: OnResume) -> tuple[str, ...]:
@@ -63,8 +66,10 @@ def saved_config(checkpoint: Checkpoint) -> Values:
     """The checkpoint's config, with its files named so that they are found from here."""
     values = copy.deepcopy(checkpoint.metadata.config)
     values.setdefault("lora", {"rank": None})
+    if "hold_out_by" not in (data := values["data"]):  # so that it keeps the data that it had
+        data["hold_out_by"] = "position"
+        data |= {"strict": False} if data.get("_target_") in _READERS else {}
     if (origin := checkpoint.metadata.working_folder) is not None:
-        data = values["data"]
         places = [(node, k) for node in (data, data.get("val") or {}) for k in node]
         places = [(node, name) for node, name in places if name.endswith(PATH_SUFFIXES)]
         if checkpoint.metadata.base_checksum is not None:  # so the model's own files are needed
@@ -84,7 +89,14 @@ def overlay(saved: Values, given: Values, keys: Collection[str]) -> Values:
     if former is not None and former == saved["model"]["_target_"]:
         given = given | {"model": given["model"] | {"_target_": former}}
     if REPLACES_CONFIG in keys:
-        return given
+        values = copy.deepcopy(given)
+        for key in (key for key in _OF_THE_RUN if key not in keys and key in dict(dotted(saved))):
+            if (
+                not key.startswith("data.")
+                or saved["data"]["_target_"] == given["data"]["_target_"]
+            ):
+                copy_key(key, saved, values)
+        return values
     taken = [*keys, *_keys(OnResume.LAUNCH)]
     taken += _keys(OnResume.SPLIT) if "strategy" in keys else ()
     limits = _keys(OnResume.LIMIT)
@@ -97,6 +109,11 @@ def overlay(saved: Values, given: Values, keys: Collection[str]) -> Values:
         copy_key(key, given, values)
     for key in (key for key in _LOADER_KEYS if "data" in taken and key not in keys):
         copy_key(key, saved, values)
+    if (
+        saved["data"].get("_target_") == values["data"].get("_target_")
+        and "data.strict" not in keys
+    ):
+        copy_key("data.strict", saved, values)
     return values
 
 
@@ -136,7 +153,7 @@ def notices(checkpoint: Checkpoint, config: Config, within: str = "") -> Iterato
 
 def kept_keys(checkpoint: Checkpoint, config: Config) -> set[str]:
     """Returns the saved keys that have not changed, apart from the data loader's."""
-    saved = dict(dotted(checkpoint.metadata.config))
+    saved = dict(dotted(saved_config(checkpoint)))
     return saved.keys() - _changed(checkpoint, config).keys() - set(_LOADER_KEYS)
 
 
@@ -178,6 +195,7 @@ def overlay_for_scoring(saved: Values, given: Values, keys: Collection[str]) -> 
     for key in (
         "tokenizer",
         "template",
+        "strict",
         "seq_len",
         "image_size",
         "processor",

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.model.deferred_init import set_initial_weights
 from shoal.strategies.model.pretrained import read_tensor
-from shoal.trainer.checkpoints import catalog, json_codec
+from shoal.trainer.checkpoints import assets, catalog, json_codec
 from shoal.trainer.checkpoints.tensor_store import MODEL, Reader
 from shoal.trainer.config.components import optional_method
 from shoal.trainer.protocol.checkpoint import Checkpoint
-from shoal.trainer.tuning import lora
+from shoal.trainer.tuning import lora_base
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -133,17 +133,24 @@ def matching_weights(
     model: nn.Module, checkpoint: Checkpoint, saved: Weights | None = None
 ) -> Weights:
     """Returns the checkpoint's weights, or `saved`. Raises if they are not the model's."""
-    saved, base = saved or of_checkpoint(checkpoint), lora.base_names(model)
+    saved, base = saved or of_checkpoint(checkpoint), lora_base.base_names(model)
     if problems := [how for name, how in mismatches(model, saved.shapes) if name not in base]:
         raise _mismatch_error(checkpoint.folder, problems)
     return saved
 
 
-def check_base(checksum: int | None, checkpoint: Checkpoint) -> None:
+def check_base(model: nn.Module, checksum: int | None, checkpoint: Checkpoint) -> None:
     """Refuses a base model that is not the one for which the checkpoint's adapter was trained."""
+    saved = checkpoint.metadata.config
+    origin = saved.get("init_from") or saved["model"].get("name") or saved["model"]["_target_"]
+    for name, config in lora_base.base_configs(model).items():
+        file = assets.file_of(checkpoint, name)
+        for change in lora_base.config_changes(file.read_text("utf-8"), config) if file else ():
+            raise ShoalError(
+                f"The config of the base model, {config.name_or_path or origin}, has changed since "
+                f"the adapter was trained: {change}.\nPut it back as it was, which is in {file}."
+            )
     if checksum != checkpoint.metadata.base_checksum:
-        saved = checkpoint.metadata.config
-        origin = saved.get("init_from") or saved["model"].get("name") or saved["model"]["_target_"]
         raise ShoalError(
             f"The base model's weights are not those of {origin} on which the adapter in "
             f"{checkpoint.folder} was trained.\nPut that version of them back. If they have only "

@@ -23,6 +23,7 @@ from shoal.trainer.checkpoints import catalog
 from shoal.trainer.commands.options import Options, parse_options
 from shoal.trainer.config.components import optional_method, wrap_build_errors
 from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.system.files import move_to_new
 
 FORMAT_VERSION = 1
 _SUFFIX = ".safetensors"
@@ -34,14 +35,14 @@ class ExportOptions(Options):
 
 def _write_adapter(checkpoint: Checkpoint, options: Options, path: Path) -> None:
     from shoal.trainer.checkpoints import assets
-    from shoal.trainer.commands.saved_model import build_with_adapter
+    from shoal.trainer.commands.saved_model import build_with_adapter, published_base
     from shoal.trainer.tuning import lora
 
     model = build_with_adapter(checkpoint, options)
     if folder := assets.folder_of(checkpoint):  # a config.json would make it pass for a model
-        shutil.copytree(folder, path, ignore=shutil.ignore_patterns("config.json"))
+        shutil.copytree(folder, path, ignore=shutil.ignore_patterns("config.json", "*.config.json"))
     path.mkdir(exist_ok=True)
-    lora.export_adapter(model, getattr(model, "name_or_path", None), path)
+    lora.export_adapter(model, published_base(model, checkpoint), path)
 
 
 def _write_file(checkpoint: Checkpoint, options: Options, path: Path) -> None:
@@ -106,7 +107,8 @@ def main(args: Sequence[str]) -> None:
             _write_folder(checkpoint, options, target, partial)
         for file in [partial] if is_file else filter(Path.is_file, partial.rglob("*")):
             file.chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask
-        partial.replace(target)
+        # Renaming a folder fails if the target has anything in it by now.
+        move_to_new(partial, target) if is_file else partial.replace(target)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ShoalError(f"Cannot write {target}: {reason}.\nTry another place.") from None

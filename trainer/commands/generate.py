@@ -14,6 +14,7 @@ RUN is a run's folder, for its newest checkpoint; or RUN/checkpoints/best; or an
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shoal.strategies.errors import ShoalError
@@ -62,7 +63,7 @@ def _prompt(checkpoint: Checkpoint, options: GenerateOptions, name: str) -> "Pro
         messages = [
             {"role": role, "content": text} for role, text in turns.items() if text is not None
         ]
-        return Prompt(chat.prompt(messages), chat.tokenizer, chat.ends())
+        return Prompt(chat.prompt(messages, {}), chat.tokenizer, chat.ends())
     if options.system is not None:
         raise ShoalError("system= is for a chat template.\nAdd chat=true, or leave it out.")
     tokenizer = load_tokenizer(source)
@@ -77,14 +78,20 @@ def main(args: Sequence[str]) -> None:
         GenerateOptions, [arg.encode(errors="replace").decode() for arg in args[1:]]
     )
     checkpoint = catalog.find(args[0])
-    from shoal.trainer.commands.sampling import continuation
+    from shoal.trainer.commands.sampling import continuation, language_model_in
     from shoal.trainer.commands.saved_model import load_for_inference
 
     options.chat = _was_chat(checkpoint) if options.chat is None else options.chat
     prompt = _prompt(checkpoint, options, args[0])
-    model = load_for_inference(checkpoint, options)
+    model = language_model_in(load_for_inference(checkpoint, options))
     getattr(sys.stdout, "reconfigure", lambda errors: None)(errors="replace")
     print("" if options.chat else options.prompt, end="", flush=True)
-    for text in continuation(model, prompt, checkpoint, options, is_answer=options.chat):
-        print(printable(text), end="", flush=True)
+    show = partial(print, end="", flush=True)
+    result = continuation(
+        model, prompt, checkpoint, options, options.chat, lambda text: show(printable(text))
+    )
     print()
+    if result.is_prompt_cut:
+        print("Note: The model sees only the end of a prompt of this length.", file=sys.stderr)
+    if result.is_cut and options.chat and prompt.ends:
+        print(f"Note: The answer is cut off at max_tokens={options.max_tokens}.", file=sys.stderr)

@@ -1,16 +1,22 @@
 """Rebuilds a run's model from one checkpoint, and under LoRA from its base model too."""
 
+import os
+from typing import Any
+
 import torch
 from torch import nn
 
+from shoal.models.huggingface import files as huggingface_files
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.model.deferred_init import materialize
+from shoal.strategies.model.deferred_init import build_deferred, materialize
+from shoal.strategies.model.pretrained import transformers_models
 from shoal.trainer.checkpoints import resume_config, trust, weights
 from shoal.trainer.checkpoints.weights import Weights
 from shoal.trainer.commands.options import Options
 from shoal.trainer.config.validation import parse
 from shoal.trainer.protocol.checkpoint import Checkpoint
-from shoal.trainer.tuning import lora
+from shoal.trainer.tuning import lora, lora_base
+from shoal.trainer.tuning.lora import without_wrappers
 from shoal.trainer.worker.builders import build_deferred_model, build_model
 
 
@@ -34,9 +40,41 @@ def build_with_adapter(checkpoint: Checkpoint, options: Options) -> nn.Module:
             f"The run has only an adapter, and its base model cannot be built. "
             f"{str(error).splitlines()[0]}\nIf it has moved, add its new model.name or init_from."
         ) from error
-    weights.check_base(lora.base_checksum(model), checkpoint)
+    weights.check_base(model, lora_base.base_checksum(model), checkpoint)
     weights.matching_weights(model, checkpoint).apply_to(model)
     return model
+
+
+def published_base(model: Any, checkpoint: Checkpoint) -> tuple[str | None, str | None]:
+    """The name and revision of the model that the adapter is for, if it is one of transformers'.
+
+    Raises if `from_pretrained` does not give the base that the adapter was trained on.
+    """
+    if "" not in transformers_models(model):
+        return None, None
+    saved, name = checkpoint.metadata.config, model.name_or_path
+    commits = [pin for pin in saved.get("revisions", ()) if pin.startswith(f"{name}@")]
+    revision = commits[0].rpartition(":")[2] if commits else saved["model"].get("revision")
+    base = {without_wrappers(k): model.get_parameter(k) for k in lora_base.base_names(model)}
+    options = {"revision": revision, "dtype": model.dtype, "output_loading_info": True}
+    try:
+        with huggingface_files.loading(name):
+            theirs: Any = build_deferred(lambda: type(model).from_pretrained(name, **options)[0])
+        checksums = {
+            lora_base.checksum_of(map(find, sorted(base)))
+            for find in (base.__getitem__, theirs.get_parameter)
+        }
+        changes = list(lora_base.config_changes(theirs.config.to_json_string(), model.config))
+    except (ValueError, AttributeError):  # there is no such model, or it has no such weight
+        checksums, changes = set(), []
+    if len(checksums) != 1 or changes:
+        cause = f"init_from={saved['init_from']}" if saved.get("init_from") else "a model"
+        raise ShoalError(
+            f"The adapter was trained on {cause}, which is not {name or 'a published one'} as "
+            "from_pretrained gives it, and would be wrong there.\n"
+            "Leave out adapter=true, to export the merged model."
+        )
+    return os.path.abspath(name) if os.path.isdir(name) else name, revision
 
 
 def whole_weights(checkpoint: Checkpoint, options: Options) -> Weights:
@@ -54,7 +92,8 @@ def whole_weights(checkpoint: Checkpoint, options: Options) -> Weights:
 def build_saved_model(checkpoint: Checkpoint, options: Options) -> tuple[nn.Module, Weights]:
     """Returns the model, with deferred weights that are read when they are made, and those."""
     _check_trust(checkpoint, options)
-    model = build_deferred_model(checkpoint.metadata.config["model"], 0, checkpoint)
+    saved = checkpoint.metadata.config
+    model = build_deferred_model(saved["model"], 0, [*saved.get("revisions", ())], checkpoint)
     whole = weights.matching_weights(model, checkpoint, whole_weights(checkpoint, options))
     whole.apply_to(model)
     return model, whole

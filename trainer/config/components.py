@@ -141,7 +141,6 @@ def check(
     key: str,
     node: Node,
     overridden: Collection[str],
-    notices: list[str],
     offered: Mapping[str, Any] = {},
     supplied: Collection[str] = (),
 ) -> Node:
@@ -163,10 +162,9 @@ def check(
     for argument, value in (node | filled).items():
         where = f"{key}.{argument}"
         if argument in left_over and argument not in filled:
-            if argument not in named or value is None:
-                continue
-            if named[argument].default not in (value, inspect.Parameter.empty):
-                notices.append(f"{name} gets {where}={as_text(value)} from the built-in config.")
+            own = named[argument].default if argument in named else None
+            if value is None or own not in (value, inspect.Parameter.empty):
+                continue  # the target has no such argument, or a default of its own
         if argument in named:
             result[argument] = _checked(where, value, named[argument])
         elif takes_any or argument in _SPECIAL:

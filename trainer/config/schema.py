@@ -63,6 +63,9 @@ class DataConfig(OpenSection):
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = key(
         0.1, "Held out when there is no separate validation data."
     )
+    hold_out_by: Literal["content", "position"] = key(
+        "content", "position holds out the end of a text, or a seeded draw of the samples."
+    )
     val: Node | None = key(None, "A _target_ that gives separate validation data.")
 
 
@@ -81,7 +84,7 @@ class TrainerConfig(Section):
         "32-true", "Or bf16-mixed or 16-mixed (mixed precision), bf16-true, 64-true."
     )
     max_steps: Count | Literal[-1] | None = key(
-        None, f"Optimizer steps; {DEFAULT_STEPS} if no other limit is set.", _LIMIT
+        None, f"Optimizer steps. With no limit {DEFAULT_STEPS}, or in fine-tuning an epoch.", _LIMIT
     )
     max_epochs: Count | Literal[-1] | None = key(None, "Passes over the data.", _LIMIT)
     max_time: Annotated[str, Field(pattern=r"^\d+:\d+:\d+:\d+$")] | None = key(
@@ -90,7 +93,9 @@ class TrainerConfig(Section):
     min_steps: Whole | None = key(None, "Steps before a callback may stop the run.")
     min_epochs: Whole | None = key(None, "Epochs before a callback may stop the run.")
     accumulate_grad_batches: Count = key(1, "Gradient accumulation: batches in a step.", _FIXED)
-    gradient_clip_val: Annotated[float, Field(ge=0)] | None = key(None, "Clips the gradients.")
+    gradient_clip_val: Annotated[float, Field(ge=0)] | None = key(
+        None, "Clips the gradients; in fine-tuning at 1 by default. 0 does not."
+    )
     gradient_clip_algorithm: Literal["norm", "value"] = key(
         "norm", "By the whole model's norm, or by value."
     )
@@ -217,6 +222,9 @@ class Config(Section):
         None, "A run or a checkpoint to continue; or auto, for what is in run_dir.", _LAUNCH
     )
     init_from: str | None = key(None, "A safetensors file or a run to take weights from.", _QUIET)
+    revisions: list[str] = key(
+        [], "Of hub models, as NAME@BRANCH:COMMIT. A run adds each when it first loads it.", _QUIET
+    )
     in_process: bool = key(False, "Runs one device in this process, for debuggers.", _LAUNCH)
     trust_checkpoint: bool = key(False, "Lets a saved config call any code.", _LAUNCH)
 

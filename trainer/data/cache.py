@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-import shutil
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -13,8 +15,9 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from shoal.strategies.errors import ShoalError, ShoalWarning, plural
-from shoal.trainer.data.streams import Unreadable
-from shoal.trainer.system.files import locked, partial_file, write_atomically
+from shoal.trainer.data.files import is_media
+from shoal.trainer.data.reading import Empty, Reading, Unreadable, notify
+from shoal.trainer.system.files import locked, partial_file
 
 Item = TypeVar("Item")
 
@@ -33,28 +36,42 @@ def stamps_of(files: Sequence[Path]) -> list[tuple[str, int, int, int]]:
 
 
 def _lock(path: Path, timeout: float) -> AbstractContextManager[bool]:
-    return locked(path.parents[1] / "locks" / path.name, timeout)
+    return locked(path.parents[1] / ".locks" / path.name, timeout)
 
 
 def _remove_abandoned(folder: Path) -> None:
     """Removes what killed processes were writing."""
-    for partial in folder.glob(".*.partial"):
-        entry = folder / ".".join(partial.name.split(".")[1:3])
+    for file in folder.glob(".*.partial"):
+        entry = folder / ".".join(file.name.split(".")[1:3])
         with suppress(OSError), _lock(entry, 0) as is_free:
-            partial.unlink() if is_free else None
-    for older in folder.glob("partial-*"):  # an older Shoal's
-        shutil.rmtree(older, ignore_errors=True)
+            file.unlink() if is_free else None
+
+
+@contextmanager
+def _private_file(path: Path) -> Iterator[IO[bytes]]:
+    """An entry holds the user's text, so nobody else may read it, even while it is written."""
+    with partial_file(path) as name, open(name, "wb", opener=partial(os.open, mode=0o600)) as file:
+        yield file
 
 
 def _fill(path: Path, notices: Path, write: Callable[[IO[bytes]], None]) -> None:
-    with partial_file(path) as partial, partial.open("wb") as file:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ShoalWarning)
+    texts: list[str] = []
+
+    def keep(message: Any, category: type, *_: Any) -> None:
+        if category is ShoalWarning and len(texts) <= _MAX_NOTICES:
+            texts.append(str(message) if len(texts) < _MAX_NOTICES else "There are more notices.")
+
+    with _private_file(path) as file:
+        with warnings.catch_warnings(action="always", category=ShoalWarning):
+            warnings.showwarning = keep
             write(file)
-        if texts := [str(each.message) for each in caught if each.category is ShoalWarning]:
-            more = [f"There are {len(texts) - _MAX_NOTICES:,} more notices of that kind."]
-            texts = texts[:_MAX_NOTICES] + more * bool(texts[_MAX_NOTICES:])
-            write_atomically(notices, json.dumps(texts))
+        if texts:
+            with _private_file(notices) as beside:
+                beside.write(json.dumps(texts).encode())
+
+
+def path_of(folder: Path, key: Any, suffix: str) -> Path:
+    return folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.{suffix}"
 
 
 def entry(folder: Path, key: Any, suffix: str, write: Callable[[IO[bytes]], None]) -> Path:
@@ -62,7 +79,7 @@ def entry(folder: Path, key: Any, suffix: str, write: Callable[[IO[bytes]], None
 
     What that warns of is kept beside the file, and is told whenever the file is used.
     """
-    path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.{suffix}"
+    path = path_of(folder, [key, os.getuid()], suffix)  # users may share the folder
     notices = path.with_name(f"{path.name}.json")
     if not path.exists():
         try:
@@ -77,33 +94,39 @@ def entry(folder: Path, key: Any, suffix: str, write: Callable[[IO[bytes]], None
                 "Try data.cache_dir=FOLDER, on a disk with room."
             ) from error
     for text in json.loads(notices.read_bytes()) if notices.exists() else ():
-        warnings.warn(text, ShoalWarning, stacklevel=1)
+        notify(text)
     return path
 
 
 def read_each(
-    files: Sequence[Path], read: Callable[[Path, Callable[[int], None]], Iterator[Item]]
+    files: Sequence[Path],
+    reading: Reading,
+    read: Callable[[Path, Reading], Iterator[Item]],
+    doing: str | None = "Tokenising",
 ) -> Iterator[Item]:
-    """Reads the files in turn, and shows the progress. Unreadable ones are left out."""
-    console, sizes = Console(), [file.stat().st_size for file in files]
-    columns = ("Tokenising", BarColumn(), DownloadColumn(), TimeRemainingColumn())
-    if not console.is_terminal:
-        print(f"Tokenising {plural(len(files), 'file')}, {plural(sum(sizes), 'byte')}.", flush=True)
+    """Reads the files in turn, and shows the progress. Only those with no text are left out."""
+    console, size = Console(), sum(stamp[1] for stamp in stamps_of(files))
+    columns = ("{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    if doing and not console.is_terminal:
+        print(f"{doing} {plural(len(files), 'file')}, {plural(size, 'byte')}.", flush=True)
     skipped: list[Unreadable] = []
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-        bar, done = progress.add_task("", total=sum(sizes)), 0
-
-        def advance(position: int) -> None:
-            progress.update(bar, completed=done + position)
-
-        for file, size in zip(files, sizes, strict=True):
+    with Progress(
+        *columns, console=console, disable=not (doing and console.is_terminal)
+    ) as progress:
+        bar = progress.add_task("")
+        watched = replace(reading, opener=partial(progress.open, mode="rb", task_id=bar))
+        for number, file in enumerate(files, 1):
+            progress.reset(bar, description=f"{doing} file {number:,} of {len(files):,}")
             try:
-                yield from read(file, advance)
+                yield from read(file, watched)
             except Unreadable as error:
                 skipped.append(error)
-            done += size
-            advance(0)
+                cause, _, fix = str(error).partition("\n")
+                if len(files) == 1:
+                    raise
+                if isinstance(error, Empty) or is_media(file):
+                    notify(f"{cause} It is left out.")
+                else:
+                    reading.object_to(cause, f"{fix} Or move it away.", "it is left out")
     if len(skipped) == len(files):
         raise skipped[0]
-    for reason in skipped:
-        warnings.warn(f"{str(reason).splitlines()[0]} It is left out.", ShoalWarning, stacklevel=1)

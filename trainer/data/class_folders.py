@@ -1,34 +1,40 @@
 """Finds labelled images in a tree with a folder for each class, and warns of what it skips."""
 
-import re
+import itertools
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from shoal.strategies.errors import ShoalError, ShoalWarning, closest, plural
+from shoal.strategies.errors import ShoalError, closest, plural
 from shoal.strategies.step.seeds import derive_seed
-from shoal.trainer.data.files import is_hidden, listing, missing, walk
+from shoal.trainer.data import holdout
+from shoal.trainer.data.files import is_hidden, is_run, listing, missing, walk
 from shoal.trainer.data.image_io import SUFFIXES
-from shoal.trainer.data.splits import TEST, TRAIN, VAL, split_named
+from shoal.trainer.data.reading import notify
+from shoal.trainer.data.splits import TEST, TRAIN, UNLABELLED, VAL, is_only_a_split, split_named
 
-_ONLY_A_SPLIT = re.compile(r"[a-z]+[\W_]*(set|images|imgs|data|\d+)?")  # unlike "test tube"
+_HASHED = 1 << 14  # bytes of an image
 _LAYOUT_HINT = "Put each class's images in a folder of its own, as in train/cat/1.jpg."
 
 Classes = dict[str, list[Path]]  # by name, in the order of their labels
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, ShoalWarning, stacklevel=1)
 
 
 def _brief(names: Sequence[object]) -> str:
     return ", ".join(map(str, names[:3])) + (f" and {len(names) - 3:,} more" if names[3:] else "")
 
 
+def _holds_runs(folder: Path) -> bool:
+    """Whether it is a run's folder, or the one in which runs are made by default."""
+    is_default = folder.name == "runs" and folder.is_dir()
+    return folder.is_dir() and (
+        is_run(folder) or (is_default and any(map(is_run, folder.iterdir())))
+    )
+
+
 def _entries(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+    entries = (entry for entry in folder.iterdir() if not is_hidden(entry.name))
+    return sorted(entry for entry in entries if not _holds_runs(entry))
 
 
 def _folder(path: str, key: str) -> Path:
@@ -47,30 +53,40 @@ def _unwrapped(folder: Path) -> Path:
     return folder
 
 
-def _is_only_a_split(name: str) -> bool:
-    return split_named(name) is not None and bool(_ONLY_A_SPLIT.fullmatch(name.lower()))
+def _with_the_same_classes(root: Path) -> list[str]:
+    """The folders in `root` that each hold the same two or more folders, and so are splits."""
+    inner = {name: frozenset(_folders_in(_unwrapped(root / name))) for name in _folders_in(root)}
+    counts = Counter(folders for folders in inner.values() if len(folders) > 1)
+    widest = max(counts, key=len, default=frozenset())
+    alike = sorted(name for name, folders in inner.items() if len(folders & widest) > 1)
+    is_repeated = counts[widest] > 1 or any(split_named(name) == TRAIN for name in alike)
+    return alike if is_repeated and len(alike) > max(1, len(inner) / 2) else []
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
+def _split_folders(root: Path, is_older: bool = False) -> dict[str, Path]:
     """The folder of each split in `root` that has class folders in it.
 
-    A name such as seg_train counts only if all the folders have such names.
+    A name such as seg_train counts only if all the folders have such names, or the same classes.
     """
-    names = sorted(_folders_in(root), key=lambda name: (not _is_only_a_split(name), name))
+    names = sorted(_folders_in(root), key=lambda name: (not is_only_a_split(name), name))
+    alike = [] if is_older else _with_the_same_classes(root)
     all_are = all(map(split_named, names))
     found: dict[str, Path] = {}
-    for name in (name for name in names if all_are or _is_only_a_split(name)):
+    for name in (name for name in names if all_are or name in alike or is_only_a_split(name)):
         if _folders_in(folder := _unwrapped(root / name)):
-            found.setdefault(split_named(name) or "", folder)
+            found.setdefault(split_named(name) or name, folder)
+    others = [name for name in found if name not in (TRAIN, VAL, TEST, UNLABELLED)]
+    if TRAIN in found and VAL not in found and len(others) == 1:  # such as holdout
+        found[VAL] = found.pop(others[0])
     return found
 
 
 def _without_unlabelled(classes: Classes, folder: Path) -> Classes:
     """Leaves out a folder such as test/ that lies beside the classes. train/ may be a class."""
-    others = [name for name in classes if _is_only_a_split(name) and split_named(name) != TRAIN]
+    others = [name for name in classes if is_only_a_split(name) and split_named(name) != TRAIN]
     if not others or len(classes) - len(others) < 2:
         return classes
-    _warn(
+    notify(
         f"{folder / others[0]} is taken for unlabelled images, and left out. If it is a class, "
         "rename it."
     )
@@ -93,24 +109,31 @@ def _read_classes(folder: Path, apart_from: Path | None = None) -> Classes:
         found = f" It has only other files ({kinds})." if strays and classes else ""
         raise ShoalError(f"{folder} has no folder with images in it.{found}\n{_LAYOUT_HINT}")
     if strays:
-        _warn(
+        notify(
             f"Left out of {folder}: {plural(len(strays), 'file')} ({kinds}) of another type, or in "
             f"no class's folder, such as {strays[0]}."
         )
     if empty := [name for name, images in classes.items() if not images]:
-        _warn(f"Folders in {folder} with no images are not classes: {_brief(empty)}.")
+        notify(f"Folders in {folder} with no images are not classes: {_brief(empty)}.")
     return {name: images for name, images in sorted(classes.items()) if images}
 
 
-def _split(classes: Classes, val_fraction: float, seed: int) -> tuple[Classes, Classes]:
-    """Holds out the same fraction of each class, by file name, so that the tree can be moved."""
-    train: Classes = {}
+def _hash_of(image: Path) -> int:
+    with image.open("rb") as file:
+        return holdout.hash_of(file.read(_HASHED) + b"%d" % image.stat().st_size)
+
+
+def _split(classes: Classes, fraction: float, seed: int, by: str) -> tuple[Classes, Classes]:
+    """Holds out about the same fraction of each class, wherever the tree lies."""
     val: Classes = {}
     for name, images in classes.items():
-        order = sorted(images, key=lambda image: derive_seed(seed, name, image.name))
-        held = min(len(order) - 1, max(1, round(len(order) * val_fraction))) if val_fraction else 0
-        train[name], val[name] = sorted(order[held:]), sorted(order[:held])
-    return train, val
+        if by == "content" or not fraction:
+            hashes = [_hash_of(image) if fraction else 0 for image in images]
+            val[name] = list(itertools.compress(images, holdout.held_out(hashes, fraction)))
+        else:
+            order = sorted(images, key=lambda image: derive_seed(seed, name, image.name))
+            val[name] = sorted(order[: min(len(order) - 1, max(1, round(len(order) * fraction)))])
+    return {name: sorted({*images} - {*val[name]}) for name, images in classes.items()}, val
 
 
 def _align_classes(train: Classes, val: Classes, where: Path) -> Classes:
@@ -124,7 +147,7 @@ def _align_classes(train: Classes, val: Classes, where: Path) -> Classes:
             f"{fix}, or remove them."
         )
     if lacking := [name for name in train if name not in val]:
-        _warn(f"{where} has no images of {_brief(lacking)}, so validation leaves that out.")
+        notify(f"{where} has no images of {_brief(lacking)}, so validation leaves that out.")
     return {name: val.get(name, []) for name in train}
 
 
@@ -134,7 +157,7 @@ def _folders_in(folder: Path) -> set[str]:
     )
 
 
-def _refuse_splits_as_classes(root: Path, val: Path | None) -> None:
+def _refuse_splits_as_classes(root: Path, val: Path | None, is_older: bool) -> None:
     names = {n for n in _folders_in(root) if val is None or (root / n).resolve() != val.resolve()}
     inner = {name: _folders_in(root / name) for name in sorted(names)}
     for name in (name for name in inner if len(inner[name] & names) > 1):
@@ -142,18 +165,17 @@ def _refuse_splits_as_classes(root: Path, val: Path | None) -> None:
             f"{root / name} has folders named after the classes, so it is no class itself.\n"
             f"Try data.val_path={root / name}, or move it away."
         )
-    first, *others = [*inner.values()] or [set()]
-    if len(first) > 1 and others and all(folders == first for folders in others):
-        if splits := [name for name in inner if "train" in name.lower()]:
-            raise ShoalError(
-                f"The folders in {root} look like splits of the classes {_brief(sorted(first))}.\n"
-                f"Try data.path={root / splits[0]}, with another as data.val_path."
-            )
-        _warn(f"The classes are {_brief(list(inner))}, not their folders: {_brief(sorted(first))}.")
+    if not is_older and (alike := _with_the_same_classes(root)):
+        inside = _brief(sorted(_folders_in(_unwrapped(root / alike[0]))))
+        raise ShoalError(
+            f"The folders in {root} each hold {inside}, so they look like splits, but none is "
+            f"named train.\nTry data.path={root / alike[0]}, with another as data.val_path. If "
+            "they are the classes, move the images up into them."
+        )
 
 
 def find_images(
-    path: str, val_path: str | None, val_fraction: float, seed: int
+    path: str, val_path: str | None, val_fraction: float, seed: int, by: str
 ) -> tuple[Classes, Classes]:
     """Returns the training and validation images, with the same classes in the same order.
 
@@ -161,7 +183,7 @@ def find_images(
     """
     with listing():
         root = _unwrapped(_folder(path, "data.path"))
-        splits, names = _split_folders(root), sorted(_folders_in(root))
+        splits, names = _split_folders(root, by == "position"), sorted(_folders_in(root))
         val = _unwrapped(_folder(val_path, "data.val_path")) if val_path else None
         if (train := splits.get(TRAIN)) is None:
             named = [name for name in names if split_named(name) == TRAIN]
@@ -169,7 +191,7 @@ def find_images(
                 raise ShoalError(
                     f"{root / named[0]} has no folder with images in it.\n{_LAYOUT_HINT}"
                 )
-            _refuse_splits_as_classes(train := root, val)
+            _refuse_splits_as_classes(train := root, val, is_older=by == "position")
             classes = _without_unlabelled(_read_classes(root, apart_from=val), root)
         else:
             val = val or splits.get(VAL)
@@ -178,14 +200,14 @@ def find_images(
                 if not any(each.is_relative_to(folder.resolve()) for each in used):
                     has_labels = val is None and _folders_in(_unwrapped(folder))
                     fix = " To validate on it, name it as data.val_path." if has_labels else ""
-                    _warn(f"{folder} is not used, as {train.name}/ holds the classes.{fix}")
+                    notify(f"{folder} is not used, as {train.name}/ holds the classes.{fix}")
             classes = _read_classes(train, apart_from=val)
         if len(classes) < 2:
             [name] = classes
             fix = f"Try data.path={train / name}." if _folders_in(train / name) else _LAYOUT_HINT
             raise ShoalError(f"{train} has only one class, {name}.\n{fix}")
         if val is None:
-            return _split(classes, val_fraction, seed)
+            return _split(classes, val_fraction, seed, by)
         return classes, _align_classes(classes, _read_classes(val), val)
 
 
@@ -195,9 +217,13 @@ def find_images_to_score(path: str, names: Sequence[str] | None) -> Classes:
     If the tree has a validation or test folder, only that is used.
     """
     with listing():
-        splits = _split_folders(root := _unwrapped(_folder(path, "data.path")))
+        splits = _split_folders(top := (root := _unwrapped(_folder(path, "data.path"))))
         own = (splits.get(split) for split in (VAL, TEST))
         root = next((each for each in own if each and each.name not in (names or ())), root)
+        if others := [
+            n for n in sorted(_folders_in(top)) if root != top and not root.is_relative_to(top / n)
+        ]:
+            notify(f"Only {root} is scored, and not {_brief(others)}. Name another as data.path.")
         found = _read_classes(root)
         if not found.keys() <= set(names or ()):
             found = _without_unlabelled(found, root)

@@ -1,29 +1,55 @@
 """Finds the files that a path names: one file, a folder's tree, or the matches of a glob."""
 
 import glob
+import mimetypes
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shoal.strategies.errors import ShoalError, closest
 
-_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
+_SYSTEM_FILES = re.compile(
+    r"thumbs\.db|desktop\.ini|__macosx|__pycache__|@eadir|(tokens|chat)-v\d|checked-images-v\d"
+    r"|mlflow\.db",
+    re.IGNORECASE,
+)
+_OF_A_RUN = re.compile(  # or of a sweep
+    r"(config|hparams|multirun)\.yaml|(summary|job|timeline)\.json|train\.log|events\.out\..*"
+    r"|(metrics|report)[\w-]*\.csv|report\.html|timeline\.png|checkpoints|logs|profile|wandb"
+)
 
 Paths = str | list[str]
 
 
 def is_hidden(name: str) -> bool:
     """Whether a name is that of a hidden, backup or system file."""
-    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _SYSTEM_FILES
+    return name.startswith((".", "~$")) or name.endswith("~") or bool(_SYSTEM_FILES.fullmatch(name))
+
+
+def is_media(path: Path) -> bool:
+    """Whether its name is that of a picture, a sound or the like, which has no text to lose."""
+    kind = mimetypes.guess_type(path.name)[0] or {".webp": "image/"}.get(path.suffix, "")
+    return kind.startswith(("image/", "audio/", "video/", "font/"))
+
+
+def is_run(folder: Path) -> bool:
+    """Whether Shoal has written a run or a sweep there, or is about to."""
+    names = ((".lock", "config.yaml"), ("train.log", "config.yaml"), (".sweep.lock",))
+    return any(all(os.path.exists(folder / name) for name in each) for each in names)
+
+
+def _is_of_a_run(path: Path) -> bool:
+    return bool(_OF_A_RUN.fullmatch(path.name)) and is_run(path.parent)
 
 
 def walk(folder: Path, seen: set[Path]) -> list[Path]:
-    """Lists a tree's files in sorted order, without hidden ones or the folders in `seen`."""
+    """Lists a tree's files in sorted order, without hidden ones, a run's, or those in `seen`."""
     if folder.resolve() in seen:  # a link back up the tree
         return []
     seen.add(folder.resolve())
-    entries = sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+    entries = sorted(e for e in folder.iterdir() if not (is_hidden(e.name) or _is_of_a_run(e)))
     return [
         file for entry in entries for file in (walk(entry, seen) if entry.is_dir() else [entry])
     ]
@@ -33,8 +59,9 @@ def _folders_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
     if folder.is_dir() and folder.resolve() not in seen:
         seen.add(folder.resolve())
         yield folder
-        for name in sorted(glob.glob("*/", root_dir=folder)):
-            yield from _folders_under(folder / name, seen)
+        for inner in (folder / name for name in sorted(glob.glob("*/", root_dir=folder))):
+            if not (is_hidden(inner.name) or _is_of_a_run(inner)):
+                yield from _folders_under(inner, seen)
 
 
 def _matches_in(folder: Path, part: str) -> list[Path]:
@@ -90,7 +117,8 @@ def find_files(patterns: Paths, key: str) -> list[Path]:
         seen: set[Path] = set()
         with listing(f"Mend that, or narrow {key}."):
             for match in matches:
-                if exists or not is_hidden(match.name):
+                is_own = any(map(_is_of_a_run, (match, *match.parents)))
+                if exists or not (is_hidden(match.name) or is_own):
                     found += walk(match, seen) if match.is_dir() else [match]
     if not found:
         raise ShoalError(f"{key}={patterns} holds no files.\nName a folder that has some.")
@@ -100,4 +128,7 @@ def find_files(patterns: Paths, key: str) -> list[Path]:
 def cache_folder(chosen: str | None) -> Path:
     if chosen:
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal"
+    with suppress(OSError):  # entries of version 1 could be read by everyone
+        folder.chmod(0o700)
+    return folder

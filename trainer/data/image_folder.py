@@ -24,6 +24,7 @@ from shoal.trainer.config.schema import Count
 from shoal.trainer.data import image_io
 from shoal.trainer.data.class_folders import Classes, find_images, find_images_to_score
 from shoal.trainer.data.files import cache_folder, find_files
+from shoal.trainer.data.holdout import HoldOutBy
 
 _CHECKED_FOLDER = "checked-images-v1"
 _CHECK_BATCH = 1024
@@ -221,13 +222,14 @@ def load_image_folder(
     val_fraction: float = 0.1,
     seed: int = 0,
     processor: str | None = None,
+    hold_out_by: HoldOutBy = "content",
 ) -> tuple[Images, Images]:
     """Returns the training and validation images. With `check`, each is decoded once first."""
     if path is None:
         raise ShoalError(
             "data=image_folder needs data.path.\nTry data.path=FOLDER, with a folder per class."
         )
-    train, val = find_images(path, val_path, val_fraction, seed)
+    train, val = find_images(path, val_path, val_fraction, seed, hold_out_by)
     if check:
         every = sorted(image for part in (train, val) for paths in part.values() for image in paths)
         _check_all(every, max_pixels, cache_folder(cache_dir))

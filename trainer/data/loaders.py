@@ -1,5 +1,6 @@
 """Turns whatever `data._target_` gives into a training and a validation loader."""
 
+import math
 from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from shoal.strategies.step.sharded_loader import unwrap_subsets
 from shoal.trainer.config.components import factory, optional_method, wrap_build_errors
 from shoal.trainer.config.schema import Config, Node
 from shoal.trainer.data.sampler import LengthGroupedSampler, ShuffleSampler, permute
+from shoal.trainer.system import hub
 
 MODEL_ARGUMENTS = ("vocab_size", "num_classes", "max_len")  # that a data set's attributes can fill
 
@@ -44,10 +46,21 @@ def _hold_out(whole: Any, config: Config) -> tuple[Any, Any]:
     """Splits off a random `data.val_fraction` of a map-style data set, for validation."""
     if isinstance(whole, IterableDataset) or len(whole) < 2 or not config.data.val_fraction:
         return whole, None
-    held = min(len(whole) - 1, max(1, round(len(whole) * config.data.val_fraction)))
-    seed = derive_seed(config.seed, "hold out")
-    order = permute(range(len(whole)), len(whole), seed)
-    return Subset(whole, order[held:]), Subset(whole, order[:held])
+    count, fraction, seed = (
+        len(whole),
+        config.data.val_fraction,
+        derive_seed(config.seed, "hold out"),
+    )
+    if config.data.hold_out_by == "position":
+        order, held = permute(range(count), count, seed), max(1, round(count * fraction))
+        return Subset(whole, order[min(held, count - 1) :]), Subset(
+            whole, order[: min(held, count - 1)]
+        )
+    # One of each run of 1 / fraction samples, so that appending some moves none into validation.
+    draws = np.random.default_rng(seed).random(math.ceil(count * fraction))
+    places = np.unique(((np.arange(len(draws)) + draws) / fraction).astype(np.int64))
+    val = places[(places > 0) & (places < count)].tolist() or [count - 1]
+    return Subset(whole, np.setdiff1d(np.arange(count), val).tolist()), Subset(whole, val)
 
 
 def _sampler(samples: Any, config: Config, training: bool) -> Any:
@@ -116,7 +129,7 @@ def open_data(
     """
     node, name = config.data.node | (replaced or {}), config.data.node["_target_"]
     reseed(config.seed, torch.device("cpu"))  # so that random data is the same on every rank
-    with wrap_build_errors("data", node):
+    with wrap_build_errors("data", node), hub.pinned(config.revisions):
         made = factory(node, "data")()
         if hasattr(made, "train_dataloader"):
             return _from_module(made, prepare)

@@ -1,11 +1,11 @@
 """Tells the training, validation and test data in a folder apart, by their names."""
 
 import re
-import warnings
 from pathlib import Path
 
-from shoal.strategies.errors import ShoalWarning, plural
-from shoal.trainer.data.files import Paths, find_files
+from shoal.strategies.errors import plural
+from shoal.trainer.data.files import Paths, find_files, is_media
+from shoal.trainer.data.reading import Reading, notify, suffix_of
 from shoal.trainer.data.records import has_records
 
 TRAIN, VAL, TEST, UNLABELLED = "train", "validation", "test", "unlabelled"
@@ -20,6 +20,9 @@ _ABOUT_DATA = re.compile(
     r"|cache-\w+\.arrow",
     re.IGNORECASE,
 )
+_ONLY_A_SPLIT = re.compile(r"[a-z]+[\W_]*(set|images|imgs|data|\d+(-of-\d+)?)?")
+
+Splits = dict[str | None, list[Path]]
 
 
 def split_named(name: str) -> str | None:
@@ -28,56 +31,104 @@ def split_named(name: str) -> str | None:
     return next((split for split, own in _WORDS.items() if words.intersection(own)), None)
 
 
-def _warn(text: str) -> None:
-    warnings.warn(text, ShoalWarning, stacklevel=1)
+def is_only_a_split(name: str) -> bool:
+    """Unlike "test tube", the name says nothing but its split."""
+    return split_named(name) is not None and bool(_ONLY_A_SPLIT.fullmatch(name.lower()))
 
 
-def _by_split(folder: Path, files: list[Path]) -> dict[str | None, list[Path]]:
-    """Sorts the files of a data set's folder. Those of any other folder are all under None."""
+def _without_descriptions(folder: Path, files: list[Path], reading: Reading) -> list[Path]:
+    """Leaves out the README, scripts and pictures of a folder with records or with splits."""
     data = [file for file in files if not _ABOUT_DATA.fullmatch(file.name)]
-    if any(map(has_records, data)) and all(has_records(f) or f.suffix == ".py" for f in data):
-        data = list(filter(has_records, data))  # without the script that once made them
-    found: dict[str | None, list[Path]] = {}
-    for file in data:
-        parts = file.relative_to(folder).parts
-        found.setdefault(next(filter(None, map(split_named, parts)), None), []).append(file)
-    is_split = None not in found and TRAIN in found
-    if not is_split and not any(map(has_records, data)):
-        return {None: files}
+    kept = [f for f in data if f.suffix != ".py" and not (reading.strict and is_media(f))]
+    data = kept if kept and all(map(has_records, kept)) else data
+    splits = _by_split(folder, data)
+    if not any(map(has_records, data)) and not (TRAIN in splits and None not in splits):
+        return files
     if others := sorted(set(files) - set(data)):
         names = ", ".join(dict.fromkeys(file.name for file in others))
-        _warn(f"Left out of {folder}, since it describes the data: {names}.")
-    return found if is_split else {None: data}
+        notify(f"Left out of {folder}, since it describes the data: {names}.")
+    return data
 
 
-def _find(path: Paths, key: str) -> dict[str | None, list[Path]]:
+def _by_split(folder: Path, files: list[Path]) -> Splits:
+    found: Splits = {}
+    for file in files:
+        parts = file.relative_to(folder).parts
+        found.setdefault(next(filter(None, map(split_named, parts)), None), []).append(file)
+    return found
+
+
+def _has_splits(folder: Path, found: Splits) -> bool:
+    """Whether some names surely stand for splits, whatever the others are."""
+    names = {
+        split: [part.split(".")[0] for file in files for part in file.relative_to(folder).parts]
+        for split, files in found.items()
+    }
+    held = [*names.get(VAL, ()), *names.get(TEST, ())]
+    named = (n for n in (*held, *names.get(TRAIN, ())) if split_named(n))
+    is_pair = TRAIN in found and bool(held) and not any(" " in name for name in named)
+    return is_pair or any(map(is_only_a_split, held))
+
+
+def _find(path: Paths, key: str, reading: Reading) -> Splits:
+    """Sorts the files of a data set's folder. Those of any other folder are all under None."""
     files = find_files(path, key)
-    if isinstance(path, str) and (folder := Path(path).expanduser()).is_dir():
-        return _by_split(folder, files)
-    return {None: files}
+    if not isinstance(path, str) or not (folder := Path(path).expanduser()).is_dir():
+        return {None: files}
+    found = _by_split(folder, files := _without_descriptions(folder, files, reading))
+    if None in found and _has_splits(folder, found):
+        kinds = {suffix_of(file) for split in found if split for file in found[split]}
+        strays = [
+            f for f in found[None] if suffix_of(f) in kinds and not _ABOUT_DATA.fullmatch(f.name)
+        ]
+        if strays or not reading.strict or TRAIN not in found:
+            reading.object_to(
+                f"{folder} has files of splits, but {(strays or found[None])[0]} is in none.",
+                "Move it away or rename it, or name the files with globs, as data.path and "
+                "data.val_path.",
+                "all the files are taken as one split",
+            )
+        else:
+            names = ", ".join(file.name for file in found.pop(None)[:10])
+            notify(f"Left out of {folder}, as in no split: {names}.")
+    return found if TRAIN in found and None not in found else {None: files}
 
 
-def files_to_score(path: Paths, key: str) -> list[Path]:
-    """The files that `path` names. Of a folder with splits, the validation or else test files."""
-    found = _find(path, key)
-    return next(found[split] for split in (None, VAL, TEST, TRAIN) if split in found)
+def all_files(path: Paths, reading: Reading) -> list[Path]:
+    """Every data file that `path` names, whatever its split."""
+    files = find_files(path, "data.path")
+    is_folder = isinstance(path, str) and (folder := Path(path).expanduser()).is_dir()
+    return _without_descriptions(folder, files, reading) if is_folder else files
+
+
+def validation_files(val_path: Paths, reading: Reading) -> list[Path]:
+    """Of a folder with splits, the validation or else the test files."""
+    found = _find(val_path, "data.val_path", reading)
+    split = next(split for split in (None, VAL, TEST, TRAIN) if split in found)
+    if len(found) > 1:
+        notify(f"{val_path} has splits, and only {split} is validated on.")
+    return found[split]
 
 
 def training_and_validation_files(
-    path: Paths, val_path: Paths | None
+    path: Paths, val_path: Paths | None, reading: Reading
 ) -> tuple[list[Path], list[Path] | None]:
     """Validation files that lie among the others are not trained on."""
-    found = _find(path, "data.path")
+    found = _find(path, "data.path", reading)
     files = found.get(None) or found[TRAIN]
-    val = found.get(VAL) if val_path is None else files_to_score(val_path, "data.val_path")
+    val = found.get(VAL) if val_path is None else validation_files(val_path, reading)
     if found.keys() - {None, TRAIN}:
         uses = {TRAIN: "trained on"} | ({VAL: "validated on"} if val_path is None else {})
         parts = (
             f"{k} ({plural(len(v), 'file')}) is {uses.get(k or '', 'not trained on')}"
             for k, v in found.items()
         )
-        _warn(f"{path} has splits: {'; '.join(parts)}.")
+        notify(f"{path} has splits: {'; '.join(parts)}.")
     held_out = {file.resolve() for file in val or ()}
     if not (others := [file for file in files if file.resolve() not in held_out]):
-        _warn("data.val_path covers all of data.path, so validation is on the training text.")
+        reading.object_to(
+            "data.val_path covers all of data.path, which leaves nothing to train on.",
+            "Try data.val_path=null, to hold out a part.",
+            "the run is validated on its training data",
+        )
     return others or files, val

@@ -1,19 +1,24 @@
 """Reads the documents of a file: all of a plain one, or a field of each record."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.overrides import quote
 from shoal.trainer.data import records
-from shoal.trainer.data.records import NoColumn, Progress
-from shoal.trainer.data.streams import Unreadable, read_text, suffix_of
+from shoal.trainer.data.reading import Empty, Reading, Unreadable
+from shoal.trainer.data.records.common import NoColumn
 
 _BLOCK = 1 << 18  # characters
 
 Pieces = Iterator[tuple[str, bool]]  # text, and whether it starts a document
+
+
+class Piece(NamedTuple):
+    text: str
+    starts_document: bool
+    starts_file: bool
 
 
 def _split_point(text: str) -> int:
@@ -55,8 +60,8 @@ def _advice(record: Any) -> str | None:
     return best and f"Try data.field={best if best.isidentifier() else quote(best)}."
 
 
-def _record_pieces(path: Path, field: str, encoding: str | None, on_progress: Progress) -> Pieces:
-    for where, record in records.read_records(path, [field], encoding, on_progress):
+def _record_pieces(path: Path, reading: Reading, field: str) -> Pieces:
+    for where, record in records.read_records(path, [field], reading):
         lacks_field = isinstance(record, dict) and field not in record
         text = record.get(field) if isinstance(record, dict) else record
         if lacks_field or not isinstance(text, str | None):
@@ -65,23 +70,24 @@ def _record_pieces(path: Path, field: str, encoding: str | None, on_progress: Pr
         yield from _document([records.clean(text or "")])
 
 
-def _pieces(path: Path, field: str, encoding: str | None, on_progress: Progress) -> Pieces:
+def _pieces(path: Path, reading: Reading, field: str) -> Pieces:
     if records.has_records(path):
         try:
-            return (yield from _record_pieces(path, field, encoding, on_progress))
+            return (yield from _record_pieces(path, reading, field))
         except NoColumn as error:
+            cause = f"{error}, and no {field}."
             fix = _advice(error.example) or "Name a column of text as data.field."
-            if suffix_of(path) not in records.CSV_SUFFIXES:
-                raise Unreadable(f"{error}\n{fix}") from None
-            warnings.warn(f"{error} It is read as plain text. {fix}", ShoalWarning, stacklevel=1)
-    yield from _document(read_text(path, encoding, on_progress))
+            if not records.is_csv(path):
+                raise Unreadable(f"{cause}\n{fix}") from None
+            reading.object_to(cause, fix, "it is read as plain text")
+    yield from _document(reading.blocks_of(path))
 
 
-def read_pieces(path: Path, field: str, encoding: str | None, on_progress: Progress) -> Pieces:
-    """Yields the file's text in pieces, with Unix line ends, and whether each starts a document."""
+def read_pieces(path: Path, reading: Reading, field: str) -> Iterator[Piece]:
+    """Yields the file's text in pieces, with Unix line ends."""
     is_empty = True
-    for text, is_first in _pieces(path, field, encoding, on_progress):
-        yield text.removeprefix("\ufeff") if is_first else text, is_first
+    for text, is_first in _pieces(path, reading, field):
+        yield Piece(text.removeprefix("\ufeff") if is_first else text, is_first, is_empty)
         is_empty = False
     if is_empty:
-        raise Unreadable(f"{path} is empty.\nName a file that has text in it.")
+        raise Empty(path)

@@ -1,44 +1,47 @@
 """Tokenises a corpus once, into a file that every rank reads a window at a time.
 
-An entry holds only the tokens, as the narrowest little-endian unsigned integers that fit the
-vocabulary. Its name is a hash of all that the tokens depend on, the format's version included.
+An entry has the tokens, as the narrowest little-endian unsigned integers that fit the vocabulary.
+Then come, as int64, the rows of `Candidates`, and their number. Version 1 has only the tokens.
 """
 
+import heapq
 import os
-import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shoal.trainer.data import cache
-from shoal.trainer.data.text_files import read_pieces
-from shoal.trainer.data.tokenizer import Tokenizer, identity_of
+from shoal.trainer.data import cache, holdout, version1
+from shoal.trainer.data.reading import Reading
+from shoal.trainer.data.text_files import Piece, read_pieces
+from shoal.trainer.data.tokenizer import identity_of, load_tokenizer
 
-FORMAT_VERSION = 1
-_BATCH_CHARACTERS = 1 << 21  # characters that the tokenizer gets at once
-# Shoal 0.1.0 read these as it is now, so its entries for them are used. Of others they are not.
-_READ_AS_EVER = re.compile(r".*\.(txt|md|jsonl)(\.gz)?|[^.]*")
-
-Pieces = Iterable[tuple[str, bool]]  # text, and whether it starts a document
+FORMAT_VERSION = 2
+_BATCH_CHARACTERS = 1 << 21  # that the tokenizer gets at once
+_LONG_RECORD = 1 << 13  # characters
+_PIECE = 1 << 15  # tokens of a long document, of which the last are held out
+_MAX_CANDIDATES = 1 << 16  # of each kind
+_NUMBER = np.dtype("<i8")
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """An entry of the cache. It pickles as its path, for loader workers."""
+    """The first `count` tokens of a file. It pickles as its path, for loader workers."""
 
     path: Path
     dtype: np.dtype[Any]
+    count: int
 
     def __len__(self) -> int:
-        return self.path.stat().st_size // self.dtype.itemsize
+        return self.count
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokens, (self.path, self.dtype)
+        return Tokens, (self.path, self.dtype, self.count)
 
     @cached_property
     def _descriptor(self) -> int:
@@ -46,59 +49,110 @@ class Tokens:
         weakref.finalize(self, os.close, descriptor)
         return descriptor
 
-    def read(self, span: range) -> np.ndarray[Any, Any]:
+    def read(self, span: range) -> NDArray[Any]:
         """Reads the tokens in `span`. A memory map would add the corpus to each rank's memory."""
         width = self.dtype.itemsize
         content = os.pread(self._descriptor, len(span) * width, span.start * width)
         return np.frombuffer(content, self.dtype)
 
+    def largest(self) -> int:
+        every = range(self.count)
+        blocks = (every[start : start + _BATCH_CHARACTERS] for start in every[::_BATCH_CHARACTERS])
+        # The chat cache inverts the trained tokens.
+        read = (self.read(block).astype(np.int64) for block in blocks)
+        return max((int(np.maximum(tokens, ~tokens).max()) for tokens in read), default=0)
 
-def _batches(pieces: Pieces) -> Iterator[list[tuple[str, bool]]]:
-    batch: list[tuple[str, bool]] = []
-    size = 0
+
+class Candidates:
+    """What may be held out: short records, and the pieces of other documents, with low hashes.
+
+    A row has a hash, the first token and the end, and 1 for a record.
+    """
+
+    def __init__(self) -> None:
+        self._heaps: tuple[list[Any], list[Any]] = [], []
+        self._kept: set[int] = set()  # the highest hash of each file, which stays in training
+        self._highest = 0
+
+    def _add(self, hash: int, start: int, stop: int, is_record: bool) -> None:
+        heap = self._heaps[is_record]
+        push = heapq.heappush if len(heap) < _MAX_CANDIDATES else heapq.heappushpop
+        push(heap, (-hash, start, stop, is_record))
+
+    def add(self, first: Piece, start: int, stop: int, ends_file: bool) -> None:
+        """Adds a document, of which `first` is the first piece of text."""
+        if len(first.text) <= _LONG_RECORD and not (first.starts_file and ends_file):
+            self._add(hash := holdout.hash_of(first.text.encode()), start, stop, True)
+            self._highest = max(self._highest, hash)
+        else:
+            for at in range(start, stop, _PIECE):
+                hash = holdout.hash_of(f"{(at - start) // _PIECE} {first.text[:256]}".encode())
+                self._add(hash, at, min(at + _PIECE, stop), False)
+        if ends_file:
+            self._kept.add(self._highest)
+            self._highest = 0
+
+    def rows(self) -> NDArray[np.int64]:
+        rows = [(-h, *rest) for heap in self._heaps for h, *rest in heap if -h not in self._kept]
+        return np.array(rows, _NUMBER).reshape(-1, 4)
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, size = list[Piece](), 0
     for piece in pieces:
         batch.append(piece)
-        size += len(piece[0])
-        if size >= _BATCH_CHARACTERS:
+        if (size := size + len(piece.text)) >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
-    if batch:
-        yield batch
+    yield from [batch] if batch else []
 
 
+@dataclass
 class TokenCache:
     """A folder of tokenised corpora. A corpus that it lacks is tokenised on demand."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._folder = folder / f"tokens-v{FORMAT_VERSION}"
-        self._tokenizer = tokenizer
-        self._dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
+    folder: Path
+    name: str | None  # of the tokenizer
+    field: str
+    reading: Reading
+    takes_version1: bool = False
 
-    def of_text(self, text: str) -> Tokens:
-        return self._entry(text, lambda: [(text, True)])
+    def __post_init__(self) -> None:
+        self.tokenizer = load_tokenizer(self.name)
+        self._dtype = np.min_scalar_type(self.tokenizer.vocab_size - 1).newbyteorder("<")
 
-    def of_files(self, files: Sequence[Path], field: str, encoding: str | None) -> Tokens:
-        def read(file: Path, on_progress: Callable[[int], None]) -> Iterator[tuple[str, bool]]:
-            return read_pieces(file, field, encoding, on_progress)
+    def of(self, source: Sequence[Path] | str) -> tuple[Tokens, NDArray[np.int64]]:
+        """Returns the tokens of some files or of a text, and the rows of their `Candidates`."""
+        suffix, settings = self._dtype.name, [self.field, self.reading.encoding]
+        if self.takes_version1:
+            key = version1.text_key(self.tokenizer, self.name, source, *settings)
+            if (path := cache.path_of(self.folder / "tokens-v1", key, suffix)).exists():
+                count = path.stat().st_size // self._dtype.itemsize
+                return Tokens(path, self._dtype, count), Candidates().rows()
+        what = source if isinstance(source, str) else cache.stamps_of(source)
+        key = [identity_of(self.tokenizer), what, *settings, self.reading.strict]
+        folder = self.folder / f"tokens-v{FORMAT_VERSION}"
+        path = cache.entry(folder, key, suffix, lambda file: self._write(source, file))
+        end = path.stat().st_size - _NUMBER.itemsize
+        numbers = 4 * int(np.fromfile(path, _NUMBER, offset=end)[0])
+        end -= numbers * _NUMBER.itemsize
+        rows = np.fromfile(path, _NUMBER, numbers, offset=end).reshape(-1, 4)
+        return Tokens(path, self._dtype, end // self._dtype.itemsize), rows
 
-        source: list[Any] = [cache.stamps_of(files), field, encoding]
-        if encoding or not all(_READ_AS_EVER.fullmatch(file.name) for file in files):
-            source.append("second reader")
-        return self._entry(source, lambda: cache.read_each(files, read))
-
-    def _entry(self, source: Any, pieces: Callable[[], Pieces]) -> Tokens:
-        key, suffix = [FORMAT_VERSION, identity_of(self._tokenizer), source], self._dtype.name
-        path = cache.entry(self._folder, key, suffix, lambda file: self._write(pieces(), file))
-        return Tokens(path, self._dtype)
-
-    def _write(self, pieces: Pieces, file: IO[bytes]) -> None:
-        separator, begin = (
-            np.asarray(tokens, self._dtype).tobytes()
-            for tokens in (self._tokenizer.separator, self._tokenizer.begin)
-        )
+    def _write(self, source: Sequence[Path] | str, file: IO[bytes]) -> None:
+        pieces: Iterable[Piece] = [Piece(str(source), True, True)]
+        if not isinstance(source, str):
+            pieces = cache.read_each(source, self.reading, lambda *a: read_pieces(*a, self.field))
+        tokenizer, candidates, first, start, count = self.tokenizer, Candidates(), None, 0, 0
         for batch in _batches(pieces):
-            encoded = self._tokenizer.encode([text for text, _ in batch])
-            for (_, starts_document), tokens in zip(batch, encoded, strict=True):
-                if starts_document:
-                    file.write(separator + begin if file.tell() else begin)
-                file.write(np.asarray(tokens, self._dtype).tobytes())
+            for piece, tokens in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
+                before = []
+                if piece.starts_document:
+                    candidates.add(first, start, count, piece.starts_file) if first else None
+                    before = tokenizer.separator * bool(first) + tokenizer.begin
+                    first, start = piece, count
+                for part in (before, tokens):
+                    file.write(np.asarray(part, self._dtype).tobytes())
+                    count += len(part)
+        candidates.add(first, start, count, True) if first else None
+        file.write(np.append(rows := candidates.rows(), len(rows)).astype(_NUMBER).tobytes())

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shoal.models.huggingface import files as hub
 from shoal.strategies.errors import ShoalError
@@ -35,9 +34,6 @@ class Tokenizer(Protocol):
         """The texts that define it, by name."""
 
     def encode(self, texts: list[str]) -> list[Any]: ...
-
-    def encode_with_offsets(self, text: str) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Returns the tokens, and two rows: where in the text each starts, and where it ends."""
 
     def decode(self, tokens: list[int], with_special: bool = False) -> str: ...
 
@@ -77,18 +73,15 @@ class Bytes:
 
     @cached_property
     def library(self) -> Any:
-        blank = _transformers("data=chat").PreTrainedTokenizerFast
+        wrap = _transformers("data=chat").PreTrainedTokenizerFast
         import tokenizers
 
-        return blank(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()))
+        vocabulary = {f"<0x{byte:02X}>": byte for byte in range(self.vocab_size)}
+        model = tokenizers.models.BPE(vocabulary, [], byte_fallback=True)
+        return wrap(tokenizer_object=tokenizers.Tokenizer(model))
 
     def encode(self, texts: list[str]) -> list[Any]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-
-    def encode_with_offsets(self, text: str) -> tuple[NDArray[Any], NDArray[Any]]:
-        tokens = np.frombuffer(text.encode(), np.uint8).astype(np.int64)
-        ends = np.cumsum(tokens >> 6 != 2)  # UTF-8's later bytes of a character begin with 10
-        return tokens, np.stack([ends - 1, ends])
 
     def decode(self, tokens: list[int], with_special: bool = False) -> str:
         return bytes(tokens).decode(errors="replace")
@@ -129,11 +122,15 @@ class HuggingFace:
         vocabulary = self.library.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
         end = [vocabulary[t] for t in (self.library.eos_token, *EOS_TOKENS) if t in vocabulary][:1]
+        if end and self.library.eos_token is None:  # for a template
+            self.library.eos_token = self.library.convert_ids_to_tokens(end[0])
         self.separator = end or self.encode(["\n"])[0]
         self.ends = {*end, *(stops if isinstance(stops, list) else [stops])} - {None}
         word = max(vocabulary, key=lambda token: (token.isalnum(), -vocabulary[token]))
         ids, [plain] = self.library(word).input_ids, self.encode([word])
         self.begin = ids[: ids.index(plain[0])] if plain else []
+        if self.begin and self.library.bos_token is None:
+            self.library.bos_token = self.library.convert_ids_to_tokens(self.begin[0])
 
     @cached_property
     def files(self) -> dict[str, str | None]:
@@ -148,12 +145,6 @@ class HuggingFace:
     def encode(self, texts: list[str]) -> list[Any]:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return list(self.library(texts, **options).input_ids)
-
-    def encode_with_offsets(self, text: str) -> tuple[NDArray[Any], NDArray[Any]]:
-        found = self.library(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        return np.array(found.input_ids, np.int64), np.reshape(found.offset_mapping, (-1, 2)).T
 
     def decode(self, tokens: list[int], with_special: bool = False) -> str:
         options = {"skip_special_tokens": not with_special, "clean_up_tokenization_spaces": False}

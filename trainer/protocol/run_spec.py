@@ -73,6 +73,7 @@ class JobRequest:
     start: StartPoint | None = None
     plan_only: bool = False  # for `shoal plan`
     choice: Choice | None = None  # for `strategy=auto`, once the planner has made it
+    stated: frozenset[str] = frozenset()  # the keys that the user's own config files set
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class RunSpec:
     fixed_keys: tuple[str, ...] = ()  # and the keys that the choice had to leave as they were
     target_argument: str | None = None  # of the model's `forward`, if it computes its own loss
     fuses_head: bool = False  # with the loss
+    masks_padding: bool = False  # for a balancing loss
     base_checksum: int | None = None  # of the frozen weights, under LoRA
     memory_hints: MemoryHints = MemoryHints()
     servers: ServerInfo | None = None  # if the job runs dedicated servers

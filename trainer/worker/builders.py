@@ -14,8 +14,9 @@ from torch.utils.hooks import RemovableHandle
 
 from shoal.strategies.errors import ShoalError, not_a_choice
 from shoal.strategies.model.deferred_init import record_constructor, use_pretrained_weights
-from shoal.trainer.checkpoints import assets
-from shoal.trainer.checkpoints.weights import initialise
+from shoal.strategies.model.pretrained import mark_float32, pretrained_parameters
+from shoal.trainer.checkpoints import assets, catalog
+from shoal.trainer.checkpoints.weights import initialise, of_checkpoint
 from shoal.trainer.config.components import (
     check,
     factory,
@@ -27,9 +28,12 @@ from shoal.trainer.config.components import (
 from shoal.trainer.config.monitor import mode_of
 from shoal.trainer.config.schema import Config, Node
 from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.system import hub
 from shoal.trainer.tuning import lora, param_groups
 from shoal.trainer.tuning.freezing import freeze
 from shoal.trainer.tuning.patterns import parameters_matching
+
+Construct = Callable[[Callable[[], nn.Module], int], nn.Module]  # from a factory and a seed
 
 MAX_PARAMETER_TENSORS = 100_000
 NOT_BY_LIGHTNING = sys.maxsize  # as the `frequency` of a scheduler that `Monitor` steps
@@ -49,7 +53,13 @@ def _limiting_parameters(node: Node) -> RemovableHandle:
     return nn.modules.module.register_module_parameter_registration_hook(count_one)
 
 
-def build_deferred_model(node: Node, seed: int, saved: Checkpoint | None = None) -> nn.Module:
+def build_deferred_model(
+    node: Node,
+    seed: int,
+    revisions: list[str],
+    saved: Checkpoint | None = None,
+    construct: Construct = record_constructor,
+) -> nn.Module:
     """Builds the model with deferred initialisation: its weights take no memory until needed.
 
     If its class has `from_assets`, it is built from the asset files of the checkpoint `saved`.
@@ -57,8 +67,8 @@ def build_deferred_model(node: Node, seed: int, saved: Checkpoint | None = None)
     from_assets = optional_method(locate(node["_target_"], "model"), "from_assets")
     folder = assets.folder_of(saved)
     build = factory(node, "model", partial(from_assets, folder) if from_assets and folder else None)
-    with wrap_build_errors("model", node), _limiting_parameters(node):
-        model = record_constructor(build, seed)
+    with wrap_build_errors("model", node), _limiting_parameters(node), hub.pinned(revisions):
+        model = construct(build, seed)
     if not isinstance(model, nn.Module):
         raise ShoalError(
             f"model._target_={node['_target_']} gave a {type(model).__name__}.\n"
@@ -75,27 +85,31 @@ def build_deferred_model(node: Node, seed: int, saved: Checkpoint | None = None)
 
 def _start_from_given_weights(
     model: nn.Module, config: Config, classes: list[str] | None
-) -> list[str]:
-    """Takes `init_from`, or else the pretrained weights. Returns the names that those lack."""
+) -> set[nn.Parameter]:
+    """Takes `init_from`, or else the pretrained weights. Returns the parameters that those lack."""
     if config.init_from is not None:
-        return initialise(model, config.init_from, classes)
+        return set(map(model.get_parameter, initialise(model, config.init_from, classes)))
     with wrap_build_errors("model", config.model):
         use_pretrained_weights(model)
-    method = optional_method(model, "pretrained_weights")
-    if not (config.lora.rank and method and (readers := method())):
-        return []
-    named = dict(model.named_parameters(remove_duplicate=False))
-    covered = {named[name] for name in readers if name in named}
-    return [name for name, parameter in named.items() if parameter not in covered]
+    trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    return trained - pretrained if (pretrained := pretrained_parameters(model) & trained) else set()
 
 
-def build_model(config: Config, classes: list[str] | None, saved: Checkpoint | None) -> nn.Module:
+def build_model(
+    config: Config,
+    classes: list[str] | None,
+    saved: Checkpoint | None,
+    construct: Construct = record_constructor,
+) -> nn.Module:
     """Builds the model. A checkpoint has all of its weights, unless it is one of LoRA."""
-    saved = None if config.lora.rank else saved
-    model = build_deferred_model(config.model, config.seed, saved)
-    untrained = [] if saved else _start_from_given_weights(model, config, classes)
+    whole = None if config.lora.rank else saved
+    model = build_deferred_model(config.model, config.seed, config.revisions, whole, construct)
+    untrained = set() if whole else _start_from_given_weights(model, config, classes)
+    if config.trainer.precision == "bf16-true":
+        mark_float32(model)
     if config.lora.rank:
-        lora.add(model, config.lora, untrained, config.seed)
+        keys = of_checkpoint(saved).shapes if saved and catalog.is_here(saved) else ()
+        lora.add(model, config.lora, untrained, config.seed, keys)
     freeze(model, parameters_matching(model, config.freeze, "freeze"))
     return model
 
@@ -160,10 +174,10 @@ def scheduler_interval(node: Node) -> tuple[Node, str | None]:
     return {name: value for name, value in node.items() if name != "interval"}, node["interval"]
 
 
-def check_scheduler(node: Node, overridden: Collection[str], notices: list[str]) -> Node:
+def check_scheduler(node: Node, overridden: Collection[str]) -> Node:
     node, interval = scheduler_interval(node)
     supplied = ["optimizer", "total_steps", "max_lr"]
-    checked = check("scheduler", node, overridden, notices, supplied=supplied)
+    checked = check("scheduler", node, overridden, supplied=supplied)
     return checked | ({"interval": interval} if interval else {})
 
 

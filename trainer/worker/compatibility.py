@@ -37,7 +37,7 @@ def check_against_checkpoint(
     assert spec.start is not None
     config, checkpoint, position = spec.config, spec.start.checkpoint, spec.start.position
     metadata = checkpoint.metadata
-    weights.check_base(spec.base_checksum, checkpoint)
+    weights.check_base(model, spec.base_checksum, checkpoint)
     if is_here(checkpoint):
         weights.matching_weights(model, checkpoint)
     if None not in (metadata.classes, spec.classes) and metadata.classes != spec.classes:

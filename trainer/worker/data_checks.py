@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 
-from torch.utils.data import DataLoader, IterableDataset
+from pydantic import ValidationError
+from torch.utils.data import DataLoader
 
+from shoal.strategies.errors import ShoalError
 from shoal.trainer.checkpoints import assets
 from shoal.trainer.config import components
-from shoal.trainer.config.schema import LOADER_KEYS, Config
+from shoal.trainer.config.schema import LOADER_KEYS, Config, DataConfig
 from shoal.trainer.config.values import as_text
 from shoal.trainer.data.loaders import Data, open_data
 from shoal.trainer.protocol.checkpoint import Checkpoint
@@ -24,6 +26,7 @@ def use_evaluation_data(config: Config, keys: Collection[str], classes: list[str
     if scorer is None or not node.get(key):
         return
     offered = node | {"path": node[key], "classes": classes}
+    offered |= {"val_path": None} if key == "path" else {}
     node.clear()
     node["_target_"] = f"{scorer.__module__}.{scorer.__qualname__}"
     node.update(
@@ -32,18 +35,41 @@ def use_evaluation_data(config: Config, keys: Collection[str], classes: list[str
     config.data.val = None
 
 
+def _take_own_defaults(config: Config, overridden: Collection[str]) -> None:
+    """The defaults in the signature of a user's data replace Shoal's, such as `batch_size`."""
+    settings, name = config.data, config.data.node.get("_target_")
+    if str(name).startswith("shoal."):
+        return
+    for key, parameter in components.parameters_of(components.locate(name, "data")).items():
+        if (own := parameter.default) is None or own is parameter.empty:
+            continue
+        if key == "seed" and key not in overridden and isinstance(own, int):
+            settings.node.setdefault(key, own)
+        elif key in LOADER_KEYS and f"data.{key}" not in overridden:
+            try:
+                DataConfig(**{key: own})
+            except ValidationError:
+                raise ShoalError(
+                    f"{name} has {key}={own!r}, which Shoal's own data.{key} cannot be.\n"
+                    f"Set data.{key}, or give that argument another name."
+                ) from None
+            setattr(settings, key, own)
+
+
 def check_data(
     config: Config, overridden: Collection[str], saved: Checkpoint | None, notices: list[str]
 ) -> Data:
     """Checks the data's arguments, completes them in `config`, and prepares and opens the data."""
     settings = config.data
+    if saved is None:
+        _take_own_defaults(config, overridden)
     offered = {key: getattr(settings, key) for key in LOADER_KEYS} | {"seed": config.seed}
     offered["val_batch_size"] = settings.val_batch_size or settings.batch_size
-    node = components.check("data", settings.node, overridden, notices, offered)
+    node = components.check("data", settings.node, overridden, offered)
     settings.node.clear()
     settings.node.update(node)
     if settings.val is not None:
-        settings.val = components.check("data.val", settings.val, overridden, notices, offered)
+        settings.val = components.check("data.val", settings.val, overridden, offered)
     data = open_data(config, prepare=True, replaced=assets.data_arguments(node, saved))
     if data.module is not None:
         notices += [
@@ -60,10 +86,4 @@ def check_data(
         and isinstance(data.val[0], DataLoader)
     ):
         notices.append(f"The {len(data.val)} validation loaders are scored together, as one.")
-    stream = getattr(data.train, "dataset", None)
-    if data.module is None and isinstance(stream, IterableDataset) and settings.num_workers > 1:
-        notices.append(
-            f"Each of the {settings.num_workers} loader workers reads the whole stream, unless "
-            f"{type(stream).__name__} splits itself by torch.utils.data.get_worker_info()."
-        )
     return data

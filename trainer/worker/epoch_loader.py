@@ -14,6 +14,7 @@ from shoal.strategies.step.sharded_loader import LoaderWrapper, ShardedLoader
 from shoal.trainer import compat
 from shoal.trainer.protocol.checkpoint import Position
 from shoal.trainer.system import signals
+from shoal.trainer.worker import streams
 
 _CPU = torch.device("cpu")
 _END = object()
@@ -56,13 +57,14 @@ class EpochLoader(LoaderWrapper):
 def wrap_loaders(trainer: Trainer, seed: int, start: Position) -> None:
     """Patches the strategy's `process_dataloader` to wrap training loaders in `EpochLoader`.
 
-    It also sets up signal handling in the workers of every `DataLoader`.
+    It also sets up the workers of every `DataLoader`, for signals and for streams.
     """
     process = trainer.strategy.process_dataloader
 
     def prepare(loader: Any) -> Any:
         if isinstance(loader, DataLoader):
-            loader.worker_init_fn = partial(signals.init_loader_worker, loader.worker_init_fn)
+            own = partial(streams.init_worker, loader.worker_init_fn)
+            loader.worker_init_fn = partial(signals.init_loader_worker, own)
         loader = process(loader)
         if not trainer.training:
             return loader

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.head.fusion import FusedHead
+from shoal.strategies.model.deferred_init import record_constructor
 from shoal.strategies.step import glue
 from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.metrics import MetricSum, as_metric_sum
@@ -17,10 +18,7 @@ from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 from shoal.trainer import compat, outputs
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.tasks import LanguageModel
-from shoal.trainer.worker import builders, model_inputs
-
-# Where the configs of transformers' mixtures of experts have the weight of their `aux_loss`.
-_AUX_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
+from shoal.trainer.worker import balancing, builders, model_inputs
 
 
 def loss_method(task: object) -> str:
@@ -74,12 +72,15 @@ class ConfiguredModule(LightningModule):
             )
         self._spec = spec
         self._loss_method = loss_method(self.task)
+        if spec.masks_padding:
+            balancing.hide_mask_from_attention(model)
         if spec.fuses_head:
             layer: Any = cast(Any, model).get_output_embeddings()
             self.fused_head = FusedHead(model, layer, outputs.predictions_in, self._has_own_loss)
 
     def split_batch(self, batch: Any) -> Any:
-        return model_inputs.split(self.layers, self.task, batch, self._spec.target_argument)
+        parts = model_inputs.split(self.layers, self.task, batch, self._spec.target_argument)
+        return (balancing.with_mask(*parts), parts[1]) if self._spec.masks_padding else parts
 
     def loss(self, output: Any, target: Any) -> MetricSum | Tensor:
         """Returns the loss as a sum and a count, or as a mean, whose count the strategy finds."""
@@ -99,7 +100,7 @@ class ConfiguredModule(LightningModule):
         """Adds to the task's loss those that the model gives beside its predictions."""
         others, (total, count) = outputs.losses_in(output), loss
         for name, value in others.items():
-            if name == "aux_loss" and (weight := self._aux_weight()) is not None:
+            if name == "aux_loss" and (weight := balancing.weight_of(self.layers)) is not None:
                 total = total + weight * value * count
             elif value.requires_grad:
                 raise ShoalError(
@@ -108,12 +109,6 @@ class ConfiguredModule(LightningModule):
                     "or write a task whose loss(output, target) adds it."
                 )
         return MetricSum(total, count)
-
-    def _aux_weight(self) -> float | None:
-        config = getattr(self.layers, "config", None)
-        configs = (config, getattr(config, "text_config", None))
-        found = (getattr(each, name, None) for each in configs for name in _AUX_WEIGHTS)
-        return next((weight for weight in found if weight is not None), None)
 
     def metrics(self, output: Any, target: Any) -> dict[str, Any]:
         is_only_loss = self._has_own_loss and not outputs.has_predictions(output)
@@ -134,9 +129,11 @@ class _MixingModule(ConfiguredModule):
         return self.task.mix_batch(batch, seed)
 
 
-def build_module(spec: RunSpec) -> tuple[LightningModule, nn.Module]:
+def build_module(
+    spec: RunSpec, construct: builders.Construct = record_constructor
+) -> tuple[LightningModule, nn.Module]:
     """Returns the LightningModule to run, and the config's model, which may be the same."""
-    model = builders.build_model(spec.config, spec.classes, spec.checkpoint)
+    model = builders.build_model(spec.config, spec.classes, spec.checkpoint, construct)
     if not (isinstance(model, LightningModule) and has_own_steps(model)):
         task = builders.build_task(spec.config.task)
         kind = (

@@ -1,5 +1,6 @@
 """The preflight checks of the model, which takes sizes from the data and may set defaults."""
 
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,7 +12,6 @@ from shoal.trainer.config.schema import KEYS, Config, Node
 from shoal.trainer.config.values import as_overrides
 from shoal.trainer.data.loaders import MODEL_ARGUMENTS, Data
 from shoal.trainer.protocol.checkpoint import Checkpoint
-from shoal.trainer.tuning import lora
 from shoal.trainer.worker import builders
 from shoal.trainer.worker.data_checks import check_data
 
@@ -39,13 +39,18 @@ def _check_sizes(model: Mapping[str, Any], needs: Mapping[str, int], is_saved: b
             )
 
 
-def _is_at_default(group: str, node: Node, name: str) -> bool:
-    """Whether the argument is as Shoal's default option has it, or else as its own option does."""
-    own = [o for o in built_in.options(group).values() if o.get("_target_") == node["_target_"]]
-    if name not in node:  # the default in a user's own signature is that user's choice
-        return bool(own)
-    stating = (option for option in (built_in.default_option(group), *own) if name in option)
-    return next((option[name] == node[name] for option in stating), False)
+def _check_tokens(model: nn.Module, data: Data, name: str) -> None:
+    """Refuses a token that has no embedding. One that is only in the vocabulary does no harm."""
+    layer: Any = (components.optional_method(model, "get_input_embeddings") or list)()
+    needed = data.model_arguments.get("vocab_size", 0)
+    if needed > (rows := getattr(layer, "num_embeddings", needed)):
+        sets = (getattr(loader, "dataset", None) for loader in (data.train, data.val) if loader)
+        methods = [components.optional_method(each, "largest_token") for each in sets]
+        if (largest := max(m() if m else needed - 1 for m in methods)) >= rows:
+            raise ShoalError(
+                f"The data has the token {largest:,}, and {name} has only {rows:,} tokens.\n"
+                "Try the model's own tokenizer, or resize its embeddings in a model._target_."
+            )
 
 
 def apply_defaults(
@@ -55,10 +60,7 @@ def apply_defaults(
     method = components.optional_method(model, "config_defaults")
     nodes = {"data": config.data.node, "optimizer": config.optimizer, "scheduler": config.scheduler}
     applied = {}
-    defaults = method() if method else {}
-    if config.lora.rank and "optimizer.lr" in defaults:
-        defaults = defaults | {"optimizer.lr": lora.LEARNING_RATE}
-    for key, value in defaults.items():
+    for key, value in (method() if method else {}).items():
         group, _, name = key.partition(".")
         if group not in nodes or key in KEYS:
             raise ShoalError(
@@ -67,14 +69,27 @@ def apply_defaults(
             )
         node = nodes[group]
         takes = components.parameters_of(components.locate(node.get("_target_"), group))
-        is_open = key not in overridden and name in takes
-        if is_open and node.get(name) != value and _is_at_default(group, node, name):
-            applied[key] = node[name] = value
+        if key not in overridden and name in takes and _is_open(group, node, takes[name]):
+            applied |= {} if node.get(name) == value else {key: value}
+            node[name] = value
     if applied:
         notices.append(
             f"{type(model).__name__} takes {as_overrides(applied)}, unless you set others."
         )
     return set(applied)
+
+
+def _is_open(group: str, node: Node, parameter: inspect.Parameter) -> bool:
+    """Whether the argument is as Shoal's default option has it, or else as its own option does.
+
+    Another default in a user's own signature is that user's choice.
+    """
+    name, options = parameter.name, built_in.options(group).values()
+    own = [option for option in options if option.get("_target_") == node["_target_"]]
+    stating = (option for option in (built_in.default_option(group), *own) if name in option)
+    usual = next((option[name] for option in stating), None)
+    is_plain = bool(own) or parameter.default in (usual, None, parameter.empty)
+    return is_plain and node.get(name, usual) == usual
 
 
 def _build_without_data(
@@ -89,8 +104,8 @@ def _build_without_data(
     ):
         return None
     node = {k: v for k, v in config.model.items() if k not in MODEL_ARGUMENTS or v is not None}
-    node = components.check("model", node, overridden, [])
-    return builders.build_deferred_model(node, config.seed, saved)
+    node = components.check("model", node, overridden)
+    return builders.build_deferred_model(node, config.seed, config.revisions, saved)
 
 
 def check_model_and_data(
@@ -109,12 +124,13 @@ def check_model_and_data(
         data = check_data(config, overridden, saved, notices)
         _check_modality(components.locate(given["_target_"], "model"), given["_target_"], data)
         offered = data.model_arguments | ({"class_names": data.classes} if data.classes else {})
-        config.model = components.check("model", given, overridden, notices, offered)
+        config.model = components.check("model", given, overridden, offered)
         _check_sizes(config.model, data.model_arguments, is_saved=saved is not None)
         return builders.build_model(config, data.classes, saved), data
 
     model, data = build()
     if any(key.startswith("data.") for key in apply_defaults(config, model, overridden, notices)):
         model, data = build()
+    _check_tokens(model, data, config.model.get("name") or type(model).__name__)
     notices += (components.optional_method(data.source, "notices") or list)()
     return model, data

@@ -1,7 +1,7 @@
 """The preflight check that a model keeps the conversations of a packed row apart."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.outputs import predictions_in
@@ -10,20 +10,19 @@ from shoal.trainer.worker.model_inputs import trial_output
 _FIRST, _SECOND = 3, 4  # the lengths of two texts
 
 
-def check_packing(model: nn.Module, vocab_size: int) -> None:
-    """Packs two texts in either order. Each must get the same logits in both rows."""
-    tokens = torch.arange(1, 1 + _FIRST + _SECOND) % vocab_size
-    positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)])
-    rows = (torch.stack([row, row.roll(_SECOND)]) for row in (tokens, positions))
+def _logits(model: nn.Module, **input: Tensor) -> Tensor:
+    return predictions_in(trial_output(model, input)).detach().float()
+
+
+def check_packing(model: nn.Module) -> None:
+    """Packs two texts. The second must get the logits that it gets alone, with no positions."""
+    tokens = torch.arange(3, 3 + _FIRST + _SECOND)[None]
+    positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)])[None]
     modes = {part: part.training for part in model.modules()}
     try:
-        output = trial_output(
-            model.eval(), dict(zip(("input_ids", "position_ids"), rows, strict=True))
-        )
-        first, second = predictions_in(output).detach().float()
-        keeps_apart = bool(
-            (first.roll(_SECOND, 0) - second).abs().max() <= 1e-4 * first.abs().max()
-        )
+        packed = _logits(model.eval(), input_ids=tokens, position_ids=positions)[:, _FIRST:]
+        alone = _logits(model, input_ids=tokens[:, _FIRST:])
+        keeps_apart = bool((packed - alone).abs().max() <= 1e-4 * alone.abs().max())
     except Exception:  # it takes no positions
         keeps_apart = False
     finally:
@@ -31,6 +30,6 @@ def check_packing(model: nn.Module, vocab_size: int) -> None:
             part.training = mode
     if not keeps_apart:
         raise ShoalError(
-            f"{type(model).__name__} does not keep the conversations of a packed row apart by "
-            "their position_ids.\nTry data.pack=false, which batches those of similar lengths."
+            f"{type(model).__name__} does not treat each conversation of a packed row as if it "
+            "were alone.\nTry data.pack=false, which batches those of similar lengths."
         )

@@ -28,8 +28,16 @@ from shoal.trainer.protocol.events import Notice, Send
 from shoal.trainer.protocol.planning import AUTO, SearchSpace
 from shoal.trainer.protocol.run_spec import JobRequest, Placement, RunSpec
 from shoal.trainer.system import hardware
-from shoal.trainer.tuning import lora
-from shoal.trainer.worker import builders, capacity, log_capture, module_checks, run_length
+from shoal.trainer.tuning import lora_base
+from shoal.trainer.worker import (
+    balancing,
+    builders,
+    capacity,
+    fine_tuning,
+    log_capture,
+    module_checks,
+    run_length,
+)
 from shoal.trainer.worker.compatibility import check_against_checkpoint
 from shoal.trainer.worker.data_checks import use_evaluation_data
 from shoal.trainer.worker.head_check import can_fuse
@@ -64,13 +72,11 @@ def _check_optimization(
         )
 
 
-def _check_callbacks_and_loggers(
-    config: Config, overridden: Collection[str], notices: list[str]
-) -> list[Any]:
+def _check_callbacks_and_loggers(config: Config, overridden: Collection[str]) -> list[Any]:
     for group, nodes in (("callbacks", config.callbacks), ("logger", config.logger)):
         for name, node in nodes.items():
             nodes[name] = components.check(
-                f"{group}.{name}", node, overridden, notices, supplied=["save_dir"]
+                f"{group}.{name}", node, overridden, supplied=["save_dir"]
             )
     return builders.build_callbacks(config)
 
@@ -141,7 +147,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     """Checks a training or evaluation job. Returns its spec and its deferred model."""
     config, start = request.config, request.start
     saved, trains = start.checkpoint if start else None, start is None or not start.eval_only
-    overridden = set(request.overridden)
+    overridden = set(request.overridden | request.stated)
     if saved is not None:  # the checkpoint's values count as set, so no default replaces them
         overridden |= resume_config.kept_keys(saved, config)
     strategy = registry.find(config.strategy)
@@ -150,16 +156,15 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     cpu_ranks = strategy.default_cpu_ranks(config.strategy)
     placement = request.placement or place(config, strategy.distributed, cpu_ranks)
     notices += advice.unused_settings(strategy, config)
-    check = partial(components.check, overridden=overridden, notices=notices)
-    run_length.fill_limits(config.trainer)
+    check = partial(components.check, overridden=overridden)
 
     # What is quick to check goes first, since preparing the data can take hours.
     components.locate(config.model.get("_target_"), "model")
     config.task = check("task", builders.mark_loss_function(config.task))
     task = builders.build_task(config.task)
     config.optimizer = check("optimizer", config.optimizer, supplied=["params"])
-    config.scheduler = builders.check_scheduler(config.scheduler, overridden, notices)
-    callbacks = _check_callbacks_and_loggers(config, overridden, notices)
+    config.scheduler = builders.check_scheduler(config.scheduler, overridden)
+    callbacks = _check_callbacks_and_loggers(config, overridden)
     if (saved is None or config.lora.rank) and config.init_from is not None:
         config.init_from = weights.resolve_init_from(config.init_from, bool(config.lora.rank))
     if saved is not None and not trains:
@@ -167,9 +172,13 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     model, data = check_model_and_data(config, overridden, saved, notices)
     if isinstance(model, LightningModule) and has_own_steps(model):
         notices += module_checks.check_own_steps(config, model, request.overridden)
+    overridden |= (components.optional_method(model, "config_defaults") or dict)().keys()
+    if saved is None and (text := fine_tuning.apply(config, model, data, overridden)):
+        notices.append(text)
+    run_length.fill_limits(config.trainer)
     find_blocks(model, config.strategy.blocks)
     if getattr(data.source, "is_packed", False):
-        check_packing(model, data.model_arguments["vocab_size"])
+        check_packing(model)
 
     auto_keys = search_space.auto_keys(config, strategy.pipelined)
     layout, space = _check_split(request, strategy, placement, auto_keys, model, data)
@@ -198,6 +207,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         counts_tokens=getattr(task, "counts_tokens", False) and not has_own_steps(model),
         target_argument=target_argument,
         fuses_head=can_fuse(model, task, data, target_argument),
+        masks_padding=hasattr(data.source, "largest_token") and balancing.has_balancing_loss(model),
         classes=data.classes,
         versions=hardware.versions(),
         hardware=placement.describe() | hardware.describe_machine(),
@@ -211,7 +221,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     if request.plan_only:  # which may be about another machine
         return spec, model
     capacity.check_memory(spec, model)
-    spec = replace(spec, base_checksum=lora.base_checksum(model))
+    spec = replace(spec, base_checksum=lora_base.base_checksum(model))
     return check_against_checkpoint(spec, model, data, notices) if start else spec, model
 
 

@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from shoal.strategies.base import MicrobatchStrategy
 from shoal.strategies.verification.comparison import Comparison
+from shoal.strategies.verification.plain_build import build_plainly
 from shoal.strategies.verification.runs import Job
 from shoal.trainer.config.units import bytes_in
 from shoal.trainer.data.loaders import open_data
@@ -29,6 +30,9 @@ class _ConfiguredJob(Job):
 
     def new_module(self) -> LightningModule:
         return build_module(self._spec)[0]
+
+    def new_plain_module(self) -> LightningModule:
+        return build_module(self._spec, build_plainly)[0]
 
     def new_trainer(self, strategy: MicrobatchStrategy, **changes: Any) -> Trainer:
         return build_trainer(self._spec, self._index, self._folder, strategy, [], [], **changes)

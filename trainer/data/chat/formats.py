@@ -1,165 +1,157 @@
-"""Turns a record in any of the usual forms into a list of messages."""
+"""Turns a record in any of the usual forms into a conversation."""
 
-import contextlib
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.data import records
-from shoal.trainer.data.records import NoColumn, Progress
-from shoal.trainer.data.streams import Unreadable, suffix_of
+from shoal.trainer.data.chat.messages import (
+    REASONING_KEYS,
+    ROLES,
+    Malformed,
+    Message,
+    is_answer,
+    is_empty,
+    is_off,
+    messages_in,
+    parsed,
+    text_of,
+)
+from shoal.trainer.data.reading import Empty, Reading, Unreadable, notify
+from shoal.trainer.data.records.common import NoColumn
 
-Message = dict[str, Any]
+MAX_CHARACTERS, MAX_MESSAGES = 1 << 22, 1000  # of a conversation, which is tokenised whole
 
 _LISTS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("instruction", "prompt", "question")
-_CONTEXTS = ("input", "context")
+_QUESTIONS = ("instruction", "prompt", "question", "input", "context")
 _ANSWERS = ("output", "completion", "response", "answer")
-_COLUMNS = (
-    *_LISTS,
-    *_QUESTIONS,
-    *_CONTEXTS,
-    *_ANSWERS,
-    "system",
-    "system_prompt",
-    "history",
-    "tools",
+_SYSTEM = ("system", "system_prompt")
+_FIELDS = (
+    *(*_LISTS, *_QUESTIONS, *_ANSWERS, *_SYSTEM, *REASONING_KEYS, "history", "chosen"),
+    *("tools", "functions", "documents", "chat_template_kwargs", "label", "weight"),
 )
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "observation", "function"), "tool"),
-}
-_LISTED = re.compile(r'\[\s*\{\s*"(role|content)"\s*:')  # messages, in a table's cell
 _FORMS = (
     "Give each record messages, conversations, a prompt and a completion, or an instruction and "
     "an output. For plain text, try data=text."
 )
 
+Object = Callable[[str, str, str], None]  # to what a record has, with a fix, and what else happens
+
 
 class Conversation(NamedTuple):
     messages: list[Message]
     answers: list[int]  # the places of the messages that are trained on
-    tools: Any = None
+    options: dict[str, Any]  # for the template, such as the tools
 
 
-class _Malformed(Exception):
-    pass
+def _repeats(value: Any, messages: list[Message]) -> bool:
+    """Whether a field says only what the messages do, as many data sets have it twice."""
+    said = "".join("".join(text_of(message["content"]).split()) for message in messages)
+    return all("".join(text_of(m["content"]).split()) in said for m in messages_in(value, "user"))
 
 
-def _parsed(value: Any) -> Any:
-    """A table holds a list as JSON."""
-    try:
-        return json.loads(value, strict=False) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise _Malformed("has text that is not JSON where a list belongs") from None
+def _question(given: dict[str, Any]) -> list[Message]:
+    parts = {name: given[name] for name in _QUESTIONS if name in given}
+    if "instruction" in parts and text_of(parts["instruction"]) in str(parts.get("prompt", "")):
+        del parts["prompt"]  # the same once more, in some model's format
+    first, *more = parts.values() or [""]
+    messages = messages_in(first, "user")
+    if more:
+        messages[-1]["content"] = "\n\n".join(map(text_of, [messages[-1]["content"], *more]))
+    for pair in reversed(parsed(given.get("history", []))):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise Malformed("has a history that is not a list of pairs")
+        messages[:0] = messages_in(pair[0], "user") + messages_in(pair[1], "assistant")
+    return messages
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-        return "".join(_text(part["text"]) for part in content)
-    if isinstance(content, dict | list | bytes):
-        raise _Malformed("has a message that is not text")
-    return records.clean("" if content is None else str(content))
+def _is_marked_bad(given: dict[str, Any], object_to: Object) -> bool:
+    if is_off(label := given.get("label")):
+        is_preference = "completion" in given or not given.keys().isdisjoint(_LISTS)
+        if is_preference and str(label).lower() == "false":
+            return True
+        fix = "Remove the records with bad answers, or else that field."
+        object_to(f"has the label {label}, which may mark a bad answer", fix, "it is trained on")
+    return is_off(given.get("weight"))
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    """As templates take it, with its arguments as a dict, where OpenAI's form has JSON."""
-    if not isinstance(call, dict) or not isinstance(function := call.get("function", call), dict):
-        raise _Malformed("has a tool call without a name and arguments")
-    function = function | {"arguments": _parsed(function.get("arguments") or {})}
-    return (call if "function" in call else {"type": "function"}) | {"function": function}
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each dict of a column all the keys that any of them has."""
-    if isinstance(value, dict):
-        return {k: _without_nulls(v) for k, v in value.items() if v is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _messages(value: Any, role: str) -> list[Message]:
-    """A list of messages in their usual form. A plain text is one message of `role`."""
-    if isinstance(value, str) and _LISTED.match(value):
-        with contextlib.suppress(_Malformed):
-            value = _parsed(value)
-    if not isinstance(value, list):
-        value = [{"role": role, "content": value}]
-    found = []
-    for item in value:
-        if not isinstance(item, dict):
-            raise _Malformed("has a message without a role and a content")
-        own = {key: part for key, part in item.items() if part is not None}
-        speaker = own.pop("role", None) or own.pop("from", None)
-        if (known := _ROLES.get(str(speaker).strip().lower())) is None:
-            raise _Malformed(f"has a message from {speaker!r:.40}, which is no user or assistant")
-        if item.keys().isdisjoint(("content", "value", "tool_calls")):
-            raise _Malformed("has a message without a content")
-        content = _text(own.pop("content" if "content" in own else "value", None))
-        if speaker == "function_call":  # ShareGPT's, with the call as its text
-            own["tool_calls"], content = _parsed(content), ""
-        if calls := own.pop("tool_calls", None):
-            own["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [calls]))
-        found.append(own | {"role": known, "content": content})
-    return found
-
-
-def _conversation(record: Any) -> Conversation:
-    fields = record.items() if isinstance(record, dict) else ()
-    given = {key: value for key, value in fields if value not in (None, "")}
-
-    def first(names: tuple[str, ...]) -> Any:
-        return next((given[name] for name in names if name in given), None)
-
-    untrained = 0
-    if (listed := first(_LISTS)) is not None:
-        messages = _messages(_parsed(listed), "user")
-    elif any(key in (*_LISTS, *_QUESTIONS, "input") for key, _ in fields):
-        # Beside an instruction, a prompt is the same once more, in some model's format.
-        parts = ("instruction" if "instruction" in given else "prompt", "question", *_CONTEXTS)
-        question, *more = [given[name] for name in parts if name in given] or [""]
-        messages, answer = _messages(question, "user"), first(_ANSWERS)
-        for message in messages[-1:]:
-            message["content"] = "\n\n".join([message["content"], *map(_text, more)])
-        for pair in reversed(_parsed(given.get("history", []))):
-            if not isinstance(pair, list) or len(pair) != 2:
-                raise _Malformed("has a history that is not a list of pairs")
-            messages[:0] = _messages(pair[0], "user") + _messages(pair[1], "assistant")
-        untrained = len(messages)
-        messages += [] if answer is None else _messages(answer, "assistant")
-    else:
-        names = ", ".join(repr(key)[1:-1][:30] for key, _ in fields)
-        raise _Malformed("is not a conversation" + f": it has {names}" * bool(names))
-    system = first(("system", "system_prompt"))
-    if system is not None and all(message["role"] != "system" for message in messages):
-        messages, untrained = _messages(system, "system") + messages, untrained + 1
-    answers = [
-        place
-        for place, message in enumerate(messages)
-        if message["role"] == "assistant" and place >= untrained and message.get("weight") != 0
+def _options(given: dict[str, Any]) -> dict[str, Any]:
+    options = parsed(given.get("chat_template_kwargs", {}))
+    if not isinstance(options, dict):
+        raise Malformed("has chat_template_kwargs that are no object")
+    functions = [
+        {"type": "function", "function": each} for each in parsed(given.get("functions", []))
     ]
-    return Conversation(messages, answers, _parsed(given.get("tools")))
+    lists = {"tools": parsed(given.get("tools")) or functions, "documents": given.get("documents")}
+    return options | {name: parsed(value) for name, value in lists.items() if value}
+
+
+def _conversation(record: Any, object_to: Object) -> Conversation:
+    fields = record if isinstance(record, dict) else {}
+    given = {key: value for key, value in fields.items() if not is_empty(value)}
+    listed, answers = ([name for name in names if name in given] for names in (_LISTS, _ANSWERS))
+    if fields.keys().isdisjoint((*_LISTS, *_QUESTIONS[:-1])):
+        names = ", ".join(repr(key)[1:-1][:30] for key in fields)
+        raise Malformed("is not a conversation" + f": it has {names}" * bool(names))
+    messages = messages_in(parsed(given[listed[0]]), "user") if listed else _question(given)
+    untrained = 0 if listed else len(messages)
+    answers += ["chosen"] * ("chosen" in given)  # of a pair of preferences
+    if answers and not (listed and messages and messages[-1]["role"] == "assistant"):
+        answer = messages_in(given[answers.pop(0)], "assistant")
+        is_whole = bool(answer) and ROLES[answer[0]["role"]] in ("system", "user")
+        messages, untrained = (
+            (answer, len(answer) - 1) if is_whole else (messages + answer, untrained)
+        )
+    system = next((given[name] for name in _SYSTEM if name in given), None)
+    if system is not None and all(ROLES[message["role"]] != "system" for message in messages):
+        messages, untrained = messages_in(system, "system") + messages, untrained + 1
+    others = (*listed[1:], *answers, *_SYSTEM, *(_QUESTIONS if listed else ()))
+    for name in (name for name in others if name in given and not _repeats(given[name], messages)):
+        fix = "Remove or rename that field, or put its text into the conversation."
+        object_to(f"has text in its {name} that the conversation lacks", fix, "it is not read")
+    for name in (name for name in REASONING_KEYS if name in given and messages):
+        messages[-1].setdefault(name, text_of(given[name]))
+    is_bad = _is_marked_bad(given, object_to)
+    places = [i for i, m in enumerate(messages) if i >= untrained and is_answer(m) and not is_bad]
+    return Conversation(messages, places, _options(given))
 
 
 def read_conversations(
-    path: Path, encoding: str | None, on_progress: Progress
+    path: Path, reading: Reading, checks_answers: bool = True
 ) -> Iterator[tuple[str, Conversation]]:
     """Yields each conversation, and where it is, as in "Line 3 of chats.jsonl"."""
     if not records.has_records(path):
-        raise Unreadable(f"{path} is not named as JSON, CSV, Parquet or Arrow is.\n{_FORMS}")
-    where = None
+        unknown = Unreadable(f"{path} is not named as JSON, CSV, Parquet or Arrow is.\n{_FORMS}")
+        raise unknown if path.stat().st_size else Empty(path)
+    where, told, unread = None, set[str](), dict[str, None]()
+
+    def object_to(what: str, fix: str, otherwise: str) -> None:
+        if what not in told:
+            told.add(what)
+            reading.object_to(f"{where} of {path} {what}.", fix, otherwise)
+
     try:
-        for where, record in records.read_records(path, _COLUMNS, encoding, on_progress):
-            if suffix_of(path) in records.ARROW_SUFFIXES:
-                record = {name: _without_nulls(value) for name, value in record.items()}
-            yield f"{where} of {path}", _conversation(record)
+        # Escapes make a record longer than its text.
+        for where, record in records.read_records(path, _FIELDS, reading, 4 * MAX_CHARACTERS):
+            if not checks_answers and isinstance(record, dict):
+                record = {k: v for k, v in record.items() if k not in (*_ANSWERS, "label")}
+            conversation = _conversation(record, object_to)
+            size = len(json.dumps(conversation, ensure_ascii=False, default=str))
+            if conversation.messages[MAX_MESSAGES:] or size > MAX_CHARACTERS:
+                raise ShoalError(
+                    f"{where} of {path} has more than {MAX_MESSAGES:,} messages or "
+                    f"{MAX_CHARACTERS:,} characters, which is the limit.\nSplit it, or remove it."
+                )
+            unread |= {key: None for key in record if key not in _FIELDS and len(unread) < 10}
+            yield f"{where} of {path}", conversation
     except NoColumn as error:
-        raise Unreadable(f"{str(error).rpartition(', and no')[0]}.\n{_FORMS}") from None
-    except _Malformed as fault:
-        raise ShoalError(f"{where} of {path} {fault}.\n{_FORMS}") from None
+        raise Unreadable(f"{error}.\n{_FORMS}") from None
+    except (Malformed, TypeError) as fault:
+        what = fault if isinstance(fault, Malformed) else "has a field of the wrong type"
+        raise ShoalError(f"{where} of {path} {what}.\n{_FORMS}") from None
     if where is None:
-        raise Unreadable(f"{path} is empty.\n{_FORMS}")
+        raise Empty(path)
+    if checks_answers and (names := ", ".join(name[:30] for name in unread if name.strip())):
+        notify(f"These fields of {path} are no part of a conversation, and are not read: {names}.")

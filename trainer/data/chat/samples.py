@@ -76,6 +76,9 @@ class Conversations(Dataset[Sample]):
     def notices(self) -> list[str]:
         return self._notices
 
+    def largest_token(self) -> int:
+        return self._store.largest_token()
+
     def sample_lengths(self) -> NDArray[np.int64] | None:
         return None if self.is_packed else self._store.lengths()[self._order]
 
@@ -100,9 +103,8 @@ class Conversations(Dataset[Sample]):
         length = (
             self.max_len if self.is_packed else min(self.max_len, -(-longest // _PAD_TO) * _PAD_TO)
         )
-        padding = torch.stack(
-            [torch.zeros(length).long(), torch.arange(length), torch.full([length], IGNORED)]
-        )
+        # Padding has position 0: some models scale all their positions by the batch's largest.
+        padding = torch.tensor([[0], [0], [IGNORED]]).expand(3, length)
         rows = [torch.cat([torch.stack(s), padding[:, : length - len(s[0])]], 1) for s in samples]
         tokens, positions, targets = (part.clone() for part in torch.stack(rows, 1))
         return {
@@ -125,6 +127,7 @@ def _describe(store: Store, index: int, template: ChatTemplate, seq_len: int) ->
         f"at data.seq_len={seq_len}."
     )
     if left_out:
-        counts += f" Left out: {left_out:,} more, with no answer within that length."
+        counts += f" Left out: {left_out:,} more, with no answer to train on within that length."
     example = f"The loss is on the parts in [[ ]], as here:\n{printable(shown)}"
-    return [*template.notices(), counts, example]
+    some = [tokens[mask][-3:] for tokens, mask in map(store.read, range(min(kept, 20)))]
+    return [*template.notices(np.concatenate(some)), counts, example]

@@ -1,74 +1,85 @@
 """Tokenises conversations once, into a file of the cache that is read a conversation at a time.
 
 The file has each conversation's tokens as int32, of which the trained ones are inverted (~token).
-Then come, as int64, the offset of each conversation and of the end, and the three `Counts`.
+Then come, as int64, each conversation's hash, the offset of each and of the end, and the three
+`Counts`. Version 1 lacks the hashes.
 """
 
-import warnings
+import json
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.strategies.errors import ShoalError, ShoalWarning, plural
-from shoal.trainer.data import cache
+from shoal.strategies.errors import ShoalError, plural
+from shoal.trainer.data import cache, holdout, version1
 from shoal.trainer.data.chat.formats import read_conversations
 from shoal.trainer.data.chat.template import ChatTemplate
-from shoal.trainer.data.records import Progress
+from shoal.trainer.data.reading import Reading, notify
 from shoal.trainer.data.token_cache import Tokens
+from shoal.trainer.data.tokenizer import identity_of
 
-FORMAT_VERSION = 1
-MAX_CHARACTERS, MAX_MESSAGES = 1 << 22, 1000  # of a conversation, which is tokenised whole
+FORMAT_VERSION = 2
 _TOKEN, _NUMBER = np.dtype("<i4"), np.dtype("<i8")
 
 
 class Counts(NamedTuple):
     kept: int
     cut_short: int  # of those
-    left_out: int  # with no answer, or none within the length
+    left_out: int  # with no answer to train on, or none within the length
+
+
+def _check_lengths(needs: Counter[int], seq_len: int, reading: Reading) -> None:
+    """`needs` counts the answers by the `seq_len` that holds each whole."""
+    if 2 * (cut := sum(count for need, count in needs.items() if need > seq_len)) > needs.total():
+        enough = np.quantile(list(needs.elements()), 0.9, method="higher")
+        reading.object_to(
+            f"data.seq_len={seq_len} cuts off {cut:,} of the {plural(needs.total(), 'answer')}.",
+            f"Try data.seq_len={-(-int(enough) // 64) * 64}.",
+            "the run takes what fits",
+        )
 
 
 def _write(
-    files: Sequence[Path],
-    template: ChatTemplate,
-    seq_len: int,
-    encoding: str | None,
-    file: IO[bytes],
+    files: Sequence[Path], template: ChatTemplate, seq_len: int, reading: Reading, file: IO[bytes]
 ) -> None:
-    def read(path: Path, on_progress: Progress) -> Any:
-        return read_conversations(path, encoding, on_progress)
-
-    offsets, cut_short, left_out = array("q", [0]), 0, 0
-    changed, first_changed = 0, None
-    for where, conversation in cache.read_each(files, read):
-        messages = conversation.messages
-        if messages[MAX_MESSAGES:] or sum(len(m["content"]) for m in messages) > MAX_CHARACTERS:
-            raise ShoalError(
-                f"{where} has more than {MAX_MESSAGES:,} messages or {MAX_CHARACTERS:,} "
-                "characters, which is the limit.\nSplit it, or remove it."
-            )
+    offsets, hashes, needs = array("q", [0]), array("q"), Counter[int]()
+    cut_short = left_out = passed = 0
+    has_lost = False
+    for where, conversation in cache.read_each(files, reading, read_conversations):
+        if not conversation.answers:
+            left_out += 1
+            continue
         try:
-            tokens, trained = template.encode(conversation)
+            tokens, trained, ends, lost, has_passed = template.encode(conversation)
         except ShoalError as error:
             raise ShoalError(f"{where}: {error}") from None
+        if lost and not has_lost:
+            fix = "Name one that writes it as data.template, or remove it from the data."
+            reading.object_to(f"{where}: The chat template leaves out {lost}.", fix, "it stays out")
+        has_lost, passed = has_lost or bool(lost), passed + has_passed
+        needs.update(ends)
         if not len(places := np.flatnonzero(trained[: seq_len + 1])):
             left_out += 1
             continue
-        if template.drops_text(conversation):
-            changed, first_changed = changed + 1, first_changed or where
-        cut_short += bool(np.any(trained[seq_len + 1 :]))
+        cut_short += ends[-1] > seq_len
         file.write(np.where(trained, ~tokens, tokens)[: places[-1] + 1].astype(_TOKEN).tobytes())
         offsets.append(offsets[-1] + places[-1] + 1)
-    if changed:
-        text = f"The chat template leaves out some text of {plural(changed, 'conversation')}"
-        warnings.warn(f"{text}, first of {first_changed}.", ShoalWarning, stacklevel=1)
-    file.write(
-        np.append(offsets, Counts(len(offsets) - 1, cut_short, left_out)).astype(_NUMBER).tobytes()
-    )
+        said = [[m["content"], m.get("tool_calls")] for m in conversation.messages]
+        hashes.append(holdout.hash_of(json.dumps(said, sort_keys=True, default=str).encode()))
+    _check_lengths(needs, seq_len, reading)
+    if passed:
+        notify(
+            f"The chat template leaves out the reasoning of earlier turns, as it does when the "
+            f"model is used, in {plural(passed, 'conversation')}. To train on it, end one there."
+        )
+    counts = Counts(len(hashes), cut_short, left_out)
+    file.write(np.array([*hashes, *offsets, *counts], _NUMBER).tobytes())
 
 
 class Store:
@@ -79,19 +90,35 @@ class Store:
         files: Sequence[Path],
         template: ChatTemplate,
         seq_len: int,
-        encoding: str | None,
-        cache_folder: Path,
+        reading: Reading,
+        folder: Path,
+        takes_version1: bool = False,
     ) -> None:
-        tokenizer = template.tokenizer
-        key = [tokenizer.identity, tokenizer.special_tokens, template.text, seq_len, encoding]
-        write = partial(_write, files, template, seq_len, encoding)
-        folder = cache_folder / f"chat-v{FORMAT_VERSION}"
-        path = cache.entry(folder, [*key, cache.stamps_of(files)], "chat", write)
+        settings, path = [template.text, seq_len, reading.encoding], None
+        if takes_version1:
+            key = version1.chat_key(template.tokenizer, template.name, files, *settings)
+            path = cache.path_of(folder / "chat-v1", key, "chat")
+        if path is None or not path.exists():
+            key = [
+                identity_of(template.tokenizer),
+                *settings,
+                reading.strict,
+                cache.stamps_of(files),
+            ]
+            write = partial(_write, files, template, seq_len, reading)
+            path = cache.entry(folder / f"chat-v{FORMAT_VERSION}", key, "chat", write)
         end = path.stat().st_size - len(Counts._fields) * _NUMBER.itemsize
         self.counts = Counts(*np.fromfile(path, _NUMBER, offset=end).tolist())
         count = self.counts.kept + 1
         self._offsets = np.fromfile(path, _NUMBER, count, offset=end - count * _NUMBER.itemsize)
-        self._tokens = Tokens(path, _TOKEN)
+        self._tokens = Tokens(path, _TOKEN, int(self._offsets[-1]))
+
+    def hashes(self) -> NDArray[np.int64]:
+        start = len(self._tokens) * _TOKEN.itemsize
+        return np.fromfile(self._tokens.path, _NUMBER, self.counts.kept, offset=start)
+
+    def largest_token(self) -> int:
+        return self._tokens.largest()
 
     def lengths(self) -> NDArray[np.int64]:
         """Of each conversation as an input, which lacks its last token."""

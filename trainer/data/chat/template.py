@@ -1,138 +1,143 @@
-"""Renders a conversation with a chat template, and finds the tokens of the assistant's turns.
+"""Has transformers render and tokenise a conversation, and marks the tokens that are trained on."""
 
-Few templates mark those. So each turn is rendered once more with other content: what differs is
-that turn's text, whatever the template does to it or to the turns before.
-"""
-
-import functools
 import json
-import os
+import re
 from collections.abc import Iterator
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.models.huggingface import files as hf_files
 from shoal.strategies.errors import ShoalError
-from shoal.trainer.data.chat.formats import Conversation, Message
+from shoal.trainer.data.chat.formats import MAX_CHARACTERS, Conversation
+from shoal.trainer.data.chat.messages import Message
+from shoal.trainer.data.chat.spellings import Rendered, best_rendering
+from shoal.trainer.data.chat.turns import Turns
 from shoal.trainer.data.files import missing
-from shoal.trainer.data.streams import read_text
-from shoal.trainer.data.tokenizer import load_tokenizer
+from shoal.trainer.data.reading import Reading
+from shoal.trainer.data.tokenizer import GENERATION_FILE, load_tokenizer
 
 TEMPLATE_FILE = "chat_template.jinja"
-_GENERATION_FILE = "generation_config.json"
 _PLAIN = (
     "{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}"
     "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-_OTHER_CONTENT = "\U0010fffd"  # a private character
+_GENERATION_MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
-def _common(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (of characters)
-
-
-def _own_template(name: str | None, files: dict[str, str | None]) -> str | None:
-    if name in (None, "bytes"):
-        return None
-    local = Path(str(name)).expanduser()
-    texts = hf_files.read_texts(str(local.parent if local.is_file() else name), [TEMPLATE_FILE])
-    stated = json.loads(files.get("tokenizer_config.json") or "{}").get("chat_template")
-    if isinstance(stated, list):
-        stated = next((each["template"] for each in stated if each["name"] == "default"), None)
-    return texts.get(TEMPLATE_FILE) or stated
+class Encoded(NamedTuple):
+    tokens: NDArray[np.int64]
+    trained: NDArray[np.bool_]
+    ends: list[int]  # of each answer, in tokens
+    lost: str | None  # what the template never writes, such as "the content of message 3"
+    passed: bool  # whether it leaves out earlier reasoning
 
 
 class ChatTemplate:
     """A tokenizer and its template: the one in `file`, or else its own, or else a plain one."""
 
     def __init__(self, tokenizer: str | None, file: str | None) -> None:
-        try:
-            from transformers.utils.chat_template_utils import render_jinja_template
-        except ImportError:
-            raise ShoalError(
-                "data=chat needs transformers.\nRun pip install 'transformers>=5'."
-            ) from None
-        self._render, self.tokenizer = render_jinja_template, load_tokenizer(tokenizer)
-        if file is None:
-            text = _own_template(tokenizer, self.tokenizer.files)
-        elif (path := Path(file).expanduser()).is_file():
-            text = "".join(read_text(path, None, lambda _: None)).removeprefix("\ufeff")
-        else:
-            raise missing(file, "data.template")
-        self.is_plain = text is None
-        self.text = text or "{{ bos_token }}" * bool(self.tokenizer.begin) + _PLAIN
+        self.name, self.tokenizer = tokenizer, load_tokenizer(tokenizer)
+        self._library = library = self.tokenizer.library
+        if file is not None:
+            if not (path := Path(file).expanduser()).is_file():
+                raise missing(file, "data.template")
+            library.chat_template = "".join(Reading().blocks_of(path)).removeprefix("\ufeff")
+        self.is_plain = not library.chat_template
+        if self.is_plain:
+            library.chat_template = "{{ bos_token }}" * bool(self.tokenizer.begin) + _PLAIN
+        self.text = self._text_for({})
 
-    def render(self, messages: list[Message], tools: Any = None, to_answer: bool = False) -> str:
-        options = {"tools": tools, "chat_template": self.text, "add_generation_prompt": to_answer}
+    def _text_for(self, options: dict[str, Any]) -> str:
+        """A tokenizer may have another template for conversations with tools."""
+        return str(self._library.get_chat_template(None, options.get("tools")))
+
+    def _apply(self, messages: list[Message], options: dict[str, Any], **settings: Any) -> Any:
         try:
-            return str(self._render([messages], **options, **self.tokenizer.special_tokens)[0][0])
+            return self._library.apply_chat_template(
+                messages, chat_template=None, **options, **settings
+            )
         except Exception as error:  # a template can raise anything
             raise ShoalError(
                 f"The chat template fails: {error!s:.200}\n"
                 "Mend the conversation, or name another template as data.template."
             ) from error
 
-    def _span(self, conversation: Conversation, place: int, text: str) -> tuple[int, int]:
-        """Where one message's own text is, within the `text` of the conversation."""
-        messages, _, tools = conversation
-        replaced = {"role": "assistant", "content": _OTHER_CONTENT}
-        other = self.render([*messages[:place], replaced, *messages[place + 1 :]], tools)
-        if calls := messages[place].get("tool_calls"):
-            name = str(calls[0]["function"].get("name"))
-            if name not in text[_common(text, other) :]:
-                raise ShoalError(
-                    "The chat template leaves tool calls out.\nName another as data.template."
-                )
-        if other == text:
-            raise ShoalError(
-                "The chat template leaves an answer out.\nName another as data.template."
-            )
-        start = _common(text, other)
-        end = len(text) - _common(text[start:][::-1], other[start:][::-1])
-        # What the template puts between the prompt and the content is the model's to write too.
-        prompt = self.render(messages[:place], tools, to_answer=True) if place else None
-        return min(start, len(prompt)) if prompt and text.startswith(prompt) else start, end
+    def render(
+        self,
+        messages: list[Message],
+        options: dict[str, Any] | None = None,
+        to_answer: bool = False,
+    ) -> str:
+        text = self._apply(messages, options or {}, tokenize=False, add_generation_prompt=to_answer)
+        if len(text) > 2 * MAX_CHARACTERS:
+            raise ShoalError(f"The chat template makes {len(text):,} characters of it.\nSplit it.")
+        return str(text)
 
-    def encode(self, conversation: Conversation) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """Returns the tokens, and which of them are the answers', with the token that ends each."""
-        text = self.render(conversation.messages, conversation.tools)
-        tokens, (starts, ends) = self.tokenizer.encode_with_offsets(text)
-        trained = np.zeros(len(tokens), bool)
-        for place in conversation.answers:
-            start, end = self._span(conversation, place, text)
-            first, after = np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)
-            rest = (i for i in range(after, len(tokens)) if text[starts[i] : ends[i]].strip())
-            special, following = self.tokenizer.special_ids, next(rest, None)
-            has_end = after > first and tokens[after - 1] in special  # one of its own
-            if following and tokens[following] in special and not has_end:
-                after = np.intp(following + 1)
-            trained[first:after] = True
+    @cached_property
+    def _turns(self) -> Turns:
+        library, name_of = self._library, self._library.convert_ids_to_tokens
+        special = {
+            token.content for token in library.added_tokens_decoder.values() if token.special
+        }
+        stops = set(filter(None, name_of(sorted(self.tokenizer.ends))))
+        return Turns(self.render, self.text, special | stops, stops)
+
+    def _best(self, messages: list[Message], options: dict[str, Any]) -> Rendered:
+        return best_rendering(
+            messages, self._text_for(options), partial(self.render, options=options)
+        )
+
+    def _lost(self, found: Rendered, options: dict[str, Any], text: str) -> str | None:
+        for place, field, *_ in found.lost:
+            return f"the {field} of message {place + 1} ({found.messages[place]['role']})"
+        for name in {"tools", "documents"} & options.keys():
+            if self.render(found.messages, {k: v for k, v in options.items() if k != name}) == text:
+                return f"the list of {name}"
+        return None
+
+    def encode(self, conversation: Conversation) -> Encoded:
+        """The ids are those of `apply_chat_template`, and so are any generation marks."""
+        messages, answers, options = conversation
+        found, render = self._best(messages, options), partial(self.render, options=options)
+        text, has_marks = render(found.messages), _GENERATION_MARK.search(self._text_for(options))
+        apply = partial(self._apply, found.messages, options, return_dict=True)
+        settings = {"return_offsets_mapping": True, "verbose": False}
+        coded = apply(return_assistant_tokens_mask=bool(has_marks), tokenizer_kwargs=settings)
+        starts, ends = np.reshape(coded["offset_mapping"], (-1, 2)).T
+        owners = np.full(len(starts), -1)  # the message that each token is of
+        marked = np.array(coded.get("assistant_masks", ()), bool)
+        if marked.any() and len(answers) == sum(m["role"] == "assistant" for m in messages):
+            trained = marked
+        else:
+            for place, start, end in self._turns.spans(found, text, render):
+                owners[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = place
+            trained = np.isin(owners, answers)
+            if marked.any():  # those stretches of the template's that are of the wanted answers
+                marked &= trained | (owners < 0)
+                stretches = np.cumsum(np.diff(marked, prepend=False) & marked)
+                trained = marked & np.isin(stretches, stretches[marked & trained])
         trained[:1] = False  # nothing predicts it
-        return tokens, trained
+        last = np.flatnonzero(trained & ~np.append(trained[1:], False))
+        lost = self._lost(found, options, text)
+        return Encoded(
+            np.array(coded["input_ids"]), trained, last.tolist(), lost, bool(found.passed)
+        )
 
-    def prompt(self, messages: list[Message], tools: Any = None) -> list[int]:
+    def prompt(self, messages: list[Message], options: dict[str, Any]) -> list[int]:
         """The tokens after which the assistant answers."""
-        text = self.render(messages, tools, to_answer=True)
-        return list(map(int, self.tokenizer.encode_with_offsets(text)[0]))
+        own = self._best(messages, options).messages
+        settings = {"add_generation_prompt": True, "tokenizer_kwargs": {"verbose": False}}
+        return list(self._apply(own, options, return_dict=False, **settings))
 
-    def drops_text(self, conversation: Conversation) -> bool:
-        """Whether a message is not all there, as when a template removes earlier reasoning."""
-        text = "".join(self.render(conversation.messages, conversation.tools).split())
-        own = (
-            m["content"] for m in conversation.messages if m["role"] != "tool"
-        )  # it may be escaped
-        return any("".join(content.split()) not in text for content in own)
-
-    @functools.cached_property
+    @cached_property
     def end(self) -> set[int]:
         """The special token that ends an answer, if there is one."""
-        messages = [{"role": role, "content": "a"} for role in ("user", "assistant")]
-        tokens, trained = self.encode(Conversation(messages, [1]))
-        return set(tokens[trained][-1:].tolist()) & self.tokenizer.special_ids
+        token = self._turns.end_token
+        return {self._library.convert_tokens_to_ids(token)} if token else set()
 
     def ends(self) -> set[int]:
         """The tokens that end generation. A base model's own may not be the template's."""
@@ -140,16 +145,18 @@ class ChatTemplate:
 
     def files(self) -> dict[str, str | None]:
         """The texts by which transformers renders the same prompts, and stops where Shoal does."""
-        files = self.tokenizer.files | {TEMPLATE_FILE: self.text}
-        settings = json.loads(files.get(_GENERATION_FILE) or "{}")
+        has_several = isinstance(self._library.chat_template, dict)
+        files = self.tokenizer.files | ({} if has_several else {TEMPLATE_FILE: self.text})
+        settings = json.loads(files.get(GENERATION_FILE) or "{}")
         if self.end and not self.end <= set(np.ravel(settings.get("eos_token_id")).tolist()):
-            files[_GENERATION_FILE] = json.dumps(settings | {"eos_token_id": sorted(self.ends())})
+            files[GENERATION_FILE] = json.dumps(settings | {"eos_token_id": sorted(self.ends())})
         return files
 
-    def notices(self) -> Iterator[str]:
+    def notices(self, trained: NDArray[np.int64]) -> Iterator[str]:
+        """`trained` are the last trained tokens of some conversations."""
         if self.is_plain:
             yield "The tokenizer has no chat template, so a plain one is used; see data.template."
-        if not self.end:
+        if not np.isin(trained, [*self.ends()]).any():
             yield (
                 "No special token of this tokenizer ends the template's answers, so the model does "
                 "not learn to stop. In data.template, put {{ eos_token }} after an answer."

@@ -1,0 +1,122 @@
+"""Reads the rows of a CSV or TSV file, as people and their tools write them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from shoal.strategies.errors import ShoalError, plural
+from shoal.trainer.data.reading import BLOCK, Empty
+from shoal.trainer.data.records.common import MAX_RECORD, Fields, NoColumn, Record, Source
+
+_SEPARATORS = ",;\t|"
+_HEADER_LINES = 20  # among which the header is looked for, since titles may stand above it
+_MAX_CELLS = 1 << 23  # in a record: each takes memory before the record's length is known
+_MISSING = {"nan", "NaN", "<NA>", "null", "NULL", "\\N", "#N/A"}  # pandas, SQL and spreadsheets
+_PYTHON_LIST = re.compile(r"\['.*'\]", re.DOTALL)
+_QUOTING = 'Put a text in double quotes, and write one inside it as "".'
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator), [])
+
+
+def _find_header(source: Source) -> tuple[int, str]:
+    """Returns the number of lines above the header, and the separator."""
+    with source.reading.text_of(source.path) as file:
+        lines = [file.readline(8 * BLOCK) for _ in range(_HEADER_LINES)]
+    for above, line in enumerate(lines):
+        for separator in sorted(_SEPARATORS, key=lambda each: -len(_cells(line, each))):
+            header = list(map(source.spelt, _cells(line, separator)))
+            # Under a line that is more than a title, it is a row that happens to have such a word.
+            is_first = all(
+                sum(map(bool, _cells(each, separator))) < max(2, len(header))
+                for each in lines[:above]
+            )
+            if is_first and not set(source.wanted).isdisjoint(header):
+                return above, separator if header[1:] else "\x1f"  # one column has no separator
+    if not (filled := [line for line in lines if line.strip("\ufeff \n")]):
+        raise Empty(source.path)
+    separator = max(_SEPARATORS, key=filled[0].count)
+    header, row, *_ = [_cells(line.lstrip("\ufeff"), separator) for line in filled[:2]] + [[]]
+    raise NoColumn(source.path, dict.fromkeys(header) | dict(zip(header, row, strict=False)))
+
+
+def _rows(
+    source: Source, above: int, separator: str, quoting: Any
+) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Yields the number of each row's first line, its lines, and its cells."""
+    number, own = above + 1, list[str]()
+
+    def lines() -> Iterator[str]:
+        size = cells = 0
+        while line := file.readline(source.limit + 1):
+            size, cells = size * bool(own) + len(line), cells * bool(own) + line.count(separator)
+            if size > source.limit or cells > _MAX_CELLS or len(own) > _MAX_CELLS // 2:
+                raise source.too_long(f"Line {number:,}")
+            own.append(line)
+            yield line
+
+    with source.reading.text_of(source.path) as file:
+        for _ in range(above):
+            file.readline()
+        try:
+            for row in csv.reader(lines(), delimiter=separator, quoting=quoting, strict=True):
+                yield number, own, row
+                number, own = number + len(own), []
+        except csv.Error as error:
+            raise csv.Error(f"Line {number:,} of {source.path} is not CSV ({error}).") from None
+
+
+def _is_quoted(source: Source, above: int, separator: str) -> bool:
+    """Whether the quotation marks are CSV's. Many tools write tabs with no quoting.
+
+    Then one mark can open a "cell" that a later one closes, of lines that are each a whole row.
+    """
+    swallows_rows = has_escapes = False
+    try:
+        for _, lines, row in _rows(source, above, separator, csv.QUOTE_MINIMAL):
+            are_rows = all(
+                line.count(separator) == len(row) - 1 > 0 for line in lines if line.strip()
+            )
+            swallows_rows |= len(lines) > 1 and are_rows
+            has_escapes |= any('"' in cell and cell not in "".join(lines) for cell in row)
+    except csv.Error:
+        return False
+    return has_escapes or not swallows_rows
+
+
+def read(source: Source) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    (above, separator), path, reading = _find_header(source), source.path, source.reading
+    is_quoted = separator in ",;" or _is_quoted(source, above, separator)
+    rows = _rows(source, above, separator, csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE)
+    try:
+        header = next(rows)[2]
+        names = list(map(source.spelt, header))
+        unseen = {place for place, name in enumerate(names) if name in source.wanted}
+        needed = max(unseen) + 1
+        for line, _, row in rows:
+            where = f"Line {line:,}"
+            shape = (
+                f"{where} of {path} has {plural(len(row), 'cell')}, and the header {len(names)}."
+            )
+            if any(cell.strip() for cell in row[len(names) :]):
+                raise ShoalError(f"{shape}\n{_QUOTING}")
+            if not any(row) or list(map(source.spelt, row[: len(names)])) == names:
+                continue  # files that were joined repeat their header
+            if (
+                len(row) < needed
+                and names[len(row) - 1] not in source.wanted
+                and " " in row[-1].strip()
+            ):
+                reading.object_to(shape, _QUOTING, "the missing cells are empty")
+            for place in [place for place in unseen if any(row[place : place + 1])]:
+                unseen.remove(place)
+                if _PYTHON_LIST.fullmatch(row[place]):
+                    cause = f"The column {header[place]} of {path} has Python lists, and not texts."
+                    reading.object_to(cause, "Join each list's items.", "they are read as they are")
+            cells = [None if cell in _MISSING else cell for cell in row] + [None] * len(names)
+            yield where, Fields(list(zip(header, cells, strict=False)))
+    except csv.Error as error:
+        raise ShoalError(f"{error}\n{_QUOTING}") from None

@@ -1,0 +1,57 @@
+"""The defaults of a run that starts from pretrained weights. Shoal's own suit a new model."""
+
+import inspect
+from collections.abc import Collection, Sized
+from typing import Any
+
+from torch import nn
+
+from shoal.strategies.model.pretrained import pretrained_parameters
+from shoal.trainer.config import built_in, components
+from shoal.trainer.config.schema import Config
+from shoal.trainer.config.values import as_overrides
+from shoal.trainer.data.loaders import Data
+from shoal.trainer.system.tracebacks import is_user_code
+from shoal.trainer.worker.module_checks import has_own_optimizer
+
+_RATE, _LORA_RATE, _SGD_FACTOR = 5e-5, 2e-4, 20
+_LARGEST_ADAPTIVE_RATE = 0.01  # an optimizer whose default is larger does not take Adam's rates
+
+
+def _rate(config: Config) -> float | None:
+    """The learning rate for this optimizer, unless the user's own class states one."""
+    target = components.locate(config.optimizer["_target_"], "optimizer")
+    if (parameter := components.parameters_of(target).get("lr")) is None:
+        return None
+    rate = _LORA_RATE if config.lora.rank else _RATE
+    if config.optimizer["_target_"] == built_in.options("optimizer")["sgd"]["_target_"]:
+        return rate * _SGD_FACTOR
+    if not isinstance(parameter.default, float):
+        return rate
+    is_own = is_user_code(getattr(inspect.getmodule(target), "__file__", None) or "")
+    return None if is_own or parameter.default > _LARGEST_ADAPTIVE_RATE else rate
+
+
+def _is_on_users_data(config: Config) -> bool:
+    node, options = config.data.node, built_in.options("data").values()
+    return bool(node.get("path")) or all(node["_target_"] != o["_target_"] for o in options)
+
+
+def apply(config: Config, model: nn.Module, data: Data, stated: Collection[str]) -> str | None:
+    """Changes the settings of a new run that are not among the `stated` keys. Returns a notice."""
+    if not (pretrained := pretrained_parameters(model)):
+        return None
+    values: dict[str, Any] = {}
+    trainer, has_recipe = config.trainer, has_own_optimizer(model)
+    adapts = config.lora.rank or any(parameter.requires_grad for parameter in pretrained)
+    if adapts and not has_recipe and "optimizer.lr" not in stated and (rate := _rate(config)):
+        values["optimizer.lr"] = config.optimizer["lr"] = rate
+    if _is_on_users_data(config):
+        limits = (trainer.max_steps, trainer.max_epochs, trainer.max_time, trainer.min_steps)
+        has_end = isinstance(getattr(data.train, "dataset", data.train), Sized)
+        if limits == (None,) * 4 and has_end:
+            values["trainer.max_epochs"] = trainer.max_epochs = trainer.min_epochs or 1
+        is_open = trainer.gradient_clip_val is None and "trainer.gradient_clip_val" not in stated
+        if is_open and not has_recipe:
+            values["trainer.gradient_clip_val"] = trainer.gradient_clip_val = 1.0
+    return f"Fine-tuning takes {as_overrides(values)}, unless you set others." if values else None

@@ -157,7 +157,7 @@ class _AutoModel:
                 f"{name} lacks the weight {holes[0]}{more}, or has it in another shape than its "
                 "config.json says. Try fetching it again."
             )
-        fresh = self._from_config(config) if head else None
+        fresh: Any = self._from_config(config) if head else None
         for layer in head:  # one of the same size has been loaded
             model.set_submodule(layer, fresh.get_submodule(layer))
         tied = model.get_expanded_tied_weights_keys(all_submodels=True)

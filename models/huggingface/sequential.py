@@ -215,7 +215,8 @@ class HFCausalLM(NamedSequence):
             for parameter in (p for p in self.parameters() if p.dim() > 1 and not pretrained):
                 parameter.normal_(std=config.initializer_range)
         if theirs is not None:
-            self.load_state_dict(theirs.state_dict())
+            names = self.weight_aliases()
+            self.load_state_dict({names[key]: w for key, w in theirs.state_dict().items()})
         self._texts = files.read_texts(str(source), ("config.json", *files.TOKENIZER_FILES))
 
     @classmethod

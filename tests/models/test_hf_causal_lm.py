@@ -17,8 +17,8 @@ from shoal.strategies import build_deferred
 from shoal.strategies.model import pretrained
 from shoal.strategies.model.deferred_init import materialize
 from shoal.trainer.checkpoints import load_weights
+from shoal.trainer.data.reading import Reading
 from shoal.trainer.data.token_cache import TokenCache
-from shoal.trainer.data.tokenizer import load_tokenizer
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -212,8 +212,8 @@ def test_documents_begin_and_end_with_the_tokens_that_the_files_name():
     fast = transformers.PreTrainedTokenizerFast(tokenizer_object=coder, eos_token="<|im_end|>")
     fast.save_pretrained("base")
     Path("texts.jsonl").write_text('{"text": "a b"}\n{"text": "b"}\n')
-    cache = TokenCache(Path("cache"), load_tokenizer("base"))
-    tokens = cache.of_files([Path("texts.jsonl")], "text", None)
+    cache = TokenCache(Path("cache"), "base", "text", Reading())
+    tokens, _ = cache.of([Path("texts.jsonl")])
     expected = [*fast("a b").input_ids, fast.eos_token_id, *fast("b").input_ids]
     assert tokens.read(range(len(tokens))).tolist() == expected == [0, 3, 4, 2, 0, 4]
 

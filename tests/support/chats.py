@@ -24,6 +24,7 @@ CONFIGS = {
     "mixtral": lambda: transformers.MixtralConfig(
         **SIZES, intermediate_size=12, num_key_value_heads=4, num_local_experts=4
     ),
+    "qwen2": lambda: transformers.Qwen2Config(**SIZES, intermediate_size=12, num_key_value_heads=4),
     "bloom": lambda: transformers.BloomConfig(**SIZES),
 }
 

@@ -53,7 +53,7 @@ def _generate(model: Any, prompt: Prompt, count: int, options: SamplingOptions, 
         **drawn if options.temperature else {},
     )
     # It is given the prompt first, which has two dimensions.
-    streamer = SimpleNamespace(put=lambda ids: ids.dim() > 1 or take(int(ids[0])), end=bool)
+    streamer = SimpleNamespace(put=lambda ids: None if ids.dim() > 1 else take(int(ids)), end=bool)
     tokens = torch.tensor([prompt.tokens], device=model.device)
     model.generate(tokens, attention_mask=torch.ones_like(tokens), streamer=streamer)
 
@@ -87,6 +87,8 @@ def continuation(
     """
     tokenizer, tokens, given = prompt.tokenizer, list(prompt.tokens), len(prompt.tokens)
 
+    start = shown = 0 if is_answer else len(tokenizer.decode(tokens))
+
     def text() -> str:
         own = tokens[given * is_answer : -1 if has_ended() else None]
         return tokenizer.decode(own).lstrip() if is_answer else tokenizer.decode(own)
@@ -101,7 +103,6 @@ def continuation(
         show(whole[shown:])
         shown = max(shown, len(whole))
 
-    start = shown = len(text())
     window = _window_of(model, checkpoint)
     torch.manual_seed(options.seed)
     if "" in transformers_models(model) and given < window and model.can_generate():

@@ -55,17 +55,12 @@ def _private_file(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _fill(path: Path, notices: Path, write: Callable[[IO[bytes]], None]) -> None:
-    texts: list[str] = []
-
-    def keep(message: Any, category: type, *_: Any) -> None:
-        if category is ShoalWarning and len(texts) <= _MAX_NOTICES:
-            texts.append(str(message) if len(texts) < _MAX_NOTICES else "There are more notices.")
-
     with _private_file(path) as file:
-        with warnings.catch_warnings(action="always", category=ShoalWarning):
-            warnings.showwarning = keep
+        with warnings.catch_warnings(record=True, action="always", category=ShoalWarning) as caught:
             write(file)
-        if texts:
+        if texts := [str(each.message) for each in caught if each.category is ShoalWarning]:
+            more = [f"There are {len(texts) - _MAX_NOTICES:,} more notices of that kind."]
+            texts = texts[:_MAX_NOTICES] + more * bool(texts[_MAX_NOTICES:])
             with _private_file(notices) as beside:
                 beside.write(json.dumps(texts).encode())
 

@@ -68,6 +68,7 @@ class Reading:
             with self.opener(path) as raw:
                 # xopen goes by a name before the content, and a browser may have unpacked a .gz.
                 name = {"name": path.name if path.suffix == ".zst" else ""}
+                file: Any
                 with xopen(type("File", (io.BufferedReader,), name)(raw), "rb", threads=0) as file:
                     if file.peek(40).startswith(b"version https://git-lfs."):
                         raise ShoalError(f"{path} is only a Git LFS pointer.\nRun git lfs pull.")

@@ -81,7 +81,7 @@ def _held_by_content(candidates: NDArray[np.int64], fraction: float) -> NDArray[
     """The bounds of whole records, and of the last `fraction` of pieces of other documents."""
     hashes, starts, stops, is_record = candidates.T
     ranks = holdout.share_of(hashes) / np.where(is_record, fraction, 1)
-    tails = np.minimum(np.round((stops - starts) * fraction), stops - starts - 1).astype(np.int64)
+    tails = np.round((stops - starts) * fraction).clip(2, stops - starts - 1).astype(np.int64)
     starts = np.where(is_record, starts, stops - tails)
     is_held = holdout.choose(np.where(starts < stops, ranks, np.inf), stops - starts, _MAX_HELD_OUT)
     return np.sort(np.append(starts[is_held], stops[is_held]))

@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -123,7 +123,7 @@ class TokenCache:
 
     def of(self, source: Sequence[Path] | str) -> tuple[Tokens, NDArray[np.int64]]:
         """Returns the tokens of some files or of a text, and the rows of their `Candidates`."""
-        suffix, settings = self._dtype.name, [self.field, self.reading.encoding]
+        suffix, settings = self._dtype.name, (self.field, self.reading.encoding)
         if self.takes_version1:
             key = version1.text_key(self.tokenizer, self.name, source, *settings)
             if (path := cache.path_of(self.folder / "tokens-v1", key, suffix)).exists():
@@ -142,7 +142,7 @@ class TokenCache:
     def _write(self, source: Sequence[Path] | str, file: IO[bytes]) -> None:
         pieces: Iterable[Piece] = [Piece(str(source), True, True)]
         if not isinstance(source, str):
-            pieces = cache.read_each(source, self.reading, lambda *a: read_pieces(*a, self.field))
+            pieces = cache.read_each(source, self.reading, partial(read_pieces, field=self.field))
         tokenizer, candidates, first, start, count = self.tokenizer, Candidates(), None, 0, 0
         for batch in _batches(pieces):
             for piece, tokens in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):

@@ -42,7 +42,7 @@ def find(settings: StrategyConfig) -> StrategySpec:
             f"strategy._target_={node['_target_']} cannot take the built-in name {name}.\n"
             "Try strategy.name=custom."
         )
-    checked = components.check("strategy", node, [f"strategy.{key}" for key in node], [])
+    checked = components.check("strategy", node, [f"strategy.{key}" for key in node])
     with components.wrap_build_errors("strategy", node):
         spec = components.factory(checked, "strategy")()
     if not isinstance(spec, StrategySpec):

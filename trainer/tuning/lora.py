@@ -102,6 +102,13 @@ def _adapted(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, layer)}
 
 
+def _call_experts(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """peft's own forward registers a parametrization, which writes to the sharded weight."""
+    weight = layer.get_param() + layer.get_delta_weight(_ADAPTER)
+    with replaced_attributes([(layer.get_base_layer(), layer.parameter_name, weight)]):
+        return layer.base_layer(*args, **kwargs)
+
+
 def add(
     model: nn.Module,
     settings: LoraConfig,
@@ -148,6 +155,8 @@ def add(
             for factor in (layer.lora_A, layer.lora_B):
                 factor.to_empty(device=_CPU).requires_grad_()
             layer.reset_lora_parameters(_ADAPTER, True)
+            if hasattr(layer, "parameter_name"):
+                vars(layer)["forward"] = partial(_call_experts, layer)
     for parameter in whole:
         parameter.requires_grad_()
     freeze(model, own - whole)

@@ -59,7 +59,7 @@ def apply_defaults(
     """Sets the model's `config_defaults()` where the user has set nothing. Returns those keys."""
     method = components.optional_method(model, "config_defaults")
     nodes = {"data": config.data.node, "optimizer": config.optimizer, "scheduler": config.scheduler}
-    applied = {}
+    applied: dict[str, Any] = {}
     for key, value in (method() if method else {}).items():
         group, _, name = key.partition(".")
         if group not in nodes or key in KEYS:

@@ -1,11 +1,12 @@
-"""What version 0.1.0 stored still opens, resumes and exports.
+"""What the releases stored still opens, resumes and exports.
 
-The `stored_v1*` folders stand for what users have, so never make them anew. Each run was stopped
+The `stored_*` folders stand for what users have, so never make them anew. Each run was stopped
 after two steps in float64. Beside it are that version's export, and its weights after two more.
 """
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,11 @@ from safetensors.torch import load_file
 
 from shoal.models import HFCausalLM
 from shoal.trainer.checkpoints import load_weights
+from shoal.trainer.data import cache as caching
+from shoal.trainer.data.chat.source import load_chat
+from shoal.trainer.data.reading import Reading
+from shoal.trainer.data.text import load_text
 from shoal.trainer.data.token_cache import TokenCache
-from shoal.trainer.data.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -102,7 +106,7 @@ def test_a_stored_token_cache_is_found_and_read():
     before = sorted(cache.rglob("*"))
     words = HERE / "stored_v1_gpt2/checkpoints/step_2/assets/tokenizer.json"
     for tokenizer, expected in (("bytes", list(b"one two four")), (str(words), [1, 2, 4])):
-        tokens = TokenCache(cache, load_tokenizer(tokenizer)).of_text("one two four")
+        tokens = TokenCache(cache, tokenizer, "text", Reading(), True).of("one two four")[0]
         assert tokens.read(range(len(tokens))).tolist() == expected
     assert sorted(cache.rglob("*")) == before
 
@@ -134,3 +138,56 @@ def test_a_stored_hugging_face_run_and_transformers_own_class_take_each_others_w
     former = HFCausalLM(str(assets), pretrained=False).double()
     former.load_state_dict(load_weights("next"))
     assert_same_weights([former.state_dict()], old, tolerance=0)
+
+
+LATER_LOSS = {"text": 5.695386771051536, "chat": 5.474510150434205}
+
+
+def with_its_data(name):
+    """Copies a run of release 01f22cb here, with the data, the base model and the cache it had."""
+    shutil.copytree(HERE / f"stored_01f22cb_{name}", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LATER_LOSS)
+def test_a_run_on_text_or_chat_resumes_on_the_split_that_it_had(name):
+    with_its_data(name)
+    for steps, split in ((3, ""), (4, "strategy=pipe chunks=2")):  # the second from a new save
+        outcome = shoal(f"train resume=run trainer.max_steps={steps} {split}")
+        assert (outcome.code, outcome.err) == (0, "")
+        assert "has changed" not in outcome.out
+    assert summary_of("run")["val_loss"] == pytest.approx(LATER_LOSS[name], abs=1e-7)
+    assert shoal("export run now.safetensors").err == ""
+    assert_same_weights(
+        [load_file("now.safetensors")], load_file("after_4_steps.safetensors"), 1e-7
+    )
+
+
+@pytest.mark.slow
+def test_a_stored_adapter_is_scored_and_exported_as_it_was():
+    with_its_data("chat")
+    assert shoal("eval run run_dir=scored").err == ""
+    assert summary_of("scored")["val_loss"] == pytest.approx(
+        summary_of("run")["val_loss"], abs=1e-9
+    )
+    assert shoal("export run again adapter=true").err == ""
+    now, then = (load_file(f"{name}/adapter_model.safetensors") for name in ("again", "adapter"))
+    assert_same_weights([now], then, tolerance=0)
+
+
+@pytest.mark.parametrize("name", LATER_LOSS)
+def test_a_stored_runs_cache_entry_is_used_and_has_the_tokens_of_a_new_one(name, monkeypatch):
+    with_its_data(name)
+    stamps = json.loads(Path("cache/stamps.json").read_text())  # a copy has other file times
+    monkeypatch.setattr(caching, "stamps_of", lambda files: stamps)
+    load, options = (
+        partial(load_text, "books", seq_len=16),
+        {"hold_out_by": "position", "strict": False},
+    )
+    if name == "chat":
+        load = partial(
+            load_chat, "chats.jsonl", None, "run/checkpoints/step_2/assets/tokenizer.json"
+        )
+    found = [part.fingerprint() for part in load(cache_dir="cache", **options)]
+    assert not list(Path("cache").glob("*-v2"))
+    assert found == [part.fingerprint() for part in load(cache_dir="new", **options)]

@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import functools
 import gzip
 import io
 import json
@@ -9,14 +10,19 @@ import lzma
 import os
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.trainer.data import records, streams
+from shoal.trainer.data import reading, records
 from shoal.trainer.data.files import find_files
+from shoal.trainer.data.reading import Reading
+from shoal.trainer.data.records import arrow_rows
 from shoal.trainer.data.text import load_text
 from shoal.trainer.data.text_files import read_pieces
 
@@ -25,6 +31,8 @@ pytestmark = pytest.mark.usefixtures("scratch")
 TEXTS = ['"Crème", brûlée; 鮨 | 🐟', "two\nlines\tand a tab", "007", "NA"]
 ROWS = [{"id": f"doc-{n}", "text": text} for n, text in enumerate([*TEXTS, None])]
 TABLE = pa.Table.from_pylist(ROWS)
+BINARY = pa.schema({"id": pa.string(), "text": pa.binary()})
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
 def text_of(path, part=0, **options):
@@ -62,6 +70,13 @@ FILES = {
     "a.jsonl.bz2": bz2.compress(LINES),
     "a.jsonl.xz": lzma.compress(LINES),
     "a.jsonl.zst": pa.compress(LINES, "zstd", asbytes=True),
+    "unpacked.jsonl.gz": LINES,
+    "packed.jsonl": gzip.compress(LINES),
+    "capitals.jsonl": LINES.replace(b'"text"', b'"Text"'),
+    "pandas.jsonl": LINES.replace(b"null", b"NaN"),
+    "joined.csv": as_csv().replace("doc-2", "\ufeffid,text\r\ndoc-2"),
+    "pandas.csv": as_csv().replace("doc-4,", "doc-4,nan"),
+    "binary.parquet": written(parquet.write_table, TABLE.cast(BINARY)),
     "array.json": json.dumps(ROWS),
     "pretty.JSON": json.dumps(ROWS, indent=2, ensure_ascii=False).encode("utf-8-sig"),
     "strings.json.gz": gzip.compress(json.dumps(TEXTS).encode()),
@@ -81,13 +96,31 @@ FILES = {
 @pytest.mark.parametrize("block", [1 << 17, 64])
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_gives_the_same_tokens(name, block, monkeypatch):
-    monkeypatch.setattr(streams, "_BLOCK", block)
+    monkeypatch.setattr(reading, "BLOCK", block)
     assert text_of(write(name, FILES[name])) == "\n".join(TEXTS)
 
 
 def test_tabs_need_no_quoting():
     write("a.tsv", 'n\ttext\n1\t"Well", I said\n2\tno "more\n')
     assert text_of("a.tsv") == '"Well", I said\nno "more'
+
+
+def test_two_stray_quotes_in_a_tsv_do_not_join_the_lines_between_them():
+    texts = ["one", '"To be', "three", 'The screen is 15"', "five"]
+    write("a.tsv", "n\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts)))
+    assert text_of("a.tsv").splitlines() == texts
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.lists(st.text('\\"{}[],\n a\xe9', max_size=9), max_size=6), st.integers(1, 9), st.booleans()
+)
+def test_json_is_cut_only_between_records(texts, block, is_array):
+    values = [{"text": text, "more": [[text], {text: 1}]} for text in texts] + ["last"]
+    write("a.json", json.dumps(values) if is_array else "\n".join(map(json.dumps, values)))
+    with mock.patch.object(reading, "BLOCK", block):
+        found = records.read_records(Path("a.json"), ["text"], Reading(), limit=200)
+        assert [value for _, value in found] == values
 
 
 @pytest.mark.parametrize("start", ["", "plain\n" * 50_000], ids=["early", "late"])
@@ -104,30 +137,78 @@ def test_a_named_encoding_is_only_for_files_that_are_not_unicode(start):
         ("a.parquet", written(parquet.write_table, TABLE.rename_columns(["id", "body"])), "=body"),
         ("a.parquet", FILES["a.parquet"][:-9], "is damaged"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
-        ("a.jsonl.zst", FILES["a.jsonl.zst"][:-9], "damaged zstd"),
+        ("a.jsonl.zst", FILES["a.jsonl.zst"][:-9], "is damaged"),
         ("a.jsonl", '{"messages": []}', "data=chat"),
         ("a.csv", "id,text\n1,one\n2,two, three\n", "Line 3 of a.csv has 3 cells"),
         ("a.csv", 'id,text\n1,one\n2,"two\n3,three\n', "Line 3 of a.csv is not CSV"),
+        ("a.csv", "text,Text\none,two\n", "two fields called text"),
+        ("a.jsonl", '{"text": "one", "text": "two"}', "two fields called text"),
+        (
+            "a.parquet",
+            written(parquet.write_table, TABLE.rename_columns(["TEXT", "text"])),
+            "two f",
+        ),
+        ("a.csv", "id,text\n1,['one' 'two']\n", "has Python lists"),
+        ("a.tsv", "id\ttext\n1\tone\nand its second line\n", "Line 3 of a.tsv has 1 cell"),
+        *((name, POINTER, "Git LFS pointer") for name in ("a.txt", "a.csv", "a.parquet")),
     ],
-    ids=range(8),
+    ids=range(16),
 )
 def test_a_bad_file_is_named_with_its_cause(name, content, words):
     with pytest.raises(ShoalError, match=words):
         text_of(write(name, content))
 
 
-def test_a_table_without_the_column_is_plain_text_with_a_notice_every_time():
+def test_a_table_without_the_column_is_refused_or_else_plain_text_with_a_notice_every_time():
     write("a.csv", content := "id,review\n1,very good\n2,text\n3,bad\n")
+    with pytest.raises(ShoalError, match="columns id, review, .*\nTry data.field=review"):
+        text_of("a.csv")
     for _ in range(2):
-        with pytest.warns(ShoalWarning, match="columns id, review, .* Try data.field=review"):
-            assert text_of("a.csv") == content
+        with pytest.warns(ShoalWarning, match="is read as plain text"):
+            assert text_of("a.csv", strict=False) == content
 
 
-@pytest.mark.parametrize(("name", "start"), [("a.jsonl.gz", '{"text": "'), ("a.csv.gz", "text\n")])
-def test_a_record_past_the_limit_is_refused_before_it_is_read(name, start, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD", 1 << 20)
-    write(name, gzip.compress(start.encode()) + gzip.compress(b"word " * 200_000) * 3000)
+@pytest.mark.parametrize("name", ["paper.pdf", "b.parquet", "b.docx"])
+def test_an_unreadable_file_among_others_stops_the_run(name):
+    other = written(parquet.write_table, TABLE.rename_columns(["id", "body"]))
+    write("books/a.txt", "words"), write(f"books/{name}", other)
+    with pytest.raises(ShoalError, match=name):
+        text_of("books")
+    with pytest.warns(ShoalWarning, match="it is left out"):
+        assert text_of("books", strict=False) == "words"
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "more"),
+    [
+        ("a.jsonl.gz", '{"text": "', "word "),
+        ("a.json.gz", '[{"other": [', "{},\n"),
+        ("a.csv.gz", "text\n", "word "),
+        ("cells.csv.gz", 'id,text\n1,"', 'word\n","'),
+    ],
+)
+def test_a_record_past_the_limit_is_refused_before_it_is_read(name, start, more):
+    write(name, gzip.compress(start.encode()) + gzip.compress(more.encode() * 200_000) * 3000)
     with pytest.raises(ShoalError, match=f"{name} begins a record of more than 1,048,576"):
+        list(records.read_records(Path(name), ["text"], Reading(), limit=1 << 20))
+
+
+@pytest.mark.parametrize(
+    ("name", "writer"),
+    [
+        ("a.parquet", functools.partial(parquet.write_table, compression="zstd")),
+        ("a.feather", functools.partial(feather.write_feather, compression="zstd")),
+        ("b.feather", functools.partial(feather.write_feather, compression="lz4")),
+        ("a.arrow", as_stream),
+    ],
+)
+def test_a_tables_limits_hold_for_a_row_and_for_its_group(name, writer, monkeypatch):
+    write(name, written(writer, pa.table({"text": ["short", "word " * 40_000]})))
+    with pytest.raises(ShoalError, match=f"Row 2 of {name} begins a record of more than 150,000"):
+        list(records.read_records(Path(name), ["text"], Reading(), limit=150_000))
+    for limit in ("MAX_RECORD", "MAX_BATCH"):
+        monkeypatch.setattr(arrow_rows, limit, 100_000)
+    with pytest.raises(ShoalError, match=r"has a (row group|record batch) that takes 200,"):
         text_of(name)
 
 
@@ -142,7 +223,7 @@ def test_memory_does_not_grow_with_the_file(suffix):
         )
         tracemalloc.start()
         try:
-            assert sum(1 for _ in read_pieces(path, "text", None, lambda _: None)) == count
+            assert sum(1 for _ in read_pieces(path, Reading(), "text")) == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

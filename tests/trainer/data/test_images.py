@@ -101,16 +101,17 @@ def test_a_seeded_split_takes_the_same_share_of_each_class():
     tree(
         *(f"d/{name}/{i}.png" for name, count in (("bus", 20), ("train", 10)) for i in range(count))
     )
-    train, val = map(labelled, load_image_folder("d", val_fraction=0.2))
+    load = functools.partial(load_image_folder, val_fraction=0.2, hold_out_by="position")
+    train, val = map(labelled, load("d"))
     assert [name for _, name in val] == ["bus"] * 4 + ["train"] * 2
     assert len({*train, *val}) == len(train) + len(val) == 30
     Path("d").rename("moved")
-    assert labelled(load_image_folder("moved", val_fraction=0.2)[1]) == val
-    assert labelled(load_image_folder("moved", val_fraction=0.2, seed=1)[1]) != val
+    assert labelled(load("moved")[1]) == val
+    assert labelled(load("moved", seed=1)[1]) != val
 
 
 def test_only_training_images_are_augmented():
-    tree("d/a/1.png", "d/a/2.png", "d/b/3.png")
+    tree("d/a/1.png", "d/a/22.png", "d/b/3.png")
     train, val = load_image_folder("d", image_size=8)
     assert not torch.equal(train[0][0], train[0][0])
     assert torch.equal(val[0][0], val[0][0])

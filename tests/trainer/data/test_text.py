@@ -93,7 +93,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
         ("blank.txt", codecs.BOM_UTF8 + b"\r\n", "is empty"),
         ("short.txt", b"abcde", "data.seq_len=2"),
         ("paper.pdf", b"%PDF-1.7 and so on", "not a text file"),
-        ("cut.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip"),
+        ("cut.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:-9], "is damaged"),
         ("other.jsonl", b'{"body": "words"}', "data.field=body"),
         ("broken.jsonl", b'{"text": "words"}\n{"text": ', "Line 2 of"),
     ],
@@ -104,7 +104,7 @@ def test_a_bad_file_is_named_with_the_fix(name, content, words, tmp_path):
         tokens_of(name)
     assert name in str(caught.value)
     assert words in str(caught.value)
-    assert not list(tmp_path.glob(".cache/**/partial-*"))
+    assert not list(tmp_path.glob(".cache/**/*.partial"))
 
 
 def test_a_file_is_tokenised_once_until_it_changes(tmp_path, monkeypatch):
@@ -157,9 +157,15 @@ def test_the_order_comes_from_the_seed_and_the_epoch_alone():
 
 
 def test_what_a_killed_tokeniser_left_is_removed(tmp_path):
-    folder = tmp_path / "cache/tokens-v1"
-    (folder / "partial-old").mkdir(parents=True)
+    (folder := tmp_path / "cache/tokens-v2").mkdir(parents=True)
     (folder / ".entry.uint16.0a1b2c3d.partial").touch()
     (tmp_path / "text.txt").write_text(TEXT)
     tokens = load_text("text.txt", seq_len=4, cache_dir=str(tmp_path / "cache"))[0].tokens
     assert list(folder.iterdir()) == [tokens.path]
+
+
+def test_nobody_else_can_read_the_cache(tmp_path):
+    write(tmp_path / "books", {"a.txt": TEXT, "empty.txt": ""})
+    with pytest.warns(ShoalWarning):
+        folder = load_text("books", seq_len=4, cache_dir="shared")[0].tokens.path.parent
+    assert [file.stat().st_mode & 0o777 for file in folder.iterdir()] == [0o600] * 2

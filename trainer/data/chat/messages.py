@@ -56,7 +56,7 @@ def text_of(content: Any) -> str:
 
 def _with_parts(parts: list[Any]) -> Message:
     """The content, and any reasoning, of a message whose content is a list of parts."""
-    texts, thoughts = [], []
+    texts, thoughts = list[str](), list[str]()
     for part in parts:
         own = part if isinstance(part, dict) else {}
         kind = str(own.get("type") or "text")

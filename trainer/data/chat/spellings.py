@@ -93,7 +93,8 @@ def _garbled(messages: list[Message], text: str) -> Iterator[Marker]:
 def _attempt(messages: list[Message], render: Render) -> Rendered:
     marked, markers = with_markers(messages)
     text, places = find_markers(render(marked))
-    lost, passed, verdicts = [*_garbled(messages, text)], [], dict[tuple[str, str], bool]()
+    lost, passed = [*_garbled(messages, text)], list[Marker]()
+    verdicts: dict[tuple[str, str], bool] = {}
     for number, marker in (each for each in enumerate(markers) if each[0] not in places):
         role = messages[marker.message]["role"]
         if (kind := (role, marker.field)) not in verdicts:

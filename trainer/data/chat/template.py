@@ -50,6 +50,7 @@ class ChatTemplate:
         if self.is_plain:
             library.chat_template = "{{ bos_token }}" * bool(self.tokenizer.begin) + _PLAIN
         self.text = self._text_for({})
+        self._turns: dict[frozenset[str], Turns] = {}
 
     def _text_for(self, options: dict[str, Any]) -> str:
         """A tokenizer may have another template for conversations with tools."""
@@ -77,14 +78,15 @@ class ChatTemplate:
             raise ShoalError(f"The chat template makes {len(text):,} characters of it.\nSplit it.")
         return str(text)
 
-    @cached_property
-    def _turns(self) -> Turns:
-        library, name_of = self._library, self._library.convert_ids_to_tokens
-        special = {
-            token.content for token in library.added_tokens_decoder.values() if token.special
-        }
-        stops = set(filter(None, name_of(sorted(self.tokenizer.ends))))
-        return Turns(self.render, self.text, special | stops, stops)
+    def _turns_under(self, options: dict[str, Any]) -> Turns:
+        """A template may need its options, and tools may select another template."""
+        if (kind := frozenset(options)) not in self._turns:
+            added = self._library.added_tokens_decoder.values()
+            stops = set(filter(None, self._library.convert_ids_to_tokens([*self.tokenizer.ends])))
+            special = {token.content for token in added if token.special} | stops
+            render = partial(self.render, options=options)
+            self._turns[kind] = Turns(render, self._text_for(options), special, stops)
+        return self._turns[kind]
 
     def _best(self, messages: list[Message], options: dict[str, Any]) -> Rendered:
         return best_rendering(
@@ -113,7 +115,7 @@ class ChatTemplate:
         if marked.any() and len(answers) == sum(m["role"] == "assistant" for m in messages):
             trained = marked
         else:
-            for place, start, end in self._turns.spans(found, text, render):
+            for place, start, end in self._turns_under(options).spans(found, text, render):
                 owners[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = place
             trained = np.isin(owners, answers)
             if marked.any():  # those stretches of the template's that are of the wanted answers
@@ -136,7 +138,7 @@ class ChatTemplate:
     @cached_property
     def end(self) -> set[int]:
         """The special token that ends an answer, if there is one."""
-        token = self._turns.end_token
+        token = self._turns_under({}).end_token
         return {self._library.convert_tokens_to_ids(token)} if token else set()
 
     def ends(self) -> set[int]:

@@ -1,7 +1,7 @@
 """Reads the records of JSON, JSON Lines, CSV, Parquet and Arrow files, in bounded memory."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from shoal.trainer.data.reading import Reading, suffix_of
 from shoal.trainer.data.records import arrow_rows, csv_rows, json_values
 from shoal.trainer.data.records.common import MAX_RECORD, Fields, Record, Source
 
-_READERS = {
+_READERS: dict[str, Callable[[Source], Iterator[Record]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), json_values.read),
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), csv_rows.read),
     **dict.fromkeys((".parquet", ".pq"), arrow_rows.read_parquet),

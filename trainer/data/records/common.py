@@ -30,7 +30,7 @@ class NoColumn(Unreadable):
         super().__init__(f"{path} has the columns {names}")
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return name.strip(' \t\ufeff"\xa0').lower()
 
 
@@ -43,11 +43,11 @@ class Source:
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        return {_plain(name): name for name in self.wanted}
+        return {plain_name(name): name for name in self.wanted}
 
     def spelt(self, name: str) -> str:
         """The wanted name from which this one differs only in case or spaces, or else itself."""
-        return self._spellings.get(_plain(name), name)
+        return self._spellings.get(plain_name(name), name)
 
     def too_long(self, where: str) -> ShoalError:
         return ShoalError(

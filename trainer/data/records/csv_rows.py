@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer.data.reading import BLOCK, Empty
-from shoal.trainer.data.records.common import MAX_RECORD, Fields, NoColumn, Record, Source
+from shoal.trainer.data.records.common import MAX_RECORD, Fields, NoColumn, Record, Source, plain_name
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 20  # among which the header is looked for, since titles may stand above it
@@ -94,6 +94,7 @@ def read(source: Source) -> Iterator[Record]:
     try:
         header = next(rows)[2]
         names = list(map(source.spelt, header))
+        plain = list(map(plain_name, header))
         unseen = {place for place, name in enumerate(names) if name in source.wanted}
         needed = max(unseen) + 1
         for line, _, row in rows:
@@ -103,7 +104,7 @@ def read(source: Source) -> Iterator[Record]:
             )
             if any(cell.strip() for cell in row[len(names) :]):
                 raise ShoalError(f"{shape}\n{_QUOTING}")
-            if not any(row) or list(map(source.spelt, row[: len(names)])) == names:
+            if not any(row) or list(map(plain_name, row[: len(names)])) == plain:
                 continue  # files that were joined repeat their header
             if (
                 len(row) < needed

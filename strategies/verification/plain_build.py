@@ -27,17 +27,15 @@ def _is_alike(values: Tensor, drawn: Tensor) -> bool:
     return 0.5 < (values.double().std() / drawn.double().std()).item() < 2
 
 
-def _with_draws(own: Any, other: Any, deferred: Any) -> Any:
-    if isinstance(own, _PLAIN_VALUES):
-        return own if own == other else deferred
-    if isinstance(own, Tensor) and own.layout == torch.strided and not own.is_meta:
-        is_drawn = own != other
-        if is_drawn.any():
-            values = materialized_copy(deferred).detach()
-            is_drawn |= is_drawn.float().mean() > 0.25  # two draws may be equal by chance
-            if _is_alike(values[is_drawn], own.detach()[is_drawn]):
-                own.data[is_drawn] = values[is_drawn]
-    return own
+def _take_draws(own: Tensor, other: Tensor, deferred: Tensor) -> None:
+    """Rows may be drawn or not, as in an embedding that has been given new tokens."""
+    if own.layout != torch.strided or own.is_meta or torch.equal(own, other):
+        return
+    rows = (own != other).flatten(1).any(1) if own.dim() > 1 else None
+    drawn: Any = ... if rows is None or rows.float().mean() > 0.5 else rows
+    values = materialized_copy(deferred).detach()[drawn]
+    if _is_alike(values.flatten(), own.detach()[drawn].flatten()):
+        own.data[drawn] = values
 
 
 def build_plainly(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
@@ -51,9 +49,11 @@ def build_plainly(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
         for name in list(vars(parts[0])):
             own, other, theirs = (compat.tree_flatten(vars(part).get(name)) for part in parts)
             if own[1] == other[1] == theirs[1]:
-                leaves = list(map(_with_draws, own[0], other[0], theirs[0]))
-                if any(new is not old for new, old in zip(leaves, own[0], strict=True)):
-                    vars(parts[0])[name] = compat.tree_unflatten(leaves, own[1])
+                for first, second, third in zip(own[0], other[0], theirs[0], strict=True):
+                    if isinstance(first, Tensor):
+                        _take_draws(first, second, third)
+                    elif isinstance(first, _PLAIN_VALUES) and first != second:
+                        vars(parts[0])[name] = vars(parts[2])[name]
     loaded = pretrained_parameters(deferred)  # by which LoRA tells a new head
     mark_pretrained(model, (name for name, p in deferred.named_parameters() if p in loaded))
     return model

@@ -35,12 +35,14 @@ class Peeking(WithHead):
 
     def __init__(self):
         super().__init__()
-        nn.init.constant_(self.head.bias[:1], torch._C._len_torch_function_stack())
+        nn.init.constant_(self.head.bias, torch._C._len_torch_function_stack())
 
 
 def _note_dtype(module, _):
     tensor = getattr(module, "inv_freq", None)
-    Path(f"{module.title}.dtype").write_text(str((module.weight if tensor is None else tensor).dtype))
+    Path(f"{module.title}.dtype").write_text(
+        str((module.weight if tensor is None else tensor).dtype)
+    )
 
 
 class Particular(WithHead):
@@ -50,7 +52,11 @@ class Particular(WithHead):
         super().__init__()
         body = self.body
         body._keep_in_fp32_modules_strict = ["^norm"]
-        parts = {"inv_freq": body.rotary_emb, "norm": body.norm, "up_proj": body.layers[0].mlp.up_proj}
+        parts = {
+            "inv_freq": body.rotary_emb,
+            "norm": body.norm,
+            "up_proj": body.layers[0].mlp.up_proj,
+        }
         for title, part in parts.items():
             part.title = title
             part.register_forward_pre_hook(_note_dtype)

@@ -203,7 +203,7 @@ def test_a_damaged_fashion_mnist_file_is_named_and_not_kept(mirror):
 @pytest.mark.parametrize(
     ("folders", "fix"),
     [
-        (["seg_train", "holdout"], "Try data.path=tree/seg_train"),
+        (["first", "second"], "Try data.path=tree/first"),
         ([".", "val"], "Try data.val_path=tree/val"),
         (["Pets"], "Try data.path=tree/Pets"),
     ],

@@ -49,7 +49,13 @@ def test_fine_tuning_has_defaults_of_its_own(line, expected):
 
 def test_lora_trains_a_users_own_new_head_in_full():
     make_model()
-    model = build_model(parsed(f"{OWN} lora.rank=2").model_copy(update={"model": {"_target_": "fine_tuners.WithHead"}}), None, None)
+    model = build_model(
+        parsed(f"{OWN} lora.rank=2").model_copy(
+            update={"model": {"_target_": "fine_tuners.WithHead"}}
+        ),
+        None,
+        None,
+    )
     trained = [name for name, p in model.named_parameters() if p.requires_grad]
     assert [name for name in trained if "lora_" not in name] == ["head.weight", "head.bias"]
 
@@ -75,7 +81,9 @@ def test_a_hub_model_keeps_its_revision_when_the_branch_moves(monkeypatch):
 
 
 def test_only_a_token_that_is_in_the_data_needs_an_embedding():
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | {"vocab_size": 258})).save_pretrained("base")
+    transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**SIZES | {"vocab_size": 258})
+    ).save_pretrained("base")
     make_tokenizer()
     Path("a.txt").write_text("words " * 50)
     assert run_spec(line := "model=hf_causal_lm model.name=base data.path=a.txt data.seq_len=8")
@@ -94,7 +102,9 @@ def test_packing_is_refused_where_positions_do_not_start_at_zero():
 def test_padding_and_packing_do_not_change_a_balancing_loss():
     make_model("mixtral")
     config = json.loads((file := Path("base/config.json")).read_text())
-    file.write_text(json.dumps(config | {"output_router_logits": True, "router_aux_loss_coef": 1.0}))
+    file.write_text(
+        json.dumps(config | {"output_router_logits": True, "router_aux_loss_coef": 1.0})
+    )
     write_chats("chats.jsonl", 6)
     rows = list(load_chat("chats.jsonl", tokenizer="base", val_fraction=0)[0])
     tokens, _, targets = (nn.utils.rnn.pad_sequence(p, True, -100) for p in zip(*rows, strict=True))
@@ -147,4 +157,7 @@ def test_a_module_without_a_forward_generates_with_the_model_that_it_trains():
     finish(f"{line} trainer.max_steps=1")
     tokenizer = transformers.AutoTokenizer.from_pretrained("base")
     tokens = load("base").generate(**tokenizer("wo", return_tensors="pt"), max_new_tokens=4)
-    assert shoal("generate run prompt=wo temperature=0 max_tokens=4").out == f"{tokenizer.decode(tokens[0])}\n"
+    assert (
+        shoal("generate run prompt=wo temperature=0 max_tokens=4").out
+        == f"{tokenizer.decode(tokens[0])}\n"
+    )

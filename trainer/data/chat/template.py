@@ -1,5 +1,6 @@
 """Has transformers render and tokenise a conversation, and marks the tokens that are trained on."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -97,8 +98,10 @@ class ChatTemplate:
         for place, field, *_ in found.lost:
             return f"the {field} of message {place + 1} ({found.messages[place]['role']})"
         for name in {"tools", "documents"} & options.keys():
-            if self.render(found.messages, {k: v for k, v in options.items() if k != name}) == text:
-                return f"the list of {name}"
+            without = {key: value for key, value in options.items() if key != name}
+            with contextlib.suppress(ShoalError):  # it needs them
+                if self.render(found.messages, without) == text:
+                    return f"the list of {name}"
         return None
 
     def encode(self, conversation: Conversation) -> Encoded:

@@ -7,7 +7,14 @@ from typing import Any
 
 from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer.data.reading import BLOCK, Empty
-from shoal.trainer.data.records.common import MAX_RECORD, Fields, NoColumn, Record, Source, plain_name
+from shoal.trainer.data.records.common import (
+    MAX_RECORD,
+    Fields,
+    NoColumn,
+    Record,
+    Source,
+    plain_name,
+)
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 20  # among which the header is looked for, since titles may stand above it

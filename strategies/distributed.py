@@ -26,7 +26,13 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.loading import LocalRows
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
-from shoal.strategies.process_groups import all_gather_object, group_for, norm_group
+from shoal.strategies.process_groups import (
+    all_gather_object,
+    broadcast_object,
+    gather_object,
+    group_for,
+    norm_group,
+)
 from shoal.strategies.sharding.local_update import LocalUpdate
 from shoal.strategies.sharding.optimizer_scope import check_optimizer
 from shoal.strategies.sharding.optimizer_state import ShardedOptimizerState
@@ -195,10 +201,9 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         return saved | {"state": dict(sorted(whole.items()))}
 
     def _gather_on_rank_zero(self, entries: dict[Any, Any]) -> dict[Any, Any]:
-        parts: Any = [None] * self.world_size if self.is_global_zero else None
         on_host = move_data_to_device(entries, torch.device("cpu"))
-        dist.gather_object(on_host, parts, dst=0, group=self.host_group)
-        return {key: value for part in parts or [] for key, value in part.items()}
+        parts = gather_object(on_host, self.host_group)
+        return {key: value for part in parts for key, value in part.items()}
 
     def _sum_over_parts(self, value: Tensor) -> Tensor:
         if self.splits_weights:
@@ -286,6 +291,10 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             return list(zip(*rows.tolist(), strict=True))
 
         return finish
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Lightning's would unpickle what it receives."""
+        return broadcast_object(obj, src, dist.group.WORLD) if dist.is_initialized() else obj
 
     def gather_objects(self, value: Any) -> list[Any]:
         return all_gather_object(value, self.host_group)

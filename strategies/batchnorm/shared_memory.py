@@ -22,6 +22,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shoal.strategies.process_groups import all_gather_object
+
 _SLOT_BYTES = 1 << 18  # up to 16,383 channels
 _SPIN_S = 0.002  # how long to spin before sleeping, as a sleeping core is slow to wake
 _CONNECT_S = 10.0
@@ -39,12 +41,6 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-def _all_gather(value: Any, group: Any) -> list[Any]:
-    values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
-
-
 def _pid_of(peer: socket.socket) -> int:
     credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
     return int(struct.unpack("3i", credentials)[0])
@@ -58,7 +54,7 @@ def _connect_sockets(group: Any) -> dict[int, socket.socket] | None:
         listener.bind(name)
         listener.listen(dist.get_world_size(group))
         listener.settimeout(_CONNECT_S)
-        names, pids = zip(*_all_gather((name, os.getpid()), group), strict=True)
+        names, pids = zip(*all_gather_object((name, os.getpid()), group), strict=True)
         try:
             for other in range(rank):
                 peers[other] = socket.socket(socket.AF_UNIX)
@@ -66,7 +62,7 @@ def _connect_sockets(group: Any) -> dict[int, socket.socket] | None:
             reached = all(_pid_of(peer) == pids[other] for other, peer in peers.items())
         except OSError:  # it is on another machine, or in another container
             reached = False
-        if not all(_all_gather(reached, group)):
+        if not all(all_gather_object(reached, group)):
             for peer in peers.values():
                 peer.close()
             return None

@@ -23,6 +23,7 @@ from torch import Tensor
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.herring.drivers import Slice, ThreadedDriver
 from shoal.strategies.herring.routes import CACHED_ROUTES, Phase, Route, slice_spans
+from shoal.strategies.process_groups import broadcast_object
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _LAST_HEADER = (0, 0, 0, 0)  # the others have the values, the slices, the dtype and the wire's
@@ -132,9 +133,9 @@ class HerringServers:
     def open(self, group: Any, machines: list[list[int]], lanes: int) -> Session:
         """Connects a `Herring`'s ranks to the servers. All the group's ranks must call it."""
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-        number = [self._post({"machines": machines, "lanes": lanes}) if rank == 0 else 0]
-        dist.broadcast_object_list(number, group=group, group_src=0)
-        _sessions[self].append(session := Session(self._join(number[0], rank, ranks), ranks, lanes))
+        number = self._post({"machines": machines, "lanes": lanes}) if rank == 0 else 0
+        number = broadcast_object(number, dist.get_global_rank(group, 0), group)
+        _sessions[self].append(session := Session(self._join(number, rank, ranks), ranks, lanes))
         return session
 
     def close(self) -> None:

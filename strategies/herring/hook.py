@@ -26,6 +26,7 @@ from shoal.strategies.herring.drivers import LockstepDriver, Slice, StagedDriver
 from shoal.strategies.herring.routes import CACHED_ROUTES, Phase, Route, slice_spans
 from shoal.strategies.herring.topology import RanksPerMachine
 from shoal.strategies.options import Reduce, Servers, check_servers
+from shoal.strategies.process_groups import all_gather_object
 
 _SLICE_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20}
 # From a CPU to each dedicated server. Results come back later the more is in flight, and with much
@@ -123,9 +124,8 @@ class Herring:
         group = self._group = self.process_group or dist.group.WORLD
         servers = self.servers.count if isinstance(self.servers, HerringServers) else self.servers
         settings = (servers, self.ranks_per_machine, self.wire_dtype, self.slice_bytes)
-        gathered: list[Any] = [None] * dist.get_world_size(group)
         # This also connects NCCL, whose first operation must involve the whole group.
-        dist.all_gather_object(gathered, (topology.machine_id(), (*settings, self.lanes)), group)
+        gathered = all_gather_object((topology.machine_id(), (*settings, self.lanes)), group)
         labels, choices = zip(*gathered, strict=True)
         if any(choice != choices[0] for choice in choices):
             raise ShoalError("The ranks gave Herring different settings.\nGive all the same.")

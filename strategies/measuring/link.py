@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from shoal.strategies.process_groups import group_for
+from shoal.strategies.process_groups import broadcast_object, group_for
 
 _SMALL, _LARGE = 1, 1 << 19  # float32 values, on a CPU
 _GPU_FACTOR = 32
@@ -76,7 +76,7 @@ def measure_link(first: int, second: int, device: torch.device, host: Any) -> Li
 
     Every rank must call it. The result is broadcast over `host`, a gloo group of all the ranks.
     """
-    rank, result = dist.get_rank(), [Link()]
+    rank, result = dist.get_rank(), Link()
     pair = group_for("link", [first, second], None) if dist.get_world_size() > 2 else None
     if rank in (first, second):
         count = _LARGE * (_GPU_FACTOR if device.type == "cuda" else 1)
@@ -91,10 +91,10 @@ def measure_link(first: int, second: int, device: torch.device, host: Any) -> Li
         latency = _median_seconds(lambda: round_trip(small), device) / 2
         sending = _median_seconds(lambda: round_trip(large), device) / 2
         spans = (max(0.0, sending - latency), max(0.0, summing - 2 * latency))
-        result = [Link(latency, *(span / large.nbytes for span in spans))]
+        result = Link(latency, *(span / large.nbytes for span in spans))
         if device.type == "cpu":
             least, most = (_cpu_overhead(tensor, peer, pair, _PAUSE_S) for tensor in (small, large))
             each = max(0.0, most - least) / large.nbytes
-            result = [result[0]._replace(per_message=least, per_byte=each)]
-    dist.broadcast_object_list(result, first, host)
-    return result[0]
+            result = result._replace(per_message=least, per_byte=each)
+    shared: Link = broadcast_object(result, first, host)
+    return shared

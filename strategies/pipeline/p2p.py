@@ -6,11 +6,10 @@ output the first time that it sees a micro-batch of some shape, and both ends ca
 micro-batches, short batches and new lengths then cost one small message each, and only once.
 
 Each micro-batch's `Note` goes beside its tensors, over the host's group. If either does not fit the
-cached spec, both take a detour: they are pickled together, and the note's place only says so. A
+cached spec, both take a detour: they are encoded together, and the note's place only says so. A
 tensor that a model on a GPU keeps on the CPU, such as its sequences' lengths, uses that group too.
 """
 
-import pickle
 import struct
 import warnings
 from collections import OrderedDict
@@ -22,9 +21,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shoal.strategies import codec
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.pipeline.stage_pass import Handoff
+from shoal.strategies.process_groups import as_tensor, receive_object, send_object
 
 _SPEC_CACHE_SIZE = 256
 _HEADER = struct.Struct("<Q?")  # the bytes that follow, and whether they take the detour
@@ -93,10 +94,6 @@ def describe(tensors: Sequence[Tensor], after: str, note_bytes: int = 0) -> Boun
     return BoundarySpec(tuple(map(TensorSpec.of, tensors)), note_bytes)
 
 
-def _as_tensor(data: bytes, size: int = 0) -> Tensor:
-    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
-
-
 class P2PChannel:
     """This rank's end of a stage boundary. Its methods return messages for the caller to post.
 
@@ -113,7 +110,7 @@ class P2PChannel:
             on_device,
             on_device if mesh.device.type == "cpu" else (mesh.host, self._peer),
         )
-        self._last_note: tuple[Any, bytes] = None, pickle.dumps(None)  # most repeat the one before
+        self._last_note: tuple[Any, bytes] = None, codec.dumps(None)  # most repeat the one before
         self._capacity = _SPEC_CACHE_SIZE if fixed_shapes else 0
         self._spec_cache: OrderedDict[Hashable, BoundarySpec] = OrderedDict()
 
@@ -141,12 +138,12 @@ class P2PChannel:
     ) -> tuple[BoundarySpec, list[Message]]:
         """Returns the spec that the gradients will have, and the sends. `tag` is for a detour."""
         if handoff.note != self._last_note[0]:
-            self._last_note = handoff.note, pickle.dumps(handoff.note)
+            self._last_note = handoff.note, codec.dumps(handoff.note)
         note, tensors = self._last_note[1], handoff.tensors
         actual = describe(tensors, after, _HEADER.size + 2 * len(note))
         if (spec := self._spec_cache.get(key)) is None:
             spec = actual
-            dist.send_object_list([spec], self._peer, self._mesh.host)
+            send_object(spec, self._peer, self._mesh.host)
         self._cache_spec(key, spec)
         fits, detour = spec.admits(actual) and _HEADER.size + len(note) <= spec.note_bytes, []
         if not fits:
@@ -157,19 +154,16 @@ class P2PChannel:
                 stacklevel=1,
             )
             copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-            note = pickle.dumps((handoff.note, actual, copies))
-            detour = [self._on_host(_as_tensor(note), tag)]
+            note = codec.dumps((handoff.note, actual, copies))
+            detour = [self._on_host(as_tensor(note), tag)]
             tensors = [item.empty(self._mesh.device) for item in spec.items]
-        message = _as_tensor(_HEADER.pack(len(note), not fits) + note * fits, spec.note_bytes)
+        message = as_tensor(_HEADER.pack(len(note), not fits) + note * fits, spec.note_bytes)
         ops = [*self._messages(spec.items, tensors), self._on_host(message)]
         return spec if fits else actual, ops + detour
 
     def receive_input(self, key: Hashable) -> tuple[BoundarySpec, list[Tensor], list[Message]]:
         """Returns the spec, the buffers for `open_input`, and the receives that fill them."""
-        received: list[Any] = [self._spec_cache.get(key)]
-        if received[0] is None:
-            dist.recv_object_list(received, self._peer, self._mesh.host)
-        spec: BoundarySpec = received[0]
+        spec = self._spec_cache.get(key) or receive_object(self._peer, self._mesh.host)
         self._cache_spec(key, spec)
         buffers = [item.empty(self._mesh.device) for item in spec.items]
         message = torch.empty(spec.note_bytes, dtype=torch.uint8, device="cpu")
@@ -185,11 +179,11 @@ class P2PChannel:
         size, takes_detour = _HEADER.unpack_from(data)
         if not takes_detour:
             if (note := bytes(data[_HEADER.size :][:size])) != self._last_note[1]:
-                self._last_note = pickle.loads(note), note
+                self._last_note = codec.loads(note), note
             return spec, Handoff(self._last_note[0], tensors)
         message = torch.empty(size, dtype=torch.uint8, device="cpu")
         dist.recv(message, self._peer, self._mesh.host, tag)
-        sent, spec, tensors = pickle.loads(message.numpy().data)
+        sent, spec, tensors = codec.loads(message.numpy().data)
         places = (item.place(self._mesh.device) for item in spec.items)
         return spec, Handoff(sent, list(map(Tensor.to, tensors, places)))
 

@@ -9,8 +9,6 @@ A block can also hand a tensor on by a side door. Three are followed: its module
 list or dict among its arguments, and forward hooks, which count as glue.
 """
 
-import io
-import pickle
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies import compat
+from shoal.strategies import codec, compat
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks
@@ -33,7 +31,6 @@ Address = tuple[Any, ...]  # of a container that a block may change
 _LIKE = frozenset({"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like"})
 _NEW = frozenset({"new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"})
 _PLAIN = (int, float, str, tuple, type(None), torch.dtype)
-PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
 
 
 class Slot(NamedTuple):
@@ -53,27 +50,9 @@ class Event(NamedTuple):
     changes: tuple[bytes, ...] = ()  # each an address, and what the block did to that container
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, stand_in: Callable[[Any], Any]) -> None:
-        super().__init__(file)
-        self._stand_in = stand_in
-
-    def persistent_id(self, item: Any) -> Any:
-        return self._stand_in(item)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, resolve: Callable[[Slot | int], Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._resolve = resolve
-
-    def persistent_load(self, stand_in: Any) -> Any:
-        return self._resolve(stand_in)
-
-
 def decode(encoded: Slot | bytes, resolve: Callable[[Slot | int], Any]) -> Any:
     """Rebuilds a result or a change. `resolve` gives the object for each stand-in."""
-    return resolve(encoded) if isinstance(encoded, Slot) else _Unpickler(encoded, resolve).load()
+    return resolve(encoded) if isinstance(encoded, Slot) else codec.loads(encoded, resolve)
 
 
 def arguments_of(args: Any, kwargs: Any) -> list[Any]:
@@ -267,14 +246,16 @@ class Transcriber(glue.GlueMode):
         places = {id(item): i for i, item in enumerate(arguments)}
         try:
             encoded = self._encode(result, places)
-        except PICKLING_ERRORS as error:
-            encoded = pickle.dumps(None)
-            self.cannot_cross(f"{name} gives something that cannot be sent to a stage ({error})")
+        except codec.Unsendable as error:
+            encoded = codec.dumps(None)
+            self.cannot_cross(
+                f"{name} gives what cannot be sent to a stage ({error.what})"
+            )
         kept = []
         for change in (changes or {}).items():
             try:
-                kept.append(self._pickled(change, places))
-            except PICKLING_ERRORS:
+                kept.append(self._as_bytes(change, places))
+            except codec.Unsendable:
                 continue  # the scout finds any tensor in it that is used later
         self.events.append(Event(kind, name, tuple(written), encoded, tuple(kept)))
 
@@ -292,9 +273,7 @@ class Transcriber(glue.GlueMode):
     def _encode(self, value: Any, places: dict[int, int]) -> Slot | bytes:
         if isinstance(value, Tensor) and isinstance(slot := self._stand_in(value, places), Slot):
             return slot
-        return self._pickled(value, places)
+        return self._as_bytes(value, places)
 
-    def _pickled(self, value: Any, places: dict[int, int]) -> bytes:
-        file = io.BytesIO()
-        _Pickler(file, partial(self._stand_in, places=places)).dump(value)
-        return file.getvalue()
+    def _as_bytes(self, value: Any, places: dict[int, int]) -> bytes:
+        return codec.dumps(value, partial(self._stand_in, places=places))

@@ -72,7 +72,7 @@ class Formula:
         self.over_samples = self.kind in _OVER_SAMPLES or any(p.over_samples for p in self.parts)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A number is far quicker to pickle than a tensor."""
+        """A number is far quicker to send than a tensor."""
         is_number = isinstance(self.value, Tensor) and not self.value.dim()
         return vars(self) | ({"value": self.value.item()} if is_number else {})
 

@@ -74,7 +74,7 @@ def to_host(value: Any, copies: HostCopies, for_other_ranks: bool) -> Any:
             return Reduced(own, item.formula.map_values(copies.start), device)
         if not (for_other_ranks and isinstance(item, Tensor)):
             return item
-        # A pickled view would take its whole storage along.
+        # A copy, since a later pass may change the tensor before it is sent.
         return item.clone() if item.is_cpu else _FromDevice(copies.start(item))
 
     return map_leaves(leaf, value)

@@ -9,7 +9,6 @@ import pickle
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.serialization import config as serialization_config
 
+from shoal.strategies.process_groups import gather_object
 from shoal.strategies.sharding.dtensors import local
 from shoal.trainer.checkpoints.catalog import CheckpointDamaged
 from shoal.trainer.protocol.checkpoint import TENSORS
@@ -37,10 +37,8 @@ _ALLOWED_GLOBALS = {
 }
 
 
-def _without_dist(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Calls `dcp.save` or `dcp.load` in this process alone, without torch's warning about that."""
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # for good: it has threads
-    function(*args, **kwargs, no_dist=True)
+class WriteFailed(Exception):
+    """torch could not write this rank's tensors."""
 
 
 class _OneCopyAtATime(dcp.DefaultSavePlanner):
@@ -90,14 +88,29 @@ def own_share(
 
 
 def write(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
-    """Saves this rank's tensors. Every rank of `group`, if there is one, must call it."""
+    """Saves this rank's `own_share`. Every rank of `group`, if there is one, must call it.
+
+    These are the steps of `dcp.save`, which would have the ranks unpickle each other's plans.
+    """
+    rank, own = 0 if group is None else dist.get_rank(group), None
     planner = _OneCopyAtATime(flatten_state_dict=False)
-    save = partial(_without_dist, dcp.save) if group is None else dcp.save
     # Copying ahead would pin memory, which CUDA's allocator never gives back.
     writer = dcp.FileSystemWriter(folder / TENSORS, per_thread_copy_ahead=0)
-    # torch never reads its checksums, which take longer than the writing. Each file has Shoal's.
-    with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-        save(tensors, storage_writer=writer, planner=planner, process_group=group)
+    planner.set_up_planner(tensors, writer.storage_meta(), rank == 0)
+    writer.set_up_storage_writer(rank == 0, rank=rank, use_collectives=False)
+    try:
+        plan = planner.create_local_plan()
+        # torch never reads its checksums, which are slower than the writing. Each file has Shoal's.
+        with serialization_config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+            own = plan, writer.write_data(writer.prepare_local_plan(plan), planner).wait()
+    except RuntimeError as error:  # as torch reports a full disk
+        raise WriteFailed(error) from error
+    finally:
+        parts = gather_object(own, group)
+    if parts and None not in parts:
+        plans, results = map(list, zip(*parts, strict=True))
+        writer.set_up_storage_writer(True)  # for one index of all the ranks' files
+        writer.finish(planner.create_global_plan(plans)[1], results)
 
 
 class _RestrictedUnpickler(pickle.Unpickler):
@@ -160,8 +173,11 @@ class Reader(Mapping[str, Tensor]):
     def __getitem__(self, key: str) -> Tensor:
         wanted = {key: torch.empty_like(self.meta_tensors[key], device="cpu")}
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        warnings.filterwarnings(
+            "ignore", "torch.distributed is disabled"
+        )  # threads share it
         try:
-            _without_dist(dcp.load, wanted, storage_reader=self._files, planner=planner)
+            dcp.load(wanted, storage_reader=self._files, planner=planner, no_dist=True)
         except dcp.CheckpointException:
             raise CheckpointDamaged(self._folder, f"{key} cannot be read as a tensor") from None
         return wanted[key]

@@ -18,7 +18,6 @@ from typing import Any, TypeVar
 
 import psutil
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from shoal.strategies.base import MicrobatchStrategy
@@ -61,8 +60,6 @@ class _Save:
 
 def _failure_reason(error: BaseException) -> str:
     """Returns the operating system's reason for a failed write, which torch's errors wrap."""
-    if isinstance(error, dcp.CheckpointException):
-        error = next(iter(error.failures.values()))[0]
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__context__
@@ -202,7 +199,7 @@ class CheckpointWriter:
         result, reason = None, None
         try:
             result = work()
-        except (OSError, dcp.CheckpointException) as error:
+        except (OSError, tensor_store.WriteFailed) as error:
             reason = _failure_reason(error)
         results, reasons = zip(*self._gather((result, reason)), strict=True)
         if reason := next(filter(None, reasons), None):

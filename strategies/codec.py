@@ -188,11 +188,15 @@ class _Writer:
             raise Unsendable("A nested, quantized or compressed sparse tensor")
         order, values = list(range(tensor.dim())), tensor.detach()
         if not tensor.is_contiguous():  # channels-last stays channels-last
-            order.sort(key=lambda dim: -tensor.stride(dim))
+            order.sort(key=lambda dim: -tensor.stride()[dim])
             values = values.permute(order).contiguous()
-        size = 0
-        if not tensor.is_meta:
-            size = self._add(_memory_of(values.resolve_conj().resolve_neg().cpu()))
+        try:
+            memory = (
+                b"" if tensor.is_meta else _memory_of(values.resolve_conj().resolve_neg().cpu())
+            )
+        except RuntimeError as error:  # a subclass that has no memory of its own
+            raise Unsendable(f"A {type(tensor).__name__} tensor") from error
+        size = self._add(memory)
         return ["tensor", str(tensor.dtype), list(tensor.shape), order, tensor.device.type, size]
 
     def _array(self, array: Any) -> list[Any]:
@@ -204,7 +208,8 @@ class _Writer:
         return ["array", array.dtype.str, shape, self._add(array.tobytes())]
 
     def _object(self, value: Any) -> list[Any]:
-        name, base = _name_of(type(value))
+        kind: Any = type(value)
+        name, base = _name_of(kind)
         if base is Enum:
             return ["object", name, self.nodes([value.value]), {}]
         items: Any = ()
@@ -218,7 +223,8 @@ class _Writer:
         elif base not in (object, SimpleNamespace):
             items = base.__iter__(value)
         # A class's own `__getstate__` may need its `__setstate__`, which is never called.
-        state = (object if hasattr(value, "__setstate__") else type(value)).__getstate__(value)
+        owner: Any = object if hasattr(kind, "__setstate__") else kind
+        state = owner.__getstate__(value)
         state = (state[0] or {}) | state[1] if isinstance(state, tuple) else state or {}
         items = self.nodes(items)
         return ["object", name, items, dict(zip(state, self.nodes(state.values()), strict=True))]

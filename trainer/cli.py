@@ -9,6 +9,7 @@ import shoal
 from shoal.strategies.errors import ShoalError, closest
 from shoal.trainer.commands import evaluate, export, generate, plan, predict, report, verify
 from shoal.trainer.commands import train as training
+from shoal.trainer.system.terminal import escaping_program
 
 
 class _Command(NamedTuple):
@@ -35,7 +36,8 @@ _COMMANDS = {
 
 def train(scores: bool = False) -> None:
     """What `train.py` calls: `shoal train`, with the arguments in `sys.argv`."""
-    training.run("eval" if scores else "train")
+    with escaping_program():
+        training.run("eval" if scores else "train")
 
 
 def _run(name: str, words: list[str]) -> None:
@@ -54,6 +56,7 @@ def _run(name: str, words: list[str]) -> None:
         sys.exit(training.INTERRUPTED)
 
 
+@escaping_program()
 def main() -> None:
     name = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if name in _COMMANDS:

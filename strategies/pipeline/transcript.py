@@ -248,9 +248,7 @@ class Transcriber(glue.GlueMode):
             encoded = self._encode(result, places)
         except codec.Unsendable as error:
             encoded = codec.dumps(None)
-            self.cannot_cross(
-                f"{name} gives what cannot be sent to a stage ({error.what})"
-            )
+            self.cannot_cross(f"{name} gives what cannot be sent to a stage ({error.what})")
         kept = []
         for change in (changes or {}).items():
             try:

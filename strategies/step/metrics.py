@@ -3,6 +3,7 @@
 Averaging the micro-batches' means would be wrong as soon as they differ in size or in padding.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,7 +22,8 @@ class MetricSum(NamedTuple):
 
     @property
     def mean(self) -> float:
-        return float(self.total) / float(self.targets) if self.targets else 0.0
+        """NaN if there are no targets, as in torch."""
+        return float(self.total) / float(self.targets) if self.targets else math.nan
 
 
 def as_metric_sum(value: Any, samples: int, name: str = "loss") -> MetricSum:

@@ -81,6 +81,6 @@ class OwnStep(Objective):
         parts = [each.loss for each in outcomes if each.loss]
         value, count = mean_loss.whole_loss(parts, merger, warn)
         first = parts[0].loss
-        loss = first.like(torch.tensor(value, dtype=first.value.dtype))
+        loss = first.like(torch.tensor(value if count else torch.nan, dtype=first.value.dtype))
         output = {**output, "loss": loss} if isinstance(output, Mapping) else loss
         return _result(output, value, count)

@@ -11,6 +11,7 @@ import re
 import secrets
 import shutil
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from pydantic import ValidationError
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.protocol.checkpoint import (
+    ASSETS,
     FORMAT_VERSION,
     TENSORS,
     Checkpoint,
@@ -115,7 +117,7 @@ def new_partial_name() -> str:
 
 
 def partial_folders(run: Path) -> list[Path]:
-    return list(run.glob(f"{FOLDER}/{_PARTIAL}*"))
+    return list(run.glob(f"{FOLDER}/{_PARTIAL}-{'[0-9a-f]' * 16}"))
 
 
 def list_folders(run: Path) -> list[Path]:
@@ -124,26 +126,36 @@ def list_folders(run: Path) -> list[Path]:
     return sorted(found, key=lambda folder: -int(folder.name.removeprefix("step_")))
 
 
+def _readable(run: Path) -> Iterator[Checkpoint]:
+    for folder in list_folders(run):
+        with contextlib.suppress(ShoalError):
+            yield read(folder)
+
+
 def cost_of(checkpoint: Checkpoint) -> float:
     score = checkpoint.metadata.monitored
     return math.inf if score is None else score.cost
 
 
-def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
-    """Returns the checkpoint with the best `monitor` metric, at or before step `up_to`.
+def _best_of_each_search(run: Path, up_to: float = math.inf) -> list[Checkpoint]:
+    """The best checkpoint of each way in which the run has been validated, the newest way first.
 
-    Only those with the same metric, validation data and `limit_val_batches` as the newest validated
-    one are compared. Of equals it is the first.
+    Scores are comparable only with the same metric, validation data and `limit_val_batches`. Of
+    equals the first counts.
     """
     by_validation: dict[Any, list[Checkpoint]] = {}
-    for folder in list_folders(run):
-        with contextlib.suppress(ShoalError):
-            own = (checkpoint := read(folder)).metadata
-            if (score := own.monitored) is not None and checkpoint.step <= up_to:
-                limit = own.config.get("trainer", {}).get("limit_val_batches")
-                validation = (score.name, score.mode, own.val_fingerprint, str(limit))
-                by_validation.setdefault(validation, []).append(checkpoint)
-    return min(next(iter(by_validation.values()), [])[::-1], key=cost_of, default=None)
+    for checkpoint in _readable(run):
+        own = checkpoint.metadata
+        if (score := own.monitored) is not None and checkpoint.step <= up_to:
+            limit = own.config.get("trainer", {}).get("limit_val_batches")
+            validation = (score.name, score.mode, own.val_fingerprint, str(limit))
+            by_validation.setdefault(validation, []).append(checkpoint)
+    return [min(reversed(scored), key=cost_of) for scored in by_validation.values()]
+
+
+def best(run: Path, up_to: float = math.inf) -> Checkpoint | None:
+    """Returns the checkpoint with the best `monitor` metric, at or before step `up_to`."""
+    return next(iter(_best_of_each_search(run, up_to)), None)
 
 
 def _newest(folders: list[Path]) -> Checkpoint:
@@ -186,14 +198,24 @@ def find(named: str | Path) -> Checkpoint:
     raise ShoalError(f"{named} {fault}.\n{fix}")
 
 
+def _is_all_shoals(checkpoint: Checkpoint) -> bool:
+    folder, own = checkpoint.folder, {*checkpoint.metadata.files, METADATA, TENSORS, ASSETS}
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    others = (name for name in names if name not in own and not name.endswith(_PARTIAL))
+    return not folder.is_symlink() and not any(others)
+
+
 def prune(run: Path, keep: int) -> None:
-    """Deletes all the checkpoints but the newest `keep` and the best."""
-    lowest = best(run)
-    for folder in list_folders(run)[keep:]:
-        if lowest is None or folder != lowest.folder:
-            shutil.rmtree(trash := run / FOLDER / _TRASH, ignore_errors=True)
-            with contextlib.suppress(OSError):  # a failed deletion must not end the run
-                folder.unlink() if folder.is_symlink() else shutil.rmtree(folder.rename(trash))
+    """Deletes the checkpoints but the newest `keep`, and the best of each search.
+
+    A folder stays if it is a link, or has any file that Shoal did not write.
+    """
+    kept = {checkpoint.folder for checkpoint in _best_of_each_search(run)}
+    for checkpoint in list(_readable(run))[keep:]:
+        with contextlib.suppress(OSError):  # a failed deletion must not end the run
+            if checkpoint.folder not in kept and _is_all_shoals(checkpoint):
+                shutil.rmtree(trash := run / FOLDER / _TRASH, ignore_errors=True)
+                shutil.rmtree(checkpoint.folder.rename(trash))
 
 
 def clear_leftovers(run: Path) -> None:

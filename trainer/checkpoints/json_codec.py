@@ -2,9 +2,11 @@
 
 An object with one key stands for what JSON lacks: {"tuple": [...]}, {"dict": [[key, value], ...]},
 {"float": "inf"}, {"tensor": [dtype, shape, values]}, and {"stored": key} for a tensor that is in
-the checkpoint's tensor files.
+the checkpoint's tensor files. Any other data, such as an array, a set or a dataclass, is
+{"data": text}, with what `strategies/codec.py` makes of it in Base64.
 """
 
+import base64
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,13 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from shoal.strategies import codec
+
 
 class Stored(str):
     """The key of a tensor in the checkpoint's tensor files."""
 
 
 def pack(value: Any) -> Any:
-    """Returns `value` in a form that JSON can hold. Raises TypeError for an unsupported type."""
+    """Returns `value` in a form that JSON can hold. Raises TypeError for what is no data."""
     match value:
         case Stored():
             return {"stored": str(value)}
@@ -37,7 +41,10 @@ def pack(value: Any) -> Any:
         case torch.Tensor():
             dtype = str(value.dtype).removeprefix("torch.")
             return {"tensor": pack([dtype, list(value.shape), value.flatten().tolist()])}
-    raise TypeError(type(value).__name__)
+    try:
+        return {"data": base64.b64encode(codec.dumps(value)).decode()}
+    except codec.Unsendable:
+        raise TypeError(type(value).__name__) from None
 
 
 def unpack(value: Any) -> Any:
@@ -48,6 +55,8 @@ def unpack(value: Any) -> Any:
             return float(text)
         case {"stored": key}:
             return Stored(key)
+        case {"data": text}:
+            return codec.loads(base64.b64decode(text))
         case {"tuple": items}:
             return tuple(unpack(items))
         case {"dict": pairs}:

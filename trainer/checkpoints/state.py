@@ -63,7 +63,7 @@ def encode(entries: Iterable[tuple[str, Any]]) -> tuple[dict[str, Tensor], dict[
         try:
             values[key] = json_codec.pack(value)
         except TypeError as kind:
-            text = f"Checkpoints leave out {key}: it holds a {kind}, which is not a plain value."
+            text = f"Checkpoints leave out {key}: it holds a {kind}, which is not data."
             warnings.warn(text, ShoalWarning, stacklevel=1)
     return tensors, values
 

@@ -173,9 +173,7 @@ class Reader(Mapping[str, Tensor]):
     def __getitem__(self, key: str) -> Tensor:
         wanted = {key: torch.empty_like(self.meta_tensors[key], device="cpu")}
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-        warnings.filterwarnings(
-            "ignore", "torch.distributed is disabled"
-        )  # threads share it
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # threads share it
         try:
             dcp.load(wanted, storage_reader=self._files, planner=planner, no_dist=True)
         except dcp.CheckpointException:

@@ -1,4 +1,4 @@
-"""Restricts the code that a checkpoint's config may name.
+"""Restricts the code that a checkpoint's or a run's config may name.
 
 A `_target_` is any callable, so someone else's config could run anything. One is accepted if the
 command line names it too, if it is a known part of Shoal, torch or Lightning, or if it is defined
@@ -8,7 +8,7 @@ in the user's own code. Nothing is imported to find out.
 import ast
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,24 +64,28 @@ def _is_user_code(target: str, run: Path) -> bool:
     return False
 
 
-def check(config: Mapping[str, Any], checkpoint: Checkpoint, given: Any = None) -> None:
-    """Refuses a `_target_` in `config` that is not trusted.
+def check_targets(
+    config: Any, source: Path, run: Path, named: Collection[str], replaced: Collection[str] = ()
+) -> None:
+    """Refuses a `_target_` in `config` that is not trusted. `source` is where it was read.
 
-    `config` is derived from the checkpoint's, and `given` from the command line alone.
+    The command line has `named` some targets itself, and has `replaced` those of some keys.
     """
     built_in = [yaml.safe_load(file.read_text()) for file in CONF_DIR.glob("*/*.yaml")]
-    known = {target for _, target in _targets([given, built_in])} | {*FORMER_TARGETS.values()}
-    folder = checkpoint.folder.resolve()
-    run = folder.parents[1] if folder.parent.name == FOLDER else folder
+    known = {target for _, target in _targets(built_in)} | {*FORMER_TARGETS.values(), *named}
     for key, target in _targets(config):
-        if (
-            target not in known
-            and not _SAFE_TARGETS.fullmatch(target)
-            and not _is_user_code(target, run)
-        ):
+        is_known = target in known or key in replaced or _SAFE_TARGETS.fullmatch(target)
+        if not is_known and not _is_user_code(target, run):
             raise ShoalError(
-                f"{checkpoint.folder} wants to call {target} ({key}), which is neither Shoal's nor "
+                f"{source} wants to call {target} ({key}), which is neither Shoal's nor "
                 "defined in your working folder, outside the run's.\nRun from a folder of your own "
                 "that has that code, with an __init__.py in each package. Or, if you trust whoever "
                 "made the run, add trust_checkpoint=true."
             )
+
+
+def check(config: Mapping[str, Any], checkpoint: Checkpoint, given: Any = None) -> None:
+    """`config` is derived from the checkpoint's, and `given` from the command line alone."""
+    folder = checkpoint.folder.resolve()
+    run = folder.parents[1] if folder.parent.name == FOLDER else folder
+    check_targets(config, checkpoint.folder, run, {target for _, target in _targets(given)})

@@ -18,15 +18,19 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from shoal.strategies.errors import ShoalError, closest
-from shoal.trainer.checkpoints import resume_config
+from shoal.trainer.checkpoints import catalog, resume_config
 from shoal.trainer.config import overrides
+from shoal.trainer.config.schema import Config
+from shoal.trainer.config.units import near
 from shoal.trainer.config.values import as_text, dotted
 from shoal.trainer.launcher.dispatch import run_job
-from shoal.trainer.launcher.job import Command
+from shoal.trainer.launcher.job import Command, launch_settings
 from shoal.trainer.launcher.launch_env import detect_launch_env
+from shoal.trainer.launcher.processes import WorkerFailed, launch
 from shoal.trainer.launcher.restarts import is_requeued
 from shoal.trainer.launcher.summary import Summary
-from shoal.trainer.sweeps import jobs
+from shoal.trainer.sweeps import data_version, jobs
+from shoal.trainer.sweeps.data_version import DataVersion
 from shoal.trainer.system import signals
 
 _OBJECTIVES = (
@@ -67,6 +71,9 @@ def _objective_value(summary: Summary, name: str | None) -> float:
     The default is the validation loss, or else the training loss, or else NaN.
     """
     if name is None:
+        scores = [key for key, value in summary.items() if key[:4] == "val_" and value is not None]
+        if scores == ["val_samples"]:  # a training loss would be compared with others' val_loss
+            return math.nan
         losses = (summary.get("val_loss"), summary.get("train_loss"), math.nan)
         return float(next(loss for loss in losses if loss is not None))
     largest = {k: max(v, default=None) if isinstance(v, list) else v for k, v in summary.items()}
@@ -102,10 +109,12 @@ class HydraJob:
     launch: str = field(default_factory=lambda: secrets.token_hex(8))  # identifies this command
     summaries: list[Summary] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    data_versions: list[DataVersion] = field(default_factory=list)
+    sample_checksums: dict[str, str | None] = field(default_factory=dict)  # by the data's settings
 
     def _command(self, job: Any, task_overrides: list[str]) -> Command:
         keys, in_sweep = set(map(_key, task_overrides)), job.mode == RunMode.MULTIRUN
-        if job.job.config_name != "config" or job.runtime.config_sources[1].schema != "pkg":
+        if overrides.replaces_config(job):
             keys.add(resume_config.REPLACES_CONFIG)
         swept = {
             _key(override)
@@ -114,6 +123,29 @@ class HydraJob:
         }
         keys |= {"run_dir"} if in_sweep else set()
         return Command(keys, swept, self.action, self.args, is_requeued())
+
+    def _data_version(self, config: DictConfig, keys: set[str]) -> DataVersion | None:
+        """None if the config has a mistake, which the job itself reports."""
+        with suppress(ShoalError):
+            settings = launch_settings(config)
+            data, samples = settings.data.model_dump(), None
+            if settings.resume not in (None, "auto"):  # it has the checkpoint's data, if no other
+                saved = resume_config.saved_config(catalog.find(settings.resume))
+                data = {"saved": saved["data"], **data}
+            elif not str(data.get("_target_")).startswith("shoal.") and not settings.in_process:
+                samples = self._sample_checksum(settings, keys)  # first: it may download files
+            known = [*self.data_versions, *jobs.data_versions(Path(config.run_dir).parent)]
+            self.data_versions.append(version := data_version.of(data, known))
+            return version.model_copy(update={"samples": samples})
+        return None
+
+    def _sample_checksum(self, settings: Config, keys: set[str]) -> str | None:
+        if (key := repr((settings.data, settings.seed))) not in self.sample_checksums:
+            self.sample_checksums[key] = None
+            with suppress(WorkerFailed):
+                entry = "shoal.trainer.worker.data_sample:describe"
+                [self.sample_checksums[key]] = launch(entry, [[settings, keys]], lambda event: None)
+        return self.sample_checksums[key]
 
     def _claim(self, config: DictConfig, task_overrides: list[str], command: Command) -> jobs.Slot:
         """Claims a folder for a sweep's job, which its overrides and settings identify."""
@@ -129,6 +161,7 @@ class HydraJob:
         record = jobs.Record(
             overrides=identifying(given),
             settings=identifying(dotted(settings)),
+            data=self._data_version(config, command.keys),
             launch=self.launch,
             number=HydraConfig.get().job.num,
         )
@@ -152,7 +185,7 @@ class HydraJob:
         command, wanted = self._command(job, task_overrides), config.get("objective")
         names = list(wanted) if OmegaConf.is_list(wanted) else [wanted]
         config.run_dir = job.runtime.output_dir
-        config_is_from_run = Path(job.runtime.config_sources[1].path, "train.log").exists()
+        config_is_from_run = overrides.run_config_in(self.args) is not None
         if config_is_from_run and config.get("resume") and "resume" not in command.keys:
             config.resume = "auto"  # do not inherit the checkpoint that the saved run started from
         if job.mode == RunMode.MULTIRUN and not is_follower():
@@ -165,11 +198,13 @@ class HydraJob:
             ] or task_overrides
             done = " has finished before." if slot.finished else ""
             print(f"\nJob {slot.folder.name}: {' '.join(shown)}{done}", flush=True)
+            if slot.replaces is not None:
+                print(f"Note: Its data has changed. The old results stay in {near(slot.replaces)}.")
         summary = None
         try:
             for name in (name for name in names if name and not str(name).startswith("val_")):
                 _objective_value(dict.fromkeys(_OBJECTIVES, 0), name)  # rejects a bad name early
-            summary = run_job(config, command, overrides.shadowed_files(job))
+            summary = run_job(config, command, overrides.shadowed_files(job, command.keys))
             self.summaries.append(summary)
             values = [_objective_value(summary, name) for name in names]
         except ShoalError as error:

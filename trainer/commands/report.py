@@ -10,10 +10,10 @@ from pathlib import Path
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.units import near
-from shoal.trainer.launcher.display import plain_console
 from shoal.trainer.sweeps import tables
 from shoal.trainer.sweeps.runs import Run, find_runs
-from shoal.trainer.system.files import write_atomically
+from shoal.trainer.system import own_files
+from shoal.trainer.system.terminal import plain_console, printable
 
 
 def report(folder: Path) -> list[Run]:
@@ -21,22 +21,25 @@ def report(folder: Path) -> list[Run]:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # hides messages about its caches
     from shoal.trainer.sweeps.html_report import as_html
 
-    runs, console = find_runs(folder), plain_console()
-    tables.show(runs, console)
+    runs = find_runs(folder)
+    tables.show(runs, plain_console())
     table = tables.as_csv(runs)
     files = {
         # Excel reads a file as UTF-8 only if it starts with a byte order mark.
         "report.csv": table if table.isascii() else f"\ufeff{table}",
         "report.html": as_html(f"Shoal report: {folder.resolve().name}", runs),
     }
+    written = []
     for name, text in files.items():
         try:
-            write_atomically(folder / name, text.encode("utf-8", "backslashreplace").decode())
+            written.append(own_files.publish(folder / name, printable(text)))
         except OSError as error:
             raise ShoalError(
                 f"Cannot write {folder / name}: {error.strerror}.\nMend the folder, or copy it."
             ) from None
-    console.print(f"\nThe report is in {near(folder / 'report.html')} and .csv", soft_wrap=True)
+        for notice in own_files.detour_notices(folder / name, written[-1]):
+            print(f"Note: {notice}")
+    print(f"\nThe report is in {near(written[1])} and {written[0].name}")
     return runs
 
 

@@ -13,14 +13,15 @@ import hydra
 from omegaconf import DictConfig
 
 import shoal.conf  # noqa: F401 (it gives Hydra the defaults, wherever the primary config is)
-from shoal.trainer.commands import report
+from shoal.strategies.errors import ShoalError
+from shoal.trainer.commands import report, run_config
 from shoal.trainer.commands.hydra_job import HydraJob, is_follower, print_error
-from shoal.trainer.config import import_path, overrides
+from shoal.trainer.config import import_path
 from shoal.trainer.config.hydra_errors import explain
 from shoal.trainer.config.units import near
 from shoal.trainer.launcher import restarts
 from shoal.trainer.launcher.job import DRY_RUNS
-from shoal.trainer.sweeps.jobs import NoteFolder
+from shoal.trainer.sweeps.jobs import FolderRefused, NoteFolder
 from shoal.trainer.system import signals
 from shoal.trainer.system.output import forgiving_streams
 
@@ -65,11 +66,13 @@ def _run_hydra(action: str, prints_errors: bool) -> Outcome:
         os.environ["SHOAL_RUN_NAME"] = name
     try:
         with _scratch_folder(action) as scratch:
-            sys.argv[1:] = overrides.prepare(args, scratch)
+            sys.argv[1:] = run_config.prepare(args, scratch)
             entry = HydraJob(action, args, sys.argv[1:], prints_errors)
             objective()
             if NoteFolder.folder is not None and scratch is None:
                 _report_sweep(NoteFolder.folder, entry)
+    except FolderRefused as refusal:
+        raise ShoalError(str(refusal)) from None
     except KeyboardInterrupt:
         if signals.stop_request.signal in signals.REQUEUE_SIGNALS and not is_follower():
             restarts.requeue()

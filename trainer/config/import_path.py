@@ -9,7 +9,8 @@ import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import all_suffixes
-from pathlib import Path
+
+from shoal.trainer.config import overrides
 
 _NAMES_SAVED_FILES = re.compile(r"\+*(resume|init_from)=(?!auto$|null$)")
 _NEVER_THE_USERS = ("shoal", "torch", "lightning")  # a checkpoint may name these unasked
@@ -21,11 +22,9 @@ def add_working_folder() -> None:
 
 
 def opens_saved_files(args: Sequence[str]) -> bool:
-    """Whether a job's arguments name a checkpoint, or the working folder belongs to a run."""
-    here = Path.cwd()
-    is_within = any((folder / "checkpoint.json").exists() for folder in (here, here.parent))
-    is_run = any(here.glob("checkpoints/step_*/checkpoint.json"))
-    return is_within or is_run or any(map(_NAMES_SAVED_FILES.match, args))
+    """Whether a job's arguments name a checkpoint or a run, or the working folder is a run's."""
+    names_run = any(map(_NAMES_SAVED_FILES.match, args)) or overrides.run_config_in(args)
+    return bool(names_run) or overrides.is_in_run()
 
 
 def add_folder_of(target: str) -> None:

@@ -1,7 +1,7 @@
 """Prepares a command line for Hydra, whose grammar rejects or changes ordinary file names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.built_in import CONF_DIR
 from shoal.trainer.config.schema import KEYS
 from shoal.trainer.config.values import PATH_SUFFIXES, as_text
+from shoal.trainer.system import own_files
 
 _FOLDER_FLAGS = ("--config-dir", "-cd")
+_PRIMARY_FLAGS = ("--config-path", "-cp")
 _FLAGS_WITH_VALUES = (
     *_FOLDER_FLAGS,
     *("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn"),
@@ -86,12 +88,38 @@ def value_of(override: str) -> str:
     return "removed" if parsed.is_delete() else as_text(getattr(value, "text", value))
 
 
-def folder_flag(words: Sequence[str], flags: Sequence[str] = _FOLDER_FLAGS) -> Path | None:
+def _flag(words: Sequence[str], flags: Sequence[str]) -> str | None:
     for word, following in zip(words, [*words[1:], ""], strict=False):
         flag, _, value = word.partition("=")
         if flag in flags:
-            return Path(value or following).resolve()
+            return value or following
     return None
+
+
+def folder_flag(words: Sequence[str], flags: Sequence[str] = _FOLDER_FLAGS) -> Path | None:
+    return None if (value := _flag(words, flags)) is None else Path(value).resolve()
+
+
+def is_run(folder: Path) -> bool:
+    """Whether a folder of configs is a run's, which may be someone else's, and not the user's."""
+    has_runs_config = folder.name != "conf" and own_files.is_own(folder / "config.yaml")
+    return has_runs_config or own_files.holds_run(folder)
+
+
+def is_in_run() -> bool:
+    """Whether the working folder is a run's, or a part of a checkpoint."""
+    here = Path.cwd()
+    is_within = any((folder / "checkpoint.json").exists() for folder in (here, here.parent))
+    return is_within or any(here.glob("checkpoints/step_*/checkpoint.json"))
+
+
+def run_config_in(words: Sequence[str]) -> Path | None:
+    """The primary config that the command line names, if that is in a run's folder."""
+    if (folder := folder_flag(words, _PRIMARY_FLAGS)) is None:
+        return None
+    name = _flag(words, ("--config-name", "-cn")) or "config"
+    file = folder / f"{name.removesuffix('.yaml')}.yaml"
+    return file if is_run(folder) or is_run(file.parent) else None
 
 
 def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
@@ -121,14 +149,16 @@ def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
             overrides.append(
                 ("++" if is_key else "+" if is_added else "") + _readable(word, sweeping)
             )
-    local = Path("conf").resolve()
+    local, file = Path("conf").resolve(), run_config_in(flags)
+    is_primary_here = file is not None and local.is_relative_to(file.parent)
     if (
         folder_flag(flags) is None
         and local.is_dir()
         and not (local / "hydra/help/shoal.yaml").exists()
+        and not (is_in_run() or is_primary_here)
     ):
         flags += ["--config-dir", str(local)]
-    if (primary := folder_flag(flags, ("--config-path", "-cp"))) is not None:
+    if (primary := folder_flag(flags, _PRIMARY_FLAGS)) is not None:
         flags += ["--config-path", str(primary)]  # Hydra would look for it beside Shoal's code
         overrides = [*_OWN_HYDRA_SETTINGS, *overrides]
     if scratch is not None:
@@ -137,18 +167,29 @@ def prepare(words: Sequence[str], scratch: str | None = None) -> list[str]:
     return [*overrides, *flags]
 
 
-def shadowed_files(job: Any) -> list[str]:
-    """Notices for the user's config files that lose to a built-in one of the same name."""
+def replaces_config(job: Any) -> bool:
+    """Whether the job's primary config is another than Shoal's."""
+    return bool(job.job.config_name != "config" or job.runtime.config_sources[1].schema != "pkg")
+
+
+def shadowed_files(job: Any, keys: Collection[str]) -> list[str]:
+    """Notices for the user's config files that lose to a built-in one of the same name.
+
+    Raises if the command line, which sets `keys`, has asked for such a file by its name.
+    """
     folders = [Path(s.path) for s in job.runtime.config_sources if s.provider == "command-line"]
     names = [f"{group}/{option}.yaml" for group, option in job.runtime.choices.items()]
     primaries = [
         f"{folder / 'config.yaml'} is not used. To start from it, pass --config-path {folder}."
         for folder in folders
-        if (folder / "config.yaml").exists() and job.runtime.config_sources[1].schema == "pkg"
+        if (folder / "config.yaml").exists() and not replaces_config(job)
     ]
-    return primaries + [
-        f"{folder / name} is not used, because Shoal has a file of that name. Rename yours."
+    shadowed = {
+        name.rpartition("/")[0]: f"{folder / name} is not used, because Shoal has one of that name."
         for folder in folders
         for name in names
         if (folder / name).exists() and (CONF_DIR / name).exists() and folder.resolve() != CONF_DIR
-    ]
+    }
+    for group in shadowed.keys() & keys:
+        raise ShoalError(f"{shadowed[group]}\nRename yours, and give {group}= the new name.")
+    return [*primaries, *(f"{text} Rename yours." for text in shadowed.values())]

@@ -6,7 +6,6 @@ import shlex
 from pathlib import Path
 from typing import Any, TextIO
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
@@ -27,16 +26,7 @@ from shoal.trainer.protocol.events import (
     Validated,
 )
 from shoal.trainer.protocol.run_spec import RunSpec
-
-_PLAIN_WIDTH = 200
-
-
-def plain_console() -> Console:
-    """Returns a console that prints text literally, and is wide when it is not a terminal."""
-    console = Console(markup=False, emoji=False, highlight=False, force_jupyter=False)
-    if not console.is_terminal:
-        console.width = _PLAIN_WIDTH
-    return console
+from shoal.trainer.system.terminal import plain_console
 
 
 def _rate(samples_per_s: float, tokens_per_s: float | None) -> str:
@@ -110,16 +100,8 @@ class Display:
         if self._file is None:
             self._backlog.append(item)
             return
-        plain = Console(
-            file=self._file,
-            width=_PLAIN_WIDTH,
-            force_terminal=False,
-            force_jupyter=False,
-            markup=False,
-            emoji=False,
-        )
         with contextlib.suppress(OSError):  # the next checkpoint save reports a full disk
-            plain.print(item, soft_wrap=isinstance(item, str))
+            plain_console(self._file).print(item, soft_wrap=isinstance(item, str))
 
     def say(self, item: Any, style: str | None = None) -> None:
         """Writes to the terminal and the log."""
@@ -131,7 +113,7 @@ class Display:
         """Opens the log, and shows the run's heading."""
         self._spec = spec
         path = Path(spec.config.run_dir, "train.log")
-        self._file = path.open("a", encoding="utf-8", errors="backslashreplace")
+        self._file = path.open("a", encoding="utf-8")
         for item in self._backlog:
             self.log(item)
         self.say(_heading(spec), "bold")
@@ -151,7 +133,8 @@ class Display:
 
     def _scores(self, scores: dict[str, float]) -> str:
         others = (f"{name} {value:.4f}" for name, value in scores.items() if name != "loss")
-        return "  ".join([*([self._loss(scores["loss"])] if "loss" in scores else []), *others])
+        texts = [*([self._loss(scores["loss"])] if "loss" in scores else []), *others]
+        return "  ".join(texts) or "no targets"
 
     def _start_bar(self) -> None:
         columns = (
@@ -186,7 +169,8 @@ class Display:
                 if self._console.is_interactive and wanted:
                     self._start_bar()
             case Stepped(step, loss, samples_per_s, tokens_per_s, peaks, shown):
-                status = f"{_rate(samples_per_s, tokens_per_s)}  {self._loss(loss)}"
+                status = f"{_rate(samples_per_s, tokens_per_s)}  "
+                status += "no targets" if loss is None else self._loss(loss)
                 status += "".join(f"  {name} {value:.4g}" for name, value in shown.items())
                 if self._bar is not None:
                     self._bar.update(self._bar.task_ids[0], completed=step, description=status)

@@ -7,7 +7,7 @@ import contextlib
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +42,7 @@ from shoal.trainer.protocol.run_spec import (
     StartPoint,
 )
 from shoal.trainer.system import signals
+from shoal.trainer.system.terminal import printable
 
 DRY_RUNS = ("plan", "verify")  # the actions that leave no run folder
 
@@ -94,6 +95,10 @@ class Job:
 
     def send(self, event: Event) -> None:
         self.display.show(event)
+
+    def _notify(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            self.send(Notice(text))
 
     def watch(self) -> bool:
         """Returns whether another launcher's rank has timed out. `launch` polls it."""
@@ -166,8 +171,8 @@ class Job:
         log = Path("logs", f"rank{failure.rank}.log")
         with contextlib.suppress(OSError):
             (folder / log).parent.mkdir(exist_ok=True)
-            with (folder / log).open("a", -1, "utf-8", "backslashreplace") as file:
-                file.write(failure.details)
+            with (folder / log).open("a", encoding="utf-8") as file:
+                file.write(printable(failure.details))
         text = str(failure)
         if not failure.is_user_error:
             verb = "is stuck" if isinstance(failure, RankStuck) else "failed"
@@ -257,21 +262,41 @@ class Job:
         with self._open_folder() as folder:
             self.config.run_dir = str(folder.path)
             self.start = self._find_start(folder)
-            for text in (*notices, *folder.notices):
-                self.send(Notice(text))
-            has_weights = self.start and self.start.checkpoint.metadata.base_checksum is None
-            if has_weights and "init_from" in self.keys and not self._start_is_own:
-                self.send(Notice("init_from has no effect on a run that has its own weights."))
+            self._notify([*notices, *folder.notices])
+            self._refuse_other_weights()
             spec = self.prepare()
-            folder.begin(spec.config, spec.checkpoint if spec.trains else None)
+            self._notify(folder.begin(spec.config, spec.checkpoint if spec.trains else None))
+            self._notify(self._new_search_notices(spec, folder.path))
             return self._run_and_summarise(spec, began, folder)
+
+    def _refuse_other_weights(self) -> None:
+        """Raises if `init_from` names other weights than those that the resumed run began from."""
+        named = self.config.get("init_from") if "init_from" in self.keys else None
+        if self.start is None or self._start_is_own or named is None:
+            return
+        saved, path = self.start.checkpoint.metadata, Path(str(named)).expanduser().resolve()
+        origin = saved.config.get("init_from")
+        is_same = origin is not None and Path(origin).resolve().is_relative_to(path)
+        if saved.base_checksum is None and not is_same:
+            raise ShoalError(
+                f"init_from={named} has no effect on a run that has its own weights.\n"
+                "Leave it out; or leave out resume, to start a new run from those weights."
+            )
+
+    def _new_search_notices(self, spec: RunSpec, run: Path) -> Iterator[str]:
+        if spec.start and spec.start.best_loss == math.inf and (best := catalog.best(run)):
+            yield (
+                "The validation or the monitor has changed, so the search for the best checkpoint "
+                f"starts again. The best so far, {best.folder.name}, is kept."
+            )
 
     def _dry_run(self, notices: list[str]) -> summary.Summary:
         if self.config.get("resume") is not None:
             action = self.command.action
             raise ShoalError(f"shoal {action} does not take resume.\nTry --config-path RUN.")
-        for text in notices:
-            self.send(Notice(text))
+        self._notify(notices)
+        if self.plan_only and (file := self.settings().plan.file) is not None:
+            plan_report.check_file(Path(file).expanduser())
         if isinstance(result := self._results_of(spec := self.prepare())[0], Planned):
             self._show_plan(result.result, spec)
             return {}
@@ -288,7 +313,7 @@ class Job:
                 self.display.say(item)
         finally:
             if spec.config.plan.file is not None:
-                plan_report.save(result, Path(spec.config.plan.file).expanduser())
+                self._notify(plan_report.save(result, Path(spec.config.plan.file).expanduser()))
 
     def _run_and_summarise(self, spec: RunSpec, began: float, folder: RunFolder) -> summary.Summary:
         def on_event(event: Event) -> None:
@@ -296,10 +321,11 @@ class Job:
             if isinstance(event, Chosen):
                 chosen = {key: run_summary[key] for key in spec.auto_keys}
                 with contextlib.suppress(OSError):
-                    folder.write_config(spec.config.model_copy(update=chosen))
+                    self._notify(folder.write_config(spec.config.model_copy(update=chosen)))
             self.send(event)
 
         run_summary, earlier = summary.begin(spec), folder.earlier_summary()
+        unwritten = None
         self.display.begin(spec)
         try:
             on_event(Chosen(self._chosen)) if self._chosen else None
@@ -319,10 +345,13 @@ class Job:
             if spec.trains:
                 summary.add_best(run_summary, catalog.best(folder.path))
             try:
-                summary.write(run_summary, Path(spec.config.run_dir))
+                self._notify(summary.write(run_summary, Path(spec.config.run_dir)))
             except OSError as write_error:
-                self.send(Notice(f"Cannot write summary.json: {write_error.strerror}."))
+                unwritten = f"Cannot write summary.json: {write_error.strerror}."
+                self.send(Notice(unwritten))
             self.display.end(run_summary)
+        if unwritten is not None:
+            raise ShoalError(f"{unwritten}\nMend that, and resume the run to write it.")
         return run_summary
 
 

@@ -20,7 +20,7 @@ from shoal.trainer.protocol.planning import (
     nothing_fits_message,
 )
 from shoal.trainer.protocol.run_spec import RunSpec
-from shoal.trainer.system.files import write_atomically
+from shoal.trainer.system import own_files
 
 FORMAT_VERSION = 1
 
@@ -119,7 +119,13 @@ def describe(result: PlanResult, spec: RunSpec, args: Sequence[str]) -> Iterator
     yield f"  {command_for(best, args)}"
 
 
-def save(result: PlanResult, path: Path) -> None:
+def check_file(path: Path) -> None:
+    if own_files.is_foreign(path, "plan.json"):
+        raise own_files.in_the_way(path, "plan.file")
+
+
+def save(result: PlanResult, path: Path) -> list[str]:
+    """Returns any notice."""
     choices = [
         asdict(each.choice)
         | {"overrides": each.choice.overrides(), "fits": each.fits, "step_s": each.step_s}
@@ -131,8 +137,9 @@ def save(result: PlanResult, path: Path) -> None:
     metadata |= {"measuring_s": result.measuring_s, "searching_s": result.searching_s}  # type: ignore[dict-item]
     content = {"format_version": FORMAT_VERSION, **metadata, "predictions": choices}
     try:
-        write_atomically(path, json.dumps(content, indent=1) + "\n")
+        written = own_files.publish(path, json.dumps(content, indent=1) + "\n", "plan.json")
     except OSError as error:
         raise ShoalError(
             f"Cannot write {path}: {error.strerror}.\nTry another plan.file."
         ) from None
+    return own_files.detour_notices(path, written)

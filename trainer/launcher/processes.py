@@ -24,10 +24,11 @@ from typing import Any
 import psutil
 
 from shoal.strategies.errors import ShoalError
-from shoal.trainer.protocol.events import Notice, Send
-from shoal.trainer.system import hang_detection, signals
+from shoal.trainer.protocol.events import Event, NeedsTime, Notice, Send
+from shoal.trainer.system import farewell, hang_detection, signals
 from shoal.trainer.system.files import remove_partial_files
 from shoal.trainer.system.output import Forgiving
+from shoal.trainer.system.terminal import Escaping
 from shoal.trainer.system.tracebacks import describe
 
 _WATCH_S = 0.25
@@ -142,6 +143,7 @@ def _serve_commands(channel: Connection, send: Callable[[Any], None]) -> None:
                 send(_Location(hang_detection.stuck_location()))
     with contextlib.suppress(OSError):
         remove_partial_files()
+    farewell.run()
     _kill_tree(os.getpid())
 
 
@@ -168,7 +170,7 @@ def _worker(
     signals.install_worker_handlers()
     os.environ.pop(_SAFE_PATH, None)
     os.environ.update(environ)
-    sys.stdout, sys.stderr = Forgiving(sys.stdout), Forgiving(sys.stderr)
+    sys.stdout, sys.stderr = (Forgiving(Escaping(s)) for s in (sys.stdout, sys.stderr))
     if sys.platform == "linux":  # as in a plain script, so that a data set need not be picklable
         multiprocessing.set_start_method("fork", force=True)
     lock, pid = threading.Lock(), os.getpid()
@@ -306,7 +308,15 @@ def launch(
     However this ends, no worker is left, nor any process that a worker started.
     """
     context = process_context(spawn)
-    processes, channels = [], []
+    processes, channels, grace_s = [], [], _DEATH_GRACE_S
+
+    def relay(event: Event) -> None:
+        nonlocal grace_s
+        if isinstance(event, NeedsTime):
+            grace_s = event.seconds
+        else:
+            on_event(event)
+
     try:
         for job in jobs:
             ours, theirs = context.Pipe()
@@ -317,11 +327,11 @@ def launch(
                 process.start()
             processes.append(process)
             theirs.close()
-        return _Supervisor(processes, channels, on_event).run(watch, may_idle)
+        return _Supervisor(processes, channels, relay).run(watch, may_idle)
     finally:
         for channel in channels:  # at which a worker removes its partial files, and ends itself
             channel.close()
-        deadline = time.monotonic() + _DEATH_GRACE_S
+        deadline = time.monotonic() + grace_s
         for process in processes:
             process.join(max(0.0, deadline - time.monotonic()))
             if process.is_alive():

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,15 +16,26 @@ from shoal.trainer.checkpoints import catalog
 from shoal.trainer.checkpoints.catalog import CheckpointDamaged
 from shoal.trainer.config.schema import Config
 from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.system import own_files
 from shoal.trainer.system.files import locked, write_atomically
 
-_CONFIG, _LOCK = "config.yaml", ".lock"
+_CONFIG, _LOCK, _LOG = "config.yaml", ".lock", "train.log"
+_APPENDED = (_LOG, "logs/rank*.log", "profile/*-rank*")
 
 
-def _free_path(path: Path) -> Path:
-    """Returns `path`, or the first of its numbered variants that does not exist."""
-    names = (path.with_name(f"{path.stem}-{n}{path.suffix}") for n in itertools.count(2))
-    return next(name for name in itertools.chain([path], names) if not name.exists())
+def foreign_files(folder: Path, is_new: bool = True) -> Iterator[Path]:
+    """Yields the user's files in the folder that a run would have to change, or to do without."""
+    for file in (file for pattern in _APPENDED for file in folder.glob(pattern)):
+        if is_new or file.is_symlink():
+            yield file
+    for name in (_LOCK, ".loggers.lock"):
+        if own_files.is_foreign(folder / name, _LOCK):
+            yield folder / name
+    if is_new and os.path.lexists(folder / "summary.json"):
+        yield folder / "summary.json"
+    for name in ("logs", catalog.FOLDER):
+        if (folder / name).is_file():
+            yield folder / name
 
 
 class RunFolder:
@@ -60,14 +72,26 @@ class RunFolder:
                 )
             self.path = wanted.with_name(f"{wanted.name}-{number}")
 
+    def _refuse_foreign_files(self) -> None:
+        for file in foreign_files(self.path, self._is_new and not catalog.list_folders(self.path)):
+            raise own_files.in_the_way(file)
+
+    def _is_claim(self, name: str = _CONFIG) -> bool:
+        """Whether the file is still the empty one with which a run claims the folder."""
+        return own_files.is_own(self.path / name, _LOCK)
+
     def __enter__(self) -> "RunFolder":
         self._claim()
         try:
+            self._refuse_foreign_files()
             has_lock = self._lock_stack.enter_context(locked(self.path / _LOCK, timeout=1))
         except TimeoutError:
             raise ShoalError(
                 f"Another run is live in {self.path}.\nStop it first, or try another run_dir."
             ) from None
+        except ShoalError:
+            self.__exit__()
+            raise
         if not has_lock:
             self.notices.append(f"{self.path} has no file locks. Run only one job in it.")
         return self
@@ -75,7 +99,7 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self._lock_stack.close()
         if self._is_new and not self._has_begun:
-            for name in (_CONFIG, _LOCK):
+            for name in filter(self._is_claim, (_CONFIG, _LOCK)):
                 (self.path / name).unlink(missing_ok=True)
 
     def latest_valid_checkpoint(self) -> Checkpoint | None:
@@ -116,35 +140,41 @@ class RunFolder:
     def _check_unfinished(self) -> None:
         """Lets a folder without checkpoints start over only if it holds an unfinished Shoal run."""
         status = self.earlier_summary().get("status")
-        is_ours = (self.path / "train.log").exists() or not (self.path / _CONFIG).stat().st_size
-        if status == "finished" or not is_ours:
+        has_begun = (self.path / _LOG).exists() and own_files.is_own(self.path / _CONFIG)
+        if status == "finished" or not (has_begun or self._is_claim()):
             raise ShoalError(
                 f"{self.path} has a {_CONFIG} but no checkpoint, so there is nothing to continue.\n"
                 "Try another run_dir."
             )
         self.notices.append(f"{self.path} has no checkpoint yet, so the run starts over.")
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: Config) -> list[str]:
+        """Returns any notice."""
         text = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+        if not self._is_claim():
+            path = self.path / _CONFIG
+            return own_files.detour_notices(path, own_files.publish(path, text))
         write_atomically(self.path / _CONFIG, text)
+        return []
 
-    def begin(self, config: Config, origin: Checkpoint | None) -> None:
+    def begin(self, config: Config, origin: Checkpoint | None) -> list[str]:
         """Commits the run to the folder: writes the config, and sets aside what is in the way.
 
         `origin` is the checkpoint that the run resumes, in this folder or another. Its run's
-        TensorBoard events are copied here if there are none yet.
+        TensorBoard events are copied here if there are none yet. Returns any notice.
         """
+        self._refuse_foreign_files()  # again, since preparing the data can take hours
         catalog.clear_leftovers(self.path)
-        self.write_config(config)
+        notices = self.write_config(config)
         self._has_begun = True
-        (self.path / "train.log").touch()
+        (self.path / _LOG).touch()
         for folder in self._damaged:
-            folder.rename(_free_path(folder.with_name(f"damaged_{folder.name}")))
-        if (table := self.path / "metrics.csv").exists():  # Lightning's CSV logger would delete it
-            table.rename(_free_path(table.with_name("metrics_earlier.csv")))
+            names = own_files.numbered(folder.with_name(f"damaged_{folder.name}"))
+            folder.rename(next(name for name in names if not os.path.lexists(name)))
         if origin is not None and not any(self._tensorboard_files(self.path)):
             for file in self._tensorboard_files(origin.folder.absolute().parents[1]):
                 shutil.copy(file, self.path)
+        return notices
 
     @staticmethod
     def _tensorboard_files(run: Path) -> Iterator[Path]:

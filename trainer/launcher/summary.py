@@ -17,7 +17,7 @@ from shoal.trainer.protocol.events import (
 )
 from shoal.trainer.protocol.planning import PLANNED_KEYS, Prediction
 from shoal.trainer.protocol.run_spec import RunSpec
-from shoal.trainer.system.files import write_atomically
+from shoal.trainer.system import own_files
 
 FORMAT_VERSION = 1
 
@@ -60,10 +60,11 @@ def update(summary: Summary, event: Event) -> None:
         case StagesReady(stages) if summary["schedule"] is not None:
             summary["balance"] = [len(stage.layers) for stage in stages]
         case Stepped(step, loss, samples_per_s, tokens_per_s, peaks):
-            summary |= {"steps": step, "train_loss": loss}
+            summary |= {"steps": step} | ({} if loss is None else {"train_loss": loss})
             summary |= {"samples_per_s": samples_per_s, "tokens_per_s": tokens_per_s}
             summary["peak_memory_bytes"] = peaks or summary["peak_memory_bytes"]
         case Validated(_, scores, samples):
+            summary |= {key: None for key in summary if key.startswith("val_")}
             summary |= {f"val_{name}": value for name, value in scores.items()}
             summary["val_samples"] = samples
         case Saved(step):
@@ -84,9 +85,13 @@ def keep_measurements(summary: Summary, earlier: Summary) -> None:
         summary[key] = summary[key] or earlier.get(key)
 
 
-def write(summary: Summary, run_dir: Path) -> None:
+def write(summary: Summary, run_dir: Path) -> list[str]:
+    """Returns any notice."""
     valid = {  # JSON has no NaN
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in summary.items()
     }
-    write_atomically(run_dir / "summary.json", json.dumps(valid, indent=2) + "\n")
+    path = run_dir / "summary.json"
+    return own_files.detour_notices(
+        path, own_files.publish(path, json.dumps(valid, indent=2) + "\n")
+    )

@@ -50,7 +50,7 @@ class Stepped:
     """An optimizer step has finished."""
 
     step: int
-    loss: float
+    loss: float | None  # None if the step had no targets
     samples_per_s: float
     tokens_per_s: float | None
     peak_memory_bytes: list[int] | None  # by rank; only at the steps that are logged
@@ -86,6 +86,13 @@ class Measured:
 
 
 @dataclass(frozen=True)
+class NeedsTime:
+    """A rank has something to finish when the job ends, and is not to be killed at once."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Notice:
     """A warning or remark for the user. The same text is shown only once."""
 
@@ -100,5 +107,5 @@ class Printed:
 
 
 Progress = Planned | Chosen | StagesReady | TrainingStarted | Stepped | Validated | Saved
-Event = Progress | Verified | Measured | Notice | Printed
+Event = Progress | Verified | Measured | NeedsTime | Notice | Printed
 Send = Callable[[Event], None]

@@ -7,7 +7,7 @@ from html import escape
 
 from shoal.strategies.errors import plural
 from shoal.trainer.sweeps import charts, tables
-from shoal.trainer.sweeps.runs import Run
+from shoal.trainer.sweeps.runs import STALE, Run
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
@@ -70,7 +70,8 @@ def _body(title: str, runs: list[Run]) -> Iterator[str]:
         "median after warm-up. Memory and idle share are those of the rank with the most.</p>"
     )
     yield from _table(runs)
-    if chart := charts.speed_and_memory(runs):
+    runs = [run for run in runs if run.results.status != STALE]
+    if runs and (chart := charts.speed_and_memory(runs)):
         yield "<h2>Throughput against memory</h2>"
         yield "<p>Up and left is better. The line is the best speed within that much memory.</p>"
         yield _image(chart, "svg+xml", "Each run's throughput against its peak memory")

@@ -7,6 +7,7 @@ Hydra numbers the jobs, and the numbers shift when a sweep gains a value. So eac
 import contextlib
 import itertools
 import json
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,14 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from pydantic import BaseModel
 
-from shoal.trainer.system.files import locked, write_atomically
+from shoal.trainer.launcher.run_folder import foreign_files
+from shoal.trainer.sweeps import data_version
+from shoal.trainer.sweeps.data_version import DataVersion
+from shoal.trainer.system import own_files
+from shoal.trainer.system.files import locked
 
 FORMAT_VERSION = 1
-RECORD = "job.json"
+RECORD, _LOCK = "job.json", ".sweep.lock"
 
 
 class Record(BaseModel):
@@ -31,6 +36,12 @@ class Record(BaseModel):
     launch: str  # identifies the command that last claimed this job
     number: int | None = None  # among that command's jobs
     error: str | None = None
+    data: DataVersion | None = None  # Shoal 0.1.0 wrote none
+    is_stale: bool = False  # a later command has found other data under the same settings
+
+    @property
+    def data_settings(self) -> dict[str, str]:
+        return {k: v for k, v in self.settings.items() if k.split(".")[0] in ("data", "seed")}
 
     def is_sibling_of(self, other: "Record") -> bool:
         """Whether it is another job of the same command. A requeued job meets its own record."""
@@ -52,6 +63,33 @@ def read_record(folder: Path) -> Record | None:
     return None
 
 
+def _write_record(folder: Path, record: Record) -> None:
+    own_files.publish(folder / RECORD, json.dumps(record.model_dump(), indent=2) + "\n")
+
+
+def _records(sweep: Path) -> dict[Path, Record]:
+    folders = sorted(path.parent for path in sweep.glob(f"*/{RECORD}"))
+    return {folder: record for folder in folders if (record := read_record(folder))}
+
+
+def data_versions(sweep: Path) -> list[DataVersion]:
+    return [record.data for record in _records(sweep).values() if record.data]
+
+
+def _mark_stale(sweep: Path, new: Record) -> None:
+    """Marks the jobs with the data settings of `new`, by whether they had the same data."""
+    for folder, old in _records(sweep).items():
+        before, now = old.data_settings, new.data_settings
+        if new.data is None or any(before[key] != now[key] for key in before.keys() & now.keys()):
+            continue
+        if old.data is None:
+            is_stale = old.is_stale or data_version.has_newer_file(new.data, folder / "config.yaml")
+        else:
+            is_stale = not old.data.is_same(new.data)
+        if is_stale != old.is_stale:
+            _write_record(folder, old.model_copy(update={"is_stale": is_stale}))
+
+
 @dataclass
 class Slot:
     """The folder that a job has claimed, and its record."""
@@ -60,12 +98,11 @@ class Slot:
     record: Record
     is_restart: bool = False  # an earlier command has started this job here
     finished: dict[str, Any] | None = None  # the summary of a job that need not run
+    replaces: Path | None = None  # the folder in which the job ran on other data
 
     def write(self, error: str | None = None) -> None:
         self.record.error = error
-        write_atomically(
-            self.folder / RECORD, json.dumps(self.record.model_dump(), indent=2) + "\n"
-        )
+        _write_record(self.folder, self.record)
 
 
 def _finished_summary(folder: Path) -> dict[str, Any] | None:
@@ -85,26 +122,34 @@ def _candidate_folders(wanted: Path) -> Iterator[Path]:
         )
 
 
+def _is_free(folder: Path) -> bool:
+    is_taken = any(os.path.lexists(folder / n) for n in (RECORD, "config.yaml", "checkpoints"))
+    return not (is_taken or folder.is_file() or any(foreign_files(folder)))
+
+
 def _find(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
     """Finds the job's earlier folder, by an exact match or else by `swept`; or a free one."""
-    folders = [wanted, *sorted(path.parent for path in wanted.parent.glob(f"*/{RECORD}"))]
-    earlier = {f: old for f in folders if (old := read_record(f)) and not old.is_sibling_of(record)}
+    records = dict(sorted(_records(wanted.parent).items(), key=lambda pair: pair[0] != wanted))
+    earlier = {folder: old for folder, old in records.items() if not old.is_sibling_of(record)}
+    stale = [folder for folder, old in earlier.items() if old.is_stale]
     if swept is not None:
-        every = [old.overrides for folder in folders if (old := read_record(folder))]
+        every = [old.overrides for old in records.values()]
         keys = {key for own in every for key in own if not key.startswith("trainer.max_")}
         swept = {*swept, *(key for key in keys if len({own.get(key) for own in every}) > 1)}
     for only in (None, swept):
         for folder, old in earlier.items():
-            if old.is_same_job(record, only):
+            if folder not in stale and old.is_same_job(record, only):
                 is_done = only is None and old.error is None
                 return Slot(folder, record, True, _finished_summary(folder) if is_done else None)
-    if swept is not None and not (wanted / RECORD).exists():  # no record: match by job number
-        return Slot(wanted, record)
-    taken = (RECORD, "config.yaml", "checkpoints")
-    return Slot(
-        next(f for f in _candidate_folders(wanted) if not any((f / n).exists() for n in taken)),
-        record,
-    )
+    replaced = None
+    for folder in (each for each in stale if earlier[each].is_same_job(record, swept)):
+        is_done = earlier[folder].is_same_job(record, None) and bool(_finished_summary(folder))
+        if swept is not None and not is_done:  # it is to go on, as a resumed run does on new data
+            return Slot(folder, record, True)
+        replaced = folder
+    if swept is not None and not replaced and not os.path.lexists(wanted / RECORD):
+        return Slot(wanted, record)  # no record: match by job number
+    return Slot(next(filter(_is_free, _candidate_folders(wanted))), record, replaces=replaced)
 
 
 def claim(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
@@ -113,13 +158,18 @@ def claim(wanted: Path, record: Record, swept: Collection[str] | None) -> Slot:
     `swept` is given under `resume=auto` and after a requeue. The keys that are or were swept are
     then enough to identify a job.
     """
-    with locked(wanted.parent / ".sweep.lock", -1):  # a launcher plugin may run jobs in parallel
+    with locked(wanted.parent / _LOCK, -1):  # a launcher plugin may run jobs in parallel
+        _mark_stale(wanted.parent, record)
         slot = _find(wanted, record, swept)
         slot.folder.mkdir(exist_ok=True)
         slot.write()
         with contextlib.suppress(OSError):
             wanted.rmdir()  # Hydra has made it, and it may have stayed empty
     return slot
+
+
+class FolderRefused(BaseException):
+    """Ends a sweep from a Hydra callback, where an `Exception` would become a warning."""
 
 
 class NoteFolder(Callback):
@@ -131,4 +181,9 @@ class NoteFolder(Callback):
     folder: Path | None = None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        NoteFolder.folder = Path(str(config.hydra.sweep.dir)).absolute()
+        folder = NoteFolder.folder = Path(str(config.hydra.sweep.dir)).absolute()
+        kinds = {_LOCK: ".lock", "multirun.yaml": None}  # Hydra would replace the last ones
+        if "optuna" in str(config.hydra.sweeper.get("_target_")):
+            kinds["optimization_results.yaml"] = None
+        for name in (name for name in kinds if own_files.is_foreign(folder / name, kinds[name])):
+            raise FolderRefused(own_files.in_the_way(folder / name))

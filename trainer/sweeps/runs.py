@@ -16,10 +16,12 @@ from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.values import as_text, dotted
 from shoal.trainer.launcher import oom_hints, summary
 from shoal.trainer.protocol.planning import NOTHING_FITS, PLANNED_KEYS
+from shoal.trainer.sweeps import data_version
 from shoal.trainer.sweeps.jobs import RECORD, Record, read_record
 
 Curve = dict[int, float]  # loss by step
 
+STALE = "stale"
 _TAGS = ("train/loss", "val/loss")
 _IGNORED_KEYS = re.compile(r"run_dir|resume|(logger|plan)\..*")
 
@@ -152,6 +154,15 @@ def _fill_varied_keys(runs: list[Run]) -> None:
                 run.keys[short] = value.rpartition(".")[2] if "_target_" in key else value
 
 
+def _mark_stale(runs: list[Run]) -> None:
+    known = [run.record.data for run in runs if run.record and run.record.data]
+    for run in runs:
+        if (record := run.record) is None or run.results.status not in ("finished", "interrupted"):
+            continue
+        if record.is_stale or (record.data and data_version.has_changed(record.data, known)):
+            run.results.status, run.results.error = STALE, "Its data has changed since it ran."
+
+
 def find_runs(root: Path) -> list[Run]:
     """Returns the runs under `root`, in natural order of their names. Raises if there is none."""
     if not root.is_dir():
@@ -167,4 +178,5 @@ def find_runs(root: Path) -> list[Run]:
         raise ShoalError(f"There is no run in {root}.\nName a sweep's run_dir, such as runs/DATE.")
     runs.sort(key=lambda run: re.sub(r"\d+", lambda digits: digits[0].zfill(12), run.name))
     _fill_varied_keys(runs)
+    _mark_stale(runs)
     return runs

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from shoal.trainer.config import units
 from shoal.trainer.sweeps.runs import Run
+from shoal.trainer.system.terminal import printable
 
 _WIDE = 150  # the terminal width from which a failure's reason fits in its row
 _NUMBER = re.compile(r"[+-]?\d*\.?\d+([eE][+-]?\d+)?")
@@ -65,10 +66,6 @@ def columns(runs: list[Run]) -> list[Column]:
     return [column for column in found if any(column.cells)]
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def show(runs: list[Run], console: Console) -> None:
     """Prints the table. On a narrow terminal, the reasons for failures go below it."""
     shown = columns(runs)
@@ -76,15 +73,15 @@ def show(runs: list[Run], console: Console) -> None:
     table = Table(box=None, pad_edge=False, padding=(0, 1 if console.width < 100 else 2, 0, 0))
     for column in (shown := shown[:-1] if reasons_below else shown):
         side = "right" if column.is_numeric else "left"
-        table.add_column(Text(_printable(column.name)), justify=side, overflow="fold")  # type: ignore[arg-type]
+        table.add_column(Text(printable(column.name)), justify=side, overflow="fold")  # type: ignore[arg-type]
         if column.is_numeric:
             table.columns[-1].min_width = max(map(len, column.cells))
     for row in zip(*(column.cells for column in shown), strict=True):
-        table.add_row(*(Text(_printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell, console.encoding)) for cell in row))
     console.print(table)
     for run in runs if reasons_below else ():
         if run.reason:
-            console.print(Text(_printable(f"{run.name}: {run.reason}")))
+            console.print(Text(printable(f"{run.name}: {run.reason}")))
 
 
 def escape_formula(cell: object) -> object:

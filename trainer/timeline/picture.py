@@ -1,7 +1,7 @@
 """`timeline.png`: one step, with a row for each rank."""
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -24,8 +24,8 @@ _WIDTH, _ROW_HEIGHT, _MAX_ROWS_HEIGHT = 12.0, 0.62, 28.0  # inches
 _DIGIT_WIDTH = 1 / 130  # as a fraction of the plot's width
 
 
-def draw(ranks: Recording, idle: Sequence[float], title: str, path: Path) -> None:
-    """Draws the step of median length. `idle` is each rank's idle fraction."""
+def draw(ranks: Recording, idle: Sequence[float], title: str) -> bytes:
+    """Draws the step of median length, as a PNG. `idle` is each rank's idle fraction."""
     steps = extents(span for spans in ranks for span in spans)
     step = sorted(steps, key=lambda number: steps[number][1] - steps[number][0])[len(steps) // 2]
     origin, end = steps[step]
@@ -63,4 +63,5 @@ def draw(ranks: Recording, idle: Sequence[float], title: str, path: Path) -> Non
     axes.tick_params(axis="y", length=0)
     keys = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items() if kind in seen]
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(file := io.BytesIO(), format="png", dpi=110)  # `own_files` knows its width
+    return file.getvalue()

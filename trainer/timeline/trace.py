@@ -1,16 +1,14 @@
 """`timeline.json`, in the Chrome trace format that Perfetto opens."""
 
 import json
-from pathlib import Path
 from typing import Any
 
-from shoal.trainer.system.files import write_atomically
 from shoal.trainer.timeline.idle import Recording
 
 FORMAT_VERSION = 1
 
 
-def write(ranks: Recording, path: Path) -> None:
+def as_json(ranks: Recording) -> str:
     origin = min(span.start for spans in ranks for span in spans)
     events: list[dict[str, Any]] = []
     for rank, spans in enumerate(ranks):
@@ -33,4 +31,4 @@ def write(ranks: Recording, path: Path) -> None:
                 }
             )
     trace = {"traceEvents": events, "metadata": {"format_version": FORMAT_VERSION}}
-    write_atomically(path, json.dumps(trace))
+    return json.dumps(trace)

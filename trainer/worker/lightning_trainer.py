@@ -22,6 +22,7 @@ from shoal.trainer.system import signals
 from shoal.trainer.system.files import locked
 from shoal.trainer.worker import builders
 from shoal.trainer.worker.callbacks.empty_epoch import StopOnEmptyEpoch
+from shoal.trainer.worker.callbacks.trackers import Trackers
 from shoal.trainer.worker.epoch_loader import wrap_loaders
 from shoal.trainer.worker.loggers import build_loggers
 
@@ -121,9 +122,10 @@ def build_trainer(
     elif config.monitor != "val_loss":  # a batch shows at once whether there is such a metric
         settings["num_sanity_val_steps"] = config.trainer.num_sanity_val_steps or 1
     if "logger" not in changes:
+        trackers = next((each for each in first if isinstance(each, Trackers)), None)
         first_step = position.step + 1 if spec.start else 0
         with locked(folder / ".loggers.lock", -1):  # in turn, as MLflow's makes its database
-            settings["logger"] = build_loggers(config, first_step) or False
+            settings["logger"] = build_loggers(config, first_step, trackers) or False
     # Without an environment, Lightning would look for SLURM's, and check it against one device.
     settings["plugins"] = (
         [] if isinstance(strategy, DistributedStrategy) else [LightningEnvironment()]

@@ -27,6 +27,7 @@ from shoal.trainer.worker.callbacks.planner import Planner, PlanningDone
 from shoal.trainer.worker.callbacks.restorer import Restorer
 from shoal.trainer.worker.callbacks.saver import Saver, Stopped
 from shoal.trainer.worker.callbacks.timeline import Timeline
+from shoal.trainer.worker.callbacks.trackers import Trackers
 from shoal.trainer.worker.lightning_module import build_module
 from shoal.trainer.worker.lightning_trainer import build_strategy, build_trainer
 
@@ -112,9 +113,10 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     files = assets.collect(model, data.source) if rank == 0 and spec.trains else {}
     send_on_rank0: Send = send if rank == 0 else lambda event: None
     callbacks: list[Callback] = [
+        trackers := Trackers(spec, send),
         flops := Flops(config),
         meters := Meters(spec, flops, send_on_rank0),
-        monitor := Monitor(config, meters),
+        monitor := Monitor(spec, meters),
         *([Restorer(spec)] if spec.start else []),
     ]
     if spec.space is not None:  # first, so that the other callbacks see its choice
@@ -125,19 +127,19 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
         last.append(LambdaCallback(on_train_end=saver.finish))
         callbacks += [Timeline(spec, meters, send_on_rank0)] if config.timeline else []
         callbacks.append(LambdaCallback(on_train_start=lambda *_: send(TrainingStarted())))
-    trainer = build_trainer(spec, index, folder, build_strategy(spec, index), callbacks, last)
-    if (
-        rank == 0 and not config.in_process
-    ):  # not earlier: the preflight check has shown what building the job prints
-        log_capture.forward_prints(send)
-
     stopped_by = None
-    try:
-        _run(spec, trainer, module, data, meters)
-    except PlanningDone:
-        return None
-    except Stopped:
-        stopped_by = signals.stop_request.signal or signal.SIGTERM
-    meters.report(trainer)
-    end_servers(spec)
+    with trackers:
+        trainer = build_trainer(spec, index, folder, build_strategy(spec, index), callbacks, last)
+        # Not earlier: the preflight check has shown what building the job prints.
+        if rank == 0 and not config.in_process:
+            log_capture.forward_prints(send)
+        try:
+            _run(spec, trainer, module, data, meters)
+        except PlanningDone:
+            return None
+        except Stopped:
+            stopped_by = signals.stop_request.signal or signal.SIGTERM
+        meters.report(trainer)
+        end_servers(spec)
+        trackers.finish("KILLED" if stopped_by else "FINISHED")
     return stopped_by

@@ -7,6 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from commands import shell, shoal, summary_of
@@ -95,4 +96,6 @@ def test_plain_values_come_back_as_they_were():
     tensor = torch.tensor([[1.5, math.inf]], dtype=torch.bfloat16)
     torch.testing.assert_close(json_codec.unpack(json_codec.pack(tensor)), tensor)
     with pytest.raises(TypeError):
-        json_codec.pack([object()])
+        json_codec.pack([iter([])])
+    array, seen = json_codec.unpack(json_codec.pack([np.arange(3), {"a"}]))
+    assert (array.tolist(), seen) == ([0, 1, 2], {"a"})

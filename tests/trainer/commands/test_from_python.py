@@ -1,10 +1,14 @@
 """`shoal.train`, and debuggers."""
 
+import contextlib
+import signal
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
-from commands import TINY, shell, summary_of, train
+from commands import TINY, shell, started, summary_of, train
 
 pytestmark = [pytest.mark.usefixtures("scratch"), pytest.mark.slow]
 
@@ -55,3 +59,22 @@ def test_a_breakpoint_in_a_rank_says_what_to_do():
     assert outcome.code == 0
     assert "stops.py:7 is passed over" in outcome.out
     assert "Try strategy=single" in train(f"{TINY} in_process=true strategy=ddp").err
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_run_saves_and_ends_with_its_caller(number):
+    Path("script.py").write_text(
+        "import shoal, signal, sys\nsignal.signal(signal.SIGTERM, lambda *_: sys.exit())\n"
+        f"shoal.train('{TINY} trainer.max_steps=999999 logger=none run_dir=run')\n"
+    )
+    with started(sys.executable, "script.py") as script:
+        next(line for line in script.stdout if line.startswith("step "))
+        [launcher] = script.children()
+        script.send_signal(number)
+        deadline = time.monotonic() + 30
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while launcher.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.1)
+    summary = summary_of("run")
+    assert (summary["status"], summary["saved_step"]) == ("interrupted", summary["steps"])

@@ -258,7 +258,8 @@ class ClusterJob(Job):
             with contextlib.suppress(StoreUnreachable, OSError):
                 for rank in range(spec.placement.ranks) if self._is_leader else ():
                     if (text := self._coordinator.fetch(name := f"rank{rank}.log")) is not None:
-                        Path(spec.config.run_dir, "logs", name).write_text(text, "utf-8")
+                        with Path(spec.config.run_dir, "logs", name).open("ab") as log:
+                            log.write(text.encode())
 
     def name_rank(self, failure: WorkerFailed) -> str:
         return f"Rank {failure.rank} on {self._coordinator.members[self._env.index].host}"

@@ -34,6 +34,7 @@ from shoal.trainer.worker.callbacks.flops import Flops
 WARMUP_STEPS = 2  # these allocate the gradients and the optimizer's state
 _HISTORY_STEPS = 10_000
 _LEAST_LOSS_SCALE = 2.0**-8  # of the mean, which starts at 2**16
+_NO_TARGETS = "That happens where all labels are ignored, as -100 is."
 
 
 @dataclass
@@ -46,6 +47,11 @@ class _Step:
     data_wait: float = 0.0
     lr: float = 0.0
     grad_norm: torch.Tensor | None = None
+
+    @property
+    def loss(self) -> float | None:
+        """None if the step had no targets."""
+        return self.sums.loss.mean if self.sums.loss.targets else None
 
 
 def _stopper(trainer: Any) -> str:
@@ -72,6 +78,7 @@ class Meters(Callback):
         self.validated_at: int | None = None
         self.train_loss: float | None = None  # of the last step
         self.val_scores: dict[str, float] = {}  # of the last validation
+        self.val_lacks_targets = False
         self._spec, self._flops = spec, flops
         self._send = send
         self._step = _Step()
@@ -81,6 +88,7 @@ class Meters(Callback):
         self._timer_start = 0.0
         self._loss_scale = 0.0  # at the last logged step
         self._has_passed_limit = False
+        self._has_learnt = spec.start is not None  # whether any step has had targets
         self._val_sums, self._val_samples = MetricSums(), 0
         self._logged_before: dict[str, Any] = {}  # when the validation began
 
@@ -120,7 +128,7 @@ class Meters(Callback):
         step.seconds += now - self._timer_start
         step.data_wait += max(0.0, strategy_of(trainer).batch_arrived - self._timer_start)
         self._timer_start = now
-        if not math.isfinite(loss := step.sums.loss.mean):
+        if (loss := step.loss) is not None and not math.isfinite(loss):
             raise ShoalError(
                 f"The loss is {loss} at step {self._steps_done + 1}.\nTry a lower optimizer.lr or "
                 "trainer.gradient_clip_val=1, and check the data for values that are not finite."
@@ -129,9 +137,20 @@ class Meters(Callback):
             return
         self._steps_done, self._step = trainer.global_step, _Step()
         self.train_loss = loss
+        self._has_learnt |= loss is not None
+        if loss is None and "loss" in step.sums.scores:
+            self._send(Notice(f"Some steps have no targets, and so no loss. {_NO_TARGETS}"))
         self._history.append(step)
         self._unlogged.append(step)
         self._finish_step(trainer, self._is_logged(self._steps_done))
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        is_whole = trainer.is_last_batch or trainer.global_step == self._spec.total_steps
+        if is_whole and not self._has_learnt and self._history:
+            raise ShoalError(
+                f"No step of {self._steps_done} has had a target, so nothing is learnt. "
+                f"{_NO_TARGETS}\nCheck the labels of the training data."
+            )
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.should_stop and trainer.global_step != self._spec.total_steps:
@@ -197,7 +216,7 @@ class Meters(Callback):
             norm = None if last.grad_norm is None else last.grad_norm.item()
             self._log(
                 trainer,
-                {"train/loss": last.sums.loss.mean, "train/lr": last.lr}
+                {"train/loss": last.loss, "train/lr": last.lr}
                 | {
                     "train/grad_norm": norm,
                     "train/loss_scale": self._checked_loss_scale(trainer, norm),
@@ -214,7 +233,7 @@ class Meters(Callback):
         self._send(
             Stepped(
                 self._steps_done,
-                last.sums.loss.mean,
+                last.loss,
                 **rates,
                 peak_memory_bytes=peaks,
                 shown=dict(shown),
@@ -249,11 +268,13 @@ class Meters(Callback):
         }
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        scores = {name: score.mean for name, score in self._val_sums.scores.items()}
+        sums = self._val_sums.scores
+        scores = {name: score.mean for name, score in sums.items() if score.targets}
+        self.val_lacks_targets = "loss" in sums and "loss" not in scores
         scores = scores | self._logged_in_validation(trainer) | scores
         self.val_scores = scores
         is_unasked = trainer.sanity_checking and not self._spec.config.trainer.num_sanity_val_steps
-        if scores and not is_unasked:
+        if (scores or sums) and not is_unasked:
             self.validated_at = trainer.global_step
             start = self._spec.start
             is_new = start is None or start.position.step != trainer.global_step

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError
@@ -45,6 +46,12 @@ class _TensorSource:
                 tensor = torch.empty_like(self.meta_tensors[key], device="cpu")
                 dist.recv(tensor, 0, self.strategy.host_group)
                 yield key, tensor
+
+
+def _forget_best_scores(trainer: Trainer) -> None:
+    for scheduler in (each.scheduler for each in trainer.lr_scheduler_configs):
+        if isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
 
 
 class Restorer(Callback):
@@ -83,7 +90,15 @@ class Restorer(Callback):
                 for _ in range(0 if schedule.reduce_on_plateau else done // schedule.frequency):
                     schedule.scheduler.step()  # type: ignore[call-arg]
         state.load_optimizer(trainer, source.fetch, source.meta_tensors, values, unchanged)
+        limit = self._spec.config.trainer.limit_val_batches
+        is_comparable = self._metadata.has_same_validation(self._spec.val_fingerprint, limit)
+        if not is_comparable:  # their best scores are of another validation
+            values = {
+                k: v for k, v in values.items() if not k.startswith("callbacks/EarlyStopping")
+            }
         extra_state.load(trainer, source.fetch, values, unchanged)
+        if not is_comparable or saved.get("monitor", "val_loss") != current["monitor"]:
+            _forget_best_scores(trainer)
         compat.set_progress(trainer, position.step, position.epoch, position.batches)
         compat.start_epoch_at(trainer, position.batch, self._metadata.awaits_validation)
         trainer.should_stop = resume_config.stays_stopped(self._start.checkpoint, self._spec.config)

@@ -180,13 +180,24 @@ class Saver(Callback):
         loss = self._meters.val_scores.get("loss", math.nan)
         return loss if self._score is not None and math.isfinite(loss) else None
 
+    def _may_record_score(self) -> bool:
+        """Whether this step's checkpoint may take the score.
+
+        One that an earlier job saved keeps its own, by which it may be the best of that search.
+        """
+        start, limit = self._spec.start, self._spec.config.trainer.limit_val_batches
+        if start is None or start.position.step != self._position.step:
+            return True
+        saved = start.checkpoint.metadata
+        return saved.monitored is None and saved.has_same_validation(saved.val_fingerprint, limit)
+
     def _update_metadata(self, trainer: Trainer) -> None:
         """Adds the validation loss and the callbacks' state to this step's checkpoint, if any."""
         step, changes, values = self._position.step, dict[str, Any](), {}
         exists = step == self._saved_step or catalog.folder_for(self._folder, step).exists()
         if not (trainer.is_global_zero and self._spec.config.keep_checkpoints and exists):
             return
-        if self._score is not None:
+        if self._score is not None and self._may_record_score():
             changes = {"val_loss": self._loss(), "score": self._score, "awaits_validation": False}
             changes["val_fingerprint"] = self._spec.val_fingerprint
         if trainer.state.fn == "fit":

@@ -1,5 +1,6 @@
 """Turns the strategy's recorder on for a few steps, and writes the timeline files."""
 
+import io
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,15 +14,16 @@ from PIL import Image
 from shoal.strategies.base import strategy_of
 from shoal.trainer.protocol.events import Measured, Notice, Send
 from shoal.trainer.protocol.run_spec import RunSpec
+from shoal.trainer.system import own_files
 from shoal.trainer.timeline import idle, trace
 from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS, Meters
 
 
-def _draw(*arguments: Any) -> None:
+def _draw(*arguments: Any) -> bytes:
     """Draws the picture. A subprocess runs it, so matplotlib adds nothing to a rank's memory."""
     from shoal.trainer.timeline.picture import draw
 
-    draw(*arguments)
+    return draw(*arguments)
 
 
 class Timeline(Callback):
@@ -74,21 +76,27 @@ class Timeline(Callback):
         strategy.gather_objects(None)  # a barrier, to keep the write out of every rank's next step
         self._meters.exclude(time.perf_counter() - start)
 
+    def _publish(self, name: str, content: str | bytes) -> None:
+        path = Path(self._spec.config.run_dir, name)
+        for text in own_files.detour_notices(path, own_files.publish(path, content)):
+            self._send(Notice(text))
+
     def _write(self, trainer: Trainer, ranks: idle.Recording) -> None:
         config, layout = self._spec.config, getattr(trainer.strategy, "layout", None)
         shares, theory = idle.idle_shares(ranks), idle.bubble_share(ranks, layout)
         self._send(Measured({"idle_share": shares, "idle_share_in_theory": theory}))
-        ranks, path = idle.with_waiting(ranks), Path(config.run_dir, "timeline.png")
-        trace.write(ranks, path.with_suffix(".json"))
+        ranks = idle.with_waiting(ranks)
+        self._publish("timeline.json", trace.as_json(ranks))
         title = f"{self._spec.model_name}   strategy={config.strategy.name} chunks={config.chunks}"
         title += f" checkpoint={config.checkpoint}"
         if layout is not None:
             title += f" schedule={layout.schedule}   ({theory:.0%} idle in theory)"
         with ProcessPoolExecutor(1) as pool:
-            pool.submit(_draw, ranks, shares, title, path).result()
+            picture = pool.submit(_draw, ranks, shares, title).result()
+        self._publish("timeline.png", picture)
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
-                with Image.open(path) as image:
+                with Image.open(io.BytesIO(picture)) as image:
                     pixels = np.asarray(image.convert("RGB"))
                 step = trainer.global_step
                 logger.experiment.add_image("timeline", pixels, step, dataformats="HWC")

@@ -24,15 +24,10 @@ from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.loading import LocalRows
+from shoal.strategies.messages.objects import all_gather_object, broadcast_object, gather_object
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
-from shoal.strategies.process_groups import (
-    all_gather_object,
-    broadcast_object,
-    gather_object,
-    group_for,
-    norm_group,
-)
+from shoal.strategies.process_groups import group_for, norm_group
 from shoal.strategies.sharding.local_update import LocalUpdate
 from shoal.strategies.sharding.optimizer_scope import check_optimizer
 from shoal.strategies.sharding.optimizer_state import ShardedOptimizerState

@@ -3,24 +3,18 @@
 torch keeps every group until the job ends, and each gloo group has threads that wake a hundred
 times a second. So a new group for each fit would slow a long process down more and more.
 At exit it waits for those threads, which could otherwise abort the process.
-
-It also has the collectives for Python objects.
 """
 
 import atexit
 import contextlib
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
-
-from shoal.strategies import codec
 
 # Keyed by the default process group, so that a new job starts with an empty cache.
 _cache: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -52,70 +46,6 @@ def norm_group(replicas: int | None, ranks: int, timeout: timedelta | None) -> A
     parts = (range(i + j, i + span, ranks) for i in range(0, world, span) for j in range(ranks))
     groups = {part: group_for("norms", part, timeout) for part in parts}
     return next(group for part, group in groups.items() if dist.get_rank() in part)
-
-
-def _device_for(group: Any) -> str:
-    return "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
-
-
-def as_tensor(data: bytes, size: int = 0) -> Tensor:
-    """The bytes on the host, padded with zeros up to `size`."""
-    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
-
-
-def _value_in(message: Tensor) -> Any:
-    return codec.loads(message.cpu().numpy())
-
-
-def _move_object(value: Any, group: Any, move: Callable[[Tensor], Any], has_it: bool) -> Any:
-    """Moves a value's size and then its bytes with `move`, from the rank that `has_it`."""
-    device, data = _device_for(group), codec.dumps(value) if has_it else b""
-    move(size := torch.tensor([len(data)], device=device))
-    if has_it:
-        move(as_tensor(data).to(device))
-        return value
-    move(message := torch.empty(int(size), dtype=torch.uint8, device=device))
-    return _value_in(message)
-
-
-def send_object(value: Any, peer: int, group: Any) -> None:
-    """As torch's functions for objects, this and the next ones take global ranks.
-
-    Those would unpickle what they receive. These use `codec`.
-    """
-    _move_object(value, group, lambda tensor: dist.send(tensor, peer, group), has_it=True)
-
-
-def receive_object(peer: int, group: Any) -> Any:
-    return _move_object(None, group, lambda tensor: dist.recv(tensor, peer, group), has_it=False)
-
-
-def broadcast_object(value: Any, source: int, group: Any) -> Any:
-    has_it = dist.get_rank() == source
-    return _move_object(value, group, lambda tensor: dist.broadcast(tensor, source, group), has_it)
-
-
-def gather_object(value: Any, group: Any) -> list[Any]:
-    """Each rank's value on the group's first rank, and an empty list on the others."""
-    if group is None:
-        return [value]
-    first, *others = dist.get_process_group_ranks(group)
-    if dist.get_rank() != first:
-        send_object(value, first, group)
-        return []
-    return [value, *(receive_object(rank, group) for rank in others)]
-
-
-def all_gather_object(value: Any, group: Any) -> list[Any]:
-    """Each rank's value; or without a group, this process's."""
-    if group is None:
-        return [value]
-    device, data, ranks = _device_for(group), codec.dumps(value), dist.get_world_size(group)
-    sizes = torch.empty(ranks, 1, dtype=torch.int64, device=device)
-    dist.all_gather(list(sizes), torch.tensor([len(data)], device=device), group)
-    messages = torch.empty(ranks, int(sizes.max()), dtype=torch.uint8, device=device)
-    dist.all_gather(list(messages), as_tensor(data, messages.shape[1]).to(device), group)
-    return list(map(_value_in, messages))
 
 
 def _gloo_is_busy() -> bool:

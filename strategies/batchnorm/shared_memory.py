@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.strategies.process_groups import all_gather_object
+from shoal.strategies.messages.objects import all_gather_object
 
 _SLOT_BYTES = 1 << 18  # up to 16,383 channels
 _SPIN_S = 0.002  # how long to spin before sleeping, as a sleeping core is slow to wake

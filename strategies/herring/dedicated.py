@@ -23,7 +23,7 @@ from torch import Tensor
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.herring.drivers import Slice, ThreadedDriver
 from shoal.strategies.herring.routes import CACHED_ROUTES, Phase, Route, slice_spans
-from shoal.strategies.process_groups import broadcast_object
+from shoal.strategies.messages.objects import broadcast_object
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _LAST_HEADER = (0, 0, 0, 0)  # the others have the values, the slices, the dtype and the wire's

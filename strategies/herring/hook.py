@@ -25,8 +25,8 @@ from shoal.strategies.herring.dedicated import HerringServers, Session
 from shoal.strategies.herring.drivers import LockstepDriver, Slice, StagedDriver, ThreadedDriver
 from shoal.strategies.herring.routes import CACHED_ROUTES, Phase, Route, slice_spans
 from shoal.strategies.herring.topology import RanksPerMachine
+from shoal.strategies.messages.objects import all_gather_object
 from shoal.strategies.options import Reduce, Servers, check_servers
-from shoal.strategies.process_groups import all_gather_object
 
 _SLICE_BYTES = {"cpu": 1 << 20, "cuda": 8 << 20}
 # From a CPU to each dedicated server. Results come back later the more is in flight, and with much

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from shoal.strategies.process_groups import broadcast_object, group_for
+from shoal.strategies.messages.objects import broadcast_object
+from shoal.strategies.process_groups import group_for
 
 _SMALL, _LARGE = 1, 1 << 19  # float32 values, on a CPU
 _GPU_FACTOR = 32

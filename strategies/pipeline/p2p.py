@@ -21,11 +21,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.strategies import codec
 from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.strategies.messages import codec
+from shoal.strategies.messages.objects import as_tensor, receive_object, send_object
 from shoal.strategies.pipeline.mesh import ProcessMesh
 from shoal.strategies.pipeline.stage_pass import Handoff
-from shoal.strategies.process_groups import as_tensor, receive_object, send_object
 
 _SPEC_CACHE_SIZE = 256
 _HEADER = struct.Struct("<Q?")  # the bytes that follow, and whether they take the detour

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies import codec, compat
+from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.messages import codec
 from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.step import glue

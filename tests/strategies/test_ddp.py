@@ -99,7 +99,7 @@ def test_layers_that_are_unfrozen_on_the_way_are_reduced(ranks):
 def test_accumulation_communicates_once_per_optimizer_step(ranks):
     idle = {"broadcast": 1}  # Lightning's own check for SIGTERM
     step = idle | {"all_reduce": 1, "all_to_all_single": 1}
-    first = step | {"all_gather_object": 1}  # of what the ranks' backward passes were like
+    first = step | {"all_gather": 2}  # of what the ranks' backward passes were like
     assert ranks[0]["messages"] == [idle, idle, first, idle, step]
 
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from shoal.strategies import process_groups as groups
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.messages import objects
 from shoal.trainer.checkpoints import tensor_store
 
 
@@ -25,18 +25,18 @@ def exchange():
     sys.addaudithook(lambda name, what: name == "pickle.find_class" and unpickled.append(what))
     own = {"rank": rank, "values": torch.arange(rank * 3)}
     results = {
-        "all": groups.all_gather_object(own, world),
-        "gathered": groups.gather_object(rank * "x", world),
-        "broadcast": groups.broadcast_object(range(rank), 1, world),
+        "all": objects.all_gather_object(own, world),
+        "gathered": objects.gather_object(rank * "x", world),
+        "broadcast": objects.broadcast_object(range(rank), 1, world),
     }
     tensor_store.write({"rows": rows, f"own{rank}": torch.tensor(rank)}, Path("saved"), world)
     if rank:
-        attack = groups.as_tensor(pickle.dumps(Touches()))
+        attack = objects.as_tensor(pickle.dumps(Touches()))
         dist.send(torch.tensor([len(attack)]), 0)
         dist.send(attack, 0)
     else:
         try:
-            groups.receive_object(1, world)
+            objects.receive_object(1, world)
         except ShoalError as error:
             results["refusal"] = str(error)
     results |= {"unpickled": list(unpickled), "touched": Path("touched").exists()}

@@ -3,7 +3,7 @@
 An object with one key stands for what JSON lacks: {"tuple": [...]}, {"dict": [[key, value], ...]},
 {"float": "inf"}, {"tensor": [dtype, shape, values]}, and {"stored": key} for a tensor that is in
 the checkpoint's tensor files. Any other data, such as an array, a set or a dataclass, is
-{"data": text}, with what `strategies/codec.py` makes of it in Base64.
+{"data": text}, with what `strategies/messages/codec.py` makes of it in Base64.
 """
 
 import base64
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shoal.strategies import codec
+from shoal.strategies.messages import codec
 
 
 class Stored(str):

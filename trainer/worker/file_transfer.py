@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal.strategies.process_groups import all_gather_object
+from shoal.strategies.messages.objects import all_gather_object
 from shoal.trainer.system.files import fsync
 
 _BLOCK = 16 << 20

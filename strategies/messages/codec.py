@@ -141,13 +141,20 @@ class _Writer:
         self._seen: dict[int, tuple[int, Any]] = {}  # it holds them, so that no id is used again
 
     def nodes(self, values: Iterable[Any]) -> list[Any]:
-        return [each if type(each) in _SCALARS else self.node(each) for each in values]
+        nodes = []  # a comprehension would cost a frame, of which a long `Formula` needs many
+        for each in values:
+            if type(each) in _SCALARS:
+                nodes.append(each)
+            elif self._stand_in is not None and (other := self._stand_in(each)) is not None:
+                nodes.append(["stand-in", *self.nodes([other])])
+            else:
+                nodes.append(
+                    ["tuple", *self.nodes(each)] if type(each) is tuple else self.node(each)
+                )
+        return nodes
 
     def node(self, value: Any) -> Any:
-        if self._stand_in is not None and (other := self._stand_in(value)) is not None:
-            return ["stand-in", *self.nodes([other])]
-        if (kind := type(value)) is tuple:
-            return ["tuple", *self.nodes(value)]
+        kind = type(value)
         if kind in _CONSTANT_TYPES or value is ...:
             return ["constant", str(value)]
         if (seen := self._seen.get(id(value))) is not None:
@@ -236,12 +243,17 @@ class _Reader:
         self._seen: list[Any] = []
 
     def values(self, nodes: Iterable[Any]) -> list[Any]:
-        return [self.value(each) if type(each) is list else each for each in nodes]
+        values = []
+        for each in nodes:
+            if type(each) is not list:
+                values.append(each)
+            else:
+                is_tuple = each[0] == "tuple"
+                values.append(tuple(self.values(each[1:])) if is_tuple else self.value(each))
+        return values
 
     def value(self, node: list[Any]) -> Any:
         tag, *rest = node
-        if tag == "tuple":
-            return tuple(self.values(rest))
         if tag == "constant":
             return _CONSTANTS[rest[0]]
         if tag == "again":

@@ -23,8 +23,8 @@ from commands import ROOT
 from ranks import run_on
 from torch.nn.utils.rnn import pack_sequence
 
-from shoal.strategies import codec
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.messages import codec
 from shoal.strategies.step import formulas
 
 
@@ -92,6 +92,13 @@ def test_arrays_records_of_tensors_and_errors_come_back():
     assert got[0].tolist() == [[0, 3], [1, 4], [2, 5]]
     assert (got[1].data.tolist(), got[2].indices, got[3].variance) == ([1, 0, 1], 2, 4)
     assert (type(got[4]), str(got[4]), got[5].is_meta) == (ShoalError, "why", True)
+
+
+def test_a_sum_of_many_terms_comes_back():
+    total = term = formulas.Formula("total", value=1.0)
+    for _ in range(200):
+        total = formulas.operation("add", torch.add, total, term)
+    assert formulas.evaluate([sent(total)], [1]) == 201
 
 
 def test_what_is_shared_stays_shared_and_no_method_is_called():

@@ -1,0 +1,1 @@
+"""Python objects between ranks, without pickle."""

@@ -102,3 +102,14 @@ def test_files_that_appear_during_a_run_stay_and_a_resumed_run_knows_its_own():
         *("timeline-2.json", "timeline-2.png"),
     ]
     assert "train/loss" in Path("run/metrics_earlier.csv").read_text()
+
+
+def test_an_option_of_the_users_that_shoals_would_hide_is_refused():
+    Path("conf/optimizer").mkdir(parents=True)
+    Path("conf/optimizer/sgd.yaml").write_text("lr: 1")
+    assert "Rename yours, and give optimizer= the new name" in train("optimizer=sgd").err
+
+
+def test_other_weights_for_a_resumed_run_are_refused():
+    shutil.copytree(STORED, "run")
+    assert "init_from=other has no effect" in train("resume=run init_from=other").err

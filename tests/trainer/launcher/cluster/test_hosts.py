@@ -78,7 +78,7 @@ def test_torchrun_restarts_heal_a_job():
     job = f"{EXACT} strategy=ddp resume=auto save_every_n_steps=2 {at_step(4, 'die_once')}"
     words = [*torchrun.split(), "--max-restarts", 1, ROOT / "train.py", *job.split()]
     outcome = shell(
-        sys.executable, *words, env=os.environ | {"PYTHONPATH": f"{ROOT}/tests/support"}
+        sys.executable, *words, env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/tests/support"}
     )
     assert outcome.code == 0, outcome.err
     [run] = Path("runs").iterdir()

@@ -2,3 +2,4 @@ _target_: shoal.models.AutoCausalLM
 name: null # on the Hugging Face hub, or a folder; data=text takes its tokenizer
 dropout: null # the model's own
 pretrained: true
+revision: null # a branch, tag or commit on the hub

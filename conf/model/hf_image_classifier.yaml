@@ -9,3 +9,4 @@ model:
   num_classes: null # from the data
   dropout: null # the model's own
   pretrained: true
+  revision: null # a branch, tag or commit on the hub

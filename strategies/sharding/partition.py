@@ -17,6 +17,7 @@ from shoal.strategies.model.deferred_init import (
     own_attributes,
     replace_contents,
 )
+from shoal.strategies.model.pretrained import float32_tensors
 from shoal.strategies.sharding import dtensors
 from shoal.strategies.sharding.buckets import Bucket, Weight
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
@@ -88,12 +89,12 @@ def shard_parameters(
                 f"{name} is a {type(parameter).__name__}, and only plain, dense parameters can be "
                 "sharded.\nTry strategy.shard=optimizer."
             )
+    float32 = {tensor for _, _, tensor in float32_tensors(module)}
     mesh = DeviceMesh.from_group(group, device.type)
     for name, parameter in named:
         strides, own = torch.empty_like(parameter, device="meta").stride(), places[parameter]
-        weights.append(
-            Weight(name, _shard(parameter, mesh, device, dtype), parameter, strides, own)
-        )
+        shard = _shard(parameter, mesh, device, None if parameter in float32 else dtype)
+        weights.append(Weight(name, shard, parameter, strides, own))
         for part, key in own:
             setattr(part, key, weights[-1].shard)
     materialize(module)

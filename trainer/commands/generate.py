@@ -21,8 +21,8 @@ from shoal.strategies.errors import ShoalError
 from shoal.trainer.checkpoints import catalog, trust
 from shoal.trainer.commands.options import SamplingOptions, parse_options
 from shoal.trainer.config.components import locate
-from shoal.trainer.config.values import printable
 from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.system.terminal import printable
 
 if TYPE_CHECKING:
     from shoal.trainer.data.tokenizer import Prompt
@@ -84,7 +84,6 @@ def main(args: Sequence[str]) -> None:
     options.chat = _was_chat(checkpoint) if options.chat is None else options.chat
     prompt = _prompt(checkpoint, options, args[0])
     model = language_model_in(load_for_inference(checkpoint, options))
-    getattr(sys.stdout, "reconfigure", lambda errors: None)(errors="replace")
     print("" if options.chat else options.prompt, end="", flush=True)
     show = partial(print, end="", flush=True)
     result = continuation(

@@ -112,7 +112,7 @@ class HydraJob:
     data_versions: list[DataVersion] = field(default_factory=list)
     sample_checksums: dict[str, str | None] = field(default_factory=dict)  # by the data's settings
 
-    def _command(self, job: Any, task_overrides: list[str]) -> Command:
+    def _command(self, job: Any, config: DictConfig, task_overrides: list[str]) -> Command:
         keys, in_sweep = set(map(_key, task_overrides)), job.mode == RunMode.MULTIRUN
         if overrides.replaces_config(job):
             keys.add(resume_config.REPLACES_CONFIG)
@@ -122,7 +122,10 @@ class HydraJob:
             if in_sweep and override not in self.prepared
         }
         keys |= {"run_dir"} if in_sweep else set()
-        return Command(keys, swept, self.action, self.args, is_requeued())
+        stated = frozenset(overrides.stated_keys(job))
+        if overrides.run_config_in(self.args) is not None:
+            stated = frozenset(key for key, _ in dotted(OmegaConf.to_container(config)))  # type: ignore[arg-type]
+        return Command(keys, swept, self.action, self.args, is_requeued(), stated=stated)
 
     def _data_version(self, config: DictConfig, keys: set[str]) -> DataVersion | None:
         """None if the config has a mistake, which the job itself reports."""
@@ -161,7 +164,7 @@ class HydraJob:
         record = jobs.Record(
             overrides=identifying(given),
             settings=identifying(dotted(settings)),
-            data=self._data_version(config, command.keys),
+            data=self._data_version(config, command.keys | command.stated),
             launch=self.launch,
             number=HydraConfig.get().job.num,
         )
@@ -182,7 +185,7 @@ class HydraJob:
         signals.stop_request.can_defer = False
         job, slot = HydraConfig.get(), None
         task_overrides: Any = OmegaConf.to_container(job.overrides.task)
-        command, wanted = self._command(job, task_overrides), config.get("objective")
+        command, wanted = self._command(job, config, task_overrides), config.get("objective")
         names = list(wanted) if OmegaConf.is_list(wanted) else [wanted]
         config.run_dir = job.runtime.output_dir
         config_is_from_run = overrides.run_config_in(self.args) is not None

@@ -1,17 +1,19 @@
 """Prepares a command line for Hydra, whose grammar rejects or changes ordinary file names."""
 
+import itertools
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.config.built_in import CONF_DIR
 from shoal.trainer.config.schema import KEYS
-from shoal.trainer.config.values import PATH_SUFFIXES, as_text
+from shoal.trainer.config.values import PATH_SUFFIXES, as_text, dotted
 from shoal.trainer.system import own_files
 
 _FOLDER_FLAGS = ("--config-dir", "-cd")
@@ -193,3 +195,26 @@ def shadowed_files(job: Any, keys: Collection[str]) -> list[str]:
     for group in shadowed.keys() & keys:
         raise ShoalError(f"{shadowed[group]}\nRename yours, and give {group}= the new name.")
     return [*primaries, *(f"{text} Rename yours." for text in shadowed.values())]
+
+
+def stated_keys(job: Any) -> set[str]:
+    """The keys that the user's own config files set, as opposed to Shoal's.
+
+    A file's keys count both from the top and within its group, whatever its package.
+    """
+    files = [(job.job.config_name.removesuffix(".yaml"), "")] * replaces_config(job)
+    for group, option in job.runtime.choices.items():
+        if (
+            not (CONF_DIR / (name := f"{group.partition('@')[0]}/{option}"))
+            .with_suffix(".yaml")
+            .exists()
+        ):
+            files.append((name, group.rpartition("@")[2].replace("/", ".")))
+    folders = [Path(s.path) for s in job.runtime.config_sources if s.schema == "file"]
+    return {
+        f"{prefix}{key}"
+        for folder, (name, package) in itertools.product(folders, files)
+        if (file := folder / f"{name}.yaml").is_file()
+        for key, _ in dotted(yaml.safe_load(file.read_bytes()) or {})
+        for prefix in ("", f"{package}.")
+    }

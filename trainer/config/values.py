@@ -27,10 +27,3 @@ def dotted(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 def as_overrides(values: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={as_text(value)}" for key, value in values.items())
-
-
-def printable(text: str) -> str:
-    """Replaces control characters, so that data or a model's output cannot drive the terminal."""
-    return "".join(
-        "\ufffd" if (c < " " or "\x7f" <= c < "\xa0") and c not in "\n\t" else c for c in text
-    )

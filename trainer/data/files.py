@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shoal.strategies.errors import ShoalError, closest
+from shoal.trainer.system import own_files
 
 _SYSTEM_FILES = re.compile(
     r"thumbs\.db|desktop\.ini|__macosx|__pycache__|@eadir|(tokens|chat)-v\d|checked-images-v\d"
@@ -16,8 +17,9 @@ _SYSTEM_FILES = re.compile(
     re.IGNORECASE,
 )
 _OF_A_RUN = re.compile(  # or of a sweep
-    r"(config|hparams|multirun)\.yaml|(summary|job|timeline)\.json|train\.log|events\.out\..*"
-    r"|(metrics|report)[\w-]*\.csv|report\.html|timeline\.png|checkpoints|logs|profile|wandb"
+    r"(config|hparams|multirun|optimization_results)\.yaml|(summary|job|timeline)(-\d+)?\.json"
+    r"|(metrics|metrics_earlier|report)(-\d+)?\.(csv|html)|timeline\.png|train\.log|events\.out\..*"
+    r"|checkpoints|logs|profile|wandb"
 )
 
 Paths = str | list[str]
@@ -36,8 +38,8 @@ def is_media(path: Path) -> bool:
 
 def is_run(folder: Path) -> bool:
     """Whether Shoal has written a run or a sweep there, or is about to."""
-    names = ((".lock", "config.yaml"), ("train.log", "config.yaml"), (".sweep.lock",))
-    return any(all(os.path.exists(folder / name) for name in each) for each in names)
+    is_claimed = all(os.path.exists(folder / name) for name in (".lock", "config.yaml"))
+    return is_claimed or os.path.exists(folder / ".sweep.lock") or own_files.holds_run(folder)
 
 
 def _is_of_a_run(path: Path) -> bool:

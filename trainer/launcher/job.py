@@ -56,6 +56,7 @@ class Command(NamedTuple):
     args: Sequence[str] = ()  # the arguments, as they were typed
     is_restart: bool = False  # requeued, or part of a sweep that is run again
     finished: summary.Summary | None = None  # the summary of a job that need not run again
+    stated: frozenset[str] = frozenset()  # the keys that the user's own config files set
 
 
 class Interrupted(KeyboardInterrupt):
@@ -129,7 +130,9 @@ class Job:
 
     def preflight(self, config: Config, placement: Placement | None) -> RunSpec:
         keys, choice = frozenset(self.keys), self._chosen.choice if self._chosen else None
-        request = JobRequest(config, keys, placement, self.start, self.plan_only, choice)
+        request = JobRequest(
+            config, keys, placement, self.start, self.plan_only, choice, self.command.stated
+        )
         spec: RunSpec = self.call_preflight("preflight", request)
         return spec
 

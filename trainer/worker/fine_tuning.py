@@ -23,6 +23,9 @@ def _rate(config: Config) -> float | None:
     target = components.locate(config.optimizer["_target_"], "optimizer")
     if (parameter := components.parameters_of(target).get("lr")) is None:
         return None
+    usual = [option["lr"] for option in built_in.options("optimizer").values()]
+    if config.optimizer.get("lr", usual[0]) not in usual:  # an experiment has set it
+        return None
     rate = _LORA_RATE if config.lora.rank else _RATE
     if config.optimizer["_target_"] == built_in.options("optimizer")["sgd"]["_target_"]:
         return rate * _SGD_FACTOR

@@ -25,6 +25,7 @@ from shoal.trainer.worker.callbacks.empty_epoch import StopOnEmptyEpoch
 from shoal.trainer.worker.callbacks.trackers import Trackers
 from shoal.trainer.worker.epoch_loader import wrap_loaders
 from shoal.trainer.worker.loggers import build_loggers
+from shoal.trainer.worker.precision import KeepingFloat32
 
 _PROFILERS = {"pytorch": PyTorchProfiler, "simple": SimpleProfiler, "advanced": AdvancedProfiler}
 
@@ -132,6 +133,8 @@ def build_trainer(
     )
     if (settings | changes)["precision"] == "16-mixed":  # on a CPU, Lightning would take bf16
         settings["plugins"].append(MixedPrecision(settings.pop("precision"), placement.accelerator))
+    elif (settings | changes)["precision"] == "bf16-true":
+        settings["plugins"].append(KeepingFloat32(settings.pop("precision")))
     strategy.wants_to_stop = signals.stop_request.is_set
     trainer = Trainer(
         strategy=strategy,

@@ -109,14 +109,19 @@ def _build_without_data(
 
 
 def check_model_and_data(
-    config: Config, overridden: Collection[str], saved: Checkpoint | None, notices: list[str]
+    config: Config,
+    overridden: Collection[str],
+    typed: Collection[str],
+    saved: Checkpoint | None,
+    notices: list[str],
 ) -> tuple[nn.Module, Data]:
     """Builds both, and completes their settings in `config`.
 
     The model is asked for its defaults first where it can be, since preparing data can take hours.
+    Those replace a value that a user's file only repeats, and so yield to the `typed` keys alone.
     """
     if (early := _build_without_data(config, overridden, saved)) is not None:
-        apply_defaults(config, early, overridden, notices)
+        apply_defaults(config, early, typed, notices)
         del early
     given = config.model
 
@@ -129,7 +134,7 @@ def check_model_and_data(
         return builders.build_model(config, data.classes, saved), data
 
     model, data = build()
-    if any(key.startswith("data.") for key in apply_defaults(config, model, overridden, notices)):
+    if any(key.startswith("data.") for key in apply_defaults(config, model, typed, notices)):
         model, data = build()
     _check_tokens(model, data, config.model.get("name") or type(model).__name__)
     notices += (components.optional_method(data.source, "notices") or list)()

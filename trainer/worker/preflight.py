@@ -147,9 +147,10 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     """Checks a training or evaluation job. Returns its spec and its deferred model."""
     config, start = request.config, request.start
     saved, trains = start.checkpoint if start else None, start is None or not start.eval_only
-    overridden = set(request.overridden | request.stated)
+    typed = set(request.overridden)
     if saved is not None:  # the checkpoint's values count as set, so no default replaces them
-        overridden |= resume_config.kept_keys(saved, config)
+        typed |= resume_config.kept_keys(saved, config)
+    overridden = typed | request.stated
     strategy = registry.find(config.strategy)
     if request.placement is None:  # the launchers of several machines have checked it
         check_server_nodes(config.strategy, nodes=1)
@@ -169,7 +170,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         config.init_from = weights.resolve_init_from(config.init_from, bool(config.lora.rank))
     if saved is not None and not trains:
         use_evaluation_data(config, request.overridden, saved.metadata.classes)
-    model, data = check_model_and_data(config, overridden, saved, notices)
+    model, data = check_model_and_data(config, overridden, typed, saved, notices)
     if isinstance(model, LightningModule) and has_own_steps(model):
         notices += module_checks.check_own_steps(config, model, request.overridden)
     overridden |= (components.optional_method(model, "config_defaults") or dict)().keys()

@@ -116,7 +116,7 @@ def test_what_is_cut_short_or_left_out_is_counted_and_an_example_is_shown():
     assert counts.startswith(
         "2 conversations, of which 1 cut short at data.seq_len=32. Left out: 2"
     )
-    assert example.endswith("q\ufffd<|im_end|>\n<|im_start|>assistant\n[[a<|im_end|>]]")
+    assert example.endswith("q\x1b<|im_end|>\n<|im_start|>assistant\n[[a<|im_end|>]]")
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,8 @@ FILES = {
     "marked.csv": as_csv(names=("text", "id")).encode("utf-8-sig"),
     "excel.tsv": as_csv("\t").encode("utf-16"),
     "bars.csv.xz": lzma.compress(as_csv("|").encode()),
+    "spaced.csv": as_csv().replace("id,", "id, ").replace("0,", "0, ").replace("2,", "2, ")
+    + "  \n",
     "column.csv": as_csv(names=("text",)),
     "a.parquet": written(parquet.write_table),
     "a.feather": written(feather.write_feather),

@@ -10,6 +10,7 @@ from shoal.trainer.data import records
 from shoal.trainer.data.chat.messages import (
     REASONING_KEYS,
     ROLES,
+    TRAINED,
     Malformed,
     Message,
     is_answer,
@@ -32,6 +33,7 @@ _FIELDS = (
     *(*_LISTS, *_QUESTIONS, *_ANSWERS, *_SYSTEM, *REASONING_KEYS, "history", "chosen"),
     *("tools", "functions", "documents", "chat_template_kwargs", "label", "weight"),
 )
+_OF_A_MESSAGE = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS, *TRAINED}
 _FORMS = (
     "Give each record messages, conversations, a prompt and a completion, or an instruction and "
     "an output. For plain text, try data=text."
@@ -144,7 +146,9 @@ def read_conversations(
                     f"{where} of {path} has more than {MAX_MESSAGES:,} messages or "
                     f"{MAX_CHARACTERS:,} characters, which is the limit.\nSplit it, or remove it."
                 )
-            unread |= {key: None for key in record if key not in _FIELDS and len(unread) < 10}
+            inner = (k for m in conversation.messages for k in m if k not in _OF_A_MESSAGE)
+            others = [*(key for key in record if key not in _FIELDS), *inner]
+            unread |= dict.fromkeys(others[: max(0, 10 - len(unread))])
             yield f"{where} of {path}", conversation
     except NoColumn as error:
         raise Unreadable(f"{error}.\n{_FORMS}") from None
@@ -154,4 +158,4 @@ def read_conversations(
     if where is None:
         raise Empty(path)
     if checks_answers and (names := ", ".join(name[:30] for name in unread if name.strip())):
-        notify(f"These fields of {path} are no part of a conversation, and are not read: {names}.")
+        notify(f"These fields of {path} are none that Shoal reads: {names}.")

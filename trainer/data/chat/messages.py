@@ -18,7 +18,7 @@ ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
 _KNOWN_TO_TEMPLATES = ("developer", "observation", "ipython")
-_TRAINED = ("weight", "train", "training", "trainable", "loss", "loss_mask", "calculate_loss")
+TRAINED = ("weight", "train", "training", "trainable", "loss", "loss_mask", "calculate_loss")
 _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 
 
@@ -126,6 +126,6 @@ def messages_in(value: Any, role: str) -> list[Message]:
 
 def is_answer(message: Message) -> bool:
     """Whether it is the assistant's, says something, and is not marked to be left untrained."""
-    is_excluded = any(is_off(message.get(key)) for key in _TRAINED) or message.get("masked") is True
+    is_excluded = any(is_off(message.get(key)) for key in TRAINED) or message.get("masked") is True
     says = any(message.get(key) for key in ("content", "tool_calls", *REASONING_KEYS))
     return message["role"] == "assistant" and says and not is_excluded

@@ -14,7 +14,6 @@ from torch.utils.data import Dataset
 
 from shoal.strategies.errors import plural
 from shoal.strategies.step.batches import IGNORED
-from shoal.trainer.config.values import printable
 from shoal.trainer.data.chat.store import Store
 from shoal.trainer.data.chat.template import ChatTemplate
 
@@ -128,6 +127,6 @@ def _describe(store: Store, index: int, template: ChatTemplate, seq_len: int) ->
     )
     if left_out:
         counts += f" Left out: {left_out:,} more, with no answer to train on within that length."
-    example = f"The loss is on the parts in [[ ]], as here:\n{printable(shown)}"
+    example = f"The loss is on the parts in [[ ]], as here:\n{shown}"
     some = [tokens[mask][-3:] for tokens, mask in map(store.read, range(min(kept, 20)))]
     return [*template.notices(np.concatenate(some)), counts, example]

@@ -29,7 +29,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _find_header(source: Source) -> tuple[int, str]:
-    """Returns the number of lines above the header, and the separator."""
+    """Returns the number of lines above the header, and the separator, with any space after it."""
     with source.reading.text_of(source.path) as file:
         lines = [file.readline(8 * BLOCK) for _ in range(_HEADER_LINES)]
     for above, line in enumerate(lines):
@@ -41,7 +41,10 @@ def _find_header(source: Source) -> tuple[int, str]:
                 for each in lines[:above]
             )
             if is_first and not set(source.wanted).isdisjoint(header):
-                return above, separator if header[1:] else "\x1f"  # one column has no separator
+                if not header[1:]:
+                    return above, "\x1f"  # one column has no separator
+                is_spaced = line.count(f"{separator} ") == len(header) - 1
+                return above, separator + " " * is_spaced
     if not (filled := [line for line in lines if line.strip("\ufeff \n")]):
         raise Empty(source.path)
     separator = max(_SEPARATORS, key=filled[0].count)
@@ -58,7 +61,7 @@ def _rows(
     def lines() -> Iterator[str]:
         size = cells = 0
         while line := file.readline(source.limit + 1):
-            size, cells = size * bool(own) + len(line), cells * bool(own) + line.count(separator)
+            size, cells = size * bool(own) + len(line), cells * bool(own) + line.count(separator[0])
             if size > source.limit or cells > _MAX_CELLS or len(own) > _MAX_CELLS // 2:
                 raise source.too_long(f"Line {number:,}")
             own.append(line)
@@ -68,7 +71,8 @@ def _rows(
         for _ in range(above):
             file.readline()
         try:
-            for row in csv.reader(lines(), delimiter=separator, quoting=quoting, strict=True):
+            dialect = {"delimiter": separator[0], "skipinitialspace": len(separator) > 1}
+            for row in csv.reader(lines(), quoting=quoting, strict=True, **dialect):  # type: ignore[arg-type]
                 yield number, own, row
                 number, own = number + len(own), []
         except csv.Error as error:
@@ -84,7 +88,7 @@ def _is_quoted(source: Source, above: int, separator: str) -> bool:
     try:
         for _, lines, row in _rows(source, above, separator, csv.QUOTE_MINIMAL):
             are_rows = all(
-                line.count(separator) == len(row) - 1 > 0 for line in lines if line.strip()
+                line.count(separator[0]) == len(row) - 1 > 0 for line in lines if line.strip()
             )
             swallows_rows |= len(lines) > 1 and are_rows
             has_escapes |= any('"' in cell and cell not in "".join(lines) for cell in row)
@@ -96,7 +100,7 @@ def _is_quoted(source: Source, above: int, separator: str) -> bool:
 def read(source: Source) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     (above, separator), path, reading = _find_header(source), source.path, source.reading
-    is_quoted = separator in ",;" or _is_quoted(source, above, separator)
+    is_quoted = separator[0] in ",;" or _is_quoted(source, above, separator)
     rows = _rows(source, above, separator, csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE)
     try:
         header = next(rows)[2]
@@ -111,13 +115,14 @@ def read(source: Source) -> Iterator[Record]:
             )
             if any(cell.strip() for cell in row[len(names) :]):
                 raise ShoalError(f"{shape}\n{_QUOTING}")
-            if not any(row) or list(map(plain_name, row[: len(names)])) == plain:
+            is_blank = not "".join(row).strip() or row == ["```"]  # as a chat's answer ends
+            if is_blank or list(map(plain_name, row[: len(names)])) == plain:
                 continue  # files that were joined repeat their header
-            if (
-                len(row) < needed
-                and names[len(row) - 1] not in source.wanted
-                and " " in row[-1].strip()
-            ):
+            # Some tools leave out empty cells at the end. But this is the rest of a broken row.
+            is_rest = len(row) < needed and (
+                len(row) == 1 or names[len(row) - 1] not in source.wanted
+            )
+            if is_rest and " " in row[-1].strip():
                 reading.object_to(shape, _QUOTING, "the missing cells are empty")
             for place in [place for place in unseen if any(row[place : place + 1])]:
                 unseen.remove(place)

@@ -26,6 +26,7 @@ from typing import Any
 
 import tokenizers
 import transformers
+from bench.runs import print_table
 
 from shoal.strategies.errors import ShoalError
 from shoal.trainer.data.chat.formats import Conversation
@@ -78,7 +79,8 @@ CONVERSATIONS: dict[str, tuple[list[dict[str, Any]], dict[str, Any]]] = {
 def shipped_templates(folder: str) -> dict[str, str]:
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
     subprocess.run([*pip, "--dest", folder, "trl"], check=True, stderr=subprocess.DEVNULL)
-    print((wheel := next(Path(folder).glob("trl*.whl"))).name)
+    wheel = next(Path(folder).glob("trl*.whl"))
+    print(f"trl {wheel.name.split('-')[1]}.")
     with zipfile.ZipFile(wheel) as files:
         names = (name for name in files.namelist() if name.endswith(".jinja"))
         return {Path(name).stem: files.read(name).decode() for name in sorted(names)}
@@ -168,9 +170,8 @@ def main() -> None:
                 counts["WRONG" if outcome.startswith("WRONG") else outcome] += 1
                 if outcome.startswith("WRONG") or names:
                     print(f"{name}: {conversation}: {outcome}")
-    print(f"{len(templates)} templates, with {len(CONVERSATIONS)} conversations each:")
-    for outcome, count in counts.most_common():
-        print(f"{count:6,}  {outcome}")
+    print(f"\n{len(templates)} templates, with transformers {transformers.__version__}.\n")
+    print_table(["outcome", "conversations"], [(k, f"{n:,}") for k, n in counts.most_common()])
     sys.exit(bool(counts["WRONG"]))
 
 

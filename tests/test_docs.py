@@ -14,7 +14,7 @@ from configs import checked, composed_keys
 from shoal.trainer.config.hydra_defaults import composed_defaults
 from shoal.trainer.config.values import as_text
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(r"^    (?:scripts/run )?(?:python (train)\.py|shoal (\w+))(.*)", re.MULTILINE)
 SOURCES = ("conf", "models", "scripts", "shoal", "strategies", "tests", "trainer")
 DEFAULT = "strategy=single"

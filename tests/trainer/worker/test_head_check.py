@@ -56,7 +56,7 @@ def fuses(model, argument=None, task=None):
 
 def step(model, argument=None, is_fused=True, precision="32-true", **strategy):
     """The loss and the gradients of one step, and the validation loss."""
-    spec = SimpleNamespace(target_argument=argument, fuses_head=is_fused)
+    spec = SimpleNamespace(target_argument=argument, fuses_head=is_fused, masks_padding=False)
     module = ConfiguredModule(spec, model, LanguageModel(label_smoothing=0.1))
     module.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0)
     grads = {}

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.strategies.imports import around_imports
+from shoal.strategies.model.imports import around_imports
 from shoal.strategies.model.init_recorder import LOADS_WEIGHTS, CannotReplay, OpRecorder
 from shoal.strategies.model.pretrained import mark_pretrained, watching_loads
 from shoal.strategies.step.seeds import preserve_rng_state, reseed

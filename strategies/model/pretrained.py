@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.strategies.imports import once_imported
+from shoal.strategies.model.imports import once_imported
 from shoal.strategies.model.init_recorder import OpRecorder
 
 _LOADED, _FLOAT32 = "_shoal_pretrained", "_shoal_float32"  # a module's sets of its tensors' names

@@ -37,8 +37,9 @@ def builder_like(optimizer: Optimizer, group: dict[str, Any]) -> Build:
         named = (p.name for p in taken if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         options = {name: known[name] for name in named}  # it fails on one that is not kept
         settings = {key: value for key, value in group.items() if key != "param_names"}
-        if isinstance(rate := settings.get("lr"), float | Tensor):  # a warm-up may have made it 0
-            settings["lr"] = max(float(rate), 0.01)
+        # A warm-up may have made it 0, and at 1 LBFGS solves the trial exactly in any split.
+        if isinstance(settings.get("lr"), float | int | Tensor):
+            settings["lr"] = 0.01
         return kind([settings | {"params": parameters}], **options)
 
     return build

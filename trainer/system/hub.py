@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from shoal.strategies.imports import once_imported
+from shoal.strategies.model.imports import once_imported
 
 _COMMIT = re.compile(r"[\\/]snapshots[\\/]([0-9a-f]{40})[\\/]")  # in a path of the hub's cache
 

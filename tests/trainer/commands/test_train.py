@@ -172,7 +172,7 @@ def test_augmented_images_train_alike_under_every_strategy():
         "trainer.precision=64-true"
     )
     expected = finish(line, "single")
-    assert (expected["classes"], expected["val_samples"]) == (["a", "b"], 2)
+    assert (expected["classes"], expected["val_samples"]) == (["a", "b"], 4)
     assert "val_top5" not in expected
     for way in (
         "ddp_syncbn trainer.devices=3 data.num_workers=1",

@@ -213,7 +213,7 @@ def test_tool_calls_are_trained_as_the_template_writes_them_or_refused():
         trained = decode(targets[targets != -100])
         assert json.loads(trained.removesuffix("<|endoftext|>")) == json.loads(call)
     make_tokenizer()
-    with pytest.raises(ShoalError, match="leaves out the (tool call|arguments) of message 2"):
+    with pytest.raises(ShoalError, match=r"leaves out the (tool call|arguments) of message 2"):
         samples_of("a.jsonl")
 
 
@@ -276,7 +276,7 @@ TOOL_TEMPLATES = {
         PLAIN.replace("CALL", "{{ c.function.name + c.function.arguments }}")
     ),
     "strict": turns(
-        "{{ raise_exception('No call.') if m.role == 'tool' and not loop.previtem.tool_calls else '' }}"
+        "{{ raise_exception('') if m.role == 'tool' and not loop.previtem.tool_calls else '' }}"
         + AS_JSON
     ),
     "results by id": turns(

@@ -163,7 +163,7 @@ def test_a_bad_file_is_named_with_its_cause(name, content, words):
 
 def test_a_table_without_the_column_is_refused_or_else_plain_text_with_a_notice_every_time():
     write("a.csv", content := "id,review\n1,very good\n2,text\n3,bad\n")
-    with pytest.raises(ShoalError, match="columns id, review, .*\nTry data.field=review"):
+    with pytest.raises(ShoalError, match=r"columns id, review, .*\nTry data\.field=review"):
         text_of("a.csv")
     for _ in range(2):
         with pytest.warns(ShoalWarning, match="is read as plain text"):

@@ -86,9 +86,9 @@ def test_ctrl_c_while_tokenising_leaves_no_partial_cache():
         os.link("books/0.txt", f"books/{number}.txt")
     with started(*TRAIN, "data.path=books", "data.cache_dir=cache") as process:
         for _ in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
-            if list(Path().glob("cache/tokens-v1/.*")):
+            if list(Path().glob("cache/tokens-v2/.*")):
                 break
             time.sleep(0.005)
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait(30) == 130
-    assert list(Path("cache/tokens-v1").iterdir()) == []
+    assert list(Path("cache/tokens-v2").iterdir()) == []

@@ -86,7 +86,8 @@ def test_only_a_token_that_is_in_the_data_needs_an_embedding():
     ).save_pretrained("base")
     make_tokenizer()
     Path("a.txt").write_text("words " * 50)
-    assert run_spec(line := "model=hf_causal_lm model.name=base data.path=a.txt data.seq_len=8")
+    line = "model=hf_causal_lm model.name=base data.path=a.txt data.seq_len=8"
+    assert run_spec(line).total_steps == 2
     Path("a.txt").write_text("words " * 50 + "<|im_end|>")
     with pytest.raises(ShoalError, match="The data has the token 258, and base has only 258"):
         run_spec(line)

@@ -20,7 +20,7 @@ _IS_MARK = np.isin(np.arange(256), list(b'"{}[],\n'))
 
 def _whole_values(source: Source) -> Iterator[str | None]:
     """Cuts the text between values. Yields None at one that is too long, before it is parsed."""
-    begun, size, escape, quotes, braces, brackets = list[str](), 0, b"", [0], [0], [0]
+    begun, size, escape, quotes, braces, brackets = bytearray(), 0, b"", [0], [0], [0]
     for block in source.reading.blocks_of(source.path):
         plain = (escape + block.encode("ascii", "replace")).replace(b"\\\\", b"__")
         codes = np.frombuffer(plain.replace(b'\\"', b"__"), np.uint8, offset=len(escape))
@@ -34,11 +34,12 @@ def _whole_values(source: Source) -> Iterator[str | None]:
             places = places[is_outside & (braces <= 0) & (brackets <= 1)] + 1
         if (size := size + (places[0] if len(places) else len(block))) > source.limit:
             yield None
-        begun.append(block[: places[-1]] if len(places) else block)
+        begun += (block[: places[-1]] if len(places) else block).encode()  # a text can be wider
         if len(places):
-            text, begun, size = "".join(begun), [block[places[-1] :]], len(block) - places[-1]
+            rest = block[places[-1] :]
+            text, begun, size = begun.decode(), bytearray(rest.encode()), len(rest)
             yield text
-    yield "".join(begun)
+    yield begun.decode()
 
 
 def read(source: Source) -> Iterator[Record]:

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from bench.runs import print_table
 
-TOLERANCE = 1e-3  # bfloat16 products round differently in batches of other sizes
+TOLERANCE = 1e-4
 SHOAL = [sys.executable, "-c", "from shoal.trainer.cli import main; main()"]
 MODULE = """
 from pydoc_data.topics import topics

@@ -37,9 +37,6 @@ def builder_like(optimizer: Optimizer, group: dict[str, Any]) -> Build:
         named = (p.name for p in taken if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
         options = {name: known[name] for name in named}  # it fails on one that is not kept
         settings = {key: value for key, value in group.items() if key != "param_names"}
-        # A warm-up may have made it 0, and at 1 LBFGS solves the trial exactly in any split.
-        if isinstance(settings.get("lr"), float | int | Tensor):
-            settings["lr"] = 0.01
         return kind([settings | {"params": parameters}], **options)
 
     return build
@@ -63,6 +60,10 @@ def _try(build: Build, parts: Sequence[Tensor]) -> tuple[Tensor, Optimizer]:
     """Each part has a weight's start and its targets. Returns the weights' changes, joined."""
     parameters = [nn.Parameter(part[0].clone()) for part in parts]
     optimizer = build(parameters)
+    for group in optimizer.param_groups:
+        # A warm-up may have made it 0, and at 1 LBFGS solves the trial exactly in any split.
+        if isinstance(group.get("lr"), float | int | Tensor):
+            group["lr"] = 0.01
     getattr(optimizer, "train", lambda: None)()
     for step in range(1, _STEPS + 1):
         (closure := partial(_pull, parameters, [part[step] for part in parts]))()

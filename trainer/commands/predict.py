@@ -92,6 +92,8 @@ def _scored(
         try:
             with torch.inference_mode():
                 x = tree_map(placed, default_collate([input for _, input in batch]))
+                if isinstance(x, dict) and len(x) == 1:  # as in training
+                    [x] = x.values()
                 x = tuple(x) if isinstance(x, list) else x
                 output = predictions_in(call_model(model, x))
         except (TypeError, NotImplementedError, AttributeError) as error:

@@ -15,11 +15,10 @@ def init_worker(own_init: Callable[[int], None] | None, worker: int) -> None:
     info: Any = get_worker_info()
     stream, has_asked = info.dataset, False
 
-    class Watched(type(info)):  # type: ignore[misc]
-        def __getattribute__(self, name: str) -> Any:
-            nonlocal has_asked
-            has_asked |= name in ("id", "dataset")
-            return super().__getattribute__(name)
+    def watched(self: Any, name: str) -> Any:
+        nonlocal has_asked
+        has_asked |= name in ("id", "dataset")
+        return object.__getattribute__(self, name)
 
     def unless_repeated(self: Any) -> Iterator[Any]:
         samples = iterate(self)
@@ -29,7 +28,7 @@ def init_worker(own_init: Callable[[int], None] | None, worker: int) -> None:
         return itertools.chain(first, samples) if has_asked else iter(())
 
     if worker and isinstance(stream, IterableDataset):  # these changes end with the process
-        object.__setattr__(info, "__class__", Watched)
+        type(info).__getattribute__ = watched
         iterate = type(stream).__iter__
         type(stream).__iter__ = unless_repeated  # type: ignore[method-assign]
     if own_init is not None:

@@ -20,6 +20,11 @@ class FineTuner(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
+class WithLoader(FineTuner):
+    def train_dataloader(self):
+        return [[torch.arange(8)[None]]]
+
+
 class WithHead(nn.Module):
     def __init__(self, name: str = "base"):
         super().__init__()

@@ -6,15 +6,19 @@ from typing import Any
 
 from torch import nn
 
+from shoal.models.huggingface import files
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.model.pretrained import pretrained_parameters, transformers_models
 from shoal.trainer.config import built_in, components
 from shoal.trainer.config.schema import KEYS, Config, Node
 from shoal.trainer.config.values import as_overrides
 from shoal.trainer.data.loaders import MODEL_ARGUMENTS, Data
 from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.system import hub
 from shoal.trainer.worker import builders
 from shoal.trainer.worker.data_checks import check_data
 
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _MODEL_FOR = {"tokens": "transformer", "images": "efficientnet"}  # by modality
 
 
@@ -53,14 +57,29 @@ def _check_tokens(model: nn.Module, data: Data, name: str) -> None:
             )
 
 
+def _tokenizer_within(model: nn.Module, config: Config) -> dict[str, str]:
+    """The tokenizer of the pretrained model that a user's module holds, in place of bytes."""
+    parts = transformers_models(model).values() if _takes_bytes(config) else ()
+    names = {part.name_or_path for part in parts if pretrained_parameters(part)} - {""}
+    with hub.pinned(config.revisions):
+        found = [name for name in names if any(files.find(name, f) for f in _TOKENIZER_FILES)]
+    return {"data.tokenizer": found[0]} if len(found) == 1 else {}
+
+
+def _takes_bytes(config: Config) -> bool:
+    node = config.data.node
+    return str(node.get("_target_")).startswith("shoal.") and node.get("tokenizer") == "bytes"
+
+
 def apply_defaults(
     config: Config, model: nn.Module, overridden: Collection[str], notices: list[str]
 ) -> set[str]:
     """Sets the model's `config_defaults()` where the user has set nothing. Returns those keys."""
     method = components.optional_method(model, "config_defaults")
+    defaults = method() if method else _tokenizer_within(model, config)
     nodes = {"data": config.data.node, "optimizer": config.optimizer, "scheduler": config.scheduler}
     applied: dict[str, Any] = {}
-    for key, value in (method() if method else {}).items():
+    for key, value in defaults.items():
         group, _, name = key.partition(".")
         if group not in nodes or key in KEYS:
             raise ShoalError(
@@ -95,13 +114,13 @@ def _is_open(group: str, node: Node, parameter: inspect.Parameter) -> bool:
 def _build_without_data(
     config: Config, overridden: Collection[str], saved: Checkpoint | None
 ) -> nn.Module | None:
-    """Builds a model whose class has `config_defaults`, if it needs no sizes from the data."""
+    """Builds a model that may have defaults for the data, if it needs no sizes from the data."""
     target = components.locate(config.model["_target_"], "model")
     parameters = components.parameters_of(target)
     sizes = [parameters[name] for name in MODEL_ARGUMENTS if name in parameters]
-    if not components.optional_method(target, "config_defaults") or any(
-        p.default is p.empty for p in sizes
-    ):
+    has_defaults = components.optional_method(target, "config_defaults")
+    may_have_tokenizer = not sizes and _takes_bytes(config)
+    if not (has_defaults or may_have_tokenizer) or any(p.default is p.empty for p in sizes):
         return None
     node = {k: v for k, v in config.model.items() if k not in MODEL_ARGUMENTS or v is not None}
     node = components.check("model", node, overridden)

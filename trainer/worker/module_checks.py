@@ -9,6 +9,7 @@ from torch import nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.measuring import sample_batch
+from shoal.trainer.config import built_in
 from shoal.trainer.config.components import optional_method
 from shoal.trainer.config.schema import Config
 from shoal.trainer.data.loaders import Data
@@ -24,7 +25,7 @@ def has_own_optimizer(model: nn.Module) -> bool:
 
 
 def check_own_steps(
-    config: Config, model: LightningModule, overridden: Collection[str]
+    config: Config, model: LightningModule, overridden: Collection[str], is_new: bool
 ) -> Iterator[str]:
     """Yields what a LightningModule overrides. Turns off validation if it has no step for that."""
     name, groups = type(model).__name__, {"task": "training_step"}
@@ -37,6 +38,13 @@ def check_own_steps(
         if method := groups.get(group):
             yield f"{key} has no effect: {name}.{method} is used instead."
     if is_overridden("train_dataloader", model):
+        node = config.data.node
+        is_default = node["_target_"] == built_in.default_option("data")["_target_"]
+        if is_new and is_default and not node.get("path") and "data" not in overridden:
+            raise ShoalError(
+                f"Shoal does not call {name}.train_dataloader, and would train on Python's help "
+                "text.\nName a function or a LightningDataModule with that data as data._target_."
+            )
         yield f"{name}.train_dataloader is not used: the data is {config.data.node['_target_']}."
     if not is_overridden("validation_step", model) and config.trainer.limit_val_batches != 0:
         config.trainer.limit_val_batches = 0

@@ -172,7 +172,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         use_evaluation_data(config, request.overridden, saved.metadata.classes)
     model, data = check_model_and_data(config, overridden, typed, saved, notices)
     if isinstance(model, LightningModule) and has_own_steps(model):
-        notices += module_checks.check_own_steps(config, model, request.overridden)
+        notices += module_checks.check_own_steps(config, model, request.overridden, saved is None)
     overridden |= (components.optional_method(model, "config_defaults") or dict)().keys()
     if saved is None and (text := fine_tuning.apply(config, model, data, overridden)):
         notices.append(text)

@@ -28,7 +28,8 @@ def init_worker(own_init: Callable[[int], None] | None, worker: int) -> None:
         return itertools.chain(first, samples) if has_asked else iter(())
 
     if worker and isinstance(stream, IterableDataset):  # these changes end with the process
-        type(info).__getattribute__ = watched
+        kind: Any = type(info)
+        kind.__getattribute__ = watched
         iterate = type(stream).__iter__
         type(stream).__iter__ = unless_repeated  # type: ignore[method-assign]
     if own_init is not None:

@@ -154,7 +154,7 @@ def test_verify_blames_a_model_that_is_built_differently_when_it_is_deferred():
 def test_a_module_without_a_forward_generates_with_the_model_that_it_trains():
     make_model()
     Path("a.txt").write_text("words " * 50)
-    line = "model._target_=fine_tuners.FineTuner data.path=a.txt data.tokenizer=base data.seq_len=8"
+    line = "model._target_=fine_tuners.FineTuner data.path=a.txt data.seq_len=8"
     finish(f"{line} trainer.max_steps=1")
     tokenizer = transformers.AutoTokenizer.from_pretrained("base")
     tokens = load("base").generate(**tokenizer("wo", return_tensors="pt"), max_new_tokens=4)
@@ -162,3 +162,9 @@ def test_a_module_without_a_forward_generates_with_the_model_that_it_trains():
         shoal("generate run prompt=wo temperature=0 max_tokens=4").out
         == f"{tokenizer.decode(tokens[0])}\n"
     )
+
+
+def test_a_module_with_a_loader_of_its_own_is_not_trained_on_the_built_in_text():
+    make_model()
+    with pytest.raises(ShoalError, match=r"does not call WithLoader\.train_dataloader"):
+        run_spec("model._target_=fine_tuners.WithLoader")

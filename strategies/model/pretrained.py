@@ -109,6 +109,8 @@ def _check_missing(model: Any, missing: set[str]) -> None:
     if model.base_model is model and type(model).__module__.startswith("transformers."):
         loaded = {key.partition(".")[0] for key in keys}
     lacking = sorted(key for key in missing if not _OPTIONAL.search(key))
+    if getattr(model.config, "add_cross_attention", False):  # an encoder that is made a decoder
+        lacking = [key for key in lacking if not re.search("cross_?att", key)]
     if holes := [key for key in lacking if key.partition(".")[0] in loaded]:
         more = f" and {len(holes) - 1:,} more" if holes[1:] else ""
         raise ShoalError(
@@ -118,6 +120,11 @@ def _check_missing(model: Any, missing: set[str]) -> None:
         )
     if heads := ", ".join(dict.fromkeys(key.partition(".")[0] for key in lacking)):
         warnings.warn(f"{name} has no {heads}, which starts untrained.", ShoalWarning, stacklevel=1)
+
+
+def _recorded(function: Callable[..., Any], recorder: OpRecorder) -> Any:
+    """Records the function once, whether or not its caller is being recorded."""
+    return compat.without_modes()(recorder.recording()(function))
 
 
 @contextmanager
@@ -144,16 +151,19 @@ def _watching_transformers(recorder: OpRecorder | None, library: ModuleType) -> 
             )
         return find_quantizer(config, asked, *args, **kwargs)
 
-    def load_later(model: Any, state: Any, files: Any, *args: Any, **kwargs: Any) -> Any:
+    @compat.without_modes()  # `load_adapter` calls it while it is recorded
+    def load_later(
+        model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         assert recorder is not None
-        if state is None:
-            state = {
+        if state_dict is None:
+            state_dict = {
                 key: recorder.from_file(partial(read_tensor, os.path.abspath(file), key), like)
-                for file in files
+                for file in checkpoint_files
                 for key, like in library.load_state_dict(file, "meta").items()
             }
         with recorder.recording(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
-            result = load(model, state, files, *args, **kwargs)
+            result = load(model, state_dict, checkpoint_files, *args, **kwargs)
             for weight in model.parameters():  # a conversion may cut several from one tensor
                 if weight.nbytes < weight.untyped_storage().nbytes():
                     weight.data = weight.data.clone()
@@ -163,8 +173,9 @@ def _watching_transformers(recorder: OpRecorder | None, library: ModuleType) -> 
     if recorder:
         changes["_load_pretrained_model"] = staticmethod(load_later)
         finish = compat.private(base, "_finalize_model_loading")
-        changes["_finalize_model_loading"] = staticmethod(recorder.recording()(finish))
-        changes["set_use_kernels"] = recorder.recording()(base.set_use_kernels)
+        changes["_finalize_model_loading"] = staticmethod(_recorded(finish, recorder))
+        for name in ("set_use_kernels", "load_adapter"):
+            changes[name] = _recorded(getattr(base, name), recorder)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(base, **changes))
         stack.enter_context(mock.patch.object(library, "get_hf_quantizer", unquantised))

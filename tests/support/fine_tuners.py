@@ -35,6 +35,11 @@ class WithHead(nn.Module):
         return self.head(self.body(tokens).last_hidden_state)
 
 
+def frozen_body():
+    (model := WithHead()).body.requires_grad_(False)
+    return model
+
+
 class Peeking(WithHead):
     """It sees through deferred initialisation, which stands for a fault in that."""
 

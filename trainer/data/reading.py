@@ -45,6 +45,7 @@ class Reading:
 
     encoding: str | None = None
     strict: bool = True
+    is_older: bool = False  # for a run that was stored with version 1 of the caches
     opener: Callable[[Path], Any] = io.FileIO
 
     def __post_init__(self) -> None:

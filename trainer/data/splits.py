@@ -1,6 +1,8 @@
 """Tells the training, validation and test data in a folder apart, by their names."""
 
+import itertools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.strategies.errors import plural
@@ -39,9 +41,9 @@ def is_only_a_split(name: str) -> bool:
 def _without_descriptions(folder: Path, files: list[Path], reading: Reading) -> list[Path]:
     """Leaves out the README, scripts and pictures of a folder with records or with splits."""
     data = [file for file in files if not _ABOUT_DATA.fullmatch(file.name)]
-    kept = [f for f in data if f.suffix != ".py" and not (reading.strict and is_media(f))]
+    kept = [f for f in data if f.suffix != ".py" and (reading.is_older or not is_media(f))]
     data = kept if kept and all(map(has_records, kept)) else data
-    splits = _by_split(folder, data)
+    splits = _by_split(folder, data, reading)
     if not any(map(has_records, data)) and not (TRAIN in splits and None not in splits):
         return files
     if others := sorted(set(files) - set(data)):
@@ -50,18 +52,35 @@ def _without_descriptions(folder: Path, files: list[Path], reading: Reading) -> 
     return data
 
 
-def _by_split(folder: Path, files: list[Path]) -> Splits:
+def _spaced(name: str) -> str:
+    """Writes TrainData, devset and holdout in the words that `split_named` knows."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[a-z])(?=(set|data)\b)", "_", name)
+    return re.sub(r"h[oe]ld[-_]?out", "validation", name, flags=re.IGNORECASE)
+
+
+def _split_of(parts: Sequence[str]) -> str | None:
+    """In training_data/test.jsonl the last name decides, and in train/test_tubes.txt the first."""
+    names = list(map(_spaced, parts))
+    sure = (name for name in reversed(names) if is_only_a_split(name.split(".")[0]))
+    one = (n for n in names if len(set(map(split_named, re.split(r"[\W\d_]+", n))) - {None}) == 1)
+    return split_named(next(itertools.chain(sure, one), ""))
+
+
+def _by_split(folder: Path, files: list[Path], reading: Reading) -> Splits:
     found: Splits = {}
     for file in files:
         parts = file.relative_to(folder).parts
-        found.setdefault(next(filter(None, map(split_named, parts)), None), []).append(file)
+        first = next(filter(None, map(split_named, parts)), None)
+        found.setdefault(first if reading.is_older else _split_of(parts), []).append(file)
     return found
 
 
 def _has_splits(folder: Path, found: Splits) -> bool:
     """Whether some names surely stand for splits, whatever the others are."""
     names = {
-        split: [part.split(".")[0] for file in files for part in file.relative_to(folder).parts]
+        split: [
+            _spaced(part).split(".")[0] for file in files for part in file.relative_to(folder).parts
+        ]
         for split, files in found.items()
     }
     held = [*names.get(VAL, ()), *names.get(TEST, ())]
@@ -75,13 +94,13 @@ def _find(path: Paths, key: str, reading: Reading) -> Splits:
     files = find_files(path, key)
     if not isinstance(path, str) or not (folder := Path(path).expanduser()).is_dir():
         return {None: files}
-    found = _by_split(folder, files := _without_descriptions(folder, files, reading))
+    found = _by_split(folder, files := _without_descriptions(folder, files, reading), reading)
     if None in found and _has_splits(folder, found):
         kinds = {suffix_of(file) for split in found if split for file in found[split]}
         strays = [
             f for f in found[None] if suffix_of(f) in kinds and not _ABOUT_DATA.fullmatch(f.name)
         ]
-        if strays or not reading.strict or TRAIN not in found:
+        if strays or reading.is_older or TRAIN not in found:
             reading.object_to(
                 f"{folder} has files of splits, but {(strays or found[None])[0]} is in none.",
                 "Move it away or rename it, or name the files with globs, as data.path and "

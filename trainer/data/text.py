@@ -137,13 +137,12 @@ def load_text(
 
     Without `path`, the text is Python's built-in help, and that part is its end.
     """
-    reading = Reading(encoding, strict)
+    reading = Reading(encoding, strict, is_older=hold_out_by == "position" and not strict)
     if path is None:
         files, val_files = None, splits.validation_files(val_path, reading) if val_path else None
     else:
         files, val_files = splits.training_and_validation_files(path, val_path, reading)
-    is_older = hold_out_by == "position" and not strict
-    cache = TokenCache(cache_folder(cache_dir), tokenizer, field, reading, is_older)
+    cache = TokenCache(cache_folder(cache_dir), tokenizer, field, reading)
     tokens, candidates = cache.of(files or _help_topics())
 
     held: Any = []

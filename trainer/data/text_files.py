@@ -57,6 +57,8 @@ def _advice(record: Any) -> str | None:
     best = max(texts, key=lambda name: (len(texts[name].split()), len(texts[name])), default=None)
     if any(name in ("messages", "conversations") for name, _ in items):
         return "Try data=chat."
+    if items and all(isinstance(value, dict | list) for _, value in items):
+        return 'Write a record on each line, as pandas does with orient="records", lines=True.'
     return best and f"Try data.field={best if best.isidentifier() else quote(best)}."
 
 

@@ -115,7 +115,6 @@ class TokenCache:
     name: str | None  # of the tokenizer
     field: str
     reading: Reading
-    takes_version1: bool = False
 
     def __post_init__(self) -> None:
         self.tokenizer = load_tokenizer(self.name)
@@ -124,7 +123,7 @@ class TokenCache:
     def of(self, source: Sequence[Path] | str) -> tuple[Tokens, NDArray[np.int64]]:
         """Returns the tokens of some files or of a text, and the rows of their `Candidates`."""
         suffix, settings = self._dtype.name, (self.field, self.reading.encoding)
-        if self.takes_version1:
+        if self.reading.is_older:
             key = version1.text_key(self.tokenizer, self.name, source, *settings)
             if (path := cache.path_of(self.folder / "tokens-v1", key, suffix)).exists():
                 count = path.stat().st_size // self._dtype.itemsize

@@ -79,7 +79,11 @@ def _targets(model: nn.Module, settings: LoraConfig, whole: set[nn.Parameter]) -
         found = [name for name in found if possible[name].requires_grad]
     if found:
         return found
-    fix = f"Try lora.targets={next(iter(possible))}" if possible else "Try lora.rank=null"
+    fix = (
+        f"Try lora.targets={next(iter(possible)).partition('.')[0]}"
+        if possible
+        else "Try lora.rank=null"
+    )
     raise ShoalError(f"{type(model).__name__} has no unfrozen linear layer for LoRA.\n{fix}.")
 
 

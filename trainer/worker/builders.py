@@ -91,8 +91,11 @@ def _start_from_given_weights(
         return set(map(model.get_parameter, initialise(model, config.init_from, classes)))
     with wrap_build_errors("model", config.model):
         use_pretrained_weights(model)
-    trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
-    return trained - pretrained if (pretrained := pretrained_parameters(model) & trained) else set()
+    pretrained = pretrained_parameters(model)
+    new = {parameter for parameter in model.parameters() if parameter.requires_grad} - pretrained
+    # Beside frozen weights alone, what is new may be a whole student, and not a head.
+    is_head = 2 * sum(p.numel() for p in new) < sum(p.numel() for p in pretrained)
+    return new if is_head or any(p.requires_grad for p in pretrained) else set()
 
 
 def build_model(

@@ -18,7 +18,7 @@ _RATE, _LORA_RATE, _SGD_FACTOR = 5e-5, 2e-4, 20
 _LARGEST_ADAPTIVE_RATE = 0.01  # an optimizer whose default is larger does not take Adam's rates
 
 
-def _rate(config: Config) -> float | None:
+def _rate(config: Config, has_adapter: bool) -> float | None:
     """The learning rate for this optimizer, unless the user's own class states one."""
     target = components.locate(config.optimizer["_target_"], "optimizer")
     if (parameter := components.parameters_of(target).get("lr")) is None:
@@ -26,7 +26,7 @@ def _rate(config: Config) -> float | None:
     usual = [option["lr"] for option in built_in.options("optimizer").values()]
     if config.optimizer.get("lr", usual[0]) not in usual:  # an experiment has set it
         return None
-    rate = _LORA_RATE if config.lora.rank else _RATE
+    rate = _LORA_RATE if has_adapter else _RATE
     if config.optimizer["_target_"] == built_in.options("optimizer")["sgd"]["_target_"]:
         return rate * _SGD_FACTOR
     if not isinstance(parameter.default, float):
@@ -46,8 +46,14 @@ def apply(config: Config, model: nn.Module, data: Data, stated: Collection[str])
         return None
     values: dict[str, Any] = {}
     trainer, has_recipe = config.trainer, has_own_optimizer(model)
-    adapts = config.lora.rank or any(parameter.requires_grad for parameter in pretrained)
-    if adapts and not has_recipe and "optimizer.lr" not in stated and (rate := _rate(config)):
+    has_adapter = any(".lora_" in name for name, _ in model.named_parameters())  # or the user's
+    adapts = has_adapter or any(parameter.requires_grad for parameter in pretrained)
+    if (
+        adapts
+        and not has_recipe
+        and "optimizer.lr" not in stated
+        and (rate := _rate(config, has_adapter))
+    ):
         values["optimizer.lr"] = config.optimizer["lr"] = rate
     if _is_on_users_data(config):
         limits = (trainer.max_steps, trainer.max_epochs, trainer.max_time, trainer.min_steps)

@@ -67,9 +67,15 @@ def target_argument(model: nn.Module, task: Any, data: Data, notices: list[str])
     return name
 
 
-def model_notices(model: nn.Module) -> Iterator[str]:
-    """Yields the model's own notices, and one if weights would be trained in eval mode."""
+def model_notices(model: nn.Module, precision: str) -> Iterator[str]:
+    """Yields the model's own notices, and one for weights in 16 bits or in eval mode."""
     yield from (optional_method(model, "notices") or list)()
+    halves = (n for n, p in model.named_parameters() if p.requires_grad and p.element_size() == 2)
+    if precision not in ("bf16-true", "64-true") and (name := next(halves, "")):
+        yield (
+            f"{name} has 16 bits, as from_pretrained may leave a model, and is trained so: small "
+            "updates are rounded away. Pass it dtype=torch.float32 to change that."
+        )
     for name, part in model.named_modules():
         if not part.training and any(parameter.requires_grad for parameter in part.parameters()):
             yield (

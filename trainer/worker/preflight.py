@@ -194,7 +194,10 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         _check_monitors(callbacks, validates)
         steps = run_length.total_steps(config.trainer, data.train)
         _check_optimization(config, model, task, steps, validates)
-        notices += [*_optimization_notices(config, steps), *module_checks.model_notices(model)]
+        notices += [
+            *_optimization_notices(config, steps),
+            *module_checks.model_notices(model, config.trainer.precision),
+        ]
         with components.wrap_build_errors("model", config.model):
             assets.collect(model, data.source)
     target_argument = module_checks.target_argument(model, task, data, notices)

@@ -115,6 +115,22 @@ def test_a_quantised_model_is_refused_wherever_its_config_says_so(loader, place)
         build_deferred(LOADERS[loader])
 
 
+def test_an_adapters_folder_is_deferred_too():
+    make_model()
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    (expected := peft.get_peft_model(load("base"), config)).save_pretrained("adapter")
+    model, tokens = materialize(deferred(lambda: load("adapter"))), torch.arange(9)[None]
+    assert torch.equal(model(tokens).logits, expected(tokens).logits)
+
+
+def test_an_encoder_that_is_made_a_decoder_gets_new_cross_attention():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+    transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).save_pretrained("base")
+    join = transformers.EncoderDecoderModel.from_encoder_decoder_pretrained
+    layer = materialize(deferred(lambda: join("base", "base"))).decoder.bert.encoder.layer[0]
+    assert layer.crossattention.self.query.weight.std().item() == pytest.approx(0.02, rel=0.1)
+
+
 def test_weights_from_a_file_count_as_pretrained_and_a_copy_of_random_ones_does_not():
     torch.save(nn.Linear(2, 2).state_dict(), "weights.pt")
 

@@ -106,7 +106,7 @@ def test_a_stored_token_cache_is_found_and_read():
     before = sorted(cache.rglob("*"))
     words = HERE / "stored_v1_gpt2/checkpoints/step_2/assets/tokenizer.json"
     for tokenizer, expected in (("bytes", list(b"one two four")), (str(words), [1, 2, 4])):
-        tokens = TokenCache(cache, tokenizer, "text", Reading(), True).of("one two four")[0]
+        tokens = TokenCache(cache, tokenizer, "text", Reading(is_older=True)).of("one two four")[0]
         assert tokens.read(range(len(tokens))).tolist() == expected
     assert sorted(cache.rglob("*")) == before
 

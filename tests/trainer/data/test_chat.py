@@ -44,6 +44,7 @@ FORMS = {
     "pandas' lists": {"prompt": str(CHAT[:1]), "completion": str(CHAT[1:])},
     "pandas' gaps": {"prompt": CHAT[0]["content"], "input": float("nan"), "answer": "Four, é"},
     "prompt beside": {"instruction": "Add", "prompt": "2 and 2", "response": "Four, é"},
+    "prompt round it": {"instruction": "Add", "prompt": CHAT[0]["content"], "output": "Four, é"},
     "prompt again": {"prompt": CHAT[0]["content"], "messages": CHAT},
     "answer beside": {"messages": CHAT[:1], "response": "Four, é"},
     "preferred": {"prompt": CHAT[0]["content"], "chosen": "Four, é", "rejected": "Five"},
@@ -129,6 +130,8 @@ def test_what_is_cut_short_or_left_out_is_counted_and_an_example_is_shown():
         ({"messages": messages(*"ab" * 600)}, "more than 1,000 messages"),
         ({"messages": messages(*"ab"), "tools": [{"a": "a" * (1 << 22)}]}, "4,194,304 characters"),
         ({"messages": messages(*"ab"), "context": "more"}, "text in its context"),
+        ({"prompt": "c", "chosen": messages(*"ab")}, "text in its prompt"),
+        ({"prompt": "a", "completion": "b", "label": "bad"}, "may mark a bad answer"),
         ({"prompt": "a", "output": "b", "answer": "c"}, "text in its answer"),
         ({"prompt": "a", "completion": "b", "label": 0}, "may mark a bad answer"),
         ({"prompt": "a", "completion": "b", "reasoning": "c"}, "leaves out the reasoning"),
@@ -347,6 +350,18 @@ def test_older_spellings_of_a_call_are_read(call):
 )
 def test_the_template_gets_the_record_as_it_reads_it(template, more, expected):
     assert trained_in({"prompt": "q", "completion": "a"} | more, template) == expected
+
+
+def test_a_history_goes_before_the_messages_and_a_dumped_call_keeps_its_order():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {}}}
+    chat = [*messages("q"), {"role": "assistant", "tool_calls": [call]}]
+    found = trained_in(
+        {"history": [["h", "i"]], "messages": chat},
+        turns(PLAIN.replace("CALL", "{{ c | tojson }}")),
+    )
+    assert found == "<|im_end|>".join(
+        ["user:h", "assistant:i", "user:q", f"assistant:[[{json.dumps(call)}", "]]"]
+    )
 
 
 def test_a_templates_generation_marks_decide_for_the_answers_that_are_trained():

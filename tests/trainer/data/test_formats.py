@@ -83,6 +83,9 @@ FILES = {
     "comma.csv": as_csv(),
     "semicolon.csv": ("sep=;\r\n" + as_csv(";")).encode("utf-8-sig"),
     "titled.csv": "An export,\n\n" + as_csv().replace("text", " Text", 1) + ",\n",
+    "titled with a comma.csv": "Reviews, exported 2024\n" + as_csv(),
+    "titled as a column.csv": "Text\n" + as_csv(),
+    "swapped.csv": as_csv().partition("doc-2")[0] + "text,id\n007,doc-2\nNA,doc-3\n",
     "marked.csv": as_csv(names=("text", "id")).encode("utf-8-sig"),
     "excel.tsv": as_csv("\t").encode("utf-16"),
     "bars.csv.xz": lzma.compress(as_csv("|").encode()),
@@ -143,6 +146,8 @@ def test_a_named_encoding_is_only_for_files_that_are_not_unicode(start):
         ("a.jsonl", '{"messages": []}', "data=chat"),
         ("a.csv", "id,text\n1,one\n2,two, three\n", "Line 3 of a.csv has 3 cells"),
         ("a.csv", 'id,text\n1,one\n2,"two\n3,three\n', "Line 3 of a.csv is not CSV"),
+        ("a.csv", 'id,text\n1,"open\n2,middle\n3,5 inch"\n', "takes in whole rows"),
+        ("a.json", '{"text": {"0": "one"}}', "has no text"),
         ("a.csv", "text,Text\none,two\n", "two fields called text"),
         ("a.jsonl", '{"text": "one", "text": "two"}', "two fields called text"),
         (
@@ -154,7 +159,7 @@ def test_a_named_encoding_is_only_for_files_that_are_not_unicode(start):
         ("a.tsv", "id\ttext\n1\tone\nand its second line\n", "Line 3 of a.tsv has 1 cell"),
         *((name, POINTER, "Git LFS pointer") for name in ("a.txt", "a.csv", "a.parquet")),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_bad_file_is_named_with_its_cause(name, content, words):
     with pytest.raises(ShoalError, match=words):

@@ -119,6 +119,23 @@ def test_data_beside_splits_is_refused(names):
         load_text("d", seq_len=1)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("training_data/train", "training_data/val", "training_data/test"),
+        ("train_test_split/my_train", "train_test_split/my_dev", "train_test_split/my_test"),
+        ("trainset", "devset", "testset"),
+        ("TrainData", "holdout", "TestData"),
+        ("train/test_tubes", "val/train_times", "test/a"),
+    ],
+)
+def test_splits_are_known_by_the_names_that_people_give_them(names):
+    for number, name in enumerate(names):
+        write_records(f"d/{name}.jsonl", [number])
+    with pytest.warns(ShoalWarning, match="has splits"):
+        assert list(map(text_in, load_text("d", seq_len=1))) == ["<0>", "<1>"]
+
+
 def test_eval_and_predict_take_every_file_of_a_folder_with_splits():
     for number, split in enumerate(("train", "dev", "test")):
         write_records(f"d/{split}.jsonl", [number])

@@ -60,6 +60,15 @@ def test_lora_trains_a_users_own_new_head_in_full():
     assert [name for name in trained if "lora_" not in name] == ["head.weight", "head.bias"]
 
 
+def test_lora_on_a_frozen_body_asks_for_its_targets_and_still_trains_the_head_in_full():
+    make_model()
+    line = f"{OWN} model._target_=fine_tuners.frozen_body lora.rank=2"
+    with pytest.raises(ShoalError, match=r"Try lora\.targets=body\."):
+        run_spec(line)
+    adapter = 2 * 2 * (4 * (32 + 32) + 3 * (32 + 48))
+    assert run_spec(f"{line} lora.targets=body").trainable_parameters == adapter + 33 * 7
+
+
 def test_a_hub_model_keeps_its_revision_when_the_branch_moves(monkeypatch):
     def publish(commit, seed):
         make_model(folder=f"hub/models--some--model/snapshots/{commit}", seed=seed)

@@ -1,6 +1,7 @@
 """Turns a record in any of the usual forms into a conversation."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ _FIELDS = (
     *("tools", "functions", "documents", "chat_template_kwargs", "label", "weight"),
 )
 _OF_A_MESSAGE = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS, *TRAINED}
+_BAD_LABELS = ("false", "0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "wrong", "incorrect")
+_FORMATTED = re.compile(r"###|\[INST\]|<\||(Instruction|User|Human):")  # for some model
 _FORMS = (
     "Give each record messages, conversations, a prompt and a completion, or an instruction and "
     "an output. For plain text, try data=text."
@@ -56,24 +59,29 @@ def _repeats(value: Any, messages: list[Message]) -> bool:
 
 def _question(given: dict[str, Any]) -> list[Message]:
     parts = {name: given[name] for name in _QUESTIONS if name in given}
-    if "instruction" in parts and text_of(parts["instruction"]) in str(parts.get("prompt", "")):
-        del parts["prompt"]  # the same once more, in some model's format
+    prompt = str(parts.get("prompt", ""))
+    if "instruction" in parts and text_of(parts["instruction"]) in prompt:
+        del parts["prompt" if _FORMATTED.search(prompt) else "instruction"]
     first, *more = parts.values() or [""]
     messages = messages_in(first, "user")
     if more:
         messages[-1]["content"] = "\n\n".join(map(text_of, [messages[-1]["content"], *more]))
-    for pair in reversed(parsed(given.get("history", []))):
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise Malformed("has a history that is not a list of pairs")
-        messages[:0] = messages_in(pair[0], "user") + messages_in(pair[1], "assistant")
     return messages
 
 
-def _is_marked_bad(given: dict[str, Any], object_to: Object) -> bool:
-    if is_off(label := given.get("label")):
-        is_preference = "completion" in given or not given.keys().isdisjoint(_LISTS)
-        if is_preference and str(label).lower() == "false":
-            return True
+def _history(given: dict[str, Any]) -> Iterator[Message]:
+    for pair in parsed(given.get("history", [])):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise Malformed("has a history that is not a list of pairs")
+        yield from messages_in(pair[0], "user") + messages_in(pair[1], "assistant")
+
+
+def _is_marked_bad(given: dict[str, Any], messages: list[Message], object_to: Object) -> bool:
+    label = str(given.get("label")).strip().lower()
+    if label == "false" and ("completion" in given or not given.keys().isdisjoint(_LISTS)):
+        return True
+    # A class that is also the answer is no verdict on it.
+    if label in _BAD_LABELS and not _repeats(given["label"], messages[-1:]):
         fix = "Remove the records with bad answers, or else that field."
         object_to(f"has the label {label}, which may mark a bad answer", fix, "it is trained on")
     return is_off(given.get("weight"))
@@ -94,28 +102,31 @@ def _conversation(record: Any, object_to: Object) -> Conversation:
     fields = record if isinstance(record, dict) else {}
     given = {key: value for key, value in fields.items() if not is_empty(value)}
     listed, answers = ([name for name in names if name in given] for names in (_LISTS, _ANSWERS))
-    if fields.keys().isdisjoint((*_LISTS, *_QUESTIONS[:-1])):
+    is_pair = isinstance(given.get("chosen"), list)  # it may be the whole conversation
+    if fields.keys().isdisjoint((*_LISTS, *_QUESTIONS)) and not is_pair:
         names = ", ".join(repr(key)[1:-1][:30] for key in fields)
         raise Malformed("is not a conversation" + f": it has {names}" * bool(names))
     messages = messages_in(parsed(given[listed[0]]), "user") if listed else _question(given)
-    untrained = 0 if listed else len(messages)
+    untrained, is_whole = 0 if listed else len(messages), bool(listed)
     answers += ["chosen"] * ("chosen" in given)  # of a pair of preferences
     if answers and not (listed and messages and messages[-1]["role"] == "assistant"):
         answer = messages_in(given[answers.pop(0)], "assistant")
-        is_whole = bool(answer) and ROLES[answer[0]["role"]] in ("system", "user")
-        messages, untrained = (
-            (answer, len(answer) - 1) if is_whole else (messages + answer, untrained)
-        )
+        if answer and ROLES[answer[0]["role"]] in ("system", "user"):
+            messages, untrained, is_whole = [], len(answer) - 1, True
+        messages += answer
+    first = bool(messages) and ROLES[messages[0]["role"]] == "system"
+    messages[first:first] = history = list(_history(given))
+    untrained += len(history) + (first and bool(history) and not untrained)
     system = next((given[name] for name in _SYSTEM if name in given), None)
     if system is not None and all(ROLES[message["role"]] != "system" for message in messages):
         messages, untrained = messages_in(system, "system") + messages, untrained + 1
-    others = (*listed[1:], *answers, *_SYSTEM, *(_QUESTIONS if listed else ()))
+    others = (*listed[1:], *answers, *_SYSTEM, *(_QUESTIONS if is_whole else ()))
     for name in (name for name in others if name in given and not _repeats(given[name], messages)):
         fix = "Remove or rename that field, or put its text into the conversation."
         object_to(f"has text in its {name} that the conversation lacks", fix, "it is not read")
     for name in (name for name in REASONING_KEYS if name in given and messages):
         messages[-1].setdefault(name, text_of(given[name]))
-    is_bad = _is_marked_bad(given, object_to)
+    is_bad = _is_marked_bad(given, messages, object_to)
     places = [i for i, m in enumerate(messages) if i >= untrained and is_answer(m) and not is_bad]
     return Conversation(messages, places, _options(given))
 

@@ -13,7 +13,9 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bot", "ai", "model", "function_call"), "assistant"
+    ),
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
@@ -78,13 +80,13 @@ def _tool_call(call: Any) -> dict[str, Any]:
     given = (function.get(key) for key in ("arguments", "parameters", "args", "input"))
     own["arguments"] = next((value for value in given if not is_empty(value)), {})
     outer = call if "function" in call else {"id": call["id"]} if "id" in call else {}
-    return {"type": "function"} | outer | {"function": own}
+    return outer | {"type": outer.get("type", "function"), "function": own}
 
 
 def _message(item: Any) -> Message:
     if not isinstance(item, dict):
         raise Malformed("has a message without a role and a content")
-    keys = {str(key).lower() for key in item}
+    keys = dict.fromkeys(str(key).lower() for key in item).keys()
     own = {str(key).lower(): part for key, part in item.items() if not is_empty(part)}
     role = str(own.get("role")).lower()
     speaker = str(own.pop("role", None) or own.pop("from", None))
@@ -99,14 +101,16 @@ def _message(item: Any) -> Message:
         raise Malformed("has a message with both a content and a value")
     if speaker.lower() == "function_call":  # ShareGPT's, with the call as its text
         own["function_call"], content = content, ""
-    if known == "tool" and isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
+    if known == "tool" and isinstance(result := item.get("content"), dict | list):
+        are_parts = result and all(isinstance(p, dict) and "type" in p for p in result)
+        content = content if are_parts else json.dumps(result, ensure_ascii=False)
     given = [parsed(own.pop(key)) for key in ("tool_calls", "function_call") if key in own]
     if calls := [c for each in given for c in (each if isinstance(each, list) else [each])]:
         own["tool_calls"] = list(map(_tool_call, calls))
     own |= {key: text_of(own[key]) for key in REASONING_KEYS if key in own}
     own |= _with_parts(content) if isinstance(content, list) else {"content": text_of(content)}
-    return own | {"role": role if role in _KNOWN_TO_TEMPLATES else known}
+    own["role"] = role if role in _KNOWN_TO_TEMPLATES else known
+    return {key: own[key] for key in (*keys, "role", *own) if key in own}  # a template may dump it
 
 
 def messages_in(value: Any, role: str) -> list[Message]:

@@ -33,9 +33,8 @@ def _store(
     seq_len: int,
     reading: Reading,
     cache_dir: str | None,
-    takes_version1: bool = False,
 ) -> Store:
-    store = Store(files, chat, seq_len, reading, cache_folder(cache_dir), takes_version1)
+    store = Store(files, chat, seq_len, reading, cache_folder(cache_dir))
     if not store.counts.kept:
         raise ShoalError(
             f"No conversation in {as_text(files[0])} has an answer within data.seq_len={seq_len} "
@@ -107,13 +106,13 @@ def load_chat(
     """Returns the training and validation samples. Without `val_path`, some are held out."""
     if path is None:
         raise ShoalError("data=chat needs data.path.\nTry data.path=FILE, with conversations.")
-    reading, is_older = Reading(encoding, strict), hold_out_by == "position" and not strict
+    reading = Reading(encoding, strict, is_older=hold_out_by == "position" and not strict)
     files, val_files = splits.training_and_validation_files(path, val_path, reading)
     chat = ChatTemplate(tokenizer, template)
-    store = val_store = _store(files, chat, seq_len, reading, cache_dir, is_older)
+    store = val_store = _store(files, chat, seq_len, reading, cache_dir)
     is_held = np.zeros(count := store.counts.kept, bool)
     if val_files:
-        val_store = _store(val_files, chat, seq_len, reading, cache_dir, is_older)
+        val_store = _store(val_files, chat, seq_len, reading, cache_dir)
     elif hold_out_by == "content":
         is_held = holdout.held_out(store.hashes(), val_fraction, _MAX_HELD_OUT)
     elif val_fraction:

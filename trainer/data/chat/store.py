@@ -92,10 +92,9 @@ class Store:
         seq_len: int,
         reading: Reading,
         folder: Path,
-        takes_version1: bool = False,
     ) -> None:
         settings, path = [template.text, seq_len, reading.encoding], None
-        if takes_version1:
+        if reading.is_older:
             key = version1.chat_key(template.tokenizer, template.name, files, *settings)
             path = cache.path_of(folder / "chat-v1", key, "chat")
         if path is None or not path.exists():

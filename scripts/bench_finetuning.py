@@ -24,7 +24,7 @@ from shoal.trainer.data.loaders import open_data
 MODELS = {
     "distilgpt2": "model=hf_causal_lm model.name=distilbert/distilgpt2 data=synthetic_tokens "
     "data.vocab_size=50257 data.seq_len=128",
-    "smollm2": CHAT,
+    "smollm2": f"{CHAT} trainer.gradient_clip_val=0",  # as the Trainer here
 }
 _TRAINERS = {"`Trainer`": 1, "`Trainer` under torchrun": 2}
 _OWN = {

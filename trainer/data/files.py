@@ -13,7 +13,7 @@ from shoal.trainer.system import own_files
 
 _SYSTEM_FILES = re.compile(
     r"thumbs\.db|desktop\.ini|__macosx|__pycache__|@eadir|(tokens|chat)-v\d|checked-images-v\d"
-    r"|mlflow\.db|.*\.bak|_SUCCESS|_(committed|started)_\d+",
+    r"|mlflow\.db|.*\.bak|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+",
     re.IGNORECASE,
 )
 _OF_A_RUN = re.compile(  # or of a sweep

@@ -1,6 +1,5 @@
 """Tells the training, validation and test data in a folder apart, by their names."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -61,9 +60,10 @@ def _spaced(name: str) -> str:
 def _split_of(parts: Sequence[str]) -> str | None:
     """In training_data/test.jsonl the last name decides, and in train/test_tubes.txt the first."""
     names = list(map(_spaced, parts))
-    sure = (name for name in reversed(names) if is_only_a_split(name.split(".")[0]))
-    one = (n for n in names if len(set(map(split_named, re.split(r"[\W\d_]+", n))) - {None}) == 1)
-    return split_named(next(itertools.chain(sure, one), ""))
+    words = [list(filter(None, map(split_named, re.split(r"[\W\d_]+", name)))) for name in names]
+    sure = [split_named(name) for name in names if is_only_a_split(name.split(".")[0])]
+    folders = [own[0] for own in words[:-1] if len(set(own)) == 1]  # unlike train_test_split
+    return next(iter([*sure[-1:], *folders, *words[-1][-1:]]), None)
 
 
 def _by_split(folder: Path, files: list[Path], reading: Reading) -> Splits:

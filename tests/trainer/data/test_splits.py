@@ -124,6 +124,7 @@ def test_data_beside_splits_is_refused(names):
     [
         ("training_data/train", "training_data/val", "training_data/test"),
         ("train_test_split/my_train", "train_test_split/my_dev", "train_test_split/my_test"),
+        ("dev_docs_train", "dev_docs_val", "dev_docs_test"),
         ("trainset", "devset", "testset"),
         ("TrainData", "holdout", "TestData"),
         ("train/test_tubes", "val/train_times", "test/a"),

@@ -167,7 +167,7 @@ def test_a_mask_on_the_labels_is_found_though_it_hides_none_of_the_first(mask, m
 def test_the_reference_of_verify_makes_the_logits():
     model, is_lazy = TransformerLM(80, 6, 1, 16), set()
     model.head.out.register_forward_pre_hook(lambda layer, _: is_lazy.add("forward" in vars(layer)))
-    spec = SimpleNamespace(target_argument=None, fuses_head=True)
+    spec = SimpleNamespace(target_argument=None, fuses_head=True, masks_padding=False)
     module = ConfiguredModule(spec, model, LanguageModel())
     Trainer(strategy=PlainStrategy(), accelerator="cpu", barebones=True).validate(
         module, loader(None)

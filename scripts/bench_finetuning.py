@@ -18,7 +18,7 @@ from bench.runs import describe_machine, mib, print_table, with_interval
 from bench.step_turns import UNTIMED_STEPS, speed_ratio, step_seconds, train_in_turns
 from check_finetuning import CHAT, write_questions
 
-from shoal.strategies.step.batches import IGNORED
+from shoal.strategies.data.batches import IGNORED
 from shoal.trainer.data.loaders import open_data
 
 MODELS = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from bench.runs import describe_machine, mib, print_table, run_shoal
 
 from shoal.strategies.errors import plural
-from shoal.strategies.pipeline.layout import as_override
+from shoal.strategies.parallel.layout import as_override
 
 JOB = ["strategy=pipe", "chunks=8", "trainer.max_steps=2"]
 MODELS = {

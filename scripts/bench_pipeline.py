@@ -15,7 +15,7 @@ from bench.runs import mib, print_table, with_interval
 from bench.step_turns import UNTIMED_STEPS, speed_ratio, step_seconds
 
 from shoal.strategies.errors import plural
-from shoal.strategies.pipeline.layout import as_override
+from shoal.strategies.parallel.layout import as_override
 
 _FINALISTS = 2
 _EQUAL = "Shoal, on equal terms"

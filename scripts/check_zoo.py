@@ -22,7 +22,7 @@ import transformers
 from bench import zoo
 from bench.runs import print_table
 
-from shoal.strategies.pipeline import layer_timing
+from shoal.strategies.profiling import layer_timing
 
 SCHEDULES = ("1f1b", "zero_bubble", "gpipe", "zbv", "interleaved")
 MODES = ("never", "always", "except_last")

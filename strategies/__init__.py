@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from shoal.strategies.errors import ShoalError
 
 if TYPE_CHECKING:
-    from shoal.strategies.batchnorm.convert import (
+    from shoal.strategies.lightning.data_parallel import DataParallelStrategy
+    from shoal.strategies.lightning.pipeline import PipelineStrategy
+    from shoal.strategies.lightning.single import SingleStrategy
+    from shoal.strategies.model.deferred_init import build_deferred
+    from shoal.strategies.parallel.batchnorm.convert import (
         SyncBatchNormPlugin,
         convert_sync_batchnorm,
         revert_sync_batchnorm,
     )
-    from shoal.strategies.ddp.strategy import DataParallelStrategy
-    from shoal.strategies.herring.dedicated import HerringServers
-    from shoal.strategies.herring.hook import Herring, herring_hook
-    from shoal.strategies.model.deferred_init import build_deferred
-    from shoal.strategies.pipeline.strategy import PipelineStrategy
-    from shoal.strategies.single import SingleStrategy
+    from shoal.strategies.parallel.herring.dedicated import HerringServers
+    from shoal.strategies.parallel.herring.hook import Herring, herring_hook
     from shoal.strategies.verification.script import verify
 
 __all__ = [
@@ -38,16 +38,16 @@ __all__ = [
 ]
 
 _MODULES = {
-    "DataParallelStrategy": "ddp.strategy",
-    "Herring": "herring.hook",
-    "HerringServers": "herring.dedicated",
-    "PipelineStrategy": "pipeline.strategy",
-    "SingleStrategy": "single",
-    "SyncBatchNormPlugin": "batchnorm.convert",
+    "DataParallelStrategy": "lightning.data_parallel",
+    "Herring": "parallel.herring.hook",
+    "HerringServers": "parallel.herring.dedicated",
+    "PipelineStrategy": "lightning.pipeline",
+    "SingleStrategy": "lightning.single",
+    "SyncBatchNormPlugin": "parallel.batchnorm.convert",
     "build_deferred": "model.deferred_init",
-    "convert_sync_batchnorm": "batchnorm.convert",
-    "herring_hook": "herring.hook",
-    "revert_sync_batchnorm": "batchnorm.convert",
+    "convert_sync_batchnorm": "parallel.batchnorm.convert",
+    "herring_hook": "parallel.herring.hook",
+    "revert_sync_batchnorm": "parallel.batchnorm.convert",
     "verify": "verification.script",
 }
 

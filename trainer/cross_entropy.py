@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from shoal.strategies.step.batches import IGNORED
+from shoal.strategies.data.batches import IGNORED
 
 
 def _known_true(conditions: Tensor) -> bool:

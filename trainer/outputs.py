@@ -6,8 +6,8 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
+from shoal.strategies.containers import fields_of
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.step.containers import fields_of
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

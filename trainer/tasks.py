@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from shoal.strategies.data.batches import IGNORED, split_batch
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.step.batches import IGNORED, split_batch
 from shoal.trainer.config.schema import Share
 from shoal.trainer.cross_entropy import summed_cross_entropy
 from shoal.trainer.outputs import reads_predictions

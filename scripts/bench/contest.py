@@ -9,7 +9,7 @@ from typing import Any
 from bench.peers import Job, equal_balance
 from bench.runs import describe_machine
 from bench.step_turns import Contender, train_in_turns
-from shoal.strategies.pipeline.layout import as_override
+from shoal.strategies.parallel.layout import as_override
 
 _JOB = "experiment=bench_lm strategy=pipe chunks=8 trainer.devices=2"
 TORCHS_LOSS = "task=classification"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from shoal.strategies.measuring.memory_tracker import MemoryTracker, storages
+from shoal.strategies.profiling.memory_tracker import MemoryTracker, storages
 from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
 
 

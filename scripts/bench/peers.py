@@ -31,7 +31,7 @@ from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.utils.data import DataLoader, DistributedSampler
 
 from bench.step_turns import wait_for_turn
-from shoal.strategies.pipeline.layout import even_balance
+from shoal.strategies.parallel.layout import even_balance
 from shoal.trainer.config.components import factory
 from shoal.trainer.config.validation import parse, resolve
 from shoal.trainer.config.values import dotted

@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shoal.models import EfficientNet, MobileNetV2
-from shoal.strategies.batchnorm.exchange import Exchange, new_subgroup
-from shoal.strategies.batchnorm.moments import Moments
-from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
-from shoal.strategies.batchnorm.shared_memory import SharedMemoryGather
-from shoal.strategies.batchnorm.sync_kernel import SyncKernel
+from shoal.strategies.parallel.batchnorm.exchange import Exchange, new_subgroup
+from shoal.strategies.parallel.batchnorm.moments import Moments
+from shoal.strategies.parallel.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies.parallel.batchnorm.shared_memory import SharedMemoryGather
+from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
 from shoal.trainer.system.cpu_tuning import keep_freed_memory
 
 MODELS = {

@@ -22,7 +22,7 @@ from transformers.models.auto import modeling_auto
 
 from shoal.strategies import PipelineStrategy, ShoalError
 from shoal.strategies.errors import ShoalWarning
-from shoal.strategies.model.absent import Absent
+from shoal.strategies.parallel.stages.absent import Absent
 
 VOCAB, SAMPLES, LENGTH, PIXELS = 128, 5, 12, 64
 CHUNKS = ((0, 2), (2, 4), (4, 5))

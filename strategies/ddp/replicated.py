@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shoal.strategies import compat
-from shoal.strategies.distributed import DistributedStrategy, broadcast_all
-from shoal.strategies.herring.hook import Herring
-from shoal.strategies.model.block_runner import BlockRunner
+from shoal.strategies.data.batches import Microbatch
+from shoal.strategies.lightning.distributed import DistributedStrategy, broadcast_all
 from shoal.strategies.model.deferred_init import materialize
-from shoal.strategies.sparse_grads import sparse_tables, sum_sparse
-from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.parallel.herring.hook import Herring
+from shoal.strategies.parallel.replicas.sparse_grads import sparse_tables, sum_sparse
+from shoal.strategies.runtime.block_runner import BlockRunner
 from shoal.strategies.step.objective import Objective
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Container
 
 from shoal.strategies import compat
-from shoal.strategies.distributed import DistributedStrategy
-from shoal.strategies.model.block_runner import BlockRunner
+from shoal.strategies.data.batches import Microbatch
+from shoal.strategies.lightning.distributed import DistributedStrategy
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import dtype_of
-from shoal.strategies.process_groups import group_for
-from shoal.strategies.sharding import partition
-from shoal.strategies.sharding.weights import ShardedWeights
-from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.parallel.process_groups import group_for
+from shoal.strategies.parallel.sharding import partition
+from shoal.strategies.parallel.sharding.weights import ShardedWeights
+from shoal.strategies.runtime.block_runner import BlockRunner
 from shoal.strategies.step.objective import Objective
 
 

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.strategies import compat
+from shoal.strategies import operands as glue
+from shoal.strategies.attributes import replaced_attributes
+from shoal.strategies.data.batches import IGNORED, Microbatch
 from shoal.strategies.head.lazy_logits import LazyLogits, fused_loss, lazy_linear
-from shoal.strategies.head.linear_cross_entropy import Options
-from shoal.strategies.step import glue
-from shoal.strategies.step.attributes import replaced_attributes
-from shoal.strategies.step.batches import IGNORED, Microbatch
-from shoal.strategies.step.layers_and_loss import LayersAndLoss
-from shoal.strategies.step.metrics import MetricSum
+from shoal.strategies.lightning.layers_and_loss import LayersAndLoss
+from shoal.strategies.lightning.metric_sums import MetricSum
+from shoal.strategies.model.linear_cross_entropy import Options
 
 
 class FusedHead:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import handle_torch_function
 
 from shoal.strategies import compat
+from shoal.strategies import operands as glue
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.head.linear_cross_entropy import Options, linear_cross_entropy
-from shoal.strategies.step import glue
+from shoal.strategies.model.linear_cross_entropy import Options, linear_cross_entropy
 
 _NEEDS_NO_VALUES = glue.READS_TYPE | glue.READS_SHAPE
 _NEEDS_NO_VALUES |= {"requires_grad", "grad_fn", "is_inference", "_version", "_base"}

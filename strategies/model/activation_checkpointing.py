@@ -20,11 +20,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
+from shoal.strategies import operands as glue
+from shoal.strategies.attributes import Snapshot
+from shoal.strategies.data.batches import tensors_in
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.tape import Tape
-from shoal.strategies.step import glue
-from shoal.strategies.step.attributes import Snapshot
-from shoal.strategies.step.batches import tensors_in
 
 Context = Callable[[], AbstractContextManager[Any]]
 

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError, closest
 from shoal.strategies.head.fusion import FusedHead
-from shoal.strategies.step.module_contract import is_sequential
+from shoal.strategies.lightning.module_contract import is_sequential
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 
 Patterns = str | Sequence[str] | None

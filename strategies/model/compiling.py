@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from shoal.strategies import compat
+from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import Blocks
-from shoal.strategies.step.attributes import replaced_attributes
 
 # Blocks of several types may share one `forward`. Each needs a graph for training and one for
 # validation, each for the first shape, for any shape and for a single sample.

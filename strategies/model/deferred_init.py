@@ -24,7 +24,7 @@ from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.model.imports import around_imports
 from shoal.strategies.model.init_recorder import LOADS_WEIGHTS, CannotReplay, OpRecorder
 from shoal.strategies.model.pretrained import mark_pretrained, watching_loads
-from shoal.strategies.step.seeds import preserve_rng_state, reseed
+from shoal.strategies.seeds import preserve_rng_state, reseed
 
 _CPU = torch.device("cpu")
 _INIT_ATTR, _READ_ATTR = "_shoal_recipe", "_shoal_reader"

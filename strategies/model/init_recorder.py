@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
+from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.compat import TorchDispatchMode, tree_leaves, tree_map
-from shoal.strategies.step.attributes import replaced_attributes
-from shoal.strategies.step.seeds import derive_seed
+from shoal.strategies.seeds import derive_seed
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _MAX_CONSTANTS = 1 << 24  # elements, in all; more are likely pretrained weights

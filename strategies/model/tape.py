@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
-from shoal.strategies.step import glue
-from shoal.strategies.step.batches import tensors_in
+from shoal.strategies import operands as glue
+from shoal.strategies.data.batches import tensors_in
 
 _NEVER_TAPED = glue.READS_TYPE | glue.READS_SHAPE | {"grad", "backward"}
 

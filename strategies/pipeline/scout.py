@@ -16,20 +16,20 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
-from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies import operands as glue
+from shoal.strategies.attributes import Snapshot, replaced_attributes
+from shoal.strategies.data.batches import Microbatch
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.model.tape import Tape
+from shoal.strategies.parallel.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies.parallel.stages.layers import Outline
 from shoal.strategies.pipeline import transcript
-from shoal.strategies.pipeline.drafts import Drafts
-from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.transcript import Ref, Transcriber
 from shoal.strategies.pipeline.trials import Trial, signature_of
-from shoal.strategies.step import glue
-from shoal.strategies.step.attributes import Snapshot, replaced_attributes
-from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.profiling.meta_weights import Drafts
+from shoal.strategies.runtime.block_runner import BlockRunner
 from shoal.strategies.step.objective import Objective
 
 _LONG_WAIT_S = 0.002

@@ -20,13 +20,13 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies import compat
+from shoal.strategies import operands as glue
+from shoal.strategies.attributes import Snapshot, containers_of
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.parallel.stages.layers import Outline
 from shoal.strategies.pipeline import transcript
-from shoal.strategies.pipeline.outline import Outline
 from shoal.strategies.pipeline.transcript import Event, Ref, Slot, Surroundings, Transcriber
-from shoal.strategies.step import glue
-from shoal.strategies.step.attributes import Snapshot, containers_of
 
 _USE_DDP = "Try strategy=ddp (DataParallelStrategy)"
 

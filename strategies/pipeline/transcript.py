@@ -18,13 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies import compat
+from shoal.strategies import operands as glue
+from shoal.strategies.attributes import Contents, Snapshot, containers_of, is_unchanged
+from shoal.strategies.containers import items_of
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.messages import codec
-from shoal.strategies.model.absent import Absent
 from shoal.strategies.model.blocks import Blocks
-from shoal.strategies.step import glue
-from shoal.strategies.step.attributes import Contents, Snapshot, containers_of, is_unchanged
-from shoal.strategies.step.containers import items_of
+from shoal.strategies.parallel.stages.absent import Absent
 
 Ref = tuple[int, int]  # the event that made a derived tensor, and which of its tensors it is
 Address = tuple[Any, ...]  # of a container that a block may change

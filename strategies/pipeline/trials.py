@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from shoal.strategies import compat
+from shoal.strategies.attributes import MODULE_INTERNALS
+from shoal.strategies.data.batches import shapes_of
 from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.model.tape import Tape
-from shoal.strategies.step.attributes import MODULE_INTERNALS
-from shoal.strategies.step.batches import shapes_of
 
 
 @dataclass

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies.step import formulas, glue, sample_ops
-from shoal.strategies.step.containers import map_leaves
+from shoal.strategies import operands as glue
+from shoal.strategies.containers import map_leaves
+from shoal.strategies.step import formulas, sample_ops
 from shoal.strategies.step.formulas import OPAQUE, Call, Formula, Part
 from shoal.strategies.step.sizes import Sizes
 from shoal.strategies.step.tracked_numbers import Tracked, tracked, untracked

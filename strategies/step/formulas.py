@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.strategies.step.containers import map_leaves
+from shoal.strategies.containers import map_leaves
 
 _LINEAR = frozenset(
     {"add", "sub", "__rsub__", "neg", "mul", "div", "stack", "cat", "sum", "mean", "__getitem__"}

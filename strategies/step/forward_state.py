@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies import compat
+from shoal.strategies.attributes import Contents
+from shoal.strategies.data.batches import Microbatch
 from shoal.strategies.step import formulas, merging
-from shoal.strategies.step.attributes import Contents
-from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.merging import Reduced
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES

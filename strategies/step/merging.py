@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.strategies.containers import fields_of, map_leaves, rebuilt
 from shoal.strategies.step import formulas
-from shoal.strategies.step.containers import fields_of, map_leaves, rebuilt
 from shoal.strategies.step.formula_tracker import FormulaTracker, touch
 from shoal.strategies.step.formulas import Formula
 from shoal.strategies.step.host_copies import HostCopies

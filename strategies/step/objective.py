@@ -17,18 +17,18 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
+from shoal.strategies.attributes import AttributeWatch, replaced_attributes
+from shoal.strategies.containers import map_leaves
+from shoal.strategies.data.batches import Microbatch
 from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.strategies.lightning.metric_sums import MetricSum, MetricSums
+from shoal.strategies.model.inventory import Inventory
 from shoal.strategies.step import merging
-from shoal.strategies.step.attributes import AttributeWatch, replaced_attributes
-from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.containers import map_leaves
 from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.forward_state import ForwardState
 from shoal.strategies.step.host_copies import HostCopies
-from shoal.strategies.step.inventory import Inventory
 from shoal.strategies.step.mean_loss import WeightedLoss
 from shoal.strategies.step.merging import Merger, Reduced
-from shoal.strategies.step.metrics import MetricSum, MetricSums
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES, DeferredMetrics, MetricCall
 
 _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")

@@ -7,12 +7,12 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from shoal.strategies.data.batches import Microbatch
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.lightning.metric_sums import MetricSum, MetricSums
+from shoal.strategies.lightning.module_contract import STEPS
 from shoal.strategies.step import mean_loss, merging
-from shoal.strategies.step.batches import Microbatch
 from shoal.strategies.step.merging import Merger
-from shoal.strategies.step.metrics import MetricSum, MetricSums
-from shoal.strategies.step.module_contract import STEPS
 from shoal.strategies.step.objective import Objective, Outcome, StepResult
 
 COUNT_KEY = "loss_count"

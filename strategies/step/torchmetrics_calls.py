@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
+from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.step import merging
-from shoal.strategies.step.attributes import replaced_attributes
 from shoal.strategies.step.formula_tracker import FormulaTracker
 from shoal.strategies.step.formulas import Formula
 

@@ -7,12 +7,12 @@ from typing import Literal
 import psutil
 import torch
 
-from shoal.strategies.base import MicrobatchStrategy
-from shoal.strategies.ddp.strategy import DataParallelStrategy
 from shoal.strategies.errors import ShoalError, plural
-from shoal.strategies.pipeline.layout import as_override
-from shoal.strategies.pipeline.strategy import PipelineStrategy
-from shoal.strategies.single import SingleStrategy
+from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.lightning.data_parallel import DataParallelStrategy
+from shoal.strategies.lightning.pipeline import PipelineStrategy
+from shoal.strategies.lightning.single import SingleStrategy
+from shoal.strategies.parallel.layout import as_override
 from shoal.strategies.verification.plain import PlainStrategy
 from shoal.strategies.verification.runs import Job, Runs
 from shoal.strategies.verification.trace import KINDS, Difference, Trace, differences

@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.strategies.step.attributes import replaced_attributes
+from shoal.strategies.attributes import replaced_attributes
 
 _DROPS = re.compile(r"drop|stochastic_?depth", re.IGNORECASE)
 _RATES = ("p", "prob", "rate")  # in a module whose class says that it drops

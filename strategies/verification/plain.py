@@ -6,10 +6,10 @@ from typing import Any
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
-from shoal.strategies.single import SingleStrategy
-from shoal.strategies.step.batches import Microbatch
-from shoal.strategies.step.module_contract import STEPS, has_own_step
-from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
+from shoal.strategies.data.batches import Microbatch
+from shoal.strategies.lightning.module_contract import STEPS, has_own_step
+from shoal.strategies.lightning.single import SingleStrategy
+from shoal.strategies.seeds import derive_seed, preserve_rng_state, reseed
 
 
 class PlainStrategy(SingleStrategy):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from shoal.strategies import compat
 from shoal.strategies.model.deferred_init import materialized_copy, record_constructor
 from shoal.strategies.model.pretrained import mark_pretrained, pretrained_parameters
-from shoal.strategies.step.seeds import preserve_rng_state, reseed
+from shoal.strategies.seeds import preserve_rng_state, reseed
 
 _CPU = torch.device("cpu")
 _ENOUGH = 256  # values, to compare their spread

@@ -16,10 +16,10 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from shoal.strategies import compat
-from shoal.strategies.base import MicrobatchStrategy
-from shoal.strategies.distributed import DistributedStrategy
+from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.strategies.step.attributes import replaced_attributes
+from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.lightning.distributed import DistributedStrategy
 from shoal.strategies.verification.no_dropout import without_dropout
 from shoal.strategies.verification.trace import Trace, Tracer
 

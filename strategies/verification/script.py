@@ -8,9 +8,9 @@ from typing import Any, get_args
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from shoal.strategies.base import MicrobatchStrategy
 from shoal.strategies.errors import ShoalError, not_a_choice
-from shoal.strategies.step.seeds import preserve_rng_state, reseed
+from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.seeds import preserve_rng_state, reseed
 from shoal.strategies.verification.comparison import Against, Comparison
 from shoal.strategies.verification.runs import Job
 from shoal.strategies.verification.verdict import Verdict

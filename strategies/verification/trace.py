@@ -12,13 +12,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.base import strategy_of
-from shoal.strategies.model.absent import Absent
-from shoal.strategies.sharding.dtensors import whole
-from shoal.strategies.step import glue
-from shoal.strategies.step.batches import tensors_in
-from shoal.strategies.step.metrics import MetricSums
-from shoal.strategies.step.module_contract import has_own_step
+from shoal.strategies import operands as glue
+from shoal.strategies.data.batches import tensors_in
+from shoal.strategies.lightning.base import strategy_of
+from shoal.strategies.lightning.metric_sums import MetricSums
+from shoal.strategies.lightning.module_contract import has_own_step
+from shoal.strategies.parallel.sharding.dtensors import whole
+from shoal.strategies.parallel.stages.absent import Absent
 
 # In the order in which one causes another.
 KINDS = ("batch", "loss", "logged value", "gradient", "weight", "buffer", "validation metric")

@@ -15,13 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 from shoal.strategies import PipelineStrategy, SingleStrategy
-from shoal.strategies.batchnorm.exchange import Exchange
-from shoal.strategies.batchnorm.patching import local_kernel, patch_batch_norms
-from shoal.strategies.batchnorm.pooling import PendingUpdates
-from shoal.strategies.batchnorm.sync_kernel import SyncKernel
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.options import check_accelerator
-from shoal.strategies.step.clipping import clip_gradients, squared_norm
+from shoal.strategies.parallel.batchnorm.exchange import Exchange
+from shoal.strategies.parallel.batchnorm.patching import local_kernel, patch_batch_norms
+from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
+from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
+from shoal.strategies.runtime.clipping import clip_gradients, squared_norm
 
 
 class Operations(TorchDispatchMode):

@@ -7,7 +7,7 @@ from commands import shell
 LATE_RELEASE = """
 import hashlib, threading, time
 import torch, torch.distributed as dist
-import shoal.strategies.process_groups
+import shoal.strategies.parallel.process_groups
 
 main, freeing = threading.get_ident(), threading.Event()
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from shoal.models import EfficientNet
 from shoal.strategies import build_deferred
-from shoal.strategies.step.metrics import MetricSums
+from shoal.strategies.lightning.metric_sums import MetricSums
 
 
 class NormAct(nn.BatchNorm2d):

@@ -23,17 +23,19 @@ from torch.utils.data import DataLoader
 
 from shoal.models import TransformerLM
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
+from shoal.strategies.data.batches import Microbatch
 from shoal.strategies.head.fusion import FusedHead
-from shoal.strategies.measuring.link import Link
-from shoal.strategies.model.absent import Absent
-from shoal.strategies.model.block_runner import BlockRunner
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import materialize
-from shoal.strategies.pipeline import grad_sync, layer_timing, weight_grads
-from shoal.strategies.pipeline.balance import Cost
-from shoal.strategies.pipeline.layout import plan_layout
-from shoal.strategies.sharding.dtensors import local, whole
-from shoal.strategies.step.batches import Microbatch
+from shoal.strategies.parallel.layout import plan_layout
+from shoal.strategies.parallel.replicas import grad_sync
+from shoal.strategies.parallel.sharding.dtensors import local, whole
+from shoal.strategies.parallel.stages.absent import Absent
+from shoal.strategies.profiling import layer_timing
+from shoal.strategies.profiling.balance import Cost
+from shoal.strategies.profiling.link import Link
+from shoal.strategies.runtime import weight_grads
+from shoal.strategies.runtime.block_runner import BlockRunner
 from shoal.strategies.step.objective import Objective
 
 # So that these tiny models defer gradients and fill buckets, as real ones do.
@@ -60,7 +62,7 @@ def even_balance():
     with (
         mock.patch.object(layer_timing, "MAX_ROUNDS", 1),
         mock.patch.object(layer_timing, "median_costs", lambda r: [Cost(1, 1, 1)] * len(r[0])),
-        mock.patch("shoal.strategies.pipeline.strategy.measure_link", return_value=Link()),
+        mock.patch("shoal.strategies.lightning.pipeline.measure_link", return_value=Link()),
     ):
         yield
 

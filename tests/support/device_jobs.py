@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader
 
-from shoal.strategies.herring import hook
-from shoal.strategies.pipeline import layer_timing
+from shoal.strategies.parallel.herring import hook
+from shoal.strategies.profiling import layer_timing
 from shoal.trainer.checkpoints import tensor_store
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from shoal.strategies.batchnorm import fused
+from shoal.strategies.parallel.batchnorm import fused
 
 
 def _wide(dtype):

@@ -7,7 +7,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from ranks import hardware
 
 from shoal.strategies.compat import has_values
-from shoal.strategies.sharding.dtensors import local
+from shoal.strategies.parallel.sharding.dtensors import local
 
 CASE = cases.Case(batches=((8, 6),) * 4, padding=True)
 OVERFLOWING_STEP = 1

@@ -5,8 +5,8 @@ from unittest import mock
 
 import cases
 
-from shoal.strategies.pipeline import grad_sync
-from shoal.strategies.pipeline.stage import Stage
+from shoal.strategies.parallel.replicas import grad_sync
+from shoal.strategies.runtime.stage import Stage
 
 
 def train(case, too_early):

@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from shoal.strategies import ShoalError, build_deferred
-from shoal.strategies.measuring.memory_tracker import MemoryTracker
+from shoal.strategies.profiling.memory_tracker import MemoryTracker
 
 
 def feature(name, strategy, **options):
@@ -222,7 +222,10 @@ class Deep(any_models.Ordinary):
 def peak_in_models(strategy, precision="32-true", is_frozen=False):
     """The peak of live bytes from building to the last step, over the bytes of all the weights."""
     module = Deep(is_frozen)
-    with MemoryTracker() as tracker, mock.patch("shoal.strategies.distributed.check_optimizer"):
+    with (
+        MemoryTracker() as tracker,
+        mock.patch("shoal.strategies.lightning.distributed.check_optimizer"),
+    ):
         cases.make_trainer(strategy, precision=precision).fit(
             module, DataLoader(module.batches(0), None)
         )

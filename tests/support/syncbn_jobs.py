@@ -20,8 +20,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from shoal.strategies import SyncBatchNormPlugin, convert_sync_batchnorm
-from shoal.strategies.batchnorm.exchange import Exchange, new_subgroup
-from shoal.strategies.batchnorm.shared_memory import SharedMemoryGather
+from shoal.strategies.parallel.batchnorm.exchange import Exchange, new_subgroup
+from shoal.strategies.parallel.batchnorm.shared_memory import SharedMemoryGather
 
 _KINDS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 

@@ -7,7 +7,7 @@ import lightning as L
 import torch.distributed as dist
 from cases import Module, loaders, make_trainer
 
-from shoal.strategies.pipeline import layer_timing
+from shoal.strategies.profiling import layer_timing
 
 
 class Record(L.Callback):

@@ -19,11 +19,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shoal.strategies.base import strategy_of
+from shoal.strategies.containers import Path, walk, with_items
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.strategies.model.absent import Absent
-from shoal.strategies.sharding.dtensors import local, shard_like
-from shoal.strategies.step.containers import Path, walk, with_items
+from shoal.strategies.lightning.base import strategy_of
+from shoal.strategies.parallel.sharding.dtensors import local, shard_like
+from shoal.strategies.parallel.stages.absent import Absent
 from shoal.trainer.checkpoints import json_codec
 from shoal.trainer.checkpoints.json_codec import Stored
 from shoal.trainer.checkpoints.state import Fetch

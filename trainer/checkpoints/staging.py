@@ -7,7 +7,7 @@ kept from one save to the next, and can be made before the first.
 import torch
 from torch import Tensor
 
-from shoal.strategies.sharding import dtensors
+from shoal.strategies.parallel.sharding import dtensors
 
 
 def _is_dense(tensor: Tensor) -> bool:

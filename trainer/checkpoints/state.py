@@ -17,9 +17,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalWarning
-from shoal.strategies.sharding.dtensors import local, shard_like, unwatched
+from shoal.strategies.lightning.base import strategy_of
+from shoal.strategies.parallel.sharding.dtensors import local, shard_like, unwatched
 from shoal.trainer.checkpoints import json_codec
 from shoal.trainer.tuning import lora
 

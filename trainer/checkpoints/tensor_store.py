@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.serialization import config as serialization_config
 
 from shoal.strategies.messages.objects import gather_object
-from shoal.strategies.sharding.dtensors import local
+from shoal.strategies.parallel.sharding.dtensors import local
 from shoal.trainer.checkpoints.catalog import CheckpointDamaged
 from shoal.trainer.protocol.checkpoint import TENSORS
 

@@ -66,7 +66,7 @@ def _inputs(checkpoint: Checkpoint, options: PredictOptions) -> Inputs:
 
 def _batches(inputs: Inputs, size: int) -> Iterator[list[tuple[str, Any]]]:
     """Groups neighbours of the same shapes, so that none needs padding."""
-    from shoal.strategies.step.batches import tensors_in
+    from shoal.strategies.data.batches import tensors_in
 
     for _, alike in itertools.groupby(inputs, lambda pair: [t.shape for t in tensors_in(pair[1])]):
         while batch := list(itertools.islice(alike, size)):
@@ -81,7 +81,7 @@ def _scored(
     from torch.utils.data import default_collate
 
     from shoal.strategies.compat import tree_map
-    from shoal.strategies.step.module_contract import call_model
+    from shoal.strategies.lightning.module_contract import call_model
     from shoal.trainer.outputs import predictions_in
 
     def placed(x: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from shoal.strategies.options import CheckpointMode, Reduce, Servers, ShardMode
-from shoal.strategies.pipeline.layout import Schedule
+from shoal.strategies.parallel.layout import Schedule
 from shoal.trainer.config.keys import Key, OnResume, OpenSection, Section, declared_keys, key
 
 Node = dict[str, Any]  # a `_target_` and its arguments, which `components` checks

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from shoal.strategies.errors import ShoalError, closest, not_a_choice
 from shoal.strategies.options import check_chunks, check_precision
-from shoal.strategies.pipeline.layout import Schedule, check_settings
+from shoal.strategies.parallel.layout import Schedule, check_settings
 from shoal.trainer.config import units
 from shoal.trainer.config.keys import Section
 from shoal.trainer.config.monitor import mode_of

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.strategies.errors import ShoalError, closest, plural
-from shoal.strategies.step.seeds import derive_seed
+from shoal.strategies.seeds import derive_seed
 from shoal.trainer.data import holdout
 from shoal.trainer.data.files import is_hidden, is_run, listing, missing, walk
 from shoal.trainer.data.image_io import SUFFIXES

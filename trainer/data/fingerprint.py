@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from shoal.strategies.step import batches
-from shoal.strategies.step.seeds import preserve_rng_state, reseed
-from shoal.strategies.step.sharded_loader import unwrap_subsets
+from shoal.strategies.data import batches
+from shoal.strategies.data.sharded_loader import unwrap_subsets
+from shoal.strategies.seeds import preserve_rng_state, reseed
 
 _CPU = torch.device("cpu")
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from shoal.strategies.data.sharded_loader import unwrap_subsets
 from shoal.strategies.errors import ShoalError, plural
-from shoal.strategies.step.seeds import derive_seed, reseed
-from shoal.strategies.step.sharded_loader import unwrap_subsets
+from shoal.strategies.seeds import derive_seed, reseed
 from shoal.trainer.config.components import factory, optional_method, wrap_build_errors
 from shoal.trainer.config.schema import Config, Node
 from shoal.trainer.data.sampler import LengthGroupedSampler, ShuffleSampler, permute

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
-from shoal.strategies.step.seeds import derive_seed
+from shoal.strategies.seeds import derive_seed
 
 _ROUNDS = 8
 _BLOCK = 4096

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from shoal.strategies.data.batches import IGNORED
 from shoal.strategies.errors import ShoalError, plural
-from shoal.strategies.step.batches import IGNORED
 from shoal.trainer.config.components import with_attributes
 from shoal.trainer.config.schema import Count
 from shoal.trainer.config.values import as_text

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from shoal.strategies.pipeline.layout import Layout
+from shoal.strategies.parallel.layout import Layout
 from shoal.trainer.config.schema import Config, StrategyConfig
 from shoal.trainer.config.values import as_text
 from shoal.trainer.parallelism import registry

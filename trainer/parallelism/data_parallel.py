@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from shoal.strategies.base import MicrobatchStrategy
-from shoal.strategies.ddp.strategy import DataParallelStrategy
-from shoal.strategies.pipeline.layout import Layout
+from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.lightning.data_parallel import DataParallelStrategy
+from shoal.strategies.parallel.layout import Layout
 from shoal.trainer.config.schema import Config, StrategyConfig
 from shoal.trainer.parallelism import replicas
 from shoal.trainer.parallelism.spec import StrategySpec

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from shoal.strategies.base import MicrobatchStrategy
+from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.lightning.pipeline import PipelineStrategy
 from shoal.strategies.model.blocks import find_blocks
-from shoal.strategies.pipeline.layout import Layout, plan_layout
-from shoal.strategies.pipeline.strategy import PipelineStrategy
+from shoal.strategies.parallel.layout import Layout, plan_layout
 from shoal.trainer.config.schema import KEYS, Config, StrategyConfig
 from shoal.trainer.config.values import as_text
 from shoal.trainer.parallelism import replicas

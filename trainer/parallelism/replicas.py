@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.strategies.distributed import check_no_sync_batchnorm
 from shoal.strategies.errors import plural
-from shoal.strategies.herring.dedicated import HerringServers
-from shoal.strategies.herring.hook import Herring
-from shoal.strategies.herring.topology import assign_machines
+from shoal.strategies.lightning.distributed import check_no_sync_batchnorm
 from shoal.strategies.options import Reduce, check_group_size, check_shard
+from shoal.strategies.parallel.herring.dedicated import HerringServers
+from shoal.strategies.parallel.herring.hook import Herring
+from shoal.strategies.parallel.herring.topology import assign_machines
 from shoal.trainer.config.schema import StrategyConfig
 from shoal.trainer.protocol.run_spec import Placement, RunSpec, ServerInfo
 

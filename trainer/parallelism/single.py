@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shoal.strategies.base import MicrobatchStrategy
-from shoal.strategies.single import SingleStrategy
+from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.lightning.single import SingleStrategy
 from shoal.trainer.config.schema import StrategyConfig
 from shoal.trainer.parallelism.spec import StrategySpec
 from shoal.trainer.protocol.planning import CostModel

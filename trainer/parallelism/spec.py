@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from shoal.strategies.base import MicrobatchStrategy
+from shoal.strategies.lightning.base import MicrobatchStrategy
 from shoal.strategies.options import check_chunks
-from shoal.strategies.pipeline.layout import Layout
+from shoal.strategies.parallel.layout import Layout
 from shoal.trainer.config.schema import Config, StrategyConfig
 from shoal.trainer.protocol.planning import CostModel
 from shoal.trainer.protocol.run_spec import Placement, RunSpec

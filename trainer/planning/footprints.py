@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies.batchnorm.patching import batch_norms_in, patch_batch_norms
-from shoal.strategies.batchnorm.pooling import PendingUpdates
-from shoal.strategies.measuring.memory_tracker import MemoryTracker, storages
-from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
-from shoal.strategies.pipeline.layer_timing import DraftLayer
-from shoal.strategies.pipeline.weight_grads import (
+from shoal.strategies.data.batches import tensors_in
+from shoal.strategies.parallel.batchnorm.patching import batch_norms_in, patch_batch_norms
+from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
+from shoal.strategies.profiling.layer_timing import DraftLayer
+from shoal.strategies.profiling.memory_tracker import MemoryTracker, storages
+from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
+from shoal.strategies.runtime.weight_grads import (
     DeferredGrad,
     WeightGrads,
     accumulate_weight_grad,
     accumulate_weight_grads,
 )
-from shoal.strategies.step.batches import tensors_in
 
 
 class Footprint(NamedTuple):

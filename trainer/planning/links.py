@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shoal.strategies.measuring.link import Link, measure_link
+from shoal.strategies.profiling.link import Link, measure_link
 from shoal.trainer.config import units
 from shoal.trainer.protocol.planning import SearchSpace
 from shoal.trainer.protocol.run_spec import RunSpec

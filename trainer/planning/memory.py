@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shoal.strategies.options import CheckpointMode, checkpointed_microbatches
-from shoal.strategies.pipeline.schedules import Action, first_backward
+from shoal.strategies.runtime.schedules import Action, first_backward
 from shoal.trainer.planning.footprints import Footprint
 from shoal.trainer.planning.messages import GRAD_FREED, GRADIENT, INPUT
 

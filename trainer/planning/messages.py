@@ -10,8 +10,8 @@ This gives the same order, and is quick enough for the planner's many candidates
 import functools
 from collections import deque
 
-from shoal.strategies.pipeline.layout import Layout
-from shoal.strategies.pipeline.schedules import Action, Order, acknowledged_grads, order_for
+from shoal.strategies.parallel.layout import Layout
+from shoal.strategies.runtime.schedules import Action, Order, acknowledged_grads, order_for
 
 # Kinds of action: an input's or a gradient's receive is posted, or a sent gradient is freed.
 INPUT, GRADIENT, GRAD_FREED = "RECV_F", "RECV_B", "SENT_B"

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.strategies.measuring.link import Link
 from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
-from shoal.strategies.pipeline.balance import Cost, layer_ranges, simulate, stage_costs
-from shoal.strategies.pipeline.layout import Layout
-from shoal.strategies.pipeline.schedules import order_for
+from shoal.strategies.parallel.layout import Layout
+from shoal.strategies.profiling.balance import Cost, layer_ranges, simulate, stage_costs
+from shoal.strategies.profiling.link import Link
+from shoal.strategies.runtime.schedules import order_for
 from shoal.trainer.planning import gradients, sharding
 from shoal.trainer.planning.memory import Layer, peak_of_passes
 from shoal.trainer.planning.messages import with_messages

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from shoal.strategies.batchnorm.patching import batch_norms_in
 from shoal.strategies.compat import foreach_div_
-from shoal.strategies.measuring.link import clock
-from shoal.strategies.measuring.memory_tracker import MemoryTracker
-from shoal.strategies.pipeline.balance import Cost
-from shoal.strategies.pipeline.layer_timing import LayerProfiler, median_costs
-from shoal.strategies.pipeline.weight_grads import is_linear
-from shoal.strategies.step.batches import tensors_in
+from shoal.strategies.data.batches import tensors_in
+from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
+from shoal.strategies.profiling.balance import Cost
+from shoal.strategies.profiling.layer_timing import LayerProfiler, median_costs
+from shoal.strategies.profiling.link import clock
+from shoal.strategies.profiling.memory_tracker import MemoryTracker
+from shoal.strategies.runtime.weight_grads import is_linear
 from shoal.trainer.planning.footprints import Footprint, footprint
 
 _MAX_ROUNDS = 15

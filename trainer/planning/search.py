@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import get_args
 
 from shoal.strategies.options import CheckpointMode
-from shoal.strategies.pipeline.balance import equal_cost_balance, local_search
-from shoal.strategies.pipeline.layout import even_balance
+from shoal.strategies.parallel.layout import even_balance
+from shoal.strategies.profiling.balance import equal_cost_balance, local_search
 from shoal.trainer.planning.predictor import Predictor
 from shoal.trainer.protocol.planning import Choice, Prediction, SearchSpace
 

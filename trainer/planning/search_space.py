@@ -5,7 +5,7 @@ from typing import Any
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.options import check_shard
-from shoal.strategies.pipeline.layout import Layout
+from shoal.strategies.parallel.layout import Layout
 from shoal.trainer.config.schema import Config
 from shoal.trainer.config.units import bytes_in
 from shoal.trainer.config.values import as_overrides

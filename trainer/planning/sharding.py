@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from shoal.strategies.measuring.link import Link
-from shoal.strategies.pipeline.balance import Cost
-from shoal.strategies.sharding.optimizer_state import assign_owners
+from shoal.strategies.parallel.sharding.optimizer_state import assign_owners
+from shoal.strategies.profiling.balance import Cost
+from shoal.strategies.profiling.link import Link
 from shoal.trainer.planning.memory import Layer
 from shoal.trainer.planning.profile import Profile
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from shoal.strategies.pipeline.layout import as_override
+from shoal.strategies.parallel.layout import as_override
 from shoal.trainer.config import units
 
 HEADROOM = 1.05  # a margin for error in the predicted memory

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.strategies.pipeline.layout import Layout
+from shoal.strategies.parallel.layout import Layout
 from shoal.trainer.config.schema import Config
 from shoal.trainer.protocol.checkpoint import Checkpoint, Position
 from shoal.trainer.protocol.planning import Choice, SearchSpace

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from shoal.strategies.measuring.recorder import Span
-from shoal.strategies.pipeline.balance import Cost, simulate
-from shoal.strategies.pipeline.layout import Layout
-from shoal.strategies.pipeline.schedules import order_for
+from shoal.strategies.parallel.layout import Layout
+from shoal.strategies.profiling.balance import Cost, simulate
+from shoal.strategies.runtime.schedules import order_for
+from shoal.strategies.spans import Span
 
 Recording = Sequence[Sequence[Span]]  # by rank
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from shoal.strategies.batchnorm.patching import batch_norms_in
+from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
 
 
 def freeze(model: nn.Module, parameters: Iterable[nn.Parameter]) -> None:

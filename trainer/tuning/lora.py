@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies.batchnorm.patching import batch_norms_in
+from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError, ShoalWarning, plural
 from shoal.strategies.model.deferred_init import materialized_copy
-from shoal.strategies.step.attributes import replaced_attributes
-from shoal.strategies.step.seeds import derive_seed, preserve_rng_state, reseed
+from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
+from shoal.strategies.seeds import derive_seed, preserve_rng_state, reseed
 from shoal.trainer.config.components import optional_method
 from shoal.trainer.config.schema import LoraConfig
 from shoal.trainer.tuning.freezing import freeze

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shoal.strategies.step.batches import IGNORED
+from shoal.strategies.data.batches import IGNORED
 
 # Where their configs have the weight of `aux_loss`.
 _WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")

@@ -20,11 +20,11 @@ import psutil
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.strategies.base import MicrobatchStrategy
-from shoal.strategies.distributed import DistributedStrategy
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.lightning.distributed import DistributedStrategy
 from shoal.strategies.messages.objects import all_gather_object
-from shoal.strategies.process_groups import group_for
+from shoal.strategies.parallel.process_groups import group_for
 from shoal.trainer.checkpoints import catalog, state, tensor_store
 from shoal.trainer.checkpoints.staging import Staging
 from shoal.trainer.config import units

@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from shoal.strategies.step import seeds
-from shoal.strategies.step.sharded_loader import LoaderWrapper, ShardedLoader
+from shoal.strategies import seeds
+from shoal.strategies.data.sharded_loader import LoaderWrapper, ShardedLoader
 from shoal.trainer import compat
 from shoal.trainer.protocol.checkpoint import Position
 from shoal.trainer.system import signals

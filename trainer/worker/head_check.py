@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.compat import version_counter
+from shoal.strategies.data.batches import tensors_in
 from shoal.strategies.head.fusion import FusedHead, is_unread
-from shoal.strategies.measuring import sample_batch
-from shoal.strategies.step.attributes import replaced_attributes
-from shoal.strategies.step.batches import tensors_in
+from shoal.strategies.profiling import sample_batch
 from shoal.trainer import outputs
 from shoal.trainer.config.components import optional_method
 from shoal.trainer.data.loaders import Data

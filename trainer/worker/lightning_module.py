@@ -7,13 +7,13 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
+from shoal.strategies import operands as glue
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.head.fusion import FusedHead
+from shoal.strategies.lightning.metric_sums import MetricSum, as_metric_sum
 from shoal.strategies.model.deferred_init import record_constructor
-from shoal.strategies.step import glue
+from shoal.strategies.seeds import derive_seed
 from shoal.strategies.step.formula_tracker import FormulaTracker
-from shoal.strategies.step.metrics import MetricSum, as_metric_sum
-from shoal.strategies.step.seeds import derive_seed
 from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 from shoal.trainer import compat, outputs
 from shoal.trainer.protocol.run_spec import RunSpec

@@ -11,9 +11,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 
-from shoal.strategies.base import MicrobatchStrategy
-from shoal.strategies.distributed import DistributedStrategy
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.lightning.distributed import DistributedStrategy
 from shoal.trainer import compat
 from shoal.trainer.parallelism import registry
 from shoal.trainer.protocol.checkpoint import Position

@@ -13,16 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.strategies.data import batches
+from shoal.strategies.data.batches import IGNORED, TARGET_KEYS, Microbatch
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.model.block_runner import BlockRunner
+from shoal.strategies.lightning.module_contract import call_model, is_sequential
 from shoal.strategies.model.blocks import find_blocks
-from shoal.strategies.pipeline.drafts import Drafts
 from shoal.strategies.pipeline.scout import scout
-from shoal.strategies.step import batches
-from shoal.strategies.step.batches import IGNORED, TARGET_KEYS, Microbatch
-from shoal.strategies.step.module_contract import call_model, is_sequential
+from shoal.strategies.profiling.meta_weights import Drafts
+from shoal.strategies.runtime.block_runner import BlockRunner
+from shoal.strategies.seeds import preserve_rng_state
 from shoal.strategies.step.objective import Objective
-from shoal.strategies.step.seeds import preserve_rng_state
 
 _CPU = torch.device("cpu")
 

@@ -8,7 +8,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.measuring import sample_batch
+from shoal.strategies.profiling import sample_batch
 from shoal.trainer.config import built_in
 from shoal.trainer.config.components import optional_method
 from shoal.trainer.config.schema import Config

@@ -13,7 +13,7 @@ from torch import nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import find_blocks
-from shoal.strategies.pipeline.layout import Layout
+from shoal.strategies.parallel.layout import Layout
 from shoal.trainer.checkpoints import assets, resume_config, weights
 from shoal.trainer.config import components
 from shoal.trainer.config.schema import Config

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import rank_zero_only
 
-from shoal.strategies.step.seeds import reseed
+from shoal.strategies.seeds import reseed
 from shoal.trainer.checkpoints import assets
 from shoal.trainer.data.loaders import Data, open_data
 from shoal.trainer.parallelism import registry, replicas

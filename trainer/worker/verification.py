@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from shoal.strategies.base import MicrobatchStrategy
+from shoal.strategies.lightning.base import MicrobatchStrategy
 from shoal.strategies.verification.comparison import Comparison
 from shoal.strategies.verification.plain_build import build_plainly
 from shoal.strategies.verification.runs import Job

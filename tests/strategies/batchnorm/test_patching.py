@@ -9,10 +9,14 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from shoal.strategies import convert_sync_batchnorm
-from shoal.strategies.batchnorm.exchange import Exchange
-from shoal.strategies.batchnorm.patching import batch_norms_in, local_kernel, patch_batch_norms
-from shoal.strategies.batchnorm.pooling import PendingUpdates
-from shoal.strategies.batchnorm.sync_kernel import SyncKernel
+from shoal.strategies.parallel.batchnorm.exchange import Exchange
+from shoal.strategies.parallel.batchnorm.patching import (
+    batch_norms_in,
+    local_kernel,
+    patch_batch_norms,
+)
+from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
+from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
 
 
 class Block(nn.Module):

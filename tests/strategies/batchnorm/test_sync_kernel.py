@@ -13,11 +13,11 @@ from ranks import run_on
 from syncbn_jobs import Trial, passes
 
 from shoal.strategies import convert_sync_batchnorm, revert_sync_batchnorm
-from shoal.strategies.batchnorm import fused
-from shoal.strategies.batchnorm.exchange import Exchange
-from shoal.strategies.batchnorm.patching import patch_batch_norms
-from shoal.strategies.batchnorm.pooling import PendingUpdates
-from shoal.strategies.batchnorm.sync_kernel import SyncKernel
+from shoal.strategies.parallel.batchnorm import fused
+from shoal.strategies.parallel.batchnorm.exchange import Exchange
+from shoal.strategies.parallel.batchnorm.patching import patch_batch_norms
+from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
+from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FAR = Trial((16, 0, 8, 8), (8, 96, 96), dtype=torch.float32, offset=1000)

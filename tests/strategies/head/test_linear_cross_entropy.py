@@ -7,8 +7,8 @@ from torch import nn
 
 from shoal.strategies.head import linear_cross_entropy as fused
 from shoal.strategies.head.fusion import _on_host
-from shoal.strategies.head.linear_cross_entropy import Options, linear_cross_entropy
-from shoal.strategies.measuring.memory_tracker import MemoryTracker
+from shoal.strategies.model.linear_cross_entropy import Options, linear_cross_entropy
+from shoal.strategies.profiling.memory_tracker import MemoryTracker
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 3e-2, "autocast": 3e-2}
 

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from ranks import run_on
 
 from shoal.strategies import Herring, HerringServers, ShoalError
-from shoal.strategies.herring.routes import PHASES, Route
-from shoal.strategies.herring.topology import ranks_by_machine
+from shoal.strategies.parallel.herring.routes import PHASES, Route
+from shoal.strategies.parallel.herring.topology import ranks_by_machine
 
 LAYOUTS = {1: [1], 2: [2, 1], 4: [2, (3, 1)], 6: [2, (1, 3, 2)]}  # ranks per machine, by world
 

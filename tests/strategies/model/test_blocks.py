@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from shoal.strategies import ShoalError
-from shoal.strategies.measuring.memory_tracker import MemoryTracker
 from shoal.strategies.model.blocks import find_blocks
+from shoal.strategies.profiling.memory_tracker import MemoryTracker
 
 GPT_BLOCKS = [
     f"model.transformer.{name}" for name in ("wte", "wpe", *(f"h.{i}" for i in range(6)), "ln_f")

@@ -5,9 +5,9 @@ from cases import layout
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.strategies.measuring.link import Link
-from shoal.strategies.pipeline.balance import Cost, best_balance, simulate, stage_costs
-from shoal.strategies.pipeline.schedules import order_for
+from shoal.strategies.profiling.balance import Cost, best_balance, simulate, stage_costs
+from shoal.strategies.profiling.link import Link
+from shoal.strategies.runtime.schedules import order_for
 
 
 @pytest.mark.parametrize(

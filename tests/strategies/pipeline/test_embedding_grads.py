@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from shoal.strategies.measuring.memory_tracker import MemoryTracker
-from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
-from shoal.strategies.pipeline.weight_grads import WeightGrads, accumulate_weight_grad
+from shoal.strategies.profiling.memory_tracker import MemoryTracker
+from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
+from shoal.strategies.runtime.weight_grads import WeightGrads, accumulate_weight_grad
 
 TOKENS = torch.tensor([[1, 2, 2, 0], [2, 5, 1, 1]])
 OPTIONS = [{"padding_idx": 0}, {"max_norm": 0.5}, {"scale_grad_by_freq": True}, {"sparse": True}]

@@ -8,8 +8,8 @@ from cases import SCHEDULES, layout
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.strategies.pipeline.balance import Cost, simulate
-from shoal.strategies.pipeline.schedules import Action, order_for, with_messages
+from shoal.strategies.profiling.balance import Cost, simulate
+from shoal.strategies.runtime.schedules import Action, order_for, with_messages
 
 
 @pytest.mark.parametrize(

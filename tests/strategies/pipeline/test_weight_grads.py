@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from shoal.strategies.model.forward_override import ForwardOverride
-from shoal.strategies.pipeline.embedding_grads import PendingEmbeddingGrads
-from shoal.strategies.pipeline.weight_grads import WeightGrads, accumulate_weight_grads
+from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
+from shoal.strategies.runtime.weight_grads import WeightGrads, accumulate_weight_grads
 
 TOKENS = torch.tensor([1, 2, 2])
 
@@ -114,7 +114,7 @@ def test_a_compiled_layer_is_compiled_once():
 def test_gpt2s_transposed_layers_are_deferred_and_small_layers_are_not(monkeypatch):
     from transformers.pytorch_utils import Conv1D
 
-    monkeypatch.setattr("shoal.strategies.pipeline.weight_grads.SMALLEST_WEIGHT", 12)
+    monkeypatch.setattr("shoal.strategies.runtime.weight_grads.SMALLEST_WEIGHT", 12)
     ours = nn.Sequential(Conv1D(4, 3), nn.Linear(4, 2)).double()
     theirs, x = copy.deepcopy(ours), torch.randn(2, 5, 3, dtype=torch.float64, requires_grad=True)
     expected = torch.autograd.grad(theirs(x).square().sum(), [x, *theirs.parameters()])

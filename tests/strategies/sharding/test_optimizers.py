@@ -8,8 +8,12 @@ from torch import nn, optim
 
 from shoal.strategies import DataParallelStrategy, PipelineStrategy
 from shoal.strategies.errors import ShoalError, ShoalWarning
-from shoal.strategies.sharding.optimizer_scope import builder_like, check_optimizer, obstacles
-from shoal.strategies.sharding.optimizer_state import assign_owners
+from shoal.strategies.parallel.sharding.optimizer_scope import (
+    builder_like,
+    check_optimizer,
+    obstacles,
+)
+from shoal.strategies.parallel.sharding.optimizer_state import assign_owners
 
 CPU = torch.device("cpu")
 BY_VALUE = ("SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop")

@@ -11,9 +11,9 @@ from commands import TINY, at_step, finish, shoal, summary_of, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.strategies.pipeline import schedules
-from shoal.strategies.pipeline.layout import Layout, plan_layout
-from shoal.strategies.pipeline.schedules import order_for
+from shoal.strategies.parallel.layout import Layout, plan_layout
+from shoal.strategies.runtime import schedules
+from shoal.strategies.runtime.schedules import order_for
 from shoal.trainer.parallelism.registry import planned_by_default
 from shoal.trainer.planning.gradients import untimed_bytes
 from shoal.trainer.planning.messages import GRAD_FREED, with_messages

@@ -14,8 +14,8 @@ from ranks import run_on
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from timeline_jobs import record_all, with_clocks_apart
 
-from shoal.strategies.measuring.recorder import Recorder, Span
-from shoal.strategies.pipeline.layout import Layout
+from shoal.strategies.parallel.layout import Layout
+from shoal.strategies.spans import Recorder, Span
 from shoal.trainer.timeline import idle
 
 pytestmark = pytest.mark.usefixtures("scratch")

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from shoal.strategies.data.batches import IGNORED
 from shoal.strategies.errors import plural
-from shoal.strategies.step.batches import IGNORED
 from shoal.trainer.data.chat.store import Store
 from shoal.trainer.data.chat.template import ChatTemplate
 

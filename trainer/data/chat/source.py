@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.step.seeds import derive_seed
+from shoal.strategies.seeds import derive_seed
 from shoal.trainer.config.components import with_attributes
 from shoal.trainer.config.schema import Count
 from shoal.trainer.config.values import as_text

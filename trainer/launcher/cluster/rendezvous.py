@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.herring.topology import machine_id
+from shoal.strategies.parallel.herring.topology import machine_id
 from shoal.trainer.launcher.cluster.store_client import (
     Address,
     StoreClient,

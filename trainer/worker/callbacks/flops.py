@@ -7,11 +7,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils import flop_counter
 
-from shoal.strategies.base import MicrobatchStrategy, strategy_of
 from shoal.strategies.compat import private, without_modes
-from shoal.strategies.measuring import sample_batch
-from shoal.strategies.pipeline.layer_timing import DraftLayer, layer_profiler, time_passes
-from shoal.strategies.step.seeds import preserve_rng_state
+from shoal.strategies.lightning.base import MicrobatchStrategy, strategy_of
+from shoal.strategies.profiling import sample_batch
+from shoal.strategies.profiling.layer_timing import DraftLayer, layer_profiler, time_passes
+from shoal.strategies.seeds import preserve_rng_state
 from shoal.trainer.config.schema import Config
 from shoal.trainer.system.memory import reset_peak_memory
 

@@ -12,10 +12,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 
-from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.step.metrics import MetricSums
-from shoal.strategies.step.module_contract import has_own_step
+from shoal.strategies.lightning.base import strategy_of
+from shoal.strategies.lightning.metric_sums import MetricSums
+from shoal.strategies.lightning.module_contract import has_own_step
 from shoal.trainer.config import units
 from shoal.trainer.protocol.events import (
     Measured,

@@ -12,18 +12,18 @@ import psutil
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from shoal.strategies.base import strategy_of
+from shoal.strategies import seeds
 from shoal.strategies.compat import without_modes
+from shoal.strategies.containers import walk
 from shoal.strategies.errors import ShoalError, plural
-from shoal.strategies.measuring import sample_batch
+from shoal.strategies.lightning.base import strategy_of
+from shoal.strategies.lightning.pipeline import PipelineStrategy
 from shoal.strategies.model.blocks import Blocks
-from shoal.strategies.pipeline.balance import equal_cost_balance, stage_costs
-from shoal.strategies.pipeline.layer_timing import TIME_BUDGET_S, LayerProfiler, layer_profiler
-from shoal.strategies.pipeline.outline import Outline
-from shoal.strategies.pipeline.strategy import PipelineStrategy
-from shoal.strategies.sharding import optimizer_scope
-from shoal.strategies.step import seeds
-from shoal.strategies.step.containers import walk
+from shoal.strategies.parallel.sharding import optimizer_scope
+from shoal.strategies.parallel.stages.layers import Outline
+from shoal.strategies.profiling import sample_batch
+from shoal.strategies.profiling.balance import equal_cost_balance, stage_costs
+from shoal.strategies.profiling.layer_timing import TIME_BUDGET_S, LayerProfiler, layer_profiler
 from shoal.trainer.planning.links import find_links
 from shoal.trainer.planning.predictor import Predictor
 from shoal.trainer.planning.profile import Profile, measure_model

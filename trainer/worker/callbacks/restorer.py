@@ -14,8 +14,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from shoal.strategies.base import strategy_of
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.lightning.base import strategy_of
 from shoal.trainer import compat
 from shoal.trainer.checkpoints import extra_state, resume_config, state
 from shoal.trainer.checkpoints.catalog import is_here

@@ -12,10 +12,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from shoal.strategies.base import strategy_of
 from shoal.strategies.compat import has_values, lazy_clone
 from shoal.strategies.errors import ShoalWarning
-from shoal.strategies.sharding.dtensors import local
+from shoal.strategies.lightning.base import strategy_of
+from shoal.strategies.parallel.sharding.dtensors import local
 from shoal.trainer import compat
 from shoal.trainer.checkpoints import catalog, state
 from shoal.trainer.checkpoints.extra_state import ExtraState

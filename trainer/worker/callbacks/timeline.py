@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image
 
-from shoal.strategies.base import strategy_of
+from shoal.strategies.lightning.base import strategy_of
 from shoal.trainer.protocol.events import Measured, Notice, Send
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system import own_files

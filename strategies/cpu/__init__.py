@@ -1,1 +1,0 @@
-"""Tuning that applies only on a CPU."""

@@ -1,0 +1,1 @@
+"""Which samples a rank loads, and where a batch has them."""

@@ -1,0 +1,315 @@
+"""The base of the multi-rank strategies: shards each global batch, and reduces its metrics."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.apply_func import move_data_to_device
+from lightning.fabric.utilities.seed import pl_worker_init_function
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shoal.strategies import compat, seeds
+from shoal.strategies.attributes import replaced_attributes
+from shoal.strategies.data import batches
+from shoal.strategies.data.batches import Microbatch
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.lightning.base import MicrobatchStrategy, Report
+from shoal.strategies.lightning.loading import LocalRows
+from shoal.strategies.lightning.metric_sums import MetricSum, MetricSums
+from shoal.strategies.messages.objects import all_gather_object, broadcast_object, gather_object
+from shoal.strategies.model.blocks import Patterns
+from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
+from shoal.strategies.parallel.batchnorm.convert import is_synchronised
+from shoal.strategies.parallel.batchnorm.exchange import Exchange
+from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
+from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
+from shoal.strategies.parallel.process_groups import group_for, norm_group
+from shoal.strategies.parallel.sharding.local_update import LocalUpdate
+from shoal.strategies.parallel.sharding.optimizer_scope import check_optimizer
+from shoal.strategies.parallel.sharding.optimizer_state import ShardedOptimizerState
+from shoal.strategies.step.objective import Objective
+from shoal.strategies.step.own_step import OwnStep
+
+
+def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
+    """Raises unless the batch checksums of ranks `first`, `first + 1`, ... are all equal."""
+    if len(set(checksums)) > 1:
+        other = next(rank for rank, value in enumerate(checksums) if value != checksums[0])
+        raise ShoalError(
+            f"Ranks {first} and {first + other} read different batches, but each is to take its "
+            "part of the same one.\nCall lightning.seed_everything(0) before making the data, seed "
+            "any generator of your own, and do not use a DistributedSampler."
+        )
+
+
+def check_no_sync_batchnorm(model: nn.Module) -> None:
+    """Raises if the model has SyncBatchNorm layers. For a strategy without `sync_bn`."""
+    if any(map(is_synchronised, batch_norms_in(model))):
+        raise ShoalError(
+            "The model has SyncBatchNorm layers, but the strategy does not synchronise them.\n"
+            "Try strategy=ddp_syncbn, or DataParallelStrategy(sync_bn=True)."
+        )
+
+
+@torch.no_grad()
+def broadcast_all(tensors: Iterable[Tensor], source: int, group: Any = None) -> None:
+    """Sends them as bytes, since neither gloo nor NCCL takes every type."""
+    for tensor in (tensor for tensor in tensors if tensor.numel()):
+        values = tensor.contiguous()
+        flat = values.as_strided((values.numel(),), (1,))
+        dist.broadcast(flat.view(torch.uint8), source, group)
+        if values is not tensor:
+            tensor.copy_(values)
+
+
+class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
+    """Uses Lightning's `DDPStrategy` for launching and the process group, but not to wrap a model.
+
+    The ranks form replicas of the model, each of one rank or one pipeline. Replica r takes the
+    samples r, r + replicas, and so on of each batch.
+    """
+
+    def __init__(
+        self,
+        chunks: int | None,
+        checkpoint: CheckpointMode,
+        blocks: Patterns,
+        logger: bool,
+        sync_bn: bool,
+        sync_bn_group_size: int | None,
+        shard: ShardMode = "none",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(chunks, checkpoint, blocks, logger, **kwargs)
+        if sync_bn_group_size is not None and not sync_bn:
+            raise ShoalError("sync_bn_group_size means nothing alone.\nAdd sync_bn=True.")
+        self._settings = compat.ddp_settings(self)
+        self.shard = shard
+        self.sync_bn = sync_bn
+        self.sync_bn_group_size = sync_bn_group_size
+        self.sync_kernel: SyncKernel | None = None
+        self.host_group: Any = None
+        self._checksum = 0  # of the batches since the ranks last compared checksums
+        self._sharded_update: ShardedOptimizerState | LocalUpdate | None = None
+
+    def _refuse_ddp_settings(self, name: str, arguments: Iterable[str]) -> None:
+        unused = [*self._settings.ddp_kwargs, *(key for key in arguments if key.startswith("ddp_"))]
+        # The other start methods copy rank 0's weights back, as if they were the whole model's.
+        if self._settings.start_method != "popen":
+            unused.append("start_method")
+        if unused:
+            raise ShoalError(f"{name} does not take {unused[0]}.\nLeave it out.")
+
+    @abstractmethod
+    def _replica(self) -> tuple[int, int]:
+        """Which replica this rank belongs to, and how many there are."""
+
+    @abstractmethod
+    def _broadcast_buffers(self) -> None:
+        """Copies the first replica's buffers to the others.
+
+        Replicas that saw different samples must still validate, and end with, the same model.
+        """
+
+    def on_validation_start(self) -> None:
+        self._broadcast_buffers()
+
+    def on_train_end(self) -> None:
+        self._broadcast_buffers()
+
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        # Small values that the host needs (metrics, checksums) use gloo, to avoid GPU syncs.
+        self.host_group = group_for("facts", range(self.world_size), self._settings.timeout, "gloo")
+
+    def on_train_start(self) -> None:
+        compat.share_sigterm_over(self.module.trainer, self.host_group)
+
+    def _synchronise_loaders(self, trainer: Trainer) -> None:
+        """Makes all ranks read the same batches: no DistributedSampler, and the same RNG state."""
+        compat.disable_distributed_sampler(trainer)
+        seeds.set_host_state(self.broadcast(seeds.host_state()))
+
+    def _set_up_lightning(self, trainer: Trainer) -> None:
+        if self.splits_weights:  # a model summary would run the whole model on it
+            example, self.module.example_input_array = self.module.example_input_array, None
+            self._until_teardown.callback(setattr, self.module, "example_input_array", example)
+        if trainer.state.fn == "fit" or not self.splits_weights:
+            return super()._set_up_lightning(trainer)
+        assert self.accelerator is not None  # DDPStrategy would copy rank 0's weights to the others
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.module)
+        self.model_to_device()
+        self.setup_precision_plugin()
+
+    def _shard_optimizer(self, trainer: Trainer, peers: Any) -> None:
+        """Checks that the optimizer allows `shard`. `peers` hold the same weights as this rank."""
+        if trainer.state.fn != "fit":
+            return
+        self._sharded_update = None
+        for optimizer in self.optimizers if self.shard != "none" else ():
+            if has_peers := self._replica()[1] > 1:
+                check_optimizer(optimizer, self.shard, self.root_device)
+            if self.shard == "all":
+                self._sharded_update = LocalUpdate(optimizer)
+            elif has_peers:
+                self._sharded_update = ShardedOptimizerState(optimizer, peers)
+        if self._sharded_update is not None:
+            hook = compat.before_update(self.precision_plugin, self._sharded_update.before_update)
+            self._until_teardown.enter_context(replaced_attributes(hook))
+
+    def updates(self, parameter: Tensor) -> bool:
+        state = self._sharded_update
+        return super().updates(parameter) if state is None else state.owns(parameter)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        if (state := self._sharded_update) is None:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+        def closure_on_shared_weights() -> Any:  # an optimizer may call it again after an update
+            state.after_update()
+            return closure()
+
+        result = super().optimizer_step(optimizer, closure_on_shared_weights, model, **kwargs)
+        with self.recorder.span("optimizer" if self.shard == "all" else "weight exchange"):
+            state.after_update()
+        return result
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Rank 0 gets the state that a single process would have."""
+        saved = optimizer.state_dict()
+        is_shared_out = isinstance(self._sharded_update, ShardedOptimizerState)
+        if not (is_shared_out or self.cuts_model):
+            return saved
+        speaks = is_shared_out or self._replica()[0] == 0
+        whole = self._gather_on_rank_zero(saved["state"] if speaks else {})
+        return saved | {"state": dict(sorted(whole.items()))}
+
+    def _gather_on_rank_zero(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+        on_host = move_data_to_device(entries, torch.device("cpu"))
+        parts = gather_object(on_host, self.host_group)
+        return {key: value for part in parts for key, value in part.items()}
+
+    def _sum_over_parts(self, value: Tensor) -> Tensor:
+        if self.splits_weights:
+            dist.all_reduce(value)
+        return value
+
+    def configure_ddp(self) -> None:
+        """Does nothing: the LightningModule is not wrapped in DistributedDataParallel."""
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        seeds_workers = int(os.environ.get("PL_SEED_WORKERS", 0))
+        if seeds_workers and getattr(dataloader, "worker_init_fn", False) is None:
+            # Lightning would seed each rank's workers differently, and so their streams.
+            dataloader.worker_init_fn = partial(pl_worker_init_function, rank=0)
+        return super().process_dataloader(dataloader)
+
+    def _loader_shard(self) -> tuple[int, int]:
+        return self._replica()
+
+    def _partition_batch(self, loaded: int) -> tuple[int, list[LocalRows]]:
+        """Splits the global batch into micro-batches, and then each of those over the replicas.
+
+        In that order, a micro-batch has the same samples as it would in one process.
+        """
+        shard = None if self._shard is None or self._shard.is_whole else self._shard
+        index, count = self._replica()
+        if count == 1:
+            return super()._partition_batch(loaded)
+        samples = loaded if shard is None else shard.samples
+        if shard is not None and loaded != (expected := len(range(index, samples, count)) or 1):
+            raise ShoalError(
+                f"A batch of {expected} samples came out of the loader with {loaded} rows.\n"
+                "Keep one row for each sample, or make the batches in an IterableDataset."
+            )
+        parts = []
+        for microbatch in batches.even_ranges(range(samples), min(self.chunks or 1, samples)):
+            own = microbatch[(index - microbatch.start) % count :: count]
+            start = own.start // count
+            parts.append(LocalRows(own if shard is None else range(start, start + len(own)), own))
+        return samples, parts
+
+    def _check_norms(self, replicas: int) -> None:
+        """Takes over `Trainer(sync_batchnorm=True)`, and checks the SyncBatchNorm settings."""
+        if (plugin := compat.take_layer_sync(self)) is not None:  # Trainer(sync_batchnorm=True)
+            size = getattr(plugin, "group_size", None)
+            self.sync_bn_group_size = self.sync_bn_group_size or size
+            self.sync_bn = True
+        check_group_size(self.sync_bn_group_size, replicas)
+        if not self.sync_bn:
+            check_no_sync_batchnorm(self.module)
+
+    def _synchronise_norms(self, ranks: int) -> None:
+        """Sets up SyncBatchNorm over the replicas, which have `ranks` ranks each."""
+        group = norm_group(self.sync_bn_group_size, ranks, self._settings.timeout)
+        self._norm_kernel = self.sync_kernel = SyncKernel(Exchange(group, self._settings.timeout))
+
+    def _enter_microbatch(self, microbatch: Microbatch) -> None:
+        """Tells SyncBatchNorm whether the micro-batch is a dummy, to leave out of the statistics.
+
+        A replica with none of its samples runs a dummy, as many models fail on an empty batch.
+        """
+        if self.sync_kernel is not None:
+            self.sync_kernel.is_dummy = not microbatch.samples
+
+    def _norm_samples(self, samples: int) -> int:
+        replicas = self._replica()[1]
+        together = (self.sync_bn_group_size or replicas) if self.sync_bn else 1
+        return samples * together // (replicas * (self.chunks or 1))
+
+    def _start_gathering(self, *numbers: float) -> Callable[[], list[tuple[float, ...]]]:
+        """All-gathers some numbers. The result waits, and gives a tuple of each one's values.
+
+        It uses all-to-all, which is gloo's only collective that takes a single hop.
+        """
+        own = torch.tensor([numbers] * self.world_size, dtype=torch.float64, device="cpu")
+        rows = torch.empty_like(own)
+        work: Any = dist.all_to_all_single(rows, own, group=self.host_group, async_op=True)
+
+        def finish() -> list[tuple[float, ...]]:
+            work.wait()
+            return list(zip(*rows.tolist(), strict=True))
+
+        return finish
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Lightning's would unpickle what it receives."""
+        return broadcast_object(obj, src, dist.group.WORLD) if dist.is_initialized() else obj
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        return all_gather_object(value, self.host_group)
+
+    def _gather_reports(self, report: Report, objective: Objective) -> Report:
+        """Also compares the batches' checksums. A training step with only a loss sends numbers."""
+        flags, self._checksum = (self._checksum, self.wants_to_stop()), 0
+        if objective.training and not isinstance(objective, OwnStep):
+            has_notes = bool(report.outcomes or report.changes)
+            totals, targets, notes, *agreed = self._start_gathering(
+                *report.sums.loss, has_notes, *flags
+            )()
+            if not any(notes):
+                self._agree(*agreed)
+                return Report(MetricSums({"loss": MetricSum(sum(totals), sum(targets))}), [], [])
+        own = *report, *flags
+        sums, outcomes, changes, *agreed = zip(*self.gather_objects(own), strict=True)
+        self._agree(*agreed)
+        return Report(MetricSums.merge(sums), [*chain(*outcomes)], [*chain(*changes)])
+
+    def _agree(self, checksums: Sequence[Any], stops: Sequence[Any]) -> None:
+        self.stop_agreed = any(stops)
+        check_same_batches(checksums)

@@ -1,1 +1,0 @@
-"""Instruments for time, memory and the network, which the timeline and the planner use."""

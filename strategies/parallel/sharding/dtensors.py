@@ -1,0 +1,240 @@
+"""A `DTensor`, of which each rank has some rows, that hooks can use as if it were whole.
+
+torch's own does not ensure that: `item` of a sum gives each rank that of its rows, and a write to
+`w[0]` or to `w.data` is dropped, all without a word. Here an operation on each value by itself runs
+on the rows. Any other runs on the gathered tensor, and what it writes goes back to the rows.
+"""
+
+import copy
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
+from torch.optim import Optimizer
+
+from shoal.strategies import compat
+from shoal.strategies import operands as glue
+from shoal.strategies.errors import ShoalError
+
+_BY_VALUE = re.compile(
+    r"(_foreach)?_*([ri]?(add|sub|mul|div|truediv|pow)|lerp|addc(mul|div)|copy|zero|(masked_)?fill"
+    r"|where|clamp(_min|_max)?|abs|neg|sign|sqrt|square|nan_to_num|is(finite|nan)|[gl][te])_*"
+)
+# What is left to `DTensor`: it reads no value, or makes a copy of the rows.
+_NATIVE = re.compile(
+    r"detach|clone|contiguous|to|type|cpu|cuda|float|double|half|bfloat16|(zeros|ones|empty|full)_like"
+    r"|stride|storage_offset|untyped_storage|data_ptr|requires_grad_|register_\w*hook|_?(is|has)_\w+"
+    r"|__repr__|__reduce_ex__|__setstate__|" + "|".join(glue.READS_TYPE | glue.READS_SHAPE)
+)
+_VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+_SOURCE = "_shoal_source"
+
+
+class Sharded(DTensor):
+    in_step: ClassVar[bool] = False  # where some ranks may not run the code that would gather one
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = glue.op_name(func), kwargs or {}
+        with compat.no_torch_function():
+            if name == "__set__":
+                return _assign(func, *args)
+            is_attribute = getattr(func, "__name__", "") == "__get__"
+            if (is_attribute and name not in _VIEW_ATTRIBUTES) or _NATIVE.fullmatch(name):
+                return _as_sharded(func(*args, **kwargs))
+            if name == _UNSCALE:  # `LossScale` has the ranks agree on what it finds
+                return func(*glue.map_operands(local, args), **kwargs)
+            if Sharded.in_step:
+                raise used_in_step()
+            if _BY_VALUE.fullmatch(name):
+                run = _for_each if name.startswith("_foreach") else _on_rows
+                return run(name, func, args, kwargs)
+            return _on_whole(name, func, args, kwargs)
+
+    def full_tensor(self, **_: Any) -> Any:
+        return whole(self).clone()
+
+    def to_local(self, **_: Any) -> Any:
+        return local(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        other = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(other).update(copy.deepcopy(vars(self), memo))
+        return other
+
+
+compat.allow_foreach(Sharded)
+
+
+class _View(Tensor):
+    """A view of a gathered tensor, whose storage knows the sharded one."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with compat.no_torch_function():
+            return _on_whole(glue.op_name(func), func, args, kwargs or {})
+
+
+def used_in_step() -> ShoalError:
+    return ShoalError(
+        "The step uses a copy that a hook has made of a sharded weight.\nMake a whole copy, with "
+        "weight.full_tensor(), or make it in __init__ or setup; or try strategy.shard=optimizer."
+    )
+
+
+def _as_sharded(value: Any) -> Any:
+    if type(value) is DTensor:
+        value.__class__ = Sharded
+    return value
+
+
+def _assign(setter: Any, tensor: Sharded, value: Any) -> None:
+    value = shard_like(tensor, value) if not isinstance(value, DTensor) else value
+    if setter.__self__.__name__ != "data":
+        return setter(tensor, value)
+    if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
+        raise ShoalError(
+            "A hook gives a sharded tensor data of another shape or type.\n"
+            "Do that in the module's setup, or try strategy.shard=optimizer."
+        )
+    compat.set_private(tensor, "_local_tensor", local(value))
+
+
+def _rows(like: DTensor, tensor: Tensor) -> Any:
+    """This rank's rows of a tensor, whole or not, that has the shape of `like` or none."""
+    if isinstance(tensor, DTensor) or not tensor.dim():
+        return local(tensor)
+    mesh = like.device_mesh
+    start = mesh.get_local_rank() * -(-len(tensor) // mesh.size())
+    return tensor[start : start + len(local(like))]
+
+
+def _on_rows(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    operands, written = glue.operands(args, kwargs), glue.written_by(name, args, kwargs)
+    like = next((t for t in operands if isinstance(t, DTensor) and t.dim()), None)
+    is_alike = like is not None and all(t.shape in (like.shape, ()) for t in operands)
+    if like is None or not is_alike or not all(isinstance(t, DTensor) for t in written):
+        return _on_whole(name, func, args, kwargs)
+    args, kwargs = glue.map_operands(partial(_rows, like), (args, kwargs))
+    result = func(*args, **kwargs)
+    return written[0] if written else glue.map_operands(partial(with_rows, like), result)
+
+
+def _for_each(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    """Makes one call if it can, and else one for each tensor of the lists."""
+    lists = [item for item in args if isinstance(item, list | tuple)]
+    kinds = (
+        {isinstance(t, DTensor) for t in glue.operands(row)} for row in zip(*lists, strict=True)
+    )
+    if name.endswith("_") and all(len(kind) == 1 for kind in kinds):
+        func(*glue.map_operands(local, args), **glue.map_operands(local, kwargs))
+        return args[0]
+    calls = (
+        [[item[i]] if isinstance(item, list | tuple) else item for item in args]
+        for i in range(len(args[0]))
+    )
+    return glue.operands([_on_rows(name, func, call, kwargs) for call in calls])
+
+
+def _source_of(tensor: Tensor) -> Any:
+    """The sharded tensor that was gathered into this one's storage, if any was."""
+    return getattr(tensor.untyped_storage(), _SOURCE, None) if compat.has_values(tensor) else None
+
+
+def _on_whole(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    def gathered(tensor: Tensor) -> Any:
+        if not isinstance(tensor, DTensor) or not tensor.dim():
+            return local(tensor)
+        with torch.inference_mode(False):  # so that it has a version
+            values = whole(tensor).clone()
+        setattr(values.untyped_storage(), _SOURCE, tensor)
+        return values
+
+    def all_of(view: Tensor) -> Tensor:
+        return view.detach().as_strided(_source_of(view).shape, _source_of(view).stride(), 0)
+
+    given = glue.operands(args, kwargs)
+    with compat.with_python_dispatch():
+        for view in (t for t in glue.written_by(name, args, kwargs) if type(t) is _View):
+            all_of(view).copy_(whole(_source_of(view)))  # it may have been kept for some steps
+        args, kwargs = glue.map_operands(gathered, (args, kwargs))
+        used = [(t, compat.version_counter(t)) for t in glue.operands(args, kwargs)]
+        result = func(*args, **kwargs)
+        for tensor, version in used:
+            if (
+                compat.version_counter(tensor) != version
+                and (sharded := _source_of(tensor)) is not None
+            ):
+                local(sharded).copy_(_rows(sharded, all_of(tensor)))
+    if glue.written_by(name, args, kwargs) and used and result is used[0][0]:
+        return given[0]
+    for tensor in glue.operands([result]):
+        if type(tensor) is Tensor and _source_of(tensor) is not None:
+            tensor.__class__ = _View
+    return result
+
+
+def scatter(tensor: Tensor, mesh: DeviceMesh) -> Any:
+    """Shards rank 0's tensor. Each rank must pass one of that shape. A scalar stays whole."""
+    placement = Shard(0) if tensor.dim() else Replicate()
+    return _as_sharded(distribute_tensor(tensor.contiguous(), mesh, [placement]))
+
+
+def local(value: Any) -> Any:
+    """This rank's rows of a sharded tensor, and not a copy. Anything else stays as it is."""
+    return compat.private(value, "_local_tensor") if isinstance(value, DTensor) else value
+
+
+def whole(value: Any) -> Any:
+    """Gathers a sharded tensor, for which every rank must call it. Anything else stays as it is."""
+    if not isinstance(value, DTensor):
+        return value
+    with compat.no_torch_function():
+        return DTensor.full_tensor(cast(DTensor, value.detach()))
+
+
+def unwatched(tensor: Tensor) -> Tensor:
+    """A sharded tensor as torch's own `DTensor`, of which no use can start a collective."""
+    if isinstance(tensor := tensor.detach(), Sharded):
+        tensor.__class__ = DTensor  # type: ignore[assignment]
+    return tensor
+
+
+def with_rows(like: DTensor, rows: Tensor) -> Any:
+    """A tensor that is sharded as `like`, of which this rank has `rows`."""
+    layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+    return _as_sharded(DTensor.from_local(rows, like.device_mesh, like.placements, **layout))
+
+
+def with_local(like: Tensor, rows: Tensor) -> Tensor:
+    """The inverse of `local`. Unlike `with_rows`, it leaves the rows on their device."""
+    if not isinstance(like, DTensor):
+        return rows
+    compat.set_private(other := like.detach(), "_local_tensor", rows)
+    return other
+
+
+def shard_like(like: Any, value: Any) -> Any:
+    """Keeps only this rank's rows of a whole tensor, if `like` is a sharded one of its shape."""
+    is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
+    if not (isinstance(like, DTensor) and is_whole and value.shape == like.shape):
+        return value
+    rows = _rows(like, value.detach())
+    return with_rows(like, rows.to(like.device, copy=True, memory_format=torch.contiguous_format))
+
+
+def shard_state(parameter: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Shards an optimizer's state of one parameter as that is sharded."""
+    return {k: value if k == "step" else shard_like(parameter, value) for k, value in state.items()}
+
+
+def shard_state_on_load(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A hook with which the optimizer of sharded weights takes a whole state."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    state = {index: shard_state(parameters[index], own) for index, own in saved["state"].items()}
+    return {**saved, "state": state}

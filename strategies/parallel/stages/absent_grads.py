@@ -1,0 +1,58 @@
+"""Gives other ranks' parameters `Absent` gradients while hooks run.
+
+With None, a hook that clips by the norm of all the gradients would silently take a stage's for the
+model's. These know their norms, so it is exact. The optimizer must not see them.
+"""
+
+from collections.abc import Container
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shoal.strategies.parallel.stages.absent import Absent, Origin
+
+
+class AbsentGrads:
+    """`primary` has the parameters that this rank speaks for."""
+
+    def __init__(
+        self, module: nn.Module, primary: Container[nn.Parameter], device: torch.device
+    ) -> None:
+        self._parameters, self._primary, self._device = list(module.parameters()), primary, device
+        self._absent = {i: p for i, p in enumerate(self._parameters) if isinstance(p, Absent)}
+        self._grads: dict[int, Absent] = {}
+        self._shown: list[int] = []
+
+    def _all_norms(self) -> torch.Tensor:
+        """Each gradient's norm, and whether it exists and is sparse. Every rank must call it."""
+        table = torch.zeros(3, len(self._parameters), dtype=torch.float64, device=self._device)
+        for i, p in enumerate(self._parameters):
+            if p in self._primary and p.grad is not None:
+                dense = p.grad.coalesce().values() if p.grad.is_sparse else p.grad
+                table[0, i], table[1, i] = torch.linalg.vector_norm(dense), 1
+                table[2, i] = p.grad.is_sparse
+        dist.all_reduce(table)
+        return table
+
+    def show(self, with_norms: bool) -> None:
+        self._shown = [i for i, p in self._absent.items() if p.requires_grad]
+        if with_norms:
+            norms, (exist, sparse) = (table := self._all_norms())[0], table[1:].tolist()
+            self._shown = [i for i, has in enumerate(exist) if has and i in self._absent]
+        for i in self._shown:
+            p, grad = self._absent[i], self._grads.get(i)
+            if grad is None or (grad.dtype, grad.device) != (p.dtype, p.device):
+                origin = Origin(f"The gradient of {p.origin.name}", p.origin.holder)
+                grad = self._grads[i] = Absent(p, origin)
+            grad.origin.norm = norms[i] if with_norms else None
+            grad.origin.is_sparse = with_norms and bool(sparse[i])
+        self.show_again()
+
+    def show_again(self) -> None:
+        for i in self._shown:
+            self._absent[i].grad = self._grads[i]
+
+    def hide(self) -> None:
+        for i in self._shown:
+            self._absent[i].grad = None

@@ -1,0 +1,1 @@
+"""What the planner, the timeline and the meters measure."""

@@ -1,0 +1,67 @@
+"""Reads a Trainer's first batch before its loops start, without consuming it."""
+
+import copy
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, IterableDataset
+
+from shoal.strategies import compat
+from shoal.strategies.data.batches import Cutter
+from shoal.strategies.data.sample_dims import Dims
+from shoal.strategies.data.sharded_loader import Shard, wrap_loader
+
+
+def first_loader(trainer: Trainer) -> Any:
+    """The loader that the running loop will start with, or None."""
+    assert trainer.state.fn is not None
+    loader = compat.loader_of(getattr(trainer, f"{trainer.state.fn.value}_loop"))
+    several = isinstance(loader, list | tuple) and loader and isinstance(loader[0], DataLoader)
+    return loader[0] if several else loader
+
+
+def _is_one_shot(loader: Any) -> bool:
+    samples = getattr(loader, "dataset", None)
+    repeats_itself = isinstance(samples, IterableDataset) and iter(samples) is iter(samples)
+    return repeats_itself or isinstance(loader, Iterator) or isinstance(samples, Iterator)
+
+
+class FirstBatch(NamedTuple):
+    batch: Any
+    dims: Dims
+    samples: int  # in a full batch; the first may be a short one
+
+
+def first_batch(loader: Any) -> FirstBatch | None:
+    """Returns None if there is no batch, or the loader can be read only once."""
+    if loader is None or _is_one_shot(loader):
+        return None
+    owners = (loader, getattr(loader, "sampler", None))
+    generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
+    states = [generator.get_state() for generator in generators]
+    reports: list[Shard | Dims] = [{}]
+    # A copy, so that persistent workers do not outlive this call.
+    own = copy.copy(loader) if isinstance(loader, DataLoader) else loader
+    try:
+        batches = wrap_loader(own, 0, 1, int, reports.append)
+        if (batch := next(iter(batches), None)) is None:
+            return None
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+    dims = reports[-1].dims or {} if isinstance(reports[-1], Shard) else reports[-1]
+    size = getattr(loader, "batch_size", None) or 0
+    return FirstBatch(batch, dims, max(size, Cutter(batch, (batch, None), dims).samples))
+
+
+def loading_seconds(loader: Any) -> float:
+    """Measures the time to load one batch, leaving out the start of the epoch.
+
+    With workers it is 0, as they are assumed to keep ahead of training.
+    """
+    if getattr(loader, "num_workers", 0):
+        return 0.0
+    marks = [time.perf_counter() for _ in zip(range(4), loader, strict=False)]
+    return (marks[-1] - marks[0]) / max(1, len(marks) - 1)

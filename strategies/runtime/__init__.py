@@ -1,0 +1,1 @@
+"""Runs a recorded step: micro-batches, schedules, messages and recomputation."""

@@ -7,13 +7,14 @@ dropped one is refused by name. Look here first when a new version breaks the te
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from importlib import metadata
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
@@ -70,11 +71,10 @@ tree_leaves = import_private("torch.utils._pytree:tree_leaves")
 tree_flatten = import_private("torch.utils._pytree:tree_flatten")
 tree_unflatten = import_private("torch.utils._pytree:tree_unflatten")
 tree_map = import_private("torch.utils._pytree:tree_map")
+foreach_mul_ = import_private("torch:_foreach_mul_")
 foreach_div_ = import_private("torch:_foreach_div_")
 foreach_lerp_ = import_private("torch:_foreach_lerp_")
 foreach_add_ = import_private("torch:_foreach_add_")
-preserving_version = import_private("torch.autograd.grad_mode:_unsafe_preserve_version_counter")
-_set_versions = import_private("torch._C._autograd:_unsafe_set_version_counter")
 disable_dynamo = import_private("torch:_disable_dynamo")
 in_functorch_transform = import_private("torch._C:_are_functorch_transforms_active")
 # False in a backward pass that asks for only some gradients, as `torch.autograd.grad` does.
@@ -84,13 +84,26 @@ _pop_mode = import_private("torch._C:_pop_torch_function_stack")
 _push_mode = import_private("torch._C:_push_on_torch_function_stack")
 _without_dispatch_modes = import_private("torch.utils._python_dispatch:_disable_current_modes")
 _data_address = import_private("torch._C:_data_address")
+cast = private(torch.ops.aten, "_to_copy").default
 LAZY_CLONE = private(torch.ops.aten, "_lazy_clone").default
 NO_TORCH_FUNCTION = import_private("torch._C:_disabled_torch_function_impl")
 TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
 private(*TRUNCATED_NORMAL)
 no_torch_function = import_private("torch._C:DisableTorchFunction")
-with_torch_function = import_private("torch._C:_EnableTorchFunction")
-has_function_modes = import_private("torch._C:_is_torch_function_mode_enabled")
+swap_contents = import_private("torch._C:_swap_tensor_impl")
+_make_wrapper = private(Tensor, "_make_wrapper_subclass")
+_storage_id, _has_storage = (
+    import_private(f"torch._C:{n}") for n in ("_storage_id", "_has_storage")
+)
+_excluding = import_private("torch._C:_SetExcludeDispatchKeyGuard")
+_VIEW_TRACKING = import_private("torch._C:DispatchKey.ADInplaceOrView")
+_next_number = import_private("torch._C._autograd:_get_sequence_nr")
+_grad_hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_grad_hook_tables(torch.empty(0))
+# `Function.apply` calls this class's, so a replacement here is reached by every reference to it.
+FUNCTION_BASE = import_private("torch.autograd.function:_SingleLevelFunction")
+CHECKPOINT_GENERATOR = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
+private(*CHECKPOINT_GENERATOR)
 _graph_task_id = import_private("torch._C:_current_graph_task_id")
 private(torch.ops.aten.add.Tensor, "_schema")  # checked here: `build_deferred` would hide the error
 
@@ -119,10 +132,8 @@ def without_modes() -> Iterator[None]:
 @contextmanager
 def with_python_dispatch() -> Iterator[None]:
     """Lets tensor subclasses work again. `torch.tensor` turns that off while it reads a list."""
-    guard, keys = (
-        import_private(f"torch._C:{n}") for n in ("_SetExcludeDispatchKeyGuard", "DispatchKey")
-    )
-    with guard(keys.Python, False), guard(keys.PythonTLSSnapshot, False):
+    keys = import_private("torch._C:DispatchKey")
+    with _excluding(keys.Python, False), _excluding(keys.PythonTLSSnapshot, False):
         yield
 
 
@@ -143,15 +154,62 @@ def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return [item for item in written if item is not None]
 
 
-def wrapper_like(cls: type, like: Tensor, device: Any) -> Any:
-    """An instance of a tensor subclass, with the layout of `like` and no memory."""
-    make = private(Tensor, "_make_wrapper_subclass")
-    return make(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device)
+def wrapper_of(cls: type, shape: Any, strides: Any, dtype: torch.dtype, device: Any) -> Any:
+    """An instance of a tensor subclass, with no memory."""
+    return _make_wrapper(cls, shape, strides=strides, dtype=dtype, device=device)
 
 
-def wrapper_of(cls: type, shape: Any, dtype: torch.dtype, device: Any) -> Any:
-    """A contiguous instance of a tensor subclass, with no memory."""
-    return private(Tensor, "_make_wrapper_subclass")(cls, shape, dtype=dtype, device=device)
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's part of a `DTensor`, and not a copy. Any other tensor stays as it is."""
+    own: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return own
+
+
+def without_autocast(device: torch.device) -> Any:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that tensors have in common if they share memory."""
+    return int(_storage_id(tensor) if _has_storage(tensor) else id(tensor))
+
+
+class recording_operators:
+    """Within it, composite operators are taken apart, and views do not keep their bases alive."""
+
+    def __enter__(self) -> None:
+        self._outer = torch.inference_mode(False) if torch.is_inference_mode_enabled() else None
+        if self._outer is not None:
+            self._outer.__enter__()
+            torch.set_grad_enabled(False)
+        self._guard = _excluding(_VIEW_TRACKING, True)
+        self._guard.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._guard.__exit__(*exception)
+        if self._outer is not None:
+            self._outer.__exit__(*exception)
+
+
+def arguments_of(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call of an ATen operator by name, with the defaults filled in."""
+    declared = private(op, "_schema").arguments
+    named = {item.name: item.default_value for item in declared if item.has_default_value()}
+    return named | dict(zip((item.name for item in declared), args, strict=False)) | kwargs
+
+
+def is_mutable(op: Any) -> bool:
+    return bool(private(op, "_schema").is_mutable)
+
+
+def argument_names(op: Any) -> list[str]:
+    return [item.name for item in private(op, "_schema").arguments]
+
+
+def sequence_number(tensor: Tensor | None = None) -> int:
+    """Orders the nodes of autograd: that of the tensor's, or else that of the next to be made."""
+    return int(_next_number() if tensor is None else private(tensor.grad_fn, "_sequence_nr")())
 
 
 def allow_foreach(cls: type) -> None:
@@ -183,36 +241,9 @@ def version_counter(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(private(tensor, "_version"))
 
 
-def set_version_counter(tensor: Tensor, version: int) -> None:
-    if not tensor.is_inference():
-        _set_versions((tensor,), (version,))
-
-
-def version_probe(tensor: Tensor) -> Tensor:
-    """A tensor that has the version counter of `tensor`, and none of its memory."""
-    probe = tensor.detach()
-    if probe.layout == torch.strided and not probe.is_nested and not probe.is_inference():
-        probe.data = probe.new_empty(0)
-    return probe
-
-
-def base_of(view: Tensor) -> Tensor | None:
-    base: Tensor | None = private(view, "_base")
-    return base
-
-
-def grad_hooks(weight: Tensor) -> tuple[list[Any], list[Any]]:
+def grad_hook_tables(weight: Tensor) -> tuple[Any, Any]:
     """The hooks that are called with a new gradient, and those that follow its accumulation."""
-    before, after = (
-        private(weight, name) or {} for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
-    )
-    return list(before.values()), list(after.values())
-
-
-def has_grad_hooks(weight: Tensor) -> bool:
-    return bool(
-        private(weight, "_backward_hooks") or private(weight, "_post_accumulate_grad_hooks")
-    )
+    return _grad_hook_tables(weight)  # type: ignore[no-any-return]
 
 
 def after_unscaling(scaler: Any, callback: Callable[[Any], Any]) -> list[tuple[Any, str, Any]]:
@@ -225,30 +256,22 @@ def after_unscaling(scaler: Any, callback: Callable[[Any], Any]) -> list[tuple[A
 
 
 # Unlike `named_children`, the table of children lists one that is used twice both times.
-_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks")
-for _name in _TABLES:
+_TABLES = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+for _name in (*_TABLES, *_HOOKS):
     private(nn.Module(), _name)
-parameters_table, buffers_table, children_table, forward_hooks_table = map(attrgetter, _TABLES)
+parameters_table, buffers_table, children_table = map(attrgetter, _TABLES)
+_hook_tables = attrgetter(*_HOOKS)
 
 
-def forward_pre_hooks(module: nn.Module) -> list[Any]:
-    return list(private(module, "_forward_pre_hooks").values())
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook sees the module's input or output, or the gradient of either.
 
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(forward_hooks_table(module))
-
-
-def has_output_hooks(module: nn.Module) -> bool:
-    """Whether a hook sees the module's output, or the gradient of that."""
-    names = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(private(module, name) for name in names)
-
-
-def forward_hooks(module: nn.Module) -> list[tuple[Any, bool]]:
-    """The forward hooks in their order, each with whether it takes the keyword arguments."""
-    with_kwargs = private(module, "_forward_hooks_with_kwargs")
-    return [(hook, key in with_kwargs) for key, hook in private(module, "_forward_hooks").items()]
+    Shoal's own hooks, which refuse calls outside a step, do not count.
+    """
+    if not any(tables := _hook_tables(module)):
+        return False
+    return not all(hasattr(hook, "only_guards") for table in tables for hook in table.values())
 
 
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
@@ -256,17 +279,15 @@ def tables_of(module: nn.Module) -> list[dict[str, Any]]:
     return [parameters_table(module), buffers_table(module), children_table(module)]
 
 
-def is_saved(module: nn.Module, name: str) -> bool:
-    """Whether the module's attribute is a parameter, or a buffer that is in its state dict."""
-    parameters, buffers, _ = tables_of(module)
-    is_buffer = name in buffers and name not in private(module, "_non_persistent_buffers_set")
-    return is_buffer or name in parameters
-
-
 # The attribute that a module calls in place of its hooks and `forward`, if it is set.
 CALL_OVERRIDE = "_compiled_call_impl"
 private(nn.Module, CALL_OVERRIDE)
 _LIGHTNING_STEPS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
+
+
+def call_with_hooks(module: nn.Module) -> Any:
+    """Calls the module's hooks and its `forward`, whatever `CALL_OVERRIDE` is."""
+    return private(module, "_call_impl")
 
 
 def call_of(module: nn.Module) -> Any:

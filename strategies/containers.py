@@ -56,9 +56,25 @@ def map_items(function: Callable[[Any], Any], value: Any) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """Applies `function` to everything in `value` that is not a container."""
-    if type(value) in _LEAVES or not is_container(value):
+    if isinstance(value, Tensor) or not is_container(value):
         return function(value)
     return map_items(lambda item: map_leaves(function, item), value)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    if type(value) in _LEAVES or not is_container(value):
+        return [value]
+    return [leaf for item in items_of(value) for leaf in leaves_of(item)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda item: function(item) if isinstance(item, Tensor) else item, value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [tensor for item in items_of(value) for tensor in tensors_in(item)]
 
 
 def children_of(value: Any) -> dict[Any, Any]:

@@ -8,6 +8,7 @@ RNG state.
 
 import hashlib
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,16 +23,24 @@ def derive_seed(*coordinates: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def reseed(seed: int, device: torch.device) -> None:
-    """Seeds every generator that a layer on `device` may use.
+def reseed(seed: int, device: torch.device, only_torch: bool = False) -> None:
+    """Seeds every generator that a layer on `device` may use. NumPy's is by far the slowest.
 
     It avoids `torch.manual_seed`, which visits every GPU.
     """
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
+    if not only_torch:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+
+def host_checksum(only_python: bool = False) -> int:
+    """Of the states of Python's and NumPy's generators, and of torch's on the CPU."""
+    keys, position = np.random.get_state()[1:3]  # type: ignore[index]
+    own = zlib.crc32(keys, hash((random.getstate()[1], position)) % 2**32)  # type: ignore[arg-type]
+    return own if only_python else zlib.crc32(torch.get_rng_state().numpy(), own)  # type: ignore[arg-type]
 
 
 def host_state() -> tuple[Any, ...]:
@@ -46,13 +55,25 @@ def set_host_state(state: tuple[Any, ...]) -> None:
 
 
 @contextmanager
-def preserve_rng_state(device: torch.device) -> Iterator[None]:
-    """Restores the global RNG states after the block, so that it does not affect data shuffling."""
-    host = host_state()
+def preserve_torch_state(device: torch.device) -> Iterator[None]:
+    """Restores torch's generators after the block."""
+    on_host = torch.default_generator.get_state()
     on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
     try:
         yield
     finally:
-        set_host_state(host)
+        torch.default_generator.set_state(on_host)
         if on_device is not None:
             torch.cuda.set_rng_state(on_device, device)
+
+
+@contextmanager
+def preserve_rng_state(device: torch.device) -> Iterator[None]:
+    """Restores the global RNG states after the block, so that it does not affect data shuffling."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with preserve_torch_state(device):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

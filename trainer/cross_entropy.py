@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from shoal.strategies.data.batches import IGNORED
+from shoal.strategies.graph.functions import sums_cross_entropy
 
 
 def _known_true(conditions: Tensor) -> bool:
@@ -53,9 +54,10 @@ class _SummedCrossEntropy(torch.autograd.Function):
         return result.scatter_add_(1, target.clamp(min=0)[:, None], -weights), None
 
 
+@sums_cross_entropy
 def summed_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     """Sums the loss of logits (N, classes) and labels (N). Allows only one backward pass."""
-    if has_torch_function((logits, target)):  # so that activation checkpointing can repeat it
+    if has_torch_function((logits, target)):  # so that a step records it as one node
         return handle_torch_function(summed_cross_entropy, (logits, target), logits, target)
     with torch.autocast(logits.device.type, enabled=False):  # or nll_loss would copy the logits
         return _SummedCrossEntropy.apply(logits, target)

@@ -17,7 +17,7 @@ from shoal.trainer.config.schema import Share
 from shoal.trainer.cross_entropy import summed_cross_entropy
 from shoal.trainer.outputs import reads_predictions
 
-_FEW_LOGITS = 1 << 14  # for which torch's own loss is quicker
+_FEW_LOGITS = 1 << 12  # in a sample, for which torch's own loss is quicker
 
 
 def _at_least_float32(tensor: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ class LanguageModel:
     @reads_predictions
     def lean_loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Computes `loss` in less time and memory, but allows only one backward pass."""
-        if self.label_smoothing or output.numel() < _FEW_LOGITS:
+        if self.label_smoothing or output.numel() < _FEW_LOGITS * len(output):
             return self.loss(output, target)
         _check_labels(output, target)
         total = summed_cross_entropy(output.flatten(0, -2), target.flatten().long())

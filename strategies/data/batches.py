@@ -1,52 +1,26 @@
-"""Splits a loader's batch into input and target, and along its samples into micro-batches."""
+"""Splits a loader's batch into input and target, and finds where it has its samples."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shoal.strategies.containers import is_container, items_of, map_items, map_leaves, walk
-from shoal.strategies.data.sample_dims import PACKED, SHARED, Dims
+from shoal.strategies.containers import (
+    is_container,
+    items_of,
+    map_items,
+    map_tensors,
+    tensors_in,
+    walk,
+)
+from shoal.strategies.data.sample_dims import PACKED, Dims
 from shoal.strategies.errors import ShoalError
 
 IGNORED = -100  # a target that does not count, as in torch
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _FINGERPRINT_VALUES = 4096
-
-
-@dataclass(frozen=True)
-class Microbatch:
-    """This rank's samples of one micro-batch, and the seed for its random operations.
-
-    If `samples` is 0, it is a dummy batch: the tensors hold one sample, which must not count. For a
-    module's own step, `input` is the whole sample and `target` is None.
-    """
-
-    input: Any
-    target: Any
-    samples: int
-    seed: int
-    rows: range = range(0)  # its samples' indices in the global batch
-    has_columns: bool = False  # whether a tensor has its samples along a later dimension
-    has_lists: bool = False  # whether it has a list with an item for each sample
-
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Microbatch":
-        """A copy in new containers, with `function` applied to every tensor."""
-        input, target = map_tensors(function, (self.input, self.target))
-        return replace(self, input=input, target=target)
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    return map_leaves(lambda item: function(item) if isinstance(item, Tensor) else item, value)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [tensor for item in items_of(value) for tensor in tensors_in(item)]
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
@@ -85,77 +59,47 @@ def even_ranges(samples: range, parts: int) -> list[range]:
     return [samples[starts[part] : starts[part + 1]] for part in range(parts)]
 
 
-class Cutter:
-    """Selects samples from a batch, and from the parts that were made of it, such as its input.
+class Samples(NamedTuple):
+    """How many samples a batch has, and the dimension of them by the id of each such tensor.
 
-    `dims` says where the batch has them, if its loader has found that. Otherwise they are the first
-    dimension of every tensor, and the items of each list of texts and the like that has as many.
+    `axes` is empty if the batch cannot be cut, as when a graph's edges have no row for each.
     """
 
-    def __init__(self, batch: Any, parts: Any, dims: Dims) -> None:
-        self._batch, self._parts = batch, parts
-        known = [(path, item, dims[path]) for path, item in walk(batch) if path in dims]
-        known = [each for each in known if isinstance(each[1], Tensor | list | tuple)]
-        self._dims = {id(item): dim for _, item, dim in known}
-        self._packed = [path for path, _, dim in known if dim == PACKED]
-        lists = [item for _, item, dim in known if dim == 0 and not isinstance(item, Tensor)]
-        # A list of tensors is known by its first item too, as it may have been made a tuple.
-        self._firsts = {id(own[0]) for own in lists if own and tensors_in(own[0])}
-        self.has_columns = any(dim > 0 for dim in self._dims.values())
-        sizes = [item.shape[dim] for _, item, dim in known if dim >= 0 and isinstance(item, Tensor)]
-        rows = [len(tensor) for tensor in tensors_in(parts) if tensor.dim()]
-        self._sizes = list(dict.fromkeys([*sizes, *map(len, lists)] or rows or _lengths(parts[0])))
-        self.samples = self._sizes[0] if self._sizes else 1
-        self.has_lists = False  # whether `take` has met a list of the samples
+    count: int
+    axes: dict[int, int]
 
-    def check(self) -> None:
-        """Raises if the batch cannot be cut."""
-        if self._packed:
-            name = "batch" + "".join(f"[{key!r}]" for key in self._packed[0])
-            raise ShoalError(
-                f"Cannot cut a batch into micro-batches, because {name} grows with the samples but "
-                "has no row for each.\nPad it, or make it a list with an item for each sample."
-            )
-        if len(self._sizes) != 1:
-            self._refuse_shapes()
 
-    def _refuse_shapes(self) -> NoReturn:
-        shapes = [tuple(tensor.shape) for tensor in tensors_in(self._parts)]
-        raise ShoalError(
-            f"Cannot cut a batch into chunks, because its tensors have the shapes {shapes}.\n"
-            "Make the samples the first dimension of every tensor in the batch."
-        )
+def find_samples(batch: Any, dims: Dims) -> Samples:
+    """`dims` says where the batch has them, if its loader has found that. Else they come first."""
+    known = [(item, dims[path]) for path, item in walk(batch) if path in dims] if dims else []
+    found = [(x, dim) for x, dim in known if isinstance(x, Tensor) and 0 <= dim < x.dim()]
+    listed = [len(x) for x, dim in known if isinstance(x, list | tuple) and dim == 0]
+    if not (found or listed):
+        found = [(tensor, 0) for tensor in tensors_in(batch) if tensor.dim()]
+    sizes = [tensor.shape[dim] for tensor, dim in found] + listed or _lengths(batch)[:1] or [1]
+    if len(set(sizes)) > 1 or any(dim == PACKED for _, dim in known):
+        return Samples(min(sizes), {})
+    axes = {id(tensor): dim for tensor, dim in found if tensor.layout == torch.strided}
+    return Samples(sizes[0], axes or {id(batch): 0})
 
-    def take(self, rows: Sequence[int]) -> Any:
-        """The parts, with only these samples. Scalars are left as they are."""
-        return tuple(self._take(part, rows) for part in self._parts)
 
-    def _lists_samples(self, value: Any) -> bool:
-        if type(value) not in (list, tuple) or len(value) != self.samples:
-            return False
-        if id(value) in self._dims:
-            return self._dims[id(value)] == 0
-        return id(value[0]) in self._firsts or not tensors_in(value)
+def map_lists(function: Callable[[Any], Any], batch: Any, count: int) -> Any:
+    """Applies `function` to each list of texts and the like that has `count` items."""
+    if type(batch) in (list, tuple) and len(batch) == count and isinstance(batch[0], str | bytes):
+        return type(batch)(function(batch))
+    return map_items(lambda item: map_lists(function, item, count), batch)
 
-    def _take(self, value: Any, rows: Sequence[int]) -> Any:
-        if self._lists_samples(value):
-            self.has_lists = True
-            return type(value)(value[row] for row in rows)
-        if not isinstance(value, Tensor):
-            return map_items(lambda item: self._take(item, rows), value)
-        # A tensor that was made from the batch has the samples where the batch has them.
-        places = [dim for dim in self._dims.values() if dim >= 0] or [0]
-        fitting = (d for d in places if value.shape[d : d + 1] == (self.samples,))
-        if not value.dim() or (dim := self._dims.get(id(value), next(fitting, None))) == SHARED:
-            return value
-        if dim is None:
-            self._refuse_shapes()
-        # A list of rows would be copied to the tensor's device, and the host would wait for that.
-        index = slice(rows[0], rows[-1] + 1, rows.step) if isinstance(rows, range) else list(rows)
-        taken = value[(*[slice(None)] * dim, index)]
-        if dim:
-            return taken.contiguous()
-        return taken.clone() if isinstance(rows, range) and rows.step > 1 else taken
+
+def resized(batch: Any, samples: Samples, count: int) -> Any:
+    """The batch with fewer samples, or with its samples repeated."""
+    rows = [row % samples.count for row in range(count)]
+
+    def take(tensor: Tensor) -> Tensor:
+        dim = samples.axes.get(id(tensor))
+        return tensor if dim is None else tensor[(slice(None),) * dim + (rows,)]
+
+    batch = map_tensors(take, batch)
+    return map_lists(lambda items: [items[row] for row in rows], batch, samples.count)
 
 
 def shapes_of(value: Any) -> tuple[Any, ...]:

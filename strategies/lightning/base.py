@@ -1,34 +1,37 @@
-"""The base of all strategies: runs a step as micro-batches, in Lightning's automatic optimisation.
+"""The base of all strategies: runs each step through the runtime, in automatic optimisation.
 
 Lightning expects `training_step` to return a loss, and then calls backward on it. With
 micro-batches, forward and backward passes interleave, so both happen in `training_step`. Manual
 optimisation would allow that too, but gives up gradient accumulation and clipping.
 """
 
+import logging
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.strategies import compat
-from shoal.strategies.data.batches import Microbatch
+from shoal.strategies import compat, seeds
+from shoal.strategies.data import batches
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.head.fusion import FusedHead, LayersAndFusedLoss
+from shoal.strategies.graph.metric_calls import unsynchronised
 from shoal.strategies.lightning import module_contract, setup_hooks
-from shoal.strategies.lightning.layers_and_loss import LayersAndLoss
-from shoal.strategies.lightning.loading import LoadingStrategy
+from shoal.strategies.lightning.loading import Loaded, LoadingStrategy
+from shoal.strategies.lightning.logs import Logs
 from shoal.strategies.lightning.metric_sums import MetricSums
+from shoal.strategies.lightning.objectives import LayersAndLoss, OwnStep, Result
 from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
-from shoal.strategies.model.deferred_init import named_tensors
-from shoal.strategies.model.inventory import take_gradients
+from shoal.strategies.model.deferred_init import dtype_of, named_tensors
+from shoal.strategies.model.inventory import add_gradients, take_gradients
 from shoal.strategies.options import (
     CheckpointMode,
     ShardMode,
@@ -36,25 +39,15 @@ from shoal.strategies.options import (
     check_checkpoint,
     check_precision,
 )
-from shoal.strategies.parallel.batchnorm.patching import (
-    Kernel,
-    batch_norms_in,
-    local_kernel,
-    patch_batch_norms,
-    warn_of_split,
-)
-from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
+from shoal.strategies.parallel.batchnorm.patching import warn_of_split
 from shoal.strategies.parallel.stages.absent import Absent
+from shoal.strategies.profiling.sample_batch import FirstBatch
+from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.accumulation import Accumulation
 from shoal.strategies.runtime.clipping import clip_gradients, squared_norm
+from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.loss_scale import LossScale
-from shoal.strategies.seeds import preserve_rng_state
-from shoal.strategies.step import merging
-from shoal.strategies.step.forward_state import Change, ForwardState, KnownState
-from shoal.strategies.step.host_copies import HostCopies
-from shoal.strategies.step.objective import Objective, Outcome, StepResult
-from shoal.strategies.step.own_step import OwnStep
-from shoal.strategies.step.torchmetrics_calls import unsynchronised
+from shoal.strategies.runtime.step import Step
 
 T = TypeVar("T")
 Compile = bool | Mapping[str, Any]  # whether each block is compiled, or `torch.compile`'s arguments
@@ -70,27 +63,17 @@ class StageInfo:
     seconds: float | None = None  # forward and backward of one micro-batch, if measured
 
 
-class Report(NamedTuple):
-    """What a rank's micro-batches of one batch gave, or all the ranks' together."""
-
-    sums: MetricSums
-    outcomes: list[Outcome]
-    changes: list[Change]
-
-
 class MicrobatchStrategy(LoadingStrategy):
-    """A strategy that splits each batch into `chunks` micro-batches, and runs a step on each.
+    """A strategy that calls a step once for each batch, and runs it as `chunks` micro-batches.
 
-    Subclasses say how the micro-batches run, and how the ranks reduce gradients and metrics.
-
-    After each batch, `tally` has its loss and metrics and `samples` its size, on every rank. Where
-    ranks do not communicate during gradient accumulation, the last batch's `tally` covers the
-    earlier ones too. For a module with `layers` and `loss`, callbacks get these and the `loss` as
-    `outputs`. For a module's own step, they get what that returns.
+    Subclasses make the mesh and the `engine`. After each batch, on every rank, `tally` has its loss
+    and metrics, `samples` its size, and `passes` how often its micro-batches went forward.
+    For a module with `layers` and `loss`, callbacks get the first two and the `loss` as `outputs`.
     """
 
     cuts_model = False  # into stages
     shard: ShardMode = "none"
+    engine: Engine
 
     def __init__(
         self,
@@ -108,28 +91,21 @@ class MicrobatchStrategy(LoadingStrategy):
                 'Try compile=True, or compile={"mode": "max-autotune"}.'
             )
         super().__init__(chunks, **kwargs)
-        self.checkpoint = checkpoint
-        self.blocks = blocks
-        self.compile = compile
+        self.checkpoint, self.blocks, self.compile = checkpoint, blocks, compile
         self.tally = MetricSums()
+        self.passes, self.has_fused_head = 1, False
         self.stage_table: list[StageInfo] = []
-        # Whether this rank asks to stop, and whether any rank did when metrics were last reduced.
-        # `stop_agreed` is the same on all ranks.
+        # Whether each step has a seed of its own, and does not go on with the global generators.
+        self.seeds_steps = False
+        self.inform: Callable[[str], object] = logging.getLogger("lightning.pytorch").info
+        # Whether this rank asks to stop, and whether any rank did in the last step.
         self.wants_to_stop: Callable[[], bool] = lambda: False
         self.stop_agreed = False
         self._logger = logger
+        self._said: set[str] = set()
         self._accumulation: Accumulation | None = None
-        self._known_state = KnownState()
-        self._kinds_run: set[str] = set()
-        self._norm_kernel: Kernel = local_kernel
-        self._norms_checked = False
-        self._shared_norms: list[compat.BatchNormBase] = []  # that stages on several ranks call
         self._stashed_grads: list[tuple[nn.Parameter, Tensor]] = []
         self._until_setup, self._until_teardown = ExitStack(), ExitStack()
-
-    @abstractmethod
-    def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
-        """Runs forward and, in training, backward, adding to the parameters' gradients."""
 
     def gather_objects(self, value: Any) -> list[Any]:
         """All-gathers a Python object, without waiting for a GPU. Every rank must call it."""
@@ -158,31 +134,8 @@ class MicrobatchStrategy(LoadingStrategy):
         """How many of a batch's samples BatchNorm sees together."""
         return samples // (self.chunks or 1)
 
-    def _gather_reports(self, report: Report, objective: Objective) -> Report:
-        """Joins the ranks' reports, and sets `stop_agreed`."""
-        self.stop_agreed = self.wants_to_stop()
-        return report
-
-    def _share_norm_updates(self, pool: PendingUpdates) -> None:
-        """Adds the other ranks' updates of the `_shared_norms` to `pool`."""
-
     def _show_gradients(self) -> None:
         """Called once a batch's gradients are in place, before the hooks that follow backward."""
-
-    def _reduces_after(self, objective: Objective) -> bool:
-        """Whether the gradients are to be reduced just as the objective's passes leave them."""
-        if not objective.training or self._accumulation is None:
-            return False
-        return self._accumulation.reduces_after_backward(
-            compat.is_accumulating(self.module.trainer)
-        )
-
-    def _reduce_gradients(self) -> None:
-        """Finishes reducing the gradients over the ranks."""
-
-    def _gradient_divisor(self) -> int:
-        """What reducing the gradients divides their sums by."""
-        return 1
 
     def _sum_over_parts(self, value: Tensor) -> Tensor:
         """Sums a value over all the ranks, if they hold different parts of the model."""
@@ -196,17 +149,35 @@ class MicrobatchStrategy(LoadingStrategy):
         """Whether no rank has them all."""
         return self.cuts_model
 
-    @property
-    def _fused_head(self) -> FusedHead | None:
-        head = vars(self.module).get("fused_head")
-        return head if isinstance(head, FusedHead) else None
+    # Set-up
 
     def find_blocks(self, for_any_split: bool = False) -> Blocks:
         keep_compiled = not (for_any_split or self.splits_weights) and self.checkpoint == "never"
         blocks = find_blocks(module_contract.model_of(self.module), self.blocks, keep_compiled)
         settings = self.compile if isinstance(self.compile, Mapping) else None
         settings = {} if self.compile is True else settings
-        return replace(blocks, head=self._fused_head, compile=settings)
+        return replace(blocks, fuses_head=getattr(self.module, "fuse_head", True), compile=settings)
+
+    def trace(self, blocks: Blocks, first: FirstBatch) -> Trace:
+        """Records the step on the first batch, before the weights are made."""
+        module, precision = self.module, self.precision_plugin
+        kind = module_contract.kind_of_run(module.trainer)
+        batch = compat.before_batch_transfer(module, precision.convert_input(first.batch))
+        found = batches.find_samples(batch := Strategy.batch_to_device(self, batch), first.dims)
+        if found.axes and found.count < first.samples:
+            found = batches.find_samples(
+                batch := batches.resized(batch, found, first.samples), first.dims
+            )
+        trace = Trace(module, blocks, found, self.root_device, dtype_of(precision))
+        with (
+            Logs(None).holding_back(),
+            setup_hooks.with_an_optimizer(self),
+            precision.forward_context(),
+            trace.recording(kind == "train"),
+        ):
+            result = self._objective(kind, (0,)).run(trace.lazy_batch(batch), found.count, trace)
+            trace.finish(result.loss, result.scores["loss"].targets if result.scores else 0)
+        return trace
 
     def connect(self, model: LightningModule) -> None:
         check_precision(self.precision_plugin.precision)
@@ -232,21 +203,22 @@ class MicrobatchStrategy(LoadingStrategy):
     def setup(self, trainer: Trainer) -> None:
         self._until_setup.close()
         self._set_up(trainer)
+        self.engine = self._new_engine()
         setup_hooks.set_up_averaging(self.module)
 
     def _set_up(self, trainer: Trainer) -> None:
-        """Subclasses make the weights before they call this, and their runner after."""
-        self._seed = self.broadcast(torch.initial_seed())
-        self._accumulation, self._known_state, self._kinds_run = None, KnownState(), set()
+        """Subclasses make the mesh and the weights before they call this."""
+        self._seed, self._accumulation = self.broadcast(torch.initial_seed()), None
         self.recorder.device = self.root_device
-        self._norms = batch_norms_in(self.module)
         self.loss_scale = LossScale(self.precision_plugin, self.root_device, self._sum_over_parts)
         self._set_up_lightning(trainer)
-        if self._cuts_batches and trainer.is_global_zero:
-            module_contract.warn_of_batch_counts(self.module)
 
     def _set_up_lightning(self, trainer: Trainer) -> None:
         super().setup(trainer)
+
+    @abstractmethod
+    def _new_engine(self) -> Engine:
+        """Called once the weights are on their device."""
 
     def teardown(self) -> None:
         self._until_setup.close()
@@ -257,109 +229,123 @@ class MicrobatchStrategy(LoadingStrategy):
                 return  # set-up failed, and moving meta tensors would raise and hide the cause
         super().teardown()
 
-    def objective_for(self, kind: str, samples: int, arguments: Sequence[Any]) -> Objective:
-        if not module_contract.has_own_step(self.module, kind):
-            kind_of_loss = LayersAndFusedLoss if self._fused_head else LayersAndLoss
-            return kind_of_loss(self.module, kind, samples, self._logger)
-        return OwnStep(self.module, kind, samples, arguments)
+    # A step
 
-    def _norm_context(
-        self, microbatches: list[Microbatch], samples: int, pool: PendingUpdates | None
-    ) -> AbstractContextManager[None]:
-        """Patches the BatchNorm layers for one training batch.
+    def _objective(self, kind: str, arguments: Sequence[Any]) -> OwnStep | LayersAndLoss:
+        if module_contract.has_own_step(self.module, kind):
+            return OwnStep(self.module, kind, arguments)
+        return LayersAndLoss(self.module, kind, self._logger)
 
-        Each micro-batch is normalised by its own statistics, but the running statistics are updated
-        once, from the whole batch.
-        """
-        norms = [norm for norm in self._norms if norm.training]
-        if norms and not self._norms_checked:
-            warn_of_split(max(1, self._norm_samples(samples)), samples)
-        self._norms_checked = True
-        is_ordinary = self._norm_kernel is local_kernel and not pool and microbatches[0].samples > 1
-        return patch_batch_norms([] if is_ordinary else norms, self._norm_kernel, pool)
+    def _say(self, text: str) -> None:
+        if text not in self._said and self.mesh.rank == 0:
+            self._said.add(text)
+            self.inform(text)
 
-    def _step(self, kind: str, batch: Any, *arguments: Any) -> StepResult:
-        batch_idx = arguments[0] if arguments else 0
-        microbatches = self._cut(batch, batch_idx, kind)
-        objective = self.objective_for(kind, self.samples, arguments)
-        if self._cuts_batches or self.cuts_model:
-            is_first = batch_idx == 0 or kind not in self._kinds_run
-            objective.state = ForwardState(self.module, self._known_state, is_first)
-            self._kinds_run.add(kind)
-        is_pooled = objective.training and self._norms and (self.chunks != 1 or self._shared_norms)
-        if pool := PendingUpdates() if is_pooled else None:
-            objective.before_pass = pool.begin_pass
-        is_shared = self.module.trainer.world_size > 1
-        last = next((each for each in reversed(microbatches) if each.samples), None)
+    @contextmanager
+    def _random_state(self, seed: int) -> Iterator[None]:
+        with seeds.preserve_rng_state(self.root_device) if self.seeds_steps else ExitStack():
+            if self.seeds_steps:
+                seeds.reseed(seeds.derive_seed(seed, "step"), self.root_device)
+            yield
 
-        # It takes the objective, since a cycle with it would keep the batch beyond its step.
-        def after_pass(own: Objective, microbatch: Microbatch, root: Tensor | None) -> Any:
-            # The step's one wait for the device. The host then runs ahead, through the backward
-            # pass, the optimizer's step and the loading of the next batch.
-            if microbatch is last:
-                own.to_host_when_complete(is_shared)
-            return self.loss_scale.scale(root) if own.training and root is not None else root
-
-        objective.after_pass = after_pass
-        if microbatches:
-            norms = (
-                self._norm_context(microbatches, self.samples, pool) if objective.training else None
+    def _step(self, kind: str, batch: Any, arguments: Sequence[Any], reduces: bool = False) -> Any:
+        """Records the step, runs it, and returns its output."""
+        loaded = self._deal(batch, arguments[0] if arguments else 0, kind)
+        objective, samples = self._objective(kind, arguments), self.samples
+        logs, scale = Logs(None if loaded.is_whole else samples), None
+        if kind == "train":
+            scale = self.loss_scale.scale(
+                torch.ones((), dtype=torch.float32, device=self.root_device)
             )
-            with preserve_rng_state(self.root_device), norms or nullcontext():
-                self._run_microbatches(microbatches, objective)
-        if pool:
-            self._share_norm_updates(pool)
-            pool.finish()
-        objective.to_host(is_shared)
-        with HostCopies() as copies:
-            changes = objective.state.end_passes() if objective.state else []
-            own = Report(
-                objective.sums, objective.outcomes, merging.to_host(changes, copies, is_shared)
+        with (
+            self._random_state(loaded.own_samples.seed),
+            Step(
+                self.engine,
+                kind,
+                loaded.pieces,
+                loaded.own_samples,
+                self._checksums,
+                scale,
+                reduces,
+            ) as step,
+        ):
+            with self.precision_plugin.forward_context(), logs.holding_back(), step.recording():
+                lazy = step.recorder.lazy_batch(*loaded[:3])
+                result = objective.run(lazy, samples, step)
+                grad = None if scale is None else self._loss_gradient(step, result, scale)
+                del lazy
+            step.agreement.wants_to_stop = self.wants_to_stop()
+            parts = [part for score in result.scores.values() for part in score]
+            scalars = [*(part for part in parts if isinstance(part, Tensor)), *logs.scalars]
+            on_host = iter(step.finish(result.loss, grad, scalars))
+            self.stop_agreed = step.agreement.stop_agreed
+        self.tally = MetricSums.of(result.scores, result.means, on_host)
+        self._note(step, loaded, kind)
+        return objective.report(result, self.tally, logs.release(list(on_host)), samples)
+
+    def _loss_gradient(self, step: Step, result: Result, scale: Tensor) -> Tensor | None:
+        assert self._accumulation is not None
+        self._accumulation.after_recording()
+        if result.loss is None or not result.weighs_by_count:
+            return scale.double() / self._accumulation.batches
+        count = step.real(result.scores["loss"].targets)
+        with step.recorder.suspended():
+            weight = self._accumulation.weight_of_target(count)
+            return scale * (weight if result.is_sum else weight * count)
+
+    def _note(self, step: Step, loaded: Loaded, kind: str) -> None:
+        """Tells the user, once, of what costs time or changes the result."""
+        if not loaded.axes and (self.chunks != 1 or self.mesh.size("replica") > 1):
+            self._say("The batch has no dimension of samples in common, so it runs as one piece.")
+        if kind != "train":
+            return
+        self._is_reduced, self.passes = step.is_reduced, step.passes
+        self.has_fused_head = step.has_fused_head
+        if step.second_pass_cause:
+            self._say(
+                f"Each micro-batch goes forward twice, since {step.second_pass_cause} needs the "
+                "whole batch. The result is exact."
             )
-        sums, *notes = self._gather_reports(own, objective)
-        outcomes, changes = merging.to_device(notes, self.root_device)
-        if objective.state is not None:
-            objective.state.finish(changes, self.samples, objective.warn)
-        result = objective.finish(sums, sorted(outcomes, key=lambda each: each.rows[0]))
-        self.tally = result.sums
-        return result
+        if "norms" not in self._said and any(norm.training for norm in self.engine.norms):
+            self._said.add("norms")
+            if loaded.axes:
+                warn_of_split(max(1, self._norm_samples(self.samples)), self.samples)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
-        trainer = self.module.trainer
-        accumulation = self._accumulation = self._accumulation or Accumulation(
-            self.module,
-            trainer.accumulate_grad_batches,
-            self._reduce_gradients,
-            self._gradient_divisor(),
-            is_watched=module_contract.has_hook(trainer, "on_after_backward"),
-        )
-        accumulation.begin_batch()
-        self.loss_scale.start()
-        result = self._step("train", batch, batch_idx)
-        self.loss_scale.targets = result.sums.loss.targets
+        trainer, engine = self.module.trainer, self.engine
+        self._accumulation = self._accumulation or Accumulation(trainer.accumulate_grad_batches)
         is_last = not compat.is_accumulating(trainer)
-        accumulation.end_batch(result.sums.loss.targets, result.is_mean, is_last)
-        self._accumulation = None if is_last else accumulation
-        if result.output is None and trainer.world_size == 1:
+        is_watched = not is_last and module_contract.has_hook(trainer, "on_after_backward")
+        engine.list_parts()
+        with self._accumulation.batch(engine.parameters, is_watched) as is_complete:
+            output = self._step("train", batch, (batch_idx,), is_last or is_complete)
+            if (is_last or is_complete) and engine.grad_sync and not self._is_reduced:
+                with self.recorder.span("gradient exchange"):
+                    engine.grad_sync.sum_gradients()
+        self._accumulation = None if is_last else self._accumulation
+        if output is None and trainer.world_size == 1:
             return None  # Lightning then calls no `backward`. It refuses None from several ranks.
         # Lightning zeroes the gradients between here and `backward`, which puts them back.
-        self._stashed_grads = take_gradients(self.module)
-        return torch.zeros(()) if result.output is None else result.output
+        self._stashed_grads = take_gradients(engine.parameters)
+        return torch.zeros(()) if output is None else output
+
+    def _evaluation_step(self, kind: str, batch: Any, *arguments: int) -> Any:
+        self.engine.list_parts()
+        return self._step(kind, batch, arguments)
 
     def validation_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
-        return self._step("val", batch, batch_idx, *_).output
+        return self._evaluation_step("val", batch, batch_idx, *_)
 
     def test_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
-        return self._step("test", batch, batch_idx, *_).output
+        return self._evaluation_step("test", batch, batch_idx, *_)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
-        return self._step("predict", batch, batch_idx, *_).output
+        return self._evaluation_step("predict", batch, batch_idx, *_)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Restores the gradients that `training_step` computed, and runs the backward hooks."""
         self.precision_plugin.pre_backward(closure_loss, self.module)
-        for parameter, grad in self._stashed_grads:
-            parameter.grad = grad
+        add_gradients(self._stashed_grads)
         self._stashed_grads = []
         if not compat.is_accumulating(self.module.trainer):
             self.loss_scale.unscale(self.optimizers[0])
@@ -379,7 +365,6 @@ class MicrobatchStrategy(LoadingStrategy):
 
         with self.loss_scale.in_step():
             result = super().optimizer_step(optimizer, timed_closure, model, **kwargs)
-        self.loss_scale.after_step()
         self.recorder.add("optimizer", start)
         return result
 

@@ -4,36 +4,30 @@ Lightning's own DDP multiplies the batch size by the world size, averages the ra
 whatever their sample counts, and counts some validation samples twice.
 """
 
-import zlib
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from shoal.strategies import compat
 from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.containers import walk, with_items
-from shoal.strategies.data.batches import Microbatch
-from shoal.strategies.ddp.replicated import ReplicatedPasses
-from shoal.strategies.ddp.sharded import ShardedPasses
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.lightning.base import Compile, Report, StageInfo
-from shoal.strategies.lightning.distributed import DistributedStrategy, broadcast_all
-from shoal.strategies.lightning.metric_sums import MetricSums
-from shoal.strategies.model.blocks import Patterns
-from shoal.strategies.options import (
-    CheckpointMode,
-    Reduce,
-    ShardMode,
-    check_shard,
-    checkpointed_microbatches,
-)
-from shoal.strategies.parallel.herring.hook import Herring, as_herring, herring_hook
-from shoal.strategies.parallel.sharding import dtensors
-from shoal.strategies.runtime.block_runner import BlockRunner
+from shoal.strategies.lightning.base import Compile, StageInfo
+from shoal.strategies.lightning.distributed import DistributedStrategy
+from shoal.strategies.messages.objects import broadcast_all
+from shoal.strategies.model.blocks import Blocks, Patterns
+from shoal.strategies.model.deferred_init import dtype_of, materialize
+from shoal.strategies.options import CheckpointMode, Reduce, ShardMode, check_shard
+from shoal.strategies.parallel.herring.hook import Herring, as_herring
+from shoal.strategies.parallel.mesh import Mesh
+from shoal.strategies.parallel.process_groups import group_for
+from shoal.strategies.parallel.replicas.grad_sync import GradSync
+from shoal.strategies.parallel.sharding import dtensors, partition
+from shoal.strategies.parallel.sharding.weights import ShardedWeights
 from shoal.strategies.runtime.clipping import squared_norm
-from shoal.strategies.step.objective import Objective
+from shoal.strategies.runtime.engine import Engine
 
 
 class DataParallelStrategy(DistributedStrategy):
@@ -59,7 +53,7 @@ class DataParallelStrategy(DistributedStrategy):
         self,
         chunks: int | None = 1,
         checkpoint: CheckpointMode = "never",
-        sync_bn: bool = False,
+        sync_bn: bool = True,
         sync_bn_group_size: int | None = None,
         *,
         blocks: Patterns = None,
@@ -84,15 +78,11 @@ class DataParallelStrategy(DistributedStrategy):
         check_shard(shard, has_herring=(herring := as_herring(reduce)) is not None)
         if shard == "all":
             self._refuse_ddp_settings('DataParallelStrategy(shard="all")', kwargs)
-        if herring is not None:
-            if self._settings.ddp_comm_hook is not None:
-                raise ShoalError("Herring is a ddp_comm_hook itself.\nLeave out one of the two.")
-            self._settings = self._settings._replace(
-                ddp_comm_hook=herring_hook, ddp_comm_state=herring
-            )
-        self._has_state = False
-        self._unsent = Report(MetricSums(), [], [])
-        self._sharded: ShardedPasses | None = None
+        if herring is not None and self._settings.ddp_comm_hook is not None:
+            raise ShoalError("Herring is a ddp_comm_hook itself.\nLeave out one of the two.")
+        self.herring = herring
+        self._sharded: ShardedWeights | None = None
+        self._sharded_module: Any = None
 
     @property
     def splits_weights(self) -> bool:
@@ -100,82 +90,46 @@ class DataParallelStrategy(DistributedStrategy):
 
     def _set_up(self, trainer: Trainer) -> None:
         self._synchronise_loaders(trainer)
-        blocks = self.find_blocks()
+        self.mesh = Mesh(self.root_device, self._settings.timeout, replica=self.world_size)
         self._check_norms(self.world_size)
-        if self.splits_weights and getattr(self._sharded, "module", None) is not self.module:
-            self._sharded = ShardedPasses(self, blocks)
-        self._passes = self._sharded or ReplicatedPasses(self, self._settings)
+        if not self.splits_weights:
+            materialize(self.module)
+        elif self._sharded_module is not self.module:
+            self._shard_weights(self.find_blocks())
         super()._set_up(trainer)
         self._shard_optimizer(trainer, dist.group.WORLD)
-        if self.sync_bn and self._norms and self.sync_kernel is None:
-            self._synchronise_norms(ranks=1)
-        self._runner = BlockRunner(
-            blocks,
-            self.root_device,
-            self.precision_plugin.forward_context,
-            self.recorder.recomputing,
-            self._enter_microbatch,
-            self._sharded.weights.holding if self._sharded else None,
-        )
+
+    def _shard_weights(self, blocks: Blocks) -> None:
+        # A group of its own, so that a hook that only one rank runs waits, and disturbs no step.
+        group = group_for("hooks", range(self.world_size), self._settings.timeout)
+        dtype = dtype_of(self.precision_plugin)
+        weights = partition.shard_parameters(self.module, self.root_device, dtype, group)
+        partition.refuse_calls_outside_steps(blocks)
+        self._sharded = ShardedWeights(weights, blocks, self.host_group, self.recorder)
+        self._sharded_module = self.module
+
+    def _new_engine(self) -> Engine:
+        blocks, settings, sync = self.find_blocks(), self._settings, None
         size = sum(p.numel() for p in blocks.model.parameters())
         self.stage_table = [StageInfo(None, blocks.names, size)]
-
-    def configure_ddp(self) -> None:
-        if isinstance(self._passes, ReplicatedPasses):
-            self._passes.start()
-        else:
-            self._broadcast_buffers()
+        self._broadcast_buffers()
+        hook, wrapper = settings.ddp_comm_hook, settings.ddp_comm_wrapper
+        if self._sharded is None and (self.world_size > 1 or hook is not None):
+            hook = hook and partial(wrapper(hook) if wrapper else hook, settings.ddp_comm_state)
+            limit = (settings.ddp_kwargs.get("bucket_cap_mb") or 0) * 2**20
+            shared = {(0,): list(self.module.parameters())}
+            sync = GradSync(shared, blocks, self.mesh, self.herring, hook, limit)  # type: ignore[arg-type]
+            sync.broadcast_parameters()
+        parts = self.module, blocks, self.mesh, self.checkpoint, self.recorder
+        return self._synchronise_norms(Engine(*parts, sharded=self._sharded, grad_sync=sync))
 
     def teardown(self) -> None:
         """Leaves shards on their device. Moving them fails if a view of one is still alive."""
         with replaced_attributes([(self.module, "cpu", lambda: None)] if self._sharded else []):
             super().teardown()
 
-    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
-        if isinstance(self._passes, ReplicatedPasses):  # before the step watches for changes
-            self._passes.follow_freezing()
-        return super().training_step(batch, batch_idx)
-
     def _broadcast_buffers(self) -> None:
         broadcast_all(self.module.buffers(), 0)
-
-    def _replica(self) -> tuple[int, int]:
-        return self.global_rank, self.world_size
-
-    def _check_batch(self, batch: Any) -> None:
-        """Adds the batch to a checksum, which the ranks compare when they next reduce metrics."""
-        self._checksum = zlib.crc32(self.batch_checksum(batch).to_bytes(4), self._checksum)
-
-    def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
-        count, is_due = len(microbatches), self._reduces_after(objective)
-        recomputed = checkpointed_microbatches(self.checkpoint, count, exempt=count - 1)
-        with self._runner.intercepting():
-            self._passes.run(self._runner, microbatches, objective, recomputed, is_due)
-
-    def _gather_reports(self, report: Report, objective: Objective) -> Report:
-        """During gradient accumulation, keeps a report that only has a sum until the last batch."""
-        if not objective.training:
-            return super()._gather_reports(report, objective)
-        assert self._accumulation is not None
-        unsent, self._unsent = self._unsent, Report(MetricSums(), [], [])
-        sums = MetricSums.merge([unsent.sums, report.sums])
-        report = Report(sums, unsent.outcomes + report.outcomes, unsent.changes + report.changes)
-        is_due = not compat.is_accumulating(self.module.trainer) or self._accumulation.is_watched
-        # All ranks must come to the same answer here, so each needs samples to go by.
-        is_sum = objective.samples >= self.world_size and objective.is_only_a_sum()
-        if is_sum and not is_due and not self._has_state:
-            self._unsent = report
-            return Report(MetricSums(), [], [])
-        report = super()._gather_reports(report, objective)
-        self._has_state |= bool(report.changes)
-        return report
-
-    def _reduce_gradients(self) -> None:
-        if isinstance(self._passes, ReplicatedPasses):
-            self._passes.average_gradients()
-
-    def _gradient_divisor(self) -> int:
-        return 1 if self._sharded else self.world_size
 
     def _squared_grad_norm(self) -> Tensor:
         if self._sharded is None:

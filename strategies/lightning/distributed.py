@@ -1,10 +1,9 @@
-"""The base of the multi-rank strategies: shards each global batch, and reduces its metrics."""
+"""The base of the multi-rank strategies: their process groups, loaders and optimizers."""
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -18,12 +17,9 @@ from torch.optim import Optimizer
 
 from shoal.strategies import compat, seeds
 from shoal.strategies.attributes import replaced_attributes
-from shoal.strategies.data import batches
-from shoal.strategies.data.batches import Microbatch
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.lightning.base import MicrobatchStrategy, Report
-from shoal.strategies.lightning.loading import LocalRows
-from shoal.strategies.lightning.metric_sums import MetricSum, MetricSums
+from shoal.strategies.graph.lazy import Lazy
+from shoal.strategies.lightning.base import MicrobatchStrategy
 from shoal.strategies.messages.objects import all_gather_object, broadcast_object, gather_object
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
@@ -35,19 +31,7 @@ from shoal.strategies.parallel.process_groups import group_for, norm_group
 from shoal.strategies.parallel.sharding.local_update import LocalUpdate
 from shoal.strategies.parallel.sharding.optimizer_scope import check_optimizer
 from shoal.strategies.parallel.sharding.optimizer_state import ShardedOptimizerState
-from shoal.strategies.step.objective import Objective
-from shoal.strategies.step.own_step import OwnStep
-
-
-def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
-    """Raises unless the batch checksums of ranks `first`, `first + 1`, ... are all equal."""
-    if len(set(checksums)) > 1:
-        other = next(rank for rank, value in enumerate(checksums) if value != checksums[0])
-        raise ShoalError(
-            f"Ranks {first} and {first + other} read different batches, but each is to take its "
-            "part of the same one.\nCall lightning.seed_everything(0) before making the data, seed "
-            "any generator of your own, and do not use a DistributedSampler."
-        )
+from shoal.strategies.runtime.engine import Engine
 
 
 def check_no_sync_batchnorm(model: nn.Module) -> None:
@@ -55,19 +39,8 @@ def check_no_sync_batchnorm(model: nn.Module) -> None:
     if any(map(is_synchronised, batch_norms_in(model))):
         raise ShoalError(
             "The model has SyncBatchNorm layers, but the strategy does not synchronise them.\n"
-            "Try strategy=ddp_syncbn, or DataParallelStrategy(sync_bn=True)."
+            "Leave out sync_bn=false."
         )
-
-
-@torch.no_grad()
-def broadcast_all(tensors: Iterable[Tensor], source: int, group: Any = None) -> None:
-    """Sends them as bytes, since neither gloo nor NCCL takes every type."""
-    for tensor in (tensor for tensor in tensors if tensor.numel()):
-        values = tensor.contiguous()
-        flat = values.as_strided((values.numel(),), (1,))
-        dist.broadcast(flat.view(torch.uint8), source, group)
-        if values is not tensor:
-            tensor.copy_(values)
 
 
 class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
@@ -90,14 +63,13 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
     ) -> None:
         super().__init__(chunks, checkpoint, blocks, logger, **kwargs)
         if sync_bn_group_size is not None and not sync_bn:
-            raise ShoalError("sync_bn_group_size means nothing alone.\nAdd sync_bn=True.")
+            raise ShoalError("sync_bn_group_size needs sync_bn.\nLeave out one of the two.")
         self._settings = compat.ddp_settings(self)
         self.shard = shard
         self.sync_bn = sync_bn
         self.sync_bn_group_size = sync_bn_group_size
         self.sync_kernel: SyncKernel | None = None
         self.host_group: Any = None
-        self._checksum = 0  # of the batches since the ranks last compared checksums
         self._sharded_update: ShardedOptimizerState | LocalUpdate | None = None
 
     def _refuse_ddp_settings(self, name: str, arguments: Iterable[str]) -> None:
@@ -107,10 +79,6 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             unused.append("start_method")
         if unused:
             raise ShoalError(f"{name} does not take {unused[0]}.\nLeave it out.")
-
-    @abstractmethod
-    def _replica(self) -> tuple[int, int]:
-        """Which replica this rank belongs to, and how many there are."""
 
     @abstractmethod
     def _broadcast_buffers(self) -> None:
@@ -137,6 +105,8 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         """Makes all ranks read the same batches: no DistributedSampler, and the same RNG state."""
         compat.disable_distributed_sampler(trainer)
         seeds.set_host_state(self.broadcast(seeds.host_state()))
+        if (device := self.root_device).type == "cuda":
+            torch.cuda.set_rng_state(self.broadcast(torch.cuda.get_rng_state(device)), device)
 
     def _set_up_lightning(self, trainer: Trainer) -> None:
         if self.splits_weights:  # a model summary would run the whole model on it
@@ -156,7 +126,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             return
         self._sharded_update = None
         for optimizer in self.optimizers if self.shard != "none" else ():
-            if has_peers := self._replica()[1] > 1:
+            if has_peers := self.mesh.size("replica") > 1:
                 check_optimizer(optimizer, self.shard, self.root_device)
             if self.shard == "all":
                 self._sharded_update = LocalUpdate(optimizer)
@@ -191,7 +161,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         is_shared_out = isinstance(self._sharded_update, ShardedOptimizerState)
         if not (is_shared_out or self.cuts_model):
             return saved
-        speaks = is_shared_out or self._replica()[0] == 0
+        speaks = is_shared_out or self.mesh.index("replica") == 0
         whole = self._gather_on_rank_zero(saved["state"] if speaks else {})
         return saved | {"state": dict(sorted(whole.items()))}
 
@@ -219,31 +189,6 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             dataloader.worker_init_fn = partial(pl_worker_init_function, rank=0)
         return super().process_dataloader(dataloader)
 
-    def _loader_shard(self) -> tuple[int, int]:
-        return self._replica()
-
-    def _partition_batch(self, loaded: int) -> tuple[int, list[LocalRows]]:
-        """Splits the global batch into micro-batches, and then each of those over the replicas.
-
-        In that order, a micro-batch has the same samples as it would in one process.
-        """
-        shard = None if self._shard is None or self._shard.is_whole else self._shard
-        index, count = self._replica()
-        if count == 1:
-            return super()._partition_batch(loaded)
-        samples = loaded if shard is None else shard.samples
-        if shard is not None and loaded != (expected := len(range(index, samples, count)) or 1):
-            raise ShoalError(
-                f"A batch of {expected} samples came out of the loader with {loaded} rows.\n"
-                "Keep one row for each sample, or make the batches in an IterableDataset."
-            )
-        parts = []
-        for microbatch in batches.even_ranges(range(samples), min(self.chunks or 1, samples)):
-            own = microbatch[(index - microbatch.start) % count :: count]
-            start = own.start // count
-            parts.append(LocalRows(own if shard is None else range(start, start + len(own)), own))
-        return samples, parts
-
     def _check_norms(self, replicas: int) -> None:
         """Takes over `Trainer(sync_batchnorm=True)`, and checks the SyncBatchNorm settings."""
         if (plugin := compat.take_layer_sync(self)) is not None:  # Trainer(sync_batchnorm=True)
@@ -254,62 +199,33 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         if not self.sync_bn:
             check_no_sync_batchnorm(self.module)
 
-    def _synchronise_norms(self, ranks: int) -> None:
-        """Sets up SyncBatchNorm over the replicas, which have `ranks` ranks each."""
-        group = norm_group(self.sync_bn_group_size, ranks, self._settings.timeout)
-        self._norm_kernel = self.sync_kernel = SyncKernel(Exchange(group, self._settings.timeout))
-
-    def _enter_microbatch(self, microbatch: Microbatch) -> None:
-        """Tells SyncBatchNorm whether the micro-batch is a dummy, to leave out of the statistics.
-
-        A replica with none of its samples runs a dummy, as many models fail on an empty batch.
-        """
-        if self.sync_kernel is not None:
-            self.sync_kernel.is_dummy = not microbatch.samples
+    def _synchronise_norms(self, engine: Engine) -> Engine:
+        """Gives the engine SyncBatchNorm over the replicas, if it needs that."""
+        if self.sync_bn and engine.norms and self.mesh.size("replica") > 1:
+            if self.sync_kernel is None:
+                timeout = self._settings.timeout
+                group = norm_group(self.sync_bn_group_size, self.mesh.size("stage"), timeout)
+                self.sync_kernel = SyncKernel(Exchange(group, timeout))
+            engine.runner.sync_kernel = self.sync_kernel
+        return engine
 
     def _norm_samples(self, samples: int) -> int:
-        replicas = self._replica()[1]
+        replicas = self.mesh.size("replica")
         together = (self.sync_bn_group_size or replicas) if self.sync_bn else 1
         return samples * together // (replicas * (self.chunks or 1))
 
-    def _start_gathering(self, *numbers: float) -> Callable[[], list[tuple[float, ...]]]:
-        """All-gathers some numbers. The result waits, and gives a tuple of each one's values.
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """A step has the whole batch already, so there the job acts as a world of one rank."""
+        return tensor[None] if Lazy.record else super().all_gather(tensor, group, sync_grads)
 
-        It uses all-to-all, which is gloo's only collective that takes a single hop.
-        """
-        own = torch.tensor([numbers] * self.world_size, dtype=torch.float64, device="cpu")
-        rows = torch.empty_like(own)
-        work: Any = dist.all_to_all_single(rows, own, group=self.host_group, async_op=True)
-
-        def finish() -> list[tuple[float, ...]]:
-            work.wait()
-            return list(zip(*rows.tolist(), strict=True))
-
-        return finish
+    def reduce(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return tensor if Lazy.record else super().reduce(tensor, *args, **kwargs)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """Lightning's would unpickle what it receives."""
-        return broadcast_object(obj, src, dist.group.WORLD) if dist.is_initialized() else obj
+        with compat.without_modes():
+            return broadcast_object(obj, src, dist.group.WORLD) if dist.is_initialized() else obj
 
     def gather_objects(self, value: Any) -> list[Any]:
-        return all_gather_object(value, self.host_group)
-
-    def _gather_reports(self, report: Report, objective: Objective) -> Report:
-        """Also compares the batches' checksums. A training step with only a loss sends numbers."""
-        flags, self._checksum = (self._checksum, self.wants_to_stop()), 0
-        if objective.training and not isinstance(objective, OwnStep):
-            has_notes = bool(report.outcomes or report.changes)
-            totals, targets, notes, *agreed = self._start_gathering(
-                *report.sums.loss, has_notes, *flags
-            )()
-            if not any(notes):
-                self._agree(*agreed)
-                return Report(MetricSums({"loss": MetricSum(sum(totals), sum(targets))}), [], [])
-        own = *report, *flags
-        sums, outcomes, changes, *agreed = zip(*self.gather_objects(own), strict=True)
-        self._agree(*agreed)
-        return Report(MetricSums.merge(sums), [*chain(*outcomes)], [*chain(*changes)])
-
-    def _agree(self, checksums: Sequence[Any], stops: Sequence[Any]) -> None:
-        self.stop_agreed = any(stops)
-        check_same_batches(checksums)
+        with compat.without_modes():
+            return all_gather_object(value, self.host_group)

@@ -1,4 +1,4 @@
-"""The part of every strategy that loads a rank's samples, and cuts them into micro-batches."""
+"""The part of every strategy that loads a rank's samples, and deals them into micro-batches."""
 
 import time
 from functools import partial
@@ -9,24 +9,31 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import Strategy
 
 from shoal.strategies.data import batches
-from shoal.strategies.data.batches import Microbatch
 from shoal.strategies.data.sample_dims import Dims
 from shoal.strategies.data.sharded_loader import Shard, wrap_loader
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph.placements import Piece
 from shoal.strategies.lightning import module_contract
 from shoal.strategies.options import check_chunks
+from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.seeds import derive_seed
 from shoal.strategies.spans import Recorder
 
 
-class LocalRows(NamedTuple):
-    """The samples of one micro-batch that this rank runs."""
+class Loaded(NamedTuple):
+    """A batch as this rank has it."""
 
-    rows: range  # indices into the tensors that this rank has loaded
-    in_batch: range  # the same samples' indices in the global batch
+    batch: Any
+    axes: dict[int, int]  # see `Samples`
+    is_whole: bool  # or else its tensors have only this replica's rows
+    own_samples: Piece
+    pieces: list[Piece]
 
 
 class LoadingStrategy(Strategy):
-    """Has one rank load all the samples. A subclass with replicas says how they share them."""
+    """Replica r of n takes the samples r, r + n, and so on of each batch."""
+
+    mesh: Mesh
 
     def __init__(self, chunks: int | None, **kwargs: Any) -> None:
         check_chunks(chunks)
@@ -37,6 +44,7 @@ class LoadingStrategy(Strategy):
         self.loading_since: Any = None  # the `Recorder.mark` at which loading the batch began
         self.batch_arrived = 0.0  # by `time.perf_counter`, before any wait for other ranks
         self._seed = 0
+        self._checksums = 0, 0  # of the global batch, and of what this rank has loaded
         self._loaded: Shard | None = None  # the latest that a `ShardedLoader` has yielded
         self._shard: Shard | None = None  # of the batch that is running
         self._stream_dims: dict[bool, Dims] = {}  # by whether it is the training loader
@@ -46,24 +54,12 @@ class LoadingStrategy(Strategy):
         assert self.lightning_module is not None
         return self.lightning_module
 
-    def _check_batch(self, batch: Any) -> None:
-        """Checks that this rank has the same global batch as the others."""
-
     def batch_checksum(self, batch: Any) -> int:
         """Of the global batch that is running. It is the same on ranks that load other shards."""
         return batches.fingerprint(batch) if self._shard is None else self._shard.checksum
 
-    def _loader_shard(self) -> tuple[int, int]:
-        """Returns `(i, n)`: this rank loads the samples i, i + n, ... of each batch."""
-        return 0, 1
-
-    def _partition_batch(self, loaded: int) -> tuple[int, list[LocalRows]]:
-        """Returns the size of the global batch, and this rank's rows of each micro-batch."""
-        ranges = batches.even_ranges(range(loaded), min(self.chunks or 1, loaded)) if loaded else []
-        return loaded, [LocalRows(rows, rows) for rows in ranges]
-
     def process_dataloader(self, dataloader: Any) -> Any:
-        trainer = self.module.trainer
+        trainer, replicas = self.module.trainer, self.mesh.size("replica")
         training = trainer.training
 
         def seed() -> int:
@@ -73,10 +69,9 @@ class LoadingStrategy(Strategy):
 
         # These hooks may look at the samples together, as mixup does.
         is_seen = module_contract.has_hook(trainer, *module_contract.BATCH_HOOKS)
-        rank, ranks = (0, 1) if is_seen else self._loader_shard()
-        return wrap_loader(
-            dataloader, rank, ranks, seed, partial(self._on_loaded, training), self._cuts_batches
-        )
+        rank, ranks = (0, 1) if is_seen else (self.mesh.index("replica"), replicas)
+        on_loaded, is_cut = partial(self._on_loaded, training), self.chunks != 1 or replicas > 1
+        return wrap_loader(dataloader, rank, ranks, seed, on_loaded, is_cut)
 
     def _on_loaded(self, training: bool, report: Shard | Dims) -> None:
         if isinstance(report, Shard):
@@ -84,43 +79,58 @@ class LoadingStrategy(Strategy):
         else:  # Lightning reads a stream one batch ahead, so this is not of the next to run
             self._stream_dims[training] = report
 
-    @property
-    def _cuts_batches(self) -> bool:
-        return self.chunks != 1 or self._loader_shard()[1] > 1
-
     def batch_to_device(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
         self.batch_arrived = time.perf_counter()
         self.recorder.add("data", self.loading_since)
         self._shard, self._loaded = self._loaded, None
-        self._check_batch(batch)
+        if self.mesh.world_size > 1:
+            is_read = self._shard is None or self.mesh.size("stage") > 1
+            own = batches.fingerprint(batch) if is_read else 0
+            self._checksums = own if self._shard is None else self._shard.checksum, own
         return super().batch_to_device(batch, device, dataloader_idx)
 
-    def split_batch(self, batch: Any) -> tuple[Any, Any]:
-        """Splits a batch into input and target, with the module's `split_batch` if it has one."""
-        input, target = getattr(self.module, "split_batch", batches.split_batch)(batch)
-        return input, target
+    def _deal(self, batch: Any, batch_idx: int, kind: str) -> Loaded:
+        """Splits the global batch into micro-batches, and then each of those over the replicas.
 
-    def parts_of(self, batch: Any, kind: str) -> tuple[Any, Any]:
-        """The input and target of a `Microbatch` that had the whole batch."""
-        is_own = module_contract.has_own_step(self.module, kind)
-        return (batch, None) if is_own else self.split_batch(batch)
-
-    def _cut(self, batch: Any, batch_idx: int, kind: str) -> list[Microbatch]:
-        """Returns this rank's micro-batches, and sets `samples`."""
-        parts = self.parts_of(batch, kind)
+        In that order, a micro-batch has the same samples as it would in one process.
+        """
         dims = self._shard.dims if self._shard else self._stream_dims.get(kind == "train")
-        cutter = batches.Cutter(batch, parts, dims or {})
-        if self._cuts_batches:
-            cutter.check()
-        self.samples, local = self._partition_batch(cutter.samples)
-        step = self.module.global_step if kind == "train" else 0
-        microbatches = []
-        for rows, in_batch in local:
-            # A dummy sample, if this rank has none.
-            input, target = cutter.take(rows or range(1)) if self._cuts_batches else parts
-            seed = derive_seed(self._seed, kind, step, batch_idx, in_batch.start)
-            form = cutter.has_columns, cutter.has_lists
-            microbatches.append(Microbatch(input, target, len(rows), seed, in_batch, *form))
-        return microbatches
+        (loaded, axes), mesh = batches.find_samples(batch, dims or {}), self.mesh
+        index, replicas = mesh.index("replica"), mesh.size("replica")
+        is_whole = self._shard is None or self._shard.is_whole
+        self.samples = loaded if self._shard is None or is_whole else self._shard.samples
+        samples = max(1, self.samples) if axes else 1
+        own = range(index, samples, replicas)
+        if not is_whole:
+            batch = self._with_whole_lists(batch, loaded, len(own), axes)
+            axes = batches.find_samples(batch, {}).axes
+
+        def piece(number: int, rows: range, start: int) -> Piece:
+            seed = derive_seed(self._seed, kind, step, batch_idx, start)
+            real = rows or own[:1] or range(1)  # a dummy is a sample that this rank has loaded
+            first = real.start // replicas
+            at = real if is_whole else range(first, first + len(real))
+            return Piece(number, real, at, samples, seed, not rows)
+
+        step, pieces = self.module.global_step if kind == "train" else 0, []
+        for part in batches.even_ranges(range(samples), min(self.chunks or 1, samples)):
+            rows = part[(index - part.start) % replicas :: replicas]
+            pieces.append(piece(len(pieces), rows, rows.start))
+        return Loaded(batch, axes, is_whole, piece(0, own, 0), pieces)
+
+    def _with_whole_lists(self, batch: Any, loaded: int, expected: int, axes: Any) -> Any:
+        """The step sees the whole batch, and texts cannot be lazy, so the replicas gather them."""
+        if loaded != (expected or 1) or not axes:
+            raise ShoalError(
+                f"A batch of {expected} samples came out of the loader with {loaded} rows.\n"
+                "Keep one row for each sample, or make the batches in an IterableDataset."
+            )
+        mesh, replicas = self.mesh, self.mesh.size("replica")
+
+        def gathered(items: Any) -> list[Any]:
+            by_replica = mesh.gather_objects(items)[:: mesh.world_size // replicas]
+            return [by_replica[i % replicas][i // replicas] for i in range(self.samples)]
+
+        return batches.map_lists(gathered, batch, loaded)

@@ -1,14 +1,10 @@
-"""Losses and metrics as sums with counts, so that any split of a batch gives the same mean.
-
-Averaging the micro-batches' means would be wrong as soon as they differ in size or in padding.
-"""
+"""Losses and metrics as sums with counts, so that batches of any size and padding weigh rightly."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
@@ -26,8 +22,8 @@ class MetricSum(NamedTuple):
         return float(self.total) / float(self.targets) if self.targets else math.nan
 
 
-def as_metric_sum(value: Any, samples: int, name: str = "loss") -> MetricSum:
-    """Converts `(sum, count)`, or a plain scalar that is the mean over `samples` samples."""
+def check_score(value: Any, name: str = "loss") -> None:
+    """Raises unless it is `(sum, count)`, or one number."""
     is_pair = isinstance(value, tuple | list) and len(value) == 2
     for part in value if is_pair else [value]:
         is_tensor = isinstance(part, Tensor)
@@ -37,39 +33,33 @@ def as_metric_sum(value: Any, samples: int, name: str = "loss") -> MetricSum:
                 f"The {name} is a {found}, not one number.\n"
                 "Return (sum, count of targets), or a scalar that is the mean over the samples."
             )
-    return MetricSum(*value) if is_pair else MetricSum(value * samples, samples)
-
-
-def _added(total: Any, part: Any) -> Any:
-    if not isinstance(part, Tensor):
-        return total + part
-    part = part.detach() if part.requires_grad else part
-    part = part.reshape(()) if part.dim() else part
-    return total + (part if isinstance(total, Tensor) else part.to(torch.float64))
 
 
 @dataclass
 class MetricSums:
-    """Running sums of the loss and the metrics by name, kept in float64 on their device."""
+    """Running sums of the loss and the metrics, by name."""
 
     scores: dict[str, MetricSum] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, scores: dict[str, MetricSum], means: Container[str], on_host: Iterator[Tensor]
+    ) -> "MetricSums":
+        """Takes the value of each tensor in `scores` from `on_host`. The `means` become sums."""
+        sums = cls()
+        for name, score in scores.items():
+            total, count = (float(next(on_host) if isinstance(x, Tensor) else x) for x in score)
+            total = total if name not in means else total * count if count else 0.0
+            sums.scores[name] = MetricSum(total, count)
+        return sums
 
     def add(self, scores: dict[str, MetricSum]) -> None:
         for name, score in scores.items():
             before = self.scores.get(name, MetricSum(0.0, 0))
-            self.scores[name] = MetricSum(*map(_added, before, score))
+            self.scores[name] = MetricSum(
+                before.total + score.total, before.targets + score.targets
+            )
 
     @property
     def loss(self) -> MetricSum:
         return self.scores.get("loss", MetricSum(0.0, 0.0))
-
-    def on_host(self) -> "MetricSums":
-        scores = {name: MetricSum(*map(float, score)) for name, score in self.scores.items()}
-        return MetricSums(scores)
-
-    @classmethod
-    def merge(cls, all_sums: Iterable["MetricSums"]) -> "MetricSums":
-        merged = cls()
-        for sums in all_sums:
-            merged.add(sums.scores)
-        return merged

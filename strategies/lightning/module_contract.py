@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from shoal.strategies.errors import ShoalError, ShoalWarning
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.model.blocks import is_sequential
 
 # Lightning's step methods, by the prefix of the values that they log.
 STEPS = {
@@ -78,13 +78,6 @@ def install_step_methods(module: LightningModule, strategy: str) -> None:
             vars(module)[STEPS[each]] = _placeholder_step
 
 
-def warn_of_batch_counts(module: nn.Module) -> None:
-    for name, part in module.named_modules():
-        if getattr(part, "scale_grad_by_freq", False):
-            text = f"{name} has scale_grad_by_freq, which counts the tokens of one micro-batch."
-            warnings.warn(text, ShoalWarning, stacklevel=1)
-
-
 def remove_step_methods(module: LightningModule) -> None:
     for method in STEPS.values():
         if vars(module).get(method) is _placeholder_step:
@@ -102,11 +95,6 @@ def model_of(module: LightningModule) -> nn.Module:
             "Set self.layers to the model in its __init__, or write a training_step."
         )
     return layers
-
-
-def is_sequential(model: object) -> bool:
-    """Whether the model calls its layers in turn, each on the output of the one before."""
-    return isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from shoal.strategies.containers import walk, with_items
 from shoal.strategies.lightning.distributed import DistributedStrategy
-from shoal.strategies.parallel.mesh import ProcessMesh
 from shoal.strategies.parallel.stages.absent import Absent
 from shoal.strategies.parallel.stages.partition import Partition
 
@@ -16,7 +15,6 @@ from shoal.strategies.parallel.stages.partition import Partition
 class GatheredCheckpoints(DistributedStrategy):
     """The part of `PipelineStrategy` that saves and loads."""
 
-    _mesh: ProcessMesh
     _partition: Partition
 
     def local_state_dict(self) -> dict[str, Any]:
@@ -24,7 +22,9 @@ class GatheredCheckpoints(DistributedStrategy):
         return {key: value for key, value in state.items() if self._partition.holds_key(key)}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        whole = self._gather_on_rank_zero({} if self._mesh.replica else self.local_state_dict())
+        whole = self._gather_on_rank_zero(
+            {} if self.mesh.index("replica") else self.local_state_dict()
+        )
         state = self.module.state_dict()  # for the order of its keys, and its metadata
         state.update(whole)
         return state
@@ -38,7 +38,9 @@ class GatheredCheckpoints(DistributedStrategy):
         found = {path: item for path, item in walk(checkpoint) if isinstance(item, Tensor)}
         lacking = self.gather_objects([p for p, t in found.items() if isinstance(t, Absent)])[0]
         own = {p: found[p] for p in lacking if p in found and not isinstance(found[p], Absent)}
-        whole = with_items(checkpoint, self._gather_on_rank_zero({} if self._mesh.replica else own))
+        whole = with_items(
+            checkpoint, self._gather_on_rank_zero({} if self.mesh.index("replica") else own)
+        )
         super().save_checkpoint(whole, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

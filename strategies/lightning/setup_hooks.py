@@ -7,22 +7,29 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
-from shoal.strategies import operands as glue
 from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.model.deferred_init import is_deferred, materialize_tensor, named_tensors
+from shoal.strategies.operands import (
+    READS_SHAPE,
+    READS_TYPE,
+    op_name,
+    operands,
+)
 
-_NEEDS_NO_VALUES = glue.READS_TYPE | glue.READS_SHAPE | {"requires_grad", "requires_grad_", "grad"}
+_NEEDS_NO_VALUES = READS_TYPE | READS_SHAPE | {"requires_grad", "requires_grad_", "grad"}
 
 
 class _MaterializeOnUse(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = glue.op_name(func)
+        name = op_name(func)
         sets_flag = name == "__set__" and not isinstance(args[1], torch.Tensor)
         if name not in _NEEDS_NO_VALUES and not sets_flag:
-            for tensor in filter(is_deferred, glue.operands(args, kwargs)):
+            for tensor in filter(is_deferred, operands(args, kwargs)):
                 materialize_tensor(tensor)
         return func(*args, **(kwargs or {}))
 
@@ -41,6 +48,19 @@ def before_weights(module: LightningModule) -> Iterator[None]:
                 yield
         else:
             yield
+
+
+@contextmanager
+def with_an_optimizer(strategy: Strategy) -> Iterator[None]:
+    """Gives the strategy an optimizer and a scheduler, for the trace of a step that logs its rate."""
+    optimizer, before = torch.optim.SGD([torch.zeros(1)], lr=0.0), strategy.optimizers
+    schedule = LRSchedulerConfig(torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0))
+    strategy.optimizers = [optimizer]
+    try:
+        with replaced_attributes([(strategy, "lr_scheduler_configs", [schedule])]):
+            yield
+    finally:
+        strategy.optimizers = before
 
 
 def set_up_averaging(module: LightningModule) -> None:

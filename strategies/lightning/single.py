@@ -6,13 +6,12 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from shoal.strategies.data.batches import Microbatch
 from shoal.strategies.lightning.base import Compile, MicrobatchStrategy, StageInfo
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.model.deferred_init import materialize
-from shoal.strategies.options import CheckpointMode, checkpointed_microbatches
-from shoal.strategies.runtime.block_runner import BlockRunner
-from shoal.strategies.step.objective import Objective
+from shoal.strategies.options import CheckpointMode
+from shoal.strategies.parallel.mesh import Mesh
+from shoal.strategies.runtime.engine import Engine
 
 
 class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
@@ -47,22 +46,12 @@ class SingleStrategy(MicrobatchStrategy, SingleDeviceStrategy):
         return True  # with deferred initialisation, the weights do not exist before set-up
 
     def _set_up(self, trainer: Trainer) -> None:
-        blocks = self.find_blocks()
+        self.mesh = Mesh(self.root_device)
         materialize(self.module)
         super()._set_up(trainer)
-        precision = self.precision_plugin.forward_context
-        self._runner = BlockRunner(blocks, self.root_device, precision, self.recorder.recomputing)
+
+    def _new_engine(self) -> Engine:
+        blocks = self.find_blocks()
         size = sum(p.numel() for p in blocks.model.parameters())
         self.stage_table = [StageInfo(0, blocks.names, size)]
-
-    def _run_microbatches(self, microbatches: list[Microbatch], objective: Objective) -> None:
-        recomputed = checkpointed_microbatches(
-            self.checkpoint, len(microbatches), exempt=len(microbatches) - 1
-        )
-        with self._runner.intercepting():
-            for i, microbatch in enumerate(microbatches):
-                with self.recorder.span("forward", i):
-                    loss = self._runner.forward(objective, microbatch, i in recomputed)
-                if objective.training and loss is not None and loss.requires_grad:
-                    with self.recorder.span("backward", i):
-                        loss.backward()
+        return Engine(self.module, blocks, self.mesh, self.checkpoint, self.recorder)

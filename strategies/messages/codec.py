@@ -5,17 +5,16 @@ own scalars stand for themselves, and any other value is a list that starts with
 
 `loads` imports nothing, and calls no constructor or `__setstate__` that a message names. An object
 comes back as an empty instance of a class that is loaded already, with its items and attributes
-put in. The only functions that a message can refer to are operations on tensors and numbers.
+put in. A message cannot refer to a function.
 """
 
 import functools
 import json
-import operator
 import struct
 import sys
 import sysconfig
 from collections import OrderedDict, UserDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
 from datetime import date, datetime
 from decimal import Decimal
@@ -63,23 +62,6 @@ class Unsendable(ShoalError):
             f"{what} cannot be sent to another rank, since ranks exchange only data.\n"
             "Use tensors, arrays, numbers and texts, in containers or dataclasses."
         )
-
-
-@functools.cache
-def _functions() -> dict[str, Any]:
-    """The operations that a `Formula` may repeat on another rank."""
-    overridable = torch.overrides.get_overridable_functions().values()
-    found = [function for functions in overridable for function in functions]
-    found += [getattr(Tensor, name) for name in dir(Tensor) if name.startswith("new_")]
-    found += [torch.tensor, torch.as_tensor, torch.full, torch.nn.functional.sigmoid]
-    named = {str(torch.overrides.resolve_name(function)): function for function in found}
-    arithmetic = ("add", "sub", "mul", "truediv", "pow")
-    return named | {name: getattr(operator, name) for name in arithmetic}
-
-
-@functools.cache
-def _function_names() -> dict[Any, str]:
-    return {function: name for name, function in _functions().items()}
 
 
 def _is_only_data(kind: type) -> bool:
@@ -135,26 +117,16 @@ def _memory_of(tensor: Tensor) -> Any:
 
 
 class _Writer:
-    def __init__(self, stand_in: Callable[[Any], Any] | None) -> None:
+    def __init__(self) -> None:
         self.buffers: list[Any] = []
-        self._stand_in = stand_in
         self._seen: dict[int, tuple[int, Any]] = {}  # it holds them, so that no id is used again
 
     def nodes(self, values: Iterable[Any]) -> list[Any]:
-        nodes = []  # a comprehension would cost a frame, of which a long `Formula` needs many
-        for each in values:
-            if type(each) in _SCALARS:
-                nodes.append(each)
-            elif self._stand_in is not None and (other := self._stand_in(each)) is not None:
-                nodes.append(["stand-in", *self.nodes([other])])
-            else:
-                nodes.append(
-                    ["tuple", *self.nodes(each)] if type(each) is tuple else self.node(each)
-                )
-        return nodes
+        return [each if type(each) in _SCALARS else self.node(each) for each in values]
 
     def node(self, value: Any) -> Any:
-        kind = type(value)
+        if (kind := type(value)) is tuple:
+            return ["tuple", *self.nodes(value)]
         if kind in _CONSTANT_TYPES or value is ...:
             return ["constant", str(value)]
         if (seen := self._seen.get(id(value))) is not None:
@@ -183,9 +155,7 @@ class _Writer:
     def _callable(self, value: Any) -> list[Any]:
         if isinstance(value, type) and _CONSTANTS.get(str(value)) is value:
             return ["type", str(value)]
-        if not isinstance(value, Hashable) or value not in _function_names():
-            raise Unsendable(f"The callable {getattr(value, '__name__', type(value).__name__)}")
-        return ["function", _function_names()[value]]
+        raise Unsendable(f"The callable {getattr(value, '__name__', type(value).__name__)}")
 
     def _tensor(self, tensor: Tensor) -> list[Any]:
         if tensor.layout == torch.sparse_coo:
@@ -238,19 +208,12 @@ class _Writer:
 
 
 class _Reader:
-    def __init__(self, memory: memoryview, resolve: Callable[[Any], Any] | None) -> None:
-        self._memory, self._resolve = memory, resolve
+    def __init__(self, memory: memoryview) -> None:
+        self._memory = memory
         self._seen: list[Any] = []
 
     def values(self, nodes: Iterable[Any]) -> list[Any]:
-        values = []
-        for each in nodes:
-            if type(each) is not list:
-                values.append(each)
-            else:
-                is_tuple = each[0] == "tuple"
-                values.append(tuple(self.values(each[1:])) if is_tuple else self.value(each))
-        return values
+        return [self.value(each) if type(each) is list else each for each in nodes]
 
     def value(self, node: list[Any]) -> Any:
         tag, *rest = node
@@ -258,8 +221,8 @@ class _Reader:
             return _CONSTANTS[rest[0]]
         if tag == "again":
             return self._seen[rest[0]]
-        if tag == "stand-in" and self._resolve is not None:
-            return self._resolve(*self.values(rest))
+        if tag == "tuple":
+            return tuple(self.values(rest))
         self._seen.append(None)
         index = len(self._seen) - 1
         if tag == "object":
@@ -286,8 +249,6 @@ class _Reader:
                 if device != "meta":
                     _memory_of(tensor).data[:] = self._take(size)
                 return tensor if device == place else tensor.to(device)
-            case ["function", name]:
-                return _functions()[name]
             case ["bytes", size]:
                 return bytes(self._take(size))
             case ["type", name]:
@@ -336,23 +297,23 @@ class _Reader:
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def dumps(value: Any, stand_in: Callable[[Any], Any] | None = None) -> bytes:
-    """Raises `Unsendable`. What `stand_in` gives for an item, unless None, is sent in its place.
+def dumps(value: Any) -> bytes:
+    """Raises `Unsendable`.
 
     A tensor arrives without its gradient, on the receiver's current device of the same type.
     """
-    writer = _Writer(stand_in)
+    writer = _Writer()
     text = _to_json(writer.nodes([value])).encode()
     return b"".join([_LENGTH.pack(len(text)), text, *writer.buffers])
 
 
-def loads(data: Any, resolve: Callable[[Any], Any] | None = None) -> Any:
-    """Reads what `dumps` gave. `resolve` gives the item for each stand-in."""
+def loads(data: Any) -> Any:
+    """Reads what `dumps` gave."""
     memory = memoryview(data)
     try:
         end = _LENGTH.size + _LENGTH.unpack_from(memory)[0]
         nodes = json.loads(str(memory[_LENGTH.size : end], "ascii"))
-        return _Reader(memory[end:], resolve).values(nodes)[0]
+        return _Reader(memory[end:]).values(nodes)[0]
     except ShoalError:
         raise
     except (ValueError, LookupError, TypeError, struct.error) as error:

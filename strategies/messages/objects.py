@@ -3,7 +3,7 @@
 torch's functions for that unpickle what they receive. These use `codec`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -71,3 +71,14 @@ def all_gather_object(value: Any, group: Any) -> list[Any]:
     messages = torch.empty(ranks, int(sizes.max()), dtype=torch.uint8, device=device)
     dist.all_gather(list(messages), as_tensor(data, messages.shape[1]).to(device), group)
     return list(map(_value_in, messages))
+
+
+@torch.no_grad()
+def broadcast_all(tensors: Iterable[Tensor], source: int, group: Any = None) -> None:
+    """Sends them as bytes, since neither gloo nor NCCL takes every type."""
+    for tensor in (tensor for tensor in tensors if tensor.numel()):
+        values = tensor.contiguous()
+        flat = values.as_strided((values.numel(),), (1,))
+        dist.broadcast(flat.view(torch.uint8), source, group)
+        if values is not tensor:
+            tensor.copy_(values)

@@ -8,13 +8,12 @@ from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
+from torchmetrics import Metric, MetricCollection
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError, closest
-from shoal.strategies.head.fusion import FusedHead
-from shoal.strategies.lightning.module_contract import is_sequential
-from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 
+METRIC_TYPES = (Metric, MetricCollection)
 Patterns = str | Sequence[str] | None
 
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
@@ -32,7 +31,7 @@ class Blocks:
     names: tuple[str, ...]
     modules: tuple[nn.Module, ...]
     in_sequence: bool = False
-    head: FusedHead | None = None  # that the model is run without
+    fuses_head: bool = False  # with the loss, if it is a language model's
     compile: Mapping[str, Any] | None = None  # the arguments of `torch.compile`, for each block
 
     def __len__(self) -> int:
@@ -58,6 +57,11 @@ class Blocks:
         return self.names[self.index[block]]
 
 
+def is_sequential(model: object) -> bool:
+    """Whether the model calls its layers in turn, each on the output of the one before."""
+    return isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
+
+
 def _size(module: nn.Module) -> int:
     return sum(max(1, parameter.numel()) for parameter in module.parameters())
 
@@ -68,6 +72,16 @@ def _members(module: nn.Module) -> dict[str, nn.Module]:
         return {}
     children = module.named_children()
     return {n: child for n, child in children if _size(child) and not isinstance(child, _NO_BLOCKS)}
+
+
+def blocks_within(block: nn.Module) -> Iterator[nn.Module]:
+    """What takes the place of a block that is opened: its children with weights or BatchNorm."""
+    for child in () if parametrize.is_parametrized(block) else block.children():
+        if isinstance(child, _NEVER_CALLED):
+            yield from blocks_within(child)
+        elif not isinstance(child, _NO_BLOCKS):
+            has_norm = any(isinstance(part, compat.BatchNormBase) for part in child.modules())
+            yield from [child] * bool(_size(child) or has_norm)
 
 
 def _is_stack(module: nn.Module) -> bool:

@@ -44,43 +44,39 @@ def _explaining_failure(name: str, compiled: Callable[..., Any], /, *args: Any, 
 
 
 class CompiledBlocks:
-    """`calls` has what each block's call runs, and `modules` the blocks that are compiled.
+    """`modules` has the blocks that are compiled.
 
     Those are the ones that the user has compiled, or a module that holds them, and with
     `blocks.compile` all the others.
     """
 
     def __init__(self, blocks: Blocks) -> None:
-        self._blocks = blocks
-        self.calls = {block: compat.call_of(block) for block in blocks.index}
-        self.modules = {block for block in blocks.index if compat.compiler_of(block)}
+        self._calls = {b: compat.call_of(b) for b in blocks.index if compat.compiler_of(b)}
         self._changes: list[tuple[Any, str, Any]] = []
         for holder in blocks.outside:
             if compiler := compat.compiler_of(holder):
-                for block in blocks.index.keys() & set(holder.modules()):
-                    if not compat.compiler_of(block):
-                        self.calls[block] = compiler(compat.call_of(block))
-                        self.modules.add(block)
+                for block in blocks.index.keys() & set(holder.modules()) - self._calls.keys():
+                    self._calls[block] = compiler(block.forward)
                 self._changes += compat.uncompiled(holder)
-        self._forwards: dict[nn.Module, Any] = {}
-        if blocks.compile is not None:
-            for block in blocks.index:
-                if block not in self.modules and not _is_one_operation(block):
-                    compiled = _compiler(blocks.compile)(block.forward)
-                    name = blocks.name_of(block)
-                    self._forwards[block] = partial(_explaining_failure, name, compiled)
-        self.modules.update(self._forwards)
+        for block in blocks.index if blocks.compile is not None else ():
+            if block not in self._calls and not _is_one_operation(block):
+                compiled = _compiler(blocks.compile or {})(block.forward)
+                self._calls[block] = partial(_explaining_failure, blocks.name_of(block), compiled)
+        self.modules = set(self._calls)
+        self._parts = blocks.parts
+        self._in_use = self._calls
+
+    def call_of(self, block: nn.Module) -> Any:
+        """What a block's call runs, without its own hooks."""
+        return self._in_use.get(block) or block.forward
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """A block runs as it is while a module within it has a hook, which must be seen."""
-        forwards = [
-            (block, "forward", forward)
-            for block, forward in self._forwards.items()
-            if not any(map(compat.has_output_hooks, self._blocks.parts[block][1:]))
-        ]
+        """A block runs as it is while it or a module within it has a hook, which must be seen."""
+        calls = self._calls.items()
+        self._in_use = {b: f for b, f in calls if not any(map(compat.has_hooks, self._parts[b]))}
         with (
-            replaced_attributes(self._changes + forwards),
+            replaced_attributes(self._changes),
             compat.keeping_graphs(_GRAPHS_PER_FUNCTION) if self.modules else nullcontext(),
         ):
             yield

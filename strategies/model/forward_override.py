@@ -8,6 +8,15 @@ from typing import Any
 from torch import nn
 
 
+class _Override(partial[Any]):
+    """It computes what the class's `forward` does."""
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether the instance has a `forward` that may compute something else than its class's."""
+    return not isinstance(vars(module).get("forward", _Override(print)), _Override)
+
+
 class ForwardOverride:
     """A replacement `forward(module, ...)`, which `on` installs for the length of a block.
 
@@ -22,7 +31,9 @@ class ForwardOverride:
     def on(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         free = {module for module in modules if "forward" not in vars(module)}
         for module in free:
-            vars(module)["forward"] = self._bound.setdefault(module, partial(self._forward, module))
+            vars(module)["forward"] = self._bound.setdefault(
+                module, _Override(self._forward, module)
+            )
         try:
             yield
         finally:

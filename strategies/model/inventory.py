@@ -4,6 +4,9 @@ Those build every name, through a generator for each level. A step needs several
 cannot keep them, as a hook may change the module at any time.
 """
 
+from collections.abc import Iterable
+
+import torch
 from torch import Tensor, nn
 
 from shoal.strategies import compat
@@ -25,26 +28,31 @@ def parameters_in(parts: list[nn.Module]) -> list[nn.Parameter]:
     return list({id(p): p for table in tables for p in table.values() if p is not None}.values())
 
 
-def buffers_in(parts: list[nn.Module]) -> list[Tensor]:
-    tables = filter(None, map(compat.buffers_table, parts))
-    return list({id(b): b for table in tables for b in table.values() if b is not None}.values())
-
-
-class Inventory:
-    """A module's modules, parameters and buffers, as they are now."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.modules = modules_of(module)
-        self.parameters = parameters_in(self.modules)
-        self.buffer_ids = set(map(id, buffers_in(self.modules)))
-
-
-def gradients_of(module: nn.Module) -> list[tuple[nn.Parameter, Tensor]]:
-    return [(p, grad) for p in parameters_in(modules_of(module)) if (grad := p.grad) is not None]
-
-
-def take_gradients(module: nn.Module) -> list[tuple[nn.Parameter, Tensor]]:
+def take_gradients(parameters: Iterable[nn.Parameter]) -> list[tuple[nn.Parameter, Tensor]]:
     """Also sets them to None."""
-    for parameter, _ in (taken := gradients_of(module)):
+    taken = [(p, grad) for p in parameters if (grad := p.grad) is not None]
+    for parameter, _ in taken:
         parameter.grad = None
     return taken
+
+
+def scale_gradients(grads: list[Tensor], factor: Tensor) -> None:
+    """With a factor of another type, torch would launch a kernel for each gradient."""
+    grads = list(map(compat.local_tensor, grads))
+    for dtype in dict.fromkeys(grad.dtype for grad in grads):
+        alike = [grad for grad in grads if grad.dtype == dtype]
+        compat.foreach_mul_(alike, factor.to(alike[0].device, dtype.to_real(), non_blocking=True))
+
+
+@torch.no_grad()
+def add_gradients(taken: list[tuple[nn.Parameter, Tensor]], factor: Tensor | None = None) -> None:
+    """Adds gradients that were taken to those that the parameters have now."""
+    if factor is not None:
+        scale_gradients([grad for _, grad in taken], factor)
+    for parameter, grad in taken:
+        if (own := parameter.grad) is None:
+            parameter.grad = grad
+        elif own.is_sparse:
+            parameter.grad = grad + own
+        else:
+            compat.local_tensor(own).add_(compat.local_tensor(grad))

@@ -28,8 +28,8 @@ class Options:
     label_smoothing: float = 0.0
     # Gives the number of targets that count, if the host knows it. The other rows are then skipped.
     counted: Callable[[], int | None] = lambda: None
-    # Gets the loss during the backward pass. The forward pass then computes nothing, and gives 0.
-    report: Callable[[Tensor], None] | None = None
+    # With this, the forward pass gives 0. The backward pass writes the loss there, and calls it.
+    on_loss: Callable[[], None] | None = None
 
 
 def _tiles(rows: int, weight: Tensor) -> list[slice]:
@@ -85,7 +85,7 @@ class _Rows:
         if self._smoothing:
             grad.sub_(self._smoothing / len(self.weight))
         if self.counts is not None:
-            target, scale = target.clamp(min=0), self.counts[tile, None] * scale
+            target, scale = target.clamp(min=0), torch.where(self.counts[tile, None], scale, 0)
         grad.scatter_add_(1, target, grad.new_full(target.shape, self._smoothing - 1))
         if not (scale.is_cpu and not scale.dim() and scale.item() == 1):
             grad.mul_(scale)
@@ -94,7 +94,7 @@ class _Rows:
 
 def _gradient_so_far(weight: Tensor) -> Tensor | None:
     """The weight's gradient, if this backward pass may add to it behind autograd's back."""
-    if type(weight) is not nn.Parameter or compat.has_grad_hooks(weight):
+    if type(weight) is not nn.Parameter:
         return None
     grad = weight.grad if compat.is_whole_backward() else None
     return None if grad is None or grad.is_sparse else grad
@@ -106,15 +106,18 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch
     return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left.mm(right))
 
 
-class _InBackward(torch.autograd.Function):
+class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Any
-    ) -> Tensor:
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        hidden, weight, bias, target, ctx.options, dtype = arguments
         ctx.save_for_backward(hidden, weight, bias, target)
         ctx.weight = weight  # checkpointing restores only a copy
-        ctx.options = options
-        return hidden.new_zeros((), dtype=torch.promote_types(options.dtype, torch.float32))
+        total = hidden.new_zeros((), dtype=dtype)
+        ctx.total = total.data
+        if ctx.options.on_loss is None:
+            rows = _Rows(hidden, weight, bias, target, ctx.options)
+            total += sum(map(rows.loss, _tiles(len(rows.x), weight)))
+        return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -132,7 +135,9 @@ class _InBackward(torch.autograd.Function):
             if needs_weight:
                 grad_weight = _add_product(grad_weight, grad.t(), rows.x[tile], weight.dtype)
             del grad
-        ctx.options.report(sum(losses[1:], losses[0]))
+        if ctx.options.on_loss is not None:
+            ctx.total.copy_(sum(losses[1:], losses[0]))
+            ctx.options.on_loss()
         grad_x = None if not needs_x else torch.cat(of_x) if of_x[1:] else of_x[0]
         if grad_x is not None and rows.kept is not None:
             grad_x = grad_x.new_zeros(target.numel(), hidden.shape[-1]).index_copy_(
@@ -142,25 +147,20 @@ class _InBackward(torch.autograd.Function):
             None if grad_x is None else grad_x.view(hidden.shape),
             grad_weight if so_far is None else None,
             sum(of_bias[1:], of_bias[0]) if needs_bias else None,
-            None,
-            None,
+            *[None] * 3,
         )
 
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    options: Options,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """Sums the loss of `F.linear(hidden, weight, bias)` against `target`.
-
-    It has a gradient only if `options.report` is set.
-    """
+    """Sums the loss of `F.linear(hidden, weight, bias)` against `target`, as a `dtype`."""
     tensors = hidden, weight, bias, target
     if has_torch_function(tensors):  # a sharded weight is then gathered once
-        return handle_torch_function(linear_cross_entropy, tensors, *tensors, options)
-    if options.report is not None:
-        return _InBackward.apply(*tensors, options)
-    with torch.no_grad():
-        rows = _Rows(*tensors, options)
-        with torch.autocast(weight.device.type, enabled=False):
-            first, *rest = map(rows.loss, _tiles(len(rows.x), weight))
-        return sum(rest, first)
+        return handle_torch_function(linear_cross_entropy, tensors, *tensors, options, dtype)
+    return _Fused.apply(*tensors, options, dtype)

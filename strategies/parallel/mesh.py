@@ -1,48 +1,95 @@
-"""The ranks of a job as pipelines side by side, and the process groups that join them."""
+"""The ranks of a job as a grid with named axes, and the process groups along them.
 
-from collections.abc import Iterable, Sequence
+It is not torch's `DeviceMesh`, which makes new groups for every fit, and has none for the stages
+that share a tied weight.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from shoal.strategies.messages.objects import all_gather_object
 from shoal.strategies.parallel.process_groups import group_for
 
 
-class ProcessMesh:
-    """A grid of replicas by pipeline positions, and this rank's process groups in it.
+class Mesh:
+    """`Mesh(device, replica=2, stage=4)`. The last axis has neighbouring ranks.
 
-    A pipeline has `ranks` ranks, and the global rank is `replica * ranks + position`. Every rank
-    must ask for the same groups in the same order.
+    An axis that is not named has one rank, so `Mesh(device)` is a single process. Every rank must
+    ask for the same groups in the same order. `host` has all the ranks, over gloo.
     """
 
     def __init__(
-        self, ranks: int, device: torch.device, host: Any, timeout: timedelta | None
+        self, device: torch.device, timeout: timedelta | None = None, **sizes: int
     ) -> None:
-        self.ranks = ranks
-        self.replicas = dist.get_world_size() // ranks
-        self.replica, self.position = divmod(dist.get_rank(), ranks)
-        self.device = device
-        self._timeout = timeout
-        self.host = host  # all the ranks, over gloo
-        pipelines = [self._group(range(r * ranks, (r + 1) * ranks)) for r in range(self.replicas)]
-        self.pipeline = pipelines[self.replica]
-        if self.replicas > 1:  # the ranks that hold the same stages as this one
-            self.peers = [self.across_replicas([p]) for p in range(ranks)][self.position]
-        # NCCL connects on first use, which has to involve the whole group.
-        dist.all_reduce(torch.zeros(1, device=device), group=self.pipeline)
+        self.device, self._timeout, self._sizes = device, timeout, sizes
+        self.world_size = math.prod(sizes.values())
+        self.rank = dist.get_rank() if self.world_size > 1 else 0
+        self._places = list(itertools.product(*map(range, sizes.values())))
+        self._index = dict(zip(sizes, self._places[self.rank], strict=True))
+        self._groups: dict[str, Any] = {}
+        self.host: Any = None
+        if self.world_size > 1:
+            self.host = group_for("facts", range(self.world_size), timeout, "gloo")
+            for axis in sizes:
+                self._connect(axis)
 
-    def _group(self, members: Sequence[int]) -> Any:
-        whole = len(members) == dist.get_world_size()
-        return dist.group.WORLD if whole else group_for("stages", members, self._timeout)
+    def _connect(self, axis: str) -> None:
+        others = [name for name in self._sizes if name != axis]
+        for place in itertools.product(*(range(self._sizes[name]) for name in others)):
+            ranks = self.ranks_where(**{name: [i] for name, i in zip(others, place, strict=True)})
+            group = self.group_of(ranks) if len(ranks) > 1 else None
+            if self.rank in ranks and group is not None:
+                self._groups[axis] = group
+        if axis in self._groups:  # NCCL connects on first use, which must involve the whole group
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self._groups[axis])
 
-    def across_replicas(self, positions: Iterable[int]) -> Any:
-        """The group of the ranks at these positions in every pipeline."""
-        positions = list(positions)
-        return self._group(
-            sorted(r * self.ranks + p for r in range(self.replicas) for p in positions)
+    def size(self, axis: str) -> int:
+        return self._sizes.get(axis, 1)
+
+    def index(self, axis: str) -> int:
+        return self._index.get(axis, 0)
+
+    def group(self, axis: str) -> Any:
+        """The ranks that differ from this one only along the axis. None if there are no others."""
+        return self._groups.get(axis)
+
+    def ranks_where(self, **indices: Iterable[int]) -> list[int]:
+        wanted = [set(indices.get(axis, range(size))) for axis, size in self._sizes.items()]
+        found = (all(map(set.__contains__, wanted, place)) for place in self._places)
+        return list(itertools.compress(itertools.count(), found))
+
+    def neighbour(self, axis: str, index: int) -> int:
+        """The global rank of this one's peer at that index of the axis."""
+        return self._places.index(
+            tuple((self._index | {axis: index})[name] for name in self._sizes)
         )
 
-    def global_rank(self, position: int) -> int:
-        return self.replica * self.ranks + position
+    def group_of(self, ranks: list[int]) -> Any:
+        is_all = len(ranks) == self.world_size
+        return dist.group.WORLD if is_all else group_for("stages", ranks, self._timeout)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        return all_gather_object(value, self.host)
+
+    def gather_numbers(self, numbers: list[float]) -> list[list[float]]:
+        """Each rank's numbers. All-to-all is gloo's only collective that takes a single hop."""
+        if self.host is None:
+            return [numbers]
+        own = torch.tensor([numbers] * self.world_size, dtype=torch.float64, device="cpu")
+        dist.all_to_all_single(rows := torch.empty_like(own), own, group=self.host)
+        return rows.tolist()
+
+    def sum_(self, tensor: Tensor, axis: str | None = None) -> None:
+        """Sums a dense tensor in place, over all the ranks or along an axis."""
+        if self.world_size > 1 and tensor.numel():
+            flat = tensor.as_strided((tensor.numel(),), (1,))
+            flat = flat.view(torch.uint8) if flat.dtype == torch.bool else flat
+            dist.all_reduce(moved := flat.to(self.device), group=self.group(axis) if axis else None)
+            moved is flat or flat.copy_(moved)

@@ -6,7 +6,7 @@ matters, or a boundary carries many bytes. So the simulated step time decides.
 """
 
 import itertools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shoal.strategies.profiling.link import Link
@@ -54,7 +54,7 @@ def simulate(
     links = [links] * len(stages) if isinstance(links, Link) else links
     for boundary in (i for i in range(len(stages) - 1) if rank_of[i] != rank_of[i + 1]):
         for end, kind in itertools.product((boundary, boundary + 1), "FIB"):
-            messages = stages[boundary].tensors + 1  # the note, or the gradient flags
+            messages = stages[boundary].tensors + (kind != "F")  # the gradients' flags
             durations[end][kind] += links[boundary].handling(stages[boundary].sent, messages)
     done: dict[tuple[int, bool, int], float] = {}  # by stage, whether forward, and micro-batch
     busy_until: dict[tuple[int, int], float] = {}  # for each link, by sender and receiver
@@ -85,15 +85,17 @@ def simulate(
     return max(clocks)
 
 
-def equal_cost_balance(
-    weights: Sequence[float], stages: int, barred: Container[int] = ()
-) -> list[int]:
-    """Returns the balance with the least sum of squared stage weights.
+def simulate_forward(
+    order: Order, stages: Sequence[Cost], links: Link | Sequence[Link] = _FREE_LINK
+) -> float:
+    """Likewise for the forward passes alone, which come first in a step that needs two."""
+    return simulate(tuple(tuple(a for a in own if a.kind == "F") for own in order), stages, links)
 
-    It makes no cut after a layer in `barred`, and there must be enough others.
-    """
+
+def equal_cost_balance(weights: Sequence[float], stages: int) -> list[int]:
+    """Returns the balance with the least sum of squared stage weights."""
     sums = [0.0, *itertools.accumulate(weights)]
-    ends = [end for end in range(1, len(sums)) if end - 1 not in barred]
+    ends = range(1, len(sums))
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # by layers placed so far
     for stage in range(stages):
         best = {
@@ -114,19 +116,12 @@ def _neighbours(balance: list[int]) -> Iterator[list[int]]:
             yield [n - (stage == giver) + (stage == taker) for stage, n in enumerate(balance)]
 
 
-def local_search(
-    balance: list[int], score: Callable[[list[int]], float], tries: int, barred: Container[int] = ()
-) -> list[int]:
+def local_search(balance: list[int], score: Callable[[list[int]], float], tries: int) -> list[int]:
     """Local search: moves single layers while the score falls, for at most `tries` candidates."""
     lowest, improved = score(balance), True
     while improved:
         improved = False
-        allowed = (
-            other
-            for other in _neighbours(balance)
-            if all(end - 1 not in barred for end in itertools.accumulate(other))
-        )
-        for other in itertools.islice(allowed, max(tries, 0)):
+        for other in itertools.islice(_neighbours(balance), max(tries, 0)):
             tries -= 1
             if (value := score(other)) < lowest * (1 - 1e-6):
                 balance, lowest, improved = other, value, True
@@ -138,12 +133,10 @@ def best_balance(
     order: Order,
     stages: int,
     link: Link = _FREE_LINK,
-    barred: Container[int] = (),
 ) -> list[int]:
     """Starts from stages of equal cost, and improves them by the simulated step time."""
     return local_search(
-        equal_cost_balance([cost.seconds for cost in costs], stages, barred),
+        equal_cost_balance([cost.seconds for cost in costs], stages),
         lambda balance: simulate(order, stage_costs(costs, balance), link),
         _SIMULATED_WORK // sum(map(len, order)),
-        barred,
     )

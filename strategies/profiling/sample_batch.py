@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.strategies import compat
-from shoal.strategies.data.batches import Cutter
+from shoal.strategies.data.batches import find_samples
 from shoal.strategies.data.sample_dims import Dims
 from shoal.strategies.data.sharded_loader import Shard, wrap_loader
 
@@ -53,7 +53,7 @@ def first_batch(loader: Any) -> FirstBatch | None:
             generator.set_state(state)
     dims = reports[-1].dims or {} if isinstance(reports[-1], Shard) else reports[-1]
     size = getattr(loader, "batch_size", None) or 0
-    return FirstBatch(batch, dims, max(size, Cutter(batch, (batch, None), dims).samples))
+    return FirstBatch(batch, dims, max(size, find_samples(batch, dims).count))
 
 
 def loading_seconds(loader: Any) -> float:

@@ -1,69 +1,76 @@
-"""Turns the gradients of summed losses into those of the mean, over accumulated batches."""
+"""The gradients of one optimizer step, over its accumulated batches and over the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.model.inventory import gradients_of, take_gradients
+from shoal.strategies.model.inventory import add_gradients, scale_gradients, take_gradients
 
 
 class Accumulation:
-    """The gradients of one optimizer step, which `module`'s parameters hold.
+    """A mean loss counts the same in each of the `batches`, as in stock Lightning.
 
-    A (sum, count) loss is divided once, by the count of all the batches. A mean loss counts the
-    same for each batch, as in stock Lightning. Its count is known only after the backward passes,
-    so the earlier batches' gradients are set aside meanwhile.
-
-    `reduce` sums the gradients over the ranks and divides them by `divisor`. If `is_watched`, a
-    hook reads them after every batch, so each batch is reduced and divided at once.
+    A loss with a count of targets makes them weigh as one large batch.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        batches: int,
-        reduce: Callable[[], None],
-        divisor: int,
-        is_watched: bool,
-    ) -> None:
-        self._module, self._batches = module, batches
-        self._reduce, self._divisor, self.is_watched = reduce, divisor, is_watched
-        self._count = 0.0
-        self._sets_aside, self._has_set_aside = is_watched, False
+    def __init__(self, batches: int) -> None:
+        self.batches = batches
+        self._targets: Tensor | None = None
+        self._parameters: Sequence[nn.Parameter] = ()
         self._earlier: list[tuple[nn.Parameter, Tensor]] = []
-        take_gradients(module)
+        self._is_first = True
 
-    def reduces_after_backward(self, is_accumulating: bool) -> bool:
-        """Whether the gradients are reduced just as this batch's backward passes leave them."""
-        return self.is_watched or not (is_accumulating or self._has_set_aside)
+    @contextmanager
+    def batch(self, parameters: Sequence[nn.Parameter], is_watched: bool) -> Iterator[bool]:
+        """Yields whether this batch's gradients must be complete by the end of the block.
 
-    def begin_batch(self) -> None:
-        if self._sets_aside:
-            # A reduced gradient may be a view of a buffer that the next reduction overwrites.
-            taken = take_gradients(self._module)
-            self._earlier = [(p, grad.clone() if self.is_watched else grad) for p, grad in taken]
-            self._has_set_aside = True
+        That is so if it `is_watched` by a callback, or a weight has hooks. Those are called once, here,
+        with the whole batch's gradient, and not for each micro-batch.
+        """
+        hooked = [(p, tables) for p in parameters if any(tables := compat.grad_hook_tables(p))]
+        hooks = [(p, [dict(table or {}) for table in tables]) for p, tables in hooked]
+        self._parameters, is_watched = parameters, is_watched or bool(hooked)
+        earlier = take_gradients(parameters) if is_watched or self._is_first else []
+        self._earlier = [] if self._is_first else earlier
+        del earlier
+        for table in (table for _, tables in hooked for table in tables if table):
+            table.clear()
+        try:
+            yield is_watched
+        finally:
+            for (_, tables), (_, saved) in zip(hooked, hooks, strict=True):
+                for table, own in zip(tables, saved, strict=True):
+                    table is None or table.update(own)
+        self._call_hooks([(p, *saved) for p, saved in hooks if p.grad is not None])
+        self._is_first = False
 
-    def end_batch(self, count: float, is_mean: bool, is_last: bool) -> None:
-        before, self._count = self._count, self._count + count
-        self._sets_aside |= is_mean
-        # DDP may have reduced them already. Reducing first either way gives the same rounding.
-        if reduces_first := self.reduces_after_backward(not is_last):
-            self._reduce()
-        if self._sets_aside:
-            self._divide(count * self._batches if is_mean else self._count)
-            if before and not is_mean and self._earlier:
-                compat.foreach_div_([grad for _, grad in self._earlier], self._count / before)
-            for parameter, grad in self._earlier:
-                parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
-            self._earlier = []
-        if is_last and not reduces_first:
-            self._reduce()
-        if is_last and not self._sets_aside:
-            self._divide(self._count)
+    @torch.no_grad()
+    def _call_hooks(self, hooks: list[tuple[Any, Any, Any]]) -> None:
+        for parameter, before, _ in hooks:
+            for hook in before.values():
+                if (changed := hook(parameter.grad)) is not None:
+                    parameter.grad = changed
+        add_gradients(self._earlier)
+        self._earlier = []
+        for parameter, _, after in hooks:
+            for hook in after.values():
+                hook(parameter)
 
-    def _divide(self, count: float) -> None:
-        grads = [grad for _, grad in gradients_of(self._module)]
-        if grads and count not in (0, self._divisor):
-            compat.foreach_div_(grads, count / self._divisor)
+    def after_recording(self) -> None:
+        """Drops what a backward pass within the step has left, as Lightning would."""
+        if self._is_first:
+            take_gradients(self._parameters)
+
+    def weight_of_target(self, count: Tensor) -> Tensor:
+        """What each of this batch's `count` targets weighs. Scales the earlier gradients to fit."""
+        before, count = self._targets, count.detach().to(torch.float64)
+        total = self._targets = count if before is None else before + count
+        weight = 1 / torch.where(total == 0, 1, total)
+        if before is not None:
+            held = [p.grad for p in self._parameters if p.grad is not None]
+            scale_gradients([*held, *(grad for _, grad in self._earlier)], before * weight)
+        return weight

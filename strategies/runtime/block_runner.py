@@ -1,267 +1,121 @@
-"""Runs a step on one micro-batch, and intercepts its calls of the model's blocks.
+"""Calls a block for a node of the graph, in the state in which the step called it.
 
-The step is the user's own code, so nothing of the model is replaced. Each call of a block is seeded
-and, on request, checkpointed. A pipeline stage also decides whether the block runs at all.
+Each call has a seed of its own, so its dropout masks are the same under every schedule, in a
+recomputation and in a second pass.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies import compat
-from shoal.strategies import operands as glue
-from shoal.strategies.attributes import replaced_attributes
-from shoal.strategies.data.batches import Microbatch, tensors_in
-from shoal.strategies.model.activation_checkpointing import (
-    Checkpoint,
-    Context,
-    Habits,
-    LossInCheckpoint,
-)
+from shoal.strategies.attributes import replaced_attributes, replaced_items
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph.calls import BlockCall
+from shoal.strategies.graph.nodes import Node
+from shoal.strategies.graph.placements import Piece
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.compiling import CompiledBlocks
 from shoal.strategies.model.depthwise import convolve, depthwise_in
 from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.model.transformers_tuning import tuned_attributes
-from shoal.strategies.seeds import derive_seed, preserve_rng_state, reseed
-from shoal.strategies.step.objective import Objective
-
-_NOTHING = nullcontext()
-
-
-class Observer(Protocol):
-    """A function mode for the glue, which also stands between the step and its blocks."""
-
-    stage: int
-
-    def __enter__(self) -> Any: ...
-
-    def __exit__(self, *exception: Any) -> Any: ...
-
-    def on_block(self, block: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Returns `run(*args, **kwargs)`, or something in its place."""
-
-    def skip_layers(self, input: Any) -> tuple[int, Any]:
-        """How many of a sequence's first layers need not be called, and the next one's input."""
+from shoal.strategies.parallel.batchnorm.patching import local_kernel, patch_batch_norms
+from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
+from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
+from shoal.strategies.seeds import derive_seed, preserve_torch_state, reseed
 
 
-@dataclass
-class _Pass:
-    microbatch: Microbatch
-    observer: Observer | None
-    tail: LossInCheckpoint | None  # None without activation checkpointing
-    objective: Objective
-    calls: int = 0
-    block: nn.Module | None = None  # the last that was called
-    checkpoints: list[Checkpoint] = field(default_factory=list)
-    copies: dict[Any, Any] = field(default_factory=dict)
+def as_before(now: Tensor, before: Tensor) -> Tensor:
+    """A weight's earlier values, with a gradient that still goes to the weight."""
+    return before + (now - now.detach()) if now.requires_grad else before
 
 
 class BlockRunner:
-    """Runs passes through a model. Use `forward`, and the backward passes, within `intercepting`.
+    """Record a step and run it within `running`.
 
-    `precision` wraps forward passes only: autocast must be off in the backward pass.
-    `recompute_context` wraps each checkpoint's recomputation. `before_block` is called with the
-    micro-batch before each block runs. `holding` wraps each block's call, given the block and
-    whether it is compiled.
+    `holding` wraps each call, given the block and whether it is compiled. `pool` collects the
+    updates of BatchNorm's running statistics.
     """
 
-    def __init__(
-        self,
-        blocks: Blocks,
-        device: torch.device,
-        precision: Context,
-        recompute_context: Context = nullcontext,
-        before_block: Callable[[Microbatch], None] = lambda microbatch: None,
-        holding: Callable[[nn.Module, bool], Any] | None = None,
-    ) -> None:
-        self.blocks = blocks
-        self.device = device
-        self.precision = precision
-        self.recompute_context = recompute_context
-        self.before_block = before_block
-        self._holding = holding
-        is_tuned = device.type == "cpu" and blocks.compile is None
-        self._depthwise = {b: depthwise_in(b) if is_tuned else [] for b in blocks.modules}
-        self._depthwise_override = ForwardOverride(convolve)
-        self._habits = Habits()
-        self._overwrites_batch: dict[Hashable, bool] = {}
-        self._last_block = blocks.modules[-1]
-        self._pass: _Pass | None = None
-        self._in_block = False
+    def __init__(self, blocks: Blocks, device: torch.device) -> None:
+        self.blocks, self.device = blocks, device
         self.compiled = CompiledBlocks(blocks)
-        self._in_blocks = {part for parts in blocks.parts.values() for part in parts}
-        self._changes = [
-            *tuned_attributes(blocks.model),
-            *(
-                (block, compat.CALL_OVERRIDE, partial(self._on_call, block))
-                for block in blocks.index
-            ),
-        ]
-        if blocks.in_sequence and "forward" not in vars(blocks.model):
-            self._changes.append((blocks.model, "forward", self._run_sequence))
+        self.holding: Callable[[nn.Module, bool], Any] | None = None
+        self.sync_kernel: SyncKernel | None = None
+        self.pool = PendingUpdates()
+        is_tuned = device.type == "cpu" and blocks.compile is None
+        self._depthwise = depthwise_in(blocks.model) if is_tuned else []
+        self._depthwise_override = ForwardOverride(convolve)
+        self._tuned = tuned_attributes(blocks.model)
+        self.stale: set[Node] = set()  # the calls whose blocks have changed since
 
     @contextmanager
-    def intercepting(self) -> Iterator[None]:
-        head = self.blocks.head
+    def running(self) -> Iterator[None]:
+        self.pool = PendingUpdates()
         with (
             self.compiled.in_use(),
-            replaced_attributes(self._changes),
-            head.bypassing() if head else nullcontext(),
+            replaced_attributes(self._tuned),
+            self._depthwise_override.on(self._depthwise),
         ):
             yield
 
-    def forward(
-        self,
-        objective: Objective,
-        microbatch: Microbatch,
-        recompute: bool = False,
-        observer: Observer | None = None,
-    ) -> Tensor | None:
-        """Runs the objective on the micro-batch. Returns the tensor to call backward on, if any."""
-        tail = LossInCheckpoint() if recompute and torch.is_grad_enabled() else None
-        self._pass = current = _Pass(microbatch, observer, tail, objective)
-        reseed(derive_seed(microbatch.seed, "step"), self.device)
-        objective.before_pass(stage := observer.stage if observer else 0)
-        state, in_blocks = objective.state, self._in_blocks
-        try:
-            with (
-                self._protected(microbatch, objective.training) as given,
-                state.around_pass(microbatch, stage, in_blocks) if state else _NOTHING,
-                self.precision(),
-                observer or _NOTHING,
-                tail or _NOTHING,
-            ):
-                root = objective.run(given)
-        finally:
-            self._end_pass(current)
-        self._last_block = self._last_block if current.block is None else current.block
-        return objective.after_pass(objective, microbatch, root)
+    def run_now(self, block: nn.Module, seed: int, args: Any, kwargs: Any) -> Any:
+        """For a batch that is not cut. The glue goes on with the generator as it was."""
+        with preserve_torch_state(self.device):
+            reseed(seed, self.device, only_torch=True)
+            return self.compiled.call_of(block)(*args, **kwargs)
 
-    def _end_pass(self, current: _Pass) -> None:
-        self._pass = None
-        current.copies.clear()
-        for checkpoint in current.checkpoints:
-            checkpoint.close()
+    def run(self, node: Node, piece: Piece, args: Any, kwargs: Any) -> Any:
+        call: BlockCall = node.call
+        reseed(derive_seed(piece.seed, *call.number), self.device, not call.draws_in_python)
+        function, is_stale = self.compiled.call_of(call.block), node in self.stale
+        if not (is_stale or call.autocast or call.state.norms or self.holding):
+            return function(*args, **kwargs)
+        with ExitStack() as stack:
+            if self.holding:
+                stack.enter_context(self.holding(call.block, call.block in self.compiled.modules))
+            if is_stale:
+                self._go_back(call, stack)
+            if call.autocast:  # with its cache, a pass would hold a copy of every weight
+                stack.enter_context(torch.autocast(self.device.type, call.autocast, True, False))
+            if norms := [norm for norm in call.state.norms if norm.training]:
+                stack.enter_context(self._batch_norms(norms, node, piece))
+            return function(*args, **kwargs)
+
+    def _go_back(self, call: BlockCall, stack: ExitStack) -> None:
+        stack.enter_context(call.state.attributes.restored())
+        changes = [(table, key, as_before(table[key], old)) for table, key, old in call.replaced]
+        stack.enter_context(replaced_items(changes))
+        pairs = zip(call.state.parameters, call.state.trainable, strict=True)
+        frozen = [place[:2] for place, was in pairs if not was and place[2].requires_grad]
+        stack.enter_context(replaced_items((t, key, t[key].detach()) for t, key in frozen))
+
+    def _batch_norms(self, norms: list[Any], node: Node, piece: Piece) -> Any:
+        """Each micro-batch is normalised by itself, and counts once in the running statistics."""
+        kernel = self.sync_kernel if node.call.has_rows else None
+        if kernel is not None:
+            kernel.is_dummy = piece.is_dummy
+        counts = (
+            (kernel is not None or not piece.is_dummy) if node.call.has_rows else not piece.index
+        )
+        self.pool.begin_call(node.order, counts and node.passes <= 1)
+        return patch_batch_norms(norms, kernel or local_kernel, self.pool)
 
     @contextmanager
-    def _protected(self, microbatch: Microbatch, key: Hashable) -> Iterator[Microbatch]:
-        """Yields a copy of the micro-batch, unless the step is known not to change it in place.
-
-        Micro-batches are views of one batch, and a rank with several stages runs each again.
-        """
-        copies = self._overwrites_batch.get(key, True) or any(
-            tensor.is_inference() != torch.is_inference_mode_enabled()
-            for tensor in tensors_in(microbatch.input)
-        )
-        given = microbatch.mapped(torch.clone if copies else lambda tensor: tensor)
-        tensors = tensors_in((given.input, given.target))
-        versions = list(map(compat.version_counter, tensors))
-        try:
-            yield given
-        finally:
-            changed = versions != list(map(compat.version_counter, tensors))
-            self._overwrites_batch[key] = self._overwrites_batch.get(key, False) or changed
-
-    @compat.disable_dynamo
-    def _run_sequence(self, input: Any) -> Any:
-        """The `forward` of a plain `nn.Sequential`, which has no glue for a stage to replay."""
-        model, layers, current = self.blocks.model, self.blocks.modules, self._pass
-        is_as_found = tuple(compat.children_table(model).values()) == layers
-        if current is None or current.calls or not is_as_found:
-            return nn.Sequential.forward(model, input)  # type: ignore[arg-type]
-        with glue.outside_glue():
-            current.objective.note_call(self.blocks.names[0], glue.operands([input]))
-            if current.observer is not None:
-                current.calls, input = current.observer.skip_layers(input)
-            for layer in layers[current.calls :]:
-                seed = derive_seed(current.microbatch.seed, current.calls)
-                input = self._call_in_pass(current, layer, seed, (input,), {})
-        return input
-
-    @compat.disable_dynamo
-    def _on_call(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_block:
-            return self.compiled.calls[block](*args, **kwargs)
-        with glue.outside_glue():
-            if (current := self._pass) is not None and self.blocks.in_sequence:
-                seed = derive_seed(current.microbatch.seed, current.calls)
-            else:
-                # A seed that follows from the generator's is the same when the model's own
-                # checkpoint calls the block again, outside any pass.
-                seed = derive_seed(torch.initial_seed(), "block")
-            if current is None:
-                output = self.run_block(block, seed, None, *args, **kwargs)
-            else:
-                current.objective.note_call(self.blocks.name_of(block), glue.operands(args, kwargs))
-                output = self._call_in_pass(current, block, seed, args, kwargs)
-            if not self.blocks.in_sequence:  # the glue draws the same where the block is skipped
-                reseed(derive_seed(seed, "glue"), self.device)
-            return output
-
-    def _call_in_pass(
-        self, current: _Pass, block: nn.Module, seed: int, args: Any, kwargs: Any
-    ) -> Any:
-        current.calls, current.block = current.calls + 1, block
-        run = partial(self.run_block, block, seed, current.microbatch)
-        if current.tail is not None:
-            current.tail.checkpoint = None
-            if torch.is_grad_enabled():
-                run = partial(self._checkpointed, current, block, run)
-        if current.observer is None:
-            return run(*args, **kwargs)
-        return current.observer.on_block(block, run, args, kwargs)
-
-    def _checkpointed(
-        self, current: _Pass, block: nn.Module, run: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        name, parts = self.blocks.name_of(block), self.blocks.parts[block]
-        checkpoint = Checkpoint(
-            name, parts, self.device, self._habits, current.copies, self._recomputing
-        )
-        current.checkpoints.append(checkpoint)
-        if current.tail is not None and block is self._last_block:
-            current.tail.checkpoint = checkpoint
-        return checkpoint.run(run, *args, **kwargs)
-
-    @contextmanager
-    def _recomputing(self) -> Iterator[None]:
-        # Within a pass, the step is taking a gradient of its own, and goes on afterwards.
-        keeps_rng = nullcontext() if self._pass is None else preserve_rng_state(self.device)
-        with self.recompute_context(), self.precision(), keeps_rng:
-            yield
-
-    def run_block(
-        self,
-        block: nn.Module,
-        seed: int,
-        microbatch: Microbatch | None,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """Calls the block as the model would, without activation checkpointing."""
-        if microbatch is not None:
-            self.before_block(microbatch)
-        reseed(seed, self.device)
-        outer, self._in_block = self._in_block, True
-        is_compiled, depthwise = block in self.compiled.modules, self._depthwise[block]
-        state = self._pass.objective.state if self._pass and not is_compiled else None
-        tracker = state.following(self.blocks.parts[block]) if state else None
-        try:
-            if not (self._holding or depthwise or tracker):
-                return self.compiled.calls[block](*args, **kwargs)
-            with (
-                self._holding(block, is_compiled) if self._holding else _NOTHING,
-                self._depthwise_override.on(depthwise),
-                tracker or _NOTHING,
-            ):
-                return self.compiled.calls[block](*args, **kwargs)
-        finally:
-            self._in_block = outer
-            torch.clear_autocast_cache()  # or the pass would hold a copy of every weight
+    def watching(self, nodes: list[Node]) -> Iterator[None]:
+        """Wraps a pass. Refuses a block that changes its state, although its trial did not."""
+        calls = [node for node in nodes if node.call is not None]
+        self.stale = {
+            node for node in calls if node.call.replaced or not node.call.state.is_as_then()
+        }
+        watched = [(node, node.call.state.versions()) for node in calls if node not in self.stale]
+        yield
+        for node, versions in watched:
+            if not node.call.state.watched.is_current() or node.call.state.versions() != versions:
+                raise ShoalError(
+                    f"{node.name} has changed its own state, which it did not do in its trial.\n"
+                    "Name the modules within it in strategy.blocks, so that its own code sees the "
+                    "whole batch."
+                )

@@ -1,10 +1,5 @@
-"""Loss scaling for float16, with one scale and one decision to skip a step on all the ranks.
+"""Loss scaling for float16, with one scale and one decision to skip a step on all the ranks."""
 
-torch's scale is meant for a mean, and Shoal's backward pass is of the sum over the targets. So a
-new scale is divided by their number: by a guess in the first step, and then by that step's.
-"""
-
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -17,8 +12,7 @@ from torch.optim import Optimizer
 from shoal.strategies import compat
 from shoal.strategies.attributes import replaced_attributes
 
-_GUESSED_TARGETS = 256
-_IS_DIVIDED = "_shoal_is_divided"
+_OF_MEAN = "is_of_mean"
 
 
 class LossScale:
@@ -32,20 +26,18 @@ class LossScale:
     ) -> None:
         self._scaler: GradScaler | None = getattr(plugin, "scaler", None)
         self._device, self._on_any_rank = device, on_any_rank
-        self._given = self._scaler and self._scaler.state_dict()  # before any checkpoint's
-        self._is_guessed = False
-        self.targets = 1.0  # by which the last batch's loss is divided
+        if (scaler := self._scaler) is not None:
+            vars(plugin)["state_dict"] = lambda: scaler.state_dict() | {_OF_MEAN: True}
+            vars(plugin)["load_state_dict"] = self._load
 
-    def _multiply(self, scaler: GradScaler, factor: float) -> None:
-        scaler.load_state_dict(scaler.state_dict() | {"scale": scaler.get_scale() * factor})
-
-    def after_step(self) -> None:
-        if self._is_guessed and self._scaler is not None and self.targets > 0:
-            self._multiply(self._scaler, _GUESSED_TARGETS / 2 ** round(math.log2(self.targets)))
-            self._is_guessed = False
+    def _load(self, state: dict[str, Any]) -> None:
+        """Version 1 of checkpoints has the scale of a summed loss, which is far too small here."""
+        assert self._scaler is not None
+        own = {} if state.get(_OF_MEAN) else {"scale": self._scaler.get_scale()}
+        self._scaler.load_state_dict(state | own)
 
     def read(self) -> float | None:
-        """The scale of the sum, if there is one. It waits for the device."""
+        """The scale, if there is one. It waits for the device."""
         return None if self._scaler is None else self._scaler.get_scale()
 
     def in_step(self) -> AbstractContextManager[None]:
@@ -67,12 +59,3 @@ class LossScale:
         """Divides the final gradients, before any hook sees them. Every rank must call it."""
         if self._scaler is not None:
             self._unscale(optimizer)
-
-    def start(self) -> None:
-        """Puts the scale on the device. A stage that has no loss would otherwise never have one."""
-        if (scaler := self._scaler) is not None and not hasattr(scaler, _IS_DIVIDED):
-            setattr(scaler, _IS_DIVIDED, True)
-            if scaler.is_enabled() and scaler.state_dict() == self._given:
-                self._multiply(scaler, 1 / _GUESSED_TARGETS)
-                self._is_guessed = True
-        self.scale(torch.zeros((), device=self._device))

@@ -1,28 +1,21 @@
-"""Runs a batch's micro-batches through this rank's stages, in the order of a schedule."""
+"""A pass: runs a plan for every micro-batch, through this rank's stages, in a schedule's order."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from shoal.strategies.attributes import replaced_attributes
-from shoal.strategies.data.batches import Microbatch, shapes_of
-from shoal.strategies.model.activation_checkpointing import Context
-from shoal.strategies.model.blocks import Blocks
-from shoal.strategies.model.forward_override import ForwardOverride
-from shoal.strategies.options import CheckpointMode, checkpointed_microbatches
-from shoal.strategies.parallel.layout import Layout
-from shoal.strategies.parallel.mesh import ProcessMesh
-from shoal.strategies.parallel.replicas.grad_sync import GradSync
-from shoal.strategies.parallel.stages.absent import refusing_absent
-from shoal.strategies.parallel.stages.layers import Outline
-from shoal.strategies.parallel.stages.partition import Partition
-from shoal.strategies.pipeline.stage_pass import StagePlan
-from shoal.strategies.profiling.balance import layer_ranges
-from shoal.strategies.runtime.block_runner import BlockRunner
-from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
+from shoal.strategies import compat
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph.nodes import Value
+from shoal.strategies.graph.placements import PARTIAL, WHOLE, Piece
+from shoal.strategies.options import checkpointed_microbatches
+from shoal.strategies.runtime.block_runner import as_before
+from shoal.strategies.runtime.p2p import Channel
+from shoal.strategies.runtime.plan import Plan, Source
 from shoal.strategies.runtime.schedules import (
     Action,
     acknowledged_grads,
@@ -30,167 +23,244 @@ from shoal.strategies.runtime.schedules import (
     order_for,
     with_messages,
 )
-from shoal.strategies.runtime.stage import MicrobatchState, Stage
-from shoal.strategies.runtime.weight_grads import WeightGrads
-from shoal.strategies.spans import Recorder
-from shoal.strategies.step.objective import Objective
+from shoal.strategies.runtime.stage import Stage, wait_for
+from shoal.strategies.runtime.totals import Totals
+from shoal.strategies.runtime.weight_grads import (
+    DeferredGrad,
+    accumulate_weight_grad,
+    accumulate_weight_grads,
+)
+
+if TYPE_CHECKING:
+    from shoal.strategies.runtime.engine import Engine
 
 
-class Engine:
-    """Owns this rank's stages."""
+class Pass:
+    """Joins the values in `totals`, and leaves those in `kept` on their ranks.
+
+    Call `run` once with both directions, or with each in turn. `grads` has the whole gradients of
+    joined values, and `input_grads` gets those of the real tensors that the plan reads.
+    """
 
     def __init__(
         self,
-        blocks: Blocks,
-        outline: Outline,
-        partition: Partition,
-        layout: Layout,
-        balance: Sequence[int],
-        mesh: ProcessMesh,
-        checkpoint: CheckpointMode,
-        precision: Context,
-        fixed_shapes: bool,
-        before_block: Callable[[Microbatch], None],
-        recorder: Recorder,
+        engine: "Engine",
+        plan: Plan,
+        pieces: list[Piece],
+        totals: Totals | None = None,
+        kept: Sequence[Value] = (),
     ) -> None:
-        self._layout, self._ranges = layout, layer_ranges(balance)
-        self._checkpoint = checkpoint
-        self._weight_grads = WeightGrads()
-        self._override = ForwardOverride(self._weight_grads.forward)
-        self._recorder = recorder
-        self._position = mesh.position
-        self._runner = BlockRunner(
-            blocks, mesh.device, precision, self._recompute_context, before_block
-        )
-        stage_of = [stage for stage, count in enumerate(balance) for _ in range(count)]
-        stages_of = {b: [stage_of[i] for i in own] for b, own in outline.layers_of(blocks).items()}
-        here = {stage for stage in range(layout.stages) if layout.rank_of(stage) == mesh.position}
-        self._own_blocks = {block for block, stages in stages_of.items() if here & set(stages)}
-        self._eager_blocks = self._own_blocks - self._runner.compiled.modules
-        plan = partial(
-            StagePlan,
-            blocks=blocks,
-            outline=outline,
-            stages_of=stages_of,
-            runnable=self._own_blocks,
-            device=mesh.device,
-            trusts_scout=fixed_shapes,
-            absent=partition.absent,
-        )
-        helpers = (self._runner, partition.unguarded, layout, mesh, self._weight_grads, recorder)
-        self._stages = {
-            index: Stage(plan(index, own[-1], index == layout.stages - 1), *helpers, fixed_shapes)
-            for index, own in enumerate(self._ranges)
-            if index in here
-        }
+        self._engine, self.plan, self._pieces = engine, plan, pieces
+        self._totals, self._kept = totals, set(kept)
+        self.grads: dict[Value, Tensor] = {}
+        self.kept_grads: dict[Value, dict[int, Tensor]] = {}  # of those that an earlier pass kept
+        self.input_grads = Totals(plan.inputs_with_grad(Source.REAL), engine.mesh, are_grads=True)
+        self.has_grad = False
+        self.root: Value | None = None  # the only value with a gradient, if that is known
+        self.is_repeated = False  # whether a second pass is to follow
+        self._stages: dict[int, Stage] = {}
+        self._after_product: Callable[[DeferredGrad], None] = lambda product: None
+
+    # What the stages ask for
+
+    def source_piece(self, value: Value, kind: Source, piece: Piece) -> Tensor:
+        if kind is Source.WEIGHT:
+            assert value.weight is not None
+            sharded = self._engine.sharded
+            weight = sharded.whole_of(value.weight) if sharded else value.weight
+            weight = weight.detach() if weight.requires_grad and not value.requires_grad else weight
+            return weight if value.weight_before is None else as_before(weight, value.weight_before)
+        tensor = value.source_piece(piece)
+        return tensor.detach().requires_grad_(self.has_grad) if value.requires_grad else tensor
+
+    def may_get_grad(self, value: Value) -> bool:
+        return value.requires_grad and (self.root is None or value is self.root)
+
+    def collect(self, piece: Piece, outputs: Mapping[Value, Tensor]) -> None:
+        for value, tensor in outputs.items():
+            if value in self._kept:
+                self._new_pieces[value][piece.index] = tensor.detach()
+            elif self._totals is not None:
+                self._totals.add(value, piece, tensor)
+        self._uncollected -= 1
+        if self._totals is not None and not self._uncollected:
+            self._totals.to_host()
+
+    def grad_of(self, value: Value, piece: Piece) -> Tensor | None:
+        if value in self._kept:
+            return (value.kept_grads or {}).pop(piece.index, None)
+        if (grad := self.grads.get(value)) is None:
+            return None
+        grad = grad if value.placement is PARTIAL else value.part_of(grad, piece)
+        # Zeros keep the backward pass, and any collectives in it, the same on every replica.
+        counts = piece.is_first if value.placement is WHOLE else not piece.is_dummy
+        return grad if counts else torch.zeros_like(grad)
+
+    def collect_grad(self, value: Value, kind: Source, piece: Piece, grad: Tensor) -> None:
+        if kind is Source.REAL:
+            self.input_grads.add(value, piece, grad)
+        else:
+            own = self.kept_grads.setdefault(value, {})
+            own[piece.index] = own[piece.index] + grad if piece.index in own else grad
 
     @contextmanager
-    def _recompute_context(self) -> Iterator[None]:
-        with self._recorder.recomputing(), self._weight_grads.deferring():
+    def recomputing(self) -> Iterator[None]:
+        with self._engine.spans.recomputing(), self._engine.weight_grads.deferring():
             yield
+
+    # Running
+
+    def _start(self, is_one_pass: bool) -> None:
+        engine, plan, count = self._engine, self.plan, len(self._pieces)
+        layout, position = engine.layout, engine.mesh.index("stage")
+        for value, kind in plan.sources.items():
+            if kind is Source.REAL and value.version not in (
+                None,
+                compat.version_counter(value.real),
+            ):  # type: ignore[arg-type]
+                raise ShoalError(
+                    f"A tensor of shape {list(value.spec.shape)} has been changed in place after "
+                    "the step used it, in a way that Shoal cannot see.\nChange a clone of it."
+                )
+        for node in plan.nodes:
+            node.passes += 1
+        for index in (i for i in range(layout.stages) if layout.rank_of(i) == position):
+            exempt = first_backward(self._order, index)
+            recomputed = checkpointed_microbatches(engine.checkpoint, count, exempt)
+            own = plan.stages[index]
+            stage = self._stages[index] = Stage(own, self, self._pieces, recomputed, is_one_pass)
+            if layout.ranks > 1:
+                stage.previous = Channel(
+                    engine.mesh, layout.rank_of(max(0, index - 1)), own.received
+                )
+                after = layout.rank_of(min(layout.stages - 1, index + 1))
+                stage.next = Channel(engine.mesh, after, own.sent)
+        self._uncollected = count * len(self._stages)
+        self._new_pieces: dict[Value, dict[int, Tensor]] = {value: {} for value in self._kept}
+
+    def run(
+        self, forward: bool, backward: bool, keeps_graph: bool = False, reduces: bool = False
+    ) -> None:
+        """With `reduces`, the replicas start to sum each gradient as soon as it is complete."""
+        engine, self._order = self._engine, order_for(self._engine.layout, len(self._pieces))
+        if forward:
+            self.has_grad = backward or keeps_graph
+            self._start(is_one_pass=backward)
+        actions = with_messages(self._order, backward)[engine.mesh.index("stage")]
+        actions = actions if forward else tuple(a for a in actions if not a.kind.endswith("F"))
+        self._acknowledges = forward and backward
+        self._backward_passes = dict.fromkeys(self._stages, len(self._pieces))
+        last = self._last_passes(actions) if reduces and engine.grad_sync else {}
+        nodes = [node for stage in self._stages.values() for node in stage.plan.nodes]
+        with engine.in_pass(nodes), ExitStack() as self._microbatch:
+            self._kind = forward, backward, len(nodes)
+            for action in actions:
+                if action in last:
+                    self._perform_last(action, last[action])
+                else:
+                    self._perform(*action)
+            for stage in self._stages.values():
+                for own in stage.microbatches:
+                    wait_for(own.sends)
+        for value, pieces in self._new_pieces.items() if forward else ():
+            value.kept = value.kept or pieces
+        if backward or not keeps_graph:
+            self._stages = {}
 
     def _perform(self, index: int, kind: str, chunk: int) -> None:
         stage = self._stages[index]
+        own = stage.microbatches[chunk]
         match kind:
             case "RECV_F":
-                stage.receive_input(chunk)
+                own.received = stage.previous.receive(own.piece, own.receives)
             case "F":
-                stage.forward(chunk)
-                if following := self._stages.get(index + 1):
-                    following.take_input(chunk, stage.states[chunk].handoff)
+                self._forward(stage, index, chunk)
             case "SEND_F":
-                stage.send_output(chunk)
+                stage.next.send(own.sent, own.sends)
+                own.sent = own.sent if self.has_grad else []
             case "RECV_B":
-                stage.receive_grads(chunk)
+                own.output_grads, own.grad_exists = stage.next.receive_grads(
+                    own.piece, own.receives
+                )
             case "B" | "I":
-                stage.backward(chunk, with_weights=kind == "B")
-                if previous := self._stages.get(index - 1):
-                    previous.states[chunk].output_grads = stage.pop_input_grads(chunk)
+                self._backward(stage, index, chunk, with_weights=kind == "B")
             case "SEND_B":
-                stage.send_grads(chunk)
+                stage.previous.send_grads(own.piece, own.input_grads, own.sends)
+                own.input_grads = []
             case "W":
-                stage.backward_weights(chunk)
+                with (
+                    self._span("weight gradients", chunk, index) if own.products else nullcontext()
+                ):
+                    accumulate_weight_grads(own.products, self._add_product)
             case _:
                 raise NotImplementedError(f"This torch has a new kind of action, {kind}.")
 
-    def _without_stalls(self, actions: Sequence[Action]) -> Iterator[Action]:
-        """Puts off a receive that would wait to learn its shapes, as far as the next message."""
-        held: Action | None = None
-        for action in actions:
-            if held is not None and ("_" in action.kind or action == held._replace(kind="F")):
-                yield held
-                held = None
-            if action.kind == "RECV_F" and not self._stages[action.stage].knows_input(action.chunk):
-                held = action
-            else:
-                yield action
+    def _span(self, kind: str, chunk: int, index: int) -> ExitStack:
+        stage = index if self._engine.partition else None
+        return self._engine.spans.span(kind, chunk, stage)  # type: ignore[return-value]
 
-    def _last_passes(self, actions: Sequence[Action]) -> dict[Action, range]:
-        """Each stage's last backward pass, unless a later stage's follows it. With each, the
-        layers that it finishes."""
+    def _begin_microbatch(self, piece: Piece) -> None:
+        if (sharded := self._engine.sharded) is not None:
+            self._microbatch.close()
+            kind = *self._kind, piece.index == len(self._pieces) - 1
+            self._microbatch.enter_context(sharded.one_pass(kind, piece.is_dummy))
+
+    def _forward(self, stage: Stage, index: int, chunk: int) -> None:
+        own = stage.microbatches[chunk]
+        wait_for(own.receives)
+        if self._acknowledges and stage.plan.received:
+            for earlier in acknowledged_grads(self._order, index).get(chunk, ()):
+                wait_for(stage.microbatches[earlier].sends)
+        self._begin_microbatch(own.piece)
+        with self._span(
+            "first pass" if self.is_repeated and not self.has_grad else "forward", chunk, index
+        ):
+            stage.forward(chunk)
+        if following := self._stages.get(index + 1):
+            following.microbatches[chunk].received = [tensor.detach() for tensor in own.sent]
+            own.sent = own.sent if self.has_grad else []
+
+    def _backward(self, stage: Stage, index: int, chunk: int, with_weights: bool) -> None:
+        own = stage.microbatches[chunk]
+        is_answered = bool(own.receives)
+        wait_for(own.receives)
+        if is_answered:  # so the output has been received
+            wait_for(own.sends)
+        if not self._kind[0]:
+            self._begin_microbatch(own.piece)
+        queue = self._add_product if with_weights else own.products.append
+        with (
+            self._span("backward", chunk, index),
+            self._engine.weight_grads.deferring(queue, stage.rows),
+        ):
+            stage.backward(chunk)
+            self._backward_passes[index] -= 1
+            if not self._backward_passes[index]:
+                stage.rows.add_all()
+        if previous := self._stages.get(index - 1):
+            previous.microbatches[chunk].output_grads, own.input_grads = own.input_grads, []
+
+    def _add_product(self, product: DeferredGrad) -> None:
+        accumulate_weight_grad(product)
+        self._after_product(product)
+
+    # Overlapping the replicas' sum with the last backward pass
+
+    def _last_passes(self, actions: Sequence[Action]) -> dict[Action, int]:
+        """Each stage's last backward pass, unless a later stage's follows it, with its first layer."""
         last = {a.stage: (i, a) for i, a in enumerate(actions) if a.kind in ("B", "W")}
-        return {
-            action: self._ranges[stage]
-            for stage, (place, action) in last.items()
-            if all(other <= stage or last[other][0] < place for other in last)
-        }
+        found = {}
+        for index, (place, action) in last.items():
+            nodes = [node for node in self._stages[index].plan.nodes if node.call is not None]
+            if nodes and all(other <= index or last[other][0] < place for other in last):
+                found[action] = nodes[0].layer
+                if action.kind == "B":
+                    self._stages[index].on_layer = action.chunk, self._engine.reduce_after
+        return found
 
-    def _perform_last(self, action: Action, layers: range, sync: GradSync) -> None:
-        def after(weight: nn.Parameter) -> None:
-            if (layer := sync.first_layer.get(weight, -1)) in layers:
-                sync.start_from(layer + 1)
-
-        with replaced_attributes([(self._stages[action.stage], "after_weight_grad", after)]):
-            self._perform(*action)
-        sync.start_from(layers.start)
-
-    def run(
-        self,
-        microbatches: list[Microbatch],
-        objective: Objective,
-        before_messages: Callable[[], None],
-        sync: GradSync | None,
-    ) -> None:
-        """Runs the schedule once: forward passes and, in training, backward passes.
-
-        `sync` is told of the layers whose gradients are final.
-        """
-        count, training = len(microbatches), objective.training
-        order = order_for(self._layout, count)
-        # Freezing a layer changes which tensors at a stage boundary need gradients.
-        inventory = objective.inventory
-        trainable = training and hash(tuple([p.requires_grad for p in inventory.parameters]))
-        keys = [(objective.kind, trainable, shapes_of(each.input)) for each in microbatches]
-        for index, stage in self._stages.items():
-            exempt = first_backward(order, index)
-            recomputed = checkpointed_microbatches(self._checkpoint, count, exempt)
-            stage.objective, stage.plan.buffers = objective, inventory.buffer_ids
-            stage.acknowledged_grads = acknowledged_grads(order, index) if training else {}
-            stage.states = [
-                MicrobatchState(microbatches[i], keys[i], i in recomputed) for i in range(count)
-            ]
-
-        deferring = self._weight_grads.intercepting(self._eager_blocks, self._override)
-        keeps_grad = torch.is_grad_enabled()
-        try:
-            with (
-                refusing_absent(),
-                self._runner.intercepting(),
-                deferring if training else nullcontext(),
-                torch.inference_mode(False),  # or changes in place could not be seen
-                torch.set_grad_enabled(keeps_grad),
-            ):
-                actions = with_messages(order, training)[self._position]
-                last_passes = {} if sync is None else self._last_passes(actions)
-                for action in self._without_stalls(actions):
-                    if action.kind.endswith("_F"):
-                        before_messages()
-                    if sync is None or action not in last_passes:
-                        self._perform(*action)
-                    else:
-                        self._perform_last(action, last_passes[action], sync)
-            for stage in self._stages.values():
-                stage.finish_sends()
-        finally:
-            for stage in self._stages.values():
-                stage.states, stage.rows = [], PendingEmbeddingGrads()
+    def _perform_last(self, action: Action, first_layer: int) -> None:
+        if action.kind == "W":
+            self._after_product = partial(self._engine.reduce_after_weight, first_layer)
+        self._perform(*action)
+        self._after_product = lambda product: None
+        self._engine.reduce_after(first_layer - 1)

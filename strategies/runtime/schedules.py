@@ -24,18 +24,17 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
-from torch.distributed import pipelining
 
 from shoal.strategies import compat
 from shoal.strategies.parallel.layout import Layout
 
-_FROM_TORCH: dict[str, Any] = {
-    "interleaved": pipelining.ScheduleInterleaved1F1B,
-    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
-    "zbv": pipelining.ScheduleZBVZeroBubble,
+_FROM_TORCH = {
+    "interleaved": "ScheduleInterleaved1F1B",
+    "zero_bubble": "ScheduleInterleavedZeroBubble",
+    "zbv": "ScheduleZBVZeroBubble",
 }
 
 _TORCH_LOGGER = logging.getLogger("torch.distributed.pipelining.schedules")
@@ -82,6 +81,8 @@ def _one_f_one_b(rank: int, ranks: int, chunks: int) -> list[Action]:
 
 
 def _from_torch(layout: Layout, chunks: int) -> list[list[Action]]:
+    from torch.distributed import pipelining  # it is slow to import, and only a pipeline needs it
+
     # torch needs the micro-batches to form equal rounds. An order stays valid when whole
     # micro-batches are removed, so ask for the next count that it accepts, and drop the extra ones.
     padded = next(n for n in itertools.count(chunks) if n % max(1, n // layout.ranks) == 0)
@@ -92,7 +93,7 @@ def _from_torch(layout: Layout, chunks: int) -> list[list[Action]]:
         for _ in range(layout.stages_per_rank)
     ]
     with _quiet_schedules():
-        order = _FROM_TORCH[layout.schedule](stages, padded).pipeline_order
+        order = getattr(pipelining, _FROM_TORCH[layout.schedule])(stages, padded).pipeline_order
     return [
         [
             Action(action.stage_index, action.computation_type.value, action.microbatch_index)
@@ -124,6 +125,8 @@ def _receiving_ahead(actions: Iterable[Action]) -> tuple[Action, ...]:
 @functools.lru_cache(maxsize=64)
 def with_messages(order: Order, training: bool) -> Order:
     """Adds the sends and receives, in an order that cannot deadlock even if each of them blocks."""
+    if len(order) == 1:
+        return (tuple(action for action in order[0] if training or action.kind == "F"),)
     rank_of = {action.stage: rank for rank, own in enumerate(order) for action in own}
     added = compat.add_sends_and_receives([list(map(str, own)) for own in order], rank_of)
     return tuple(

@@ -1,224 +1,203 @@
-"""A pipeline stage, with no shapes or buffers fixed in advance.
+"""One stage's work in a pass. Its methods are a schedule's actions on a micro-batch.
 
-torch's own stage allocates a receive buffer for every micro-batch and keeps them all, takes
-micro-batches of one shape only, and does not know which one it is running. This one holds a
-micro-batch's tensors from its receive to its backward pass, and no longer. It posts each message by
-itself, since a batch of them cannot mix the device's group with the host's.
+torch's own stage allocates a receive buffer for every micro-batch and keeps them all, and takes
+micro-batches of one shape only. This one holds a micro-batch's tensors from its receive to its
+backward pass, and no longer.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from itertools import compress
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from shoal.strategies.compat import lazy_clone
-from shoal.strategies.data.batches import Microbatch
-from shoal.strategies.model.activation_checkpointing import Context
-from shoal.strategies.parallel.layout import Layout
-from shoal.strategies.parallel.mesh import ProcessMesh
-from shoal.strategies.pipeline.stage_pass import Cut, Handoff, StagePass, StagePlan
-from shoal.strategies.runtime.block_runner import BlockRunner
+from shoal.strategies.graph.nodes import Node, Value
+from shoal.strategies.graph.placements import Piece
 from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
-from shoal.strategies.runtime.p2p import BoundarySpec, Message, P2PChannel, describe
-from shoal.strategies.runtime.weight_grads import (
-    DeferredGrad,
-    WeightGrads,
-    accumulate_weight_grad,
-    accumulate_weight_grads,
-)
-from shoal.strategies.spans import Recorder
-from shoal.strategies.step.objective import Objective
+from shoal.strategies.runtime.p2p import Channel
+from shoal.strategies.runtime.plan import Source, StagePlan
+from shoal.strategies.runtime.weight_grads import DeferredGrad
 
-Tensors = list[Tensor | None]
+Env = dict[Value, Any]
+
+
+def run_nodes(plan: StagePlan, nodes: Iterable[Node], env: Env, piece: Piece, grad: bool) -> None:
+    with torch.set_grad_enabled(grad):
+        for node in nodes:
+            if grad and not node.grad_enabled:
+                with torch.no_grad():
+                    results = node.run(piece, [env[value] for value in node.inputs])
+            else:
+                results = node.run(piece, [env[value] for value in node.inputs])
+            for value, result in zip(node.outputs, results, strict=True):
+                if value not in plan.sources:
+                    env[value] = result
+            for value in plan.frees[node]:
+                env.pop(value, None)
+            del results
+
+
+def run_checkpointed(
+    plan: StagePlan, nodes: list[Node], env: Env, piece: Piece, recomputing: Callable[[], Any]
+) -> None:
+    """Keeps only the inputs of a layer's nodes. The backward pass computes the rest again."""
+    inputs = {value: env[value] for node in nodes for value in node.inputs if value in env}
+    is_first = [True]
+
+    def run() -> Env:
+        with nullcontext() if is_first else recomputing():
+            is_first.clear()
+            run_nodes(plan, nodes, own := dict(inputs), piece, grad=True)
+        return own
+
+    env.update(checkpoint(run, use_reentrant=False, preserve_rng_state=False))
+    for value in (value for node in nodes for value in plan.frees[node]):
+        env.pop(value, None)
+
+
+class Owner(Protocol):
+    """What a stage needs of its pass."""
+
+    has_grad: bool
+    root: Value | None
+
+    def source_piece(self, value: Value, kind: Source, piece: Piece) -> Tensor: ...
+    def collect(self, piece: Piece, outputs: Mapping[Value, Tensor]) -> None: ...
+    def grad_of(self, value: Value, piece: Piece) -> Tensor | None: ...
+    def collect_grad(self, value: Value, kind: Source, piece: Piece, grad: Tensor) -> None: ...
+    def may_get_grad(self, value: Value) -> bool: ...
+    def recomputing(self) -> Any: ...
 
 
 @dataclass
-class MicrobatchState:
-    """What one stage holds for one micro-batch: its tensors, and its unfinished messages."""
+class Microbatch:
+    """What a stage holds for one micro-batch: its tensors, and its unfinished messages."""
 
-    microbatch: Microbatch
-    key: Hashable  # everything that the shapes at a stage boundary may depend on
-    recompute: bool
-    input_spec: BoundarySpec = field(init=False)
-    output_spec: BoundarySpec = field(init=False)
-    buffers: list[Tensor] = field(default_factory=list)  # that receives are filling
-    received: Handoff | None = None
-    handoff: Handoff = Handoff(None)  # noqa: RUF009
-    loss: Tensor | None = None
-    output_grads: Tensors = field(default_factory=list)
-    grad_exists: Tensor | None = None
-    input_grads: Tensors = field(default_factory=list)
+    piece: Piece
+    received: list[Tensor] = field(default_factory=list)
+    sent: list[Tensor] = field(default_factory=list)
+    outputs: Env = field(default_factory=dict)  # that may get a gradient
+    leaves: Env = field(default_factory=dict)  # the sources that may get one
+    output_grads: list[Tensor | None] = field(default_factory=list)
+    grad_exists: bytearray | None = None
+    input_grads: list[Tensor | None] = field(default_factory=list)
     products: list[DeferredGrad] = field(default_factory=list)
     sends: list[Any] = field(default_factory=list)
     receives: list[Any] = field(default_factory=list)
-    backward_done: bool = False
 
-    def send(self, messages: list[Message]) -> None:
-        self.sends += [group.send([tensor], peer, tag) for tensor, group, peer, tag in messages]
 
-    def finish_sends(self) -> None:
-        while self.sends:
-            self.sends.pop().wait()
-
-    def receive(self, messages: list[Message]) -> None:
-        self.receives += [group.recv([tensor], peer, tag) for tensor, group, peer, tag in messages]
-
-    def finish_receives(self) -> None:
-        while self.receives:
-            self.receives.pop().wait()
+def wait_for(works: list[Any]) -> None:
+    while works:
+        works.pop().wait()
 
 
 class Stage:
-    """Consecutive layers on one rank. Its methods are a schedule's actions on a micro-batch.
+    """`recomputed` has the micro-batches that use activation checkpointing.
 
-    `Engine` sets `states`, `objective` and `acknowledged_grads` before each batch.
+    With `is_one_pass`, each forward pass has its backward pass, which may compute a fused loss.
     """
 
     def __init__(
         self,
         plan: StagePlan,
-        runner: BlockRunner,
-        unguarded: Context,
-        layout: Layout,
-        mesh: ProcessMesh,
-        weight_grads: WeightGrads,
-        recorder: Recorder,
-        fixed_shapes: bool,
+        owner: Owner,
+        pieces: list[Piece],
+        recomputed: Container[int],
+        is_one_pass: bool,
     ) -> None:
-        self._index = index = plan.index
-        self._stages = layout.stages
-        self.plan = plan
-        self._runner = runner
-        self._unguarded = unguarded
-        self._last_layer = plan.outline.names(plan.blocks)[plan.last_layer]
-        self._weight_grads = weight_grads
-        self._recorder = recorder
-        self._to_previous = P2PChannel(mesh, layout.rank_of(index - 1), fixed_shapes)
-        self._to_next = P2PChannel(mesh, layout.rank_of(index + 1), fixed_shapes)
-        self.states: list[MicrobatchState] = []
+        self.plan, self._owner, self._recomputed = plan, owner, recomputed
+        self.microbatches = [Microbatch(piece) for piece in pieces]
+        self.previous: Channel
+        self.next: Channel
         self.rows = PendingEmbeddingGrads()
-        self.acknowledged_grads: dict[int, list[int]] = {}
-        self.objective: Objective
-        self.after_weight_grad: Callable[[nn.Parameter], None] = lambda weight: None
-
-    def finish_sends(self) -> None:
-        for state in self.states:
-            state.finish_sends()
-
-    def knows_input(self, chunk: int) -> bool:
-        return self._to_previous.knows(self.states[chunk].key)
-
-    def receive_input(self, chunk: int) -> None:
-        state = self.states[chunk]
-        state.input_spec, state.buffers, ops = self._to_previous.receive_input(state.key)
-        state.receive(ops)
-
-    def take_input(self, chunk: int, handoff: Handoff) -> None:
-        """Takes the output of a stage on the same rank."""
-        state, (note, tensors) = self.states[chunk], handoff
-        state.input_spec = describe(tensors, f"stage {self._index - 1}")
-        # A checkpoint of the stage before may hold a tensor that this one changes in place.
-        own = [lazy_clone(t) if state.recompute else t.detach() for t in tensors]
-        state.received = Handoff(note, own)
-
-    def _tag(self, sender: int, chunk: int) -> int:
-        return 1 + sender + self._stages * chunk
+        self.on_layer: tuple[int, Callable[[int], None]] | None = (
+            None  # a micro-batch, and whom to tell
+        )
+        self._fused, self._after = plan.after_fused_heads(owner.root) if is_one_pass else ([], [])
+        plan.find_lifetimes(value for node in self._after for value in node.inputs)
+        self._layers = plan.layers()
+        self._has_own_checkpoints = any(node.is_checkpointed for node in plan.nodes)
 
     def forward(self, chunk: int) -> None:
-        state = self.states[chunk]
-        state.finish_receives()
-        for microbatch in self.acknowledged_grads.get(chunk, ()):
-            self.states[microbatch].finish_sends()
-        if state.buffers:
-            state.input_spec, state.received = self._to_previous.open_input(
-                state.input_spec, state.buffers, self._tag(self._index - 1, chunk)
-            )
-            state.buffers = []
-        with self._recorder.span("forward", chunk, self._index):
-            self._forward(state)
-
-    def _forward(self, state: MicrobatchState) -> None:
-        if state.received is not None:
-            if state.received.note is None:
-                return
-            for spec, tensor in zip(state.input_spec.items, state.received.tensors, strict=True):
-                tensor.requires_grad_(spec.requires_grad)
-        watcher = StagePass(self.plan, state.received, self.objective.training)
-        try:
-            with self._unguarded():
-                state.loss = self._runner.forward(
-                    self.objective, state.microbatch, state.recompute, watcher
-                )
-        except Cut:
-            state.handoff = watcher.handoff
-        finally:
-            watcher.undo()
-        if not self.objective.training:
-            state.received = state.loss = None
-
-    def send_output(self, chunk: int) -> None:
-        state = self.states[chunk]
-        state.output_spec, ops = self._to_next.send_output(
-            state.key, state.handoff, self._last_layer, self._tag(self._index, chunk)
-        )
-        state.send(ops)
-
-    def receive_grads(self, chunk: int) -> None:
-        state = self.states[chunk]
-        state.output_grads, state.grad_exists, ops = self._to_next.receive_grads(state.output_spec)
-        state.receive(ops)
-
-    def backward(self, chunk: int, with_weights: bool) -> None:
-        state = self.states[chunk]
-        state.finish_receives()
-        if any(grad is not None for grad in state.output_grads):  # so the output was received
-            state.finish_sends()
-        with self._recorder.span("backward", chunk, self._index):
-            self._backward(state, with_weights)
-
-    def _backward(self, state: MicrobatchState, with_weights: bool) -> None:
-        grads = state.output_grads
-        if state.grad_exists is not None:
-            grads = [
-                g if e else None for g, e in zip(grads, state.grad_exists.tolist(), strict=True)
-            ]
-        roots: list[tuple[Tensor, Tensor | None]] = [
-            (output, grad)
-            for output, grad in zip(state.handoff.tensors, grads, strict=True)
-            if grad is not None and output.requires_grad
+        own, plan, owner = self.microbatches[chunk], self.plan, self._owner
+        piece, has_grad = own.piece, owner.has_grad
+        env: Env = {v: owner.source_piece(v, kind, piece) for v, kind in plan.sources.items()}
+        for value, tensor in zip(plan.received, own.received, strict=True):
+            env.setdefault(value, tensor.requires_grad_(has_grad and value.requires_grad))
+        if has_grad:
+            own.leaves = {
+                v: env[v]
+                for v, kind in plan.sources.items()
+                if kind is not Source.WEIGHT and v.requires_grad
+            }
+        waiting = list(self._fused)
+        for node in self._fused:
+            node.on_loss = partial(self._on_loss, waiting, env, piece)
+        reports = self.on_layer is not None and self.on_layer[0] == chunk
+        is_recomputed = has_grad and chunk in self._recomputed
+        if not (is_recomputed or reports or (has_grad and self._has_own_checkpoints)):
+            run_nodes(plan, plan.nodes, env, piece, has_grad)
+        else:
+            for nodes in self._layers:
+                is_asked = is_recomputed or any(node.is_checkpointed for node in nodes)
+                if is_asked and any(v.requires_grad for node in nodes for v in node.outputs):
+                    run_checkpointed(plan, nodes, env, piece, owner.recomputing)
+                else:
+                    run_nodes(plan, nodes, env, piece, has_grad)
+                if reports:
+                    self._report_layer(nodes, env)
+        for node in self._fused:
+            node.on_loss = None
+        own.sent = [
+            env.pop(value) if value not in plan.outputs else env[value] for value in plan.sent
         ]
-        roots += [(state.loss, None)] if state.loss is not None and state.loss.requires_grad else []
+        outputs = {value: env[value] for value in plan.outputs}
+        own.outputs = {
+            v: tensor for v, tensor in outputs.items() if has_grad and owner.may_get_grad(v)
+        }
+        if not self._fused:
+            owner.collect(piece, outputs)
+        if not has_grad:
+            own.received = []
+
+    def _on_loss(self, waiting: list[Node], env: Env, piece: Piece) -> None:
+        """Computes again what follows from the fused losses, now that they have their values."""
+        waiting.pop()
+        if not waiting:
+            with torch.no_grad():
+                for node in self._after:
+                    results = node.run(piece, [env[value] for value in node.inputs])
+                    env.update(zip(node.outputs, results, strict=True))
+            self._owner.collect(piece, {value: env[value] for value in self.plan.outputs})
+            env.clear()
+
+    def _report_layer(self, nodes: list[Node], env: Env) -> None:
+        """Has the backward pass say when it reaches this layer, and so has left the later ones."""
+        made = (env.get(value) for node in reversed(nodes) for value in node.outputs)
+        tensor = next((each for each in made if getattr(each, "grad_fn", None)), None)
+        if tensor is not None and self.on_layer is not None:
+            report, layer = self.on_layer[1], nodes[0].layer
+            tensor.register_hook(lambda _: report(layer))
+
+    def backward(self, chunk: int) -> None:
+        own, owner = self.microbatches[chunk], self._owner
+        exists = own.grad_exists or [True] * len(own.sent)
+        pairs = list(compress(zip(own.sent, own.output_grads, strict=True), exists))
+        pairs += [
+            (tensor, owner.grad_of(value, own.piece)) for value, tensor in own.outputs.items()
+        ]
+        roots = [pair for pair in pairs if pair[1] is not None and pair[0].requires_grad]
+        own.sent, own.outputs, own.output_grads = [], {}, []
+        del pairs
         if roots:
-            queue = self._add_product if with_weights else state.products.append
-            with self._weight_grads.deferring(queue, self.rows):
-                torch.autograd.backward([t for t, _ in roots], [grad for _, grad in roots])
-        state.input_grads = [t.grad for t in state.received.tensors] if state.received else []
-        state.received, state.handoff, state.loss, state.output_grads = (
-            None,
-            Handoff(None),
-            None,
-            [],
-        )
-        state.backward_done = True
-        if all(each.backward_done for each in self.states):
-            self.rows.add_all()
-
-    def backward_weights(self, chunk: int) -> None:
-        if products := self.states[chunk].products:
-            with self._recorder.span("weight gradients", chunk, self._index):
-                accumulate_weight_grads(products, self._add_product)
-
-    def _add_product(self, product: DeferredGrad) -> None:
-        accumulate_weight_grad(product)
-        self.after_weight_grad(product[0])
-
-    def pop_input_grads(self, chunk: int) -> Tensors:
-        state = self.states[chunk]
-        grads, state.input_grads = state.input_grads, []
-        return grads
-
-    def send_grads(self, chunk: int) -> None:
-        state = self.states[chunk]
-        state.send(self._to_previous.send_grads(state.input_spec, self.pop_input_grads(chunk)))
+            torch.autograd.backward(*zip(*roots, strict=True))
+        own.input_grads = [tensor.grad for tensor in own.received]
+        for value, leaf in own.leaves.items():
+            if leaf.grad is not None:
+                owner.collect_grad(value, self.plan.sources[value], own.piece, leaf.grad)
+        own.received, own.leaves = [], {}

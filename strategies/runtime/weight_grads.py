@@ -19,8 +19,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.strategies import compat
+from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.model.forward_override import ForwardOverride
-from shoal.strategies.model.inventory import modules_of
 from shoal.strategies.runtime.embedding_grads import DeferredEmbedding, PendingEmbeddingGrads
 
 DeferredGrad = tuple[nn.Parameter, Tensor, Tensor]  # a weight, whose gradient is `[1].t() @ [2]`
@@ -76,10 +76,10 @@ def is_intercepted(module: Any) -> bool:
 def _is_deferrable(weight: Tensor, input: Tensor) -> bool:
     return not (
         torch.compiler.is_compiling()
+        or Lazy.record is not None  # the layer is opened, and this is glue
         or compat.in_functorch_transform()
         or type(weight) is not nn.Parameter
         or not (weight.requires_grad and weight.is_floating_point() and weight.is_contiguous())
-        or compat.has_grad_hooks(weight)  # a hook must see the gradient
         or input.is_nested
         or input.layout != torch.strided
     )
@@ -96,15 +96,15 @@ class WeightGrads:
         self.rows: PendingEmbeddingGrads | None = None
 
     def intercepting(
-        self, layers: Iterable[nn.Module], override: ForwardOverride | None = None
+        self, parts: Iterable[nn.Module], override: ForwardOverride | None = None
     ) -> AbstractContextManager[None]:
-        """Replaces the `forward` of the linear and embedding layers, within the block.
+        """Replaces the `forward` of the linear and embedding layers among `parts`, within the block.
 
         A caller that does this repeatedly passes its own `override`. Kept here, that would make a
         reference cycle that holds on to the layers.
         """
         override = override or ForwardOverride(self.forward)
-        return override.on(m for layer in layers for m in modules_of(layer) if is_intercepted(m))
+        return override.on(filter(is_intercepted, parts))
 
     def may_defer(self) -> bool:
         """Whether the current backward pass may defer weight gradients.

@@ -6,9 +6,10 @@ from typing import Any
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
-from shoal.strategies.data.batches import Microbatch
+from shoal.strategies.lightning.loading import Loaded
 from shoal.strategies.lightning.module_contract import STEPS, has_own_step
 from shoal.strategies.lightning.single import SingleStrategy
+from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.seeds import derive_seed, preserve_rng_state, reseed
 
 
@@ -23,17 +24,17 @@ class PlainStrategy(SingleStrategy):
         super().__init__()
         self._salt, self.builds_plainly = salt, builds_plainly
 
-    @property
-    def _fused_head(self) -> None:
-        return None
+    def find_blocks(self, for_any_split: bool = False) -> Blocks:
+        return replace(super().find_blocks(for_any_split), fuses_head=False)
 
-    def _cut(self, batch: Any, batch_idx: int, kind: str) -> list[Microbatch]:
-        whole = super()._cut(batch, batch_idx, kind)
-        return [replace(each, seed=each.seed + self._salt) for each in whole]
+    def _deal(self, batch: Any, batch_idx: int, kind: str) -> Loaded:
+        own = (loaded := super()._deal(batch, batch_idx, kind)).own_samples
+        return loaded._replace(own_samples=own._replace(seed=own.seed + self._salt))
 
     def _stock_step(self, kind: str, *arguments: Any) -> Any:
         with preserve_rng_state(self.root_device):
-            reseed(derive_seed(self._salt, self.module.global_step), self.root_device)
+            seed = self._deal(*arguments[:2], kind).own_samples.seed
+            reseed(derive_seed(seed, "step"), self.root_device)
             return getattr(Strategy, STEPS[kind])(self, *arguments)
 
     def training_step(self, *arguments: Any) -> Any:

@@ -20,7 +20,7 @@ from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.lightning.base import MicrobatchStrategy
 from shoal.strategies.lightning.distributed import DistributedStrategy
-from shoal.strategies.verification.no_dropout import without_dropout
+from shoal.strategies.model.no_dropout import without_dropout
 from shoal.strategies.verification.trace import Trace, Tracer
 
 _SHORT_RUN = {
@@ -94,7 +94,7 @@ class Runs:
         return self._trainer.world_size
 
     def _trace(self, strategy: MicrobatchStrategy, **changes: Any) -> Trace:
-        tracer = Tracer(self._steps)
+        tracer, strategy.seeds_steps = Tracer(self._steps), True
         changes |= _SHORT_RUN | {"precision": self.precision, "logger": DummyLogger()}
         changes |= {} if self.job.validates else {"limit_val_batches": 0}
         with _quiet() as caught:

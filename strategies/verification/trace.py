@@ -12,8 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies import operands as glue
-from shoal.strategies.data.batches import tensors_in
+from shoal.strategies.containers import tensors_in
 from shoal.strategies.lightning.base import strategy_of
 from shoal.strategies.lightning.metric_sums import MetricSums
 from shoal.strategies.lightning.module_contract import has_own_step
@@ -154,10 +153,9 @@ class Tracer(Callback):
 
     @compat.disable_dynamo
     def _probe(self, probe: Probe, module: nn.Module, *seen: Any) -> None:
-        with glue.outside_glue():
-            found = [t for t in tensors_in(seen[-1]) if t.layout == torch.strided and t.dim()]
-            if found and len(found[0]) and probe not in self.trace.first_sample:
-                self.trace.first_sample[probe] = found[0].shape[1:], sketch(found[0].detach()[0])
+        found = [t for t in tensors_in(seen[-1]) if t.layout == torch.strided and t.dim()]
+        if found and len(found[0]) and probe not in self.trace.first_sample:
+            self.trace.first_sample[probe] = found[0].shape[1:], sketch(found[0].detach()[0])
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, _: Any) -> None:
         held = ((n, p) for n, p in module.named_parameters() if not isinstance(p, Absent))

@@ -66,7 +66,7 @@ def _inputs(checkpoint: Checkpoint, options: PredictOptions) -> Inputs:
 
 def _batches(inputs: Inputs, size: int) -> Iterator[list[tuple[str, Any]]]:
     """Groups neighbours of the same shapes, so that none needs padding."""
-    from shoal.strategies.data.batches import tensors_in
+    from shoal.strategies.containers import tensors_in
 
     for _, alike in itertools.groupby(inputs, lambda pair: [t.shape for t in tensors_in(pair[1])]):
         while batch := list(itertools.islice(alike, size)):

@@ -37,8 +37,7 @@ class StrategyConfig(OpenSection):
         None, "Names or patterns of the modules to cut, checkpoint and shard at; by default found."
     )
     shard: ShardMode = key("none", "What the replicas share out: none, optimizer or all.")
-    fixed_shapes: bool = key(True, "The input's shape decides the shapes between stages.")
-    sync_bn: bool = key(False, "BatchNorm takes its statistics over the replicas.")
+    sync_bn: bool = key(True, "BatchNorm takes its statistics over the replicas.")
     sync_bn_group_size: Count | None = key(None, "Over how many replicas; by default all.")
     reduce: Reduce = key("allreduce", "How replicas sum gradients: allreduce or herring.")
     servers: Servers = key("per_device", "Herring's servers: per_device, per_machine or dedicated.")

@@ -114,8 +114,8 @@ def describe(result: PlanResult, spec: RunSpec, args: Sequence[str]) -> Iterator
         yield "Choices that leave BatchNorm only a few samples come last, however fast."
     how = ", with torchrun or srun on each machine" * (space.ranks > space.per_machine)
     yield Text(f"\nTo run the first{how}", "bold")
-    if spec.config.strategy.sync_bn and not any("sync" in arg for arg in args):
-        args = [*args, "strategy.sync_bn=true"]  # from an experiment, whose strategy is replaced
+    if not spec.config.strategy.sync_bn and not any("sync" in arg for arg in args):
+        args = [*args, "strategy.sync_bn=false"]  # from an experiment, whose strategy is replaced
     yield f"  {command_for(best, args)}"
 
 

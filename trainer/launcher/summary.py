@@ -34,7 +34,8 @@ def begin(spec: RunSpec) -> Summary:
         "steps": spec.start.position.step if spec.start else 0,
         "parameters": spec.parameters,
         "trainable_parameters": spec.trainable_parameters,
-        "fused_head": spec.fuses_head,
+        "fused_head": False,
+        "passes": None,
         **dict.fromkeys(("stopped_by", "best")),
         **dict.fromkeys((*unknown, *unknown_too)),
         "train_loss": spec.start.checkpoint.metadata.train_loss if spec.start else None,
@@ -81,8 +82,15 @@ def add_best(summary: Summary, best: Checkpoint | None) -> None:
 def keep_measurements(summary: Summary, earlier: Summary) -> None:
     """Fills gaps from the earlier summary, for a resumed job that has trained no new step."""
     speeds = ("samples_per_s", "tokens_per_s", "step_s", "data_wait_s", "mfu")
-    for key in (*speeds, "saved_step", "idle_share", "idle_share_in_theory"):
-        summary[key] = summary[key] or earlier.get(key)
+    for key in (
+        *speeds,
+        "saved_step",
+        "idle_share",
+        "idle_share_in_theory",
+        "passes",
+        "fused_head",
+    ):
+        summary[key] = summary[key] or earlier.get(key, summary[key])
 
 
 def write(summary: Summary, run_dir: Path) -> list[str]:

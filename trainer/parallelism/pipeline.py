@@ -27,12 +27,11 @@ class PipelineSpec(StrategySpec):
             schedule=run.config.schedule,
             balance=run.balance or settings.balance,
             stages=run.layout.ranks,
-            fixed_shapes=settings.fixed_shapes,
             **replicas.arguments(run) | arguments,
         )
 
     def used_keys(self, settings: StrategyConfig) -> list[str]:
-        own = ("stages", "balance", "fixed_shapes")
+        own = ("stages", "balance")
         return [*super().used_keys(settings), *own, *replicas.used_keys(settings)]
 
     def default_cpu_ranks(self, settings: StrategyConfig) -> int | None:

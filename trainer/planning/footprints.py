@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies.data.batches import tensors_in
-from shoal.strategies.parallel.batchnorm.patching import batch_norms_in, patch_batch_norms
-from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
-from shoal.strategies.profiling.layer_timing import DraftLayer
+from shoal.strategies.containers import tensors_in
+from shoal.strategies.profiling.layer_timing import TracedLayer
 from shoal.strategies.profiling.memory_tracker import MemoryTracker, storages
 from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.runtime.weight_grads import (
@@ -71,7 +69,7 @@ def _in_layout_of(weight: Tensor, grad: Tensor) -> Tensor:
 
 
 def _measure_passes(
-    layer: DraftLayer,
+    layer: TracedLayer,
     queue: Callable[[DeferredGrad], None] | None,
 ) -> tuple[list[float], int, int]:
     """Runs a forward and a backward pass under the memory tracker.
@@ -95,14 +93,13 @@ def _measure_passes(
     with (
         ExitStack() as hooks,
         MemoryTracker() as tracker,
-        patch_batch_norms(batch_norms_in(layer.block), pool=PendingUpdates()),
     ):
         for leaf in (leaf for leaf in value.values() if leaf.requires_grad):
             hooks.enter_context(leaf.register_hook(note_gradient))
         for kernel in (p for p in layer.block.parameters() if p.dim() > 2 and p.requires_grad):
             hooks.enter_context(kernel.register_hook(partial(_in_layout_of, kernel)))
         with (
-            weight_grads.intercepting(layer.eager_blocks) if queue else nullcontext(),
+            weight_grads.intercepting(layer.eager_parts) if queue else nullcontext(),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
         ):
             output = layer.run(value)
@@ -124,7 +121,7 @@ def _measure_passes(
         return list(map(float, kept)), forward_peak, tracker.peak
 
 
-def footprint(layer: DraftLayer) -> Footprint:
+def footprint(layer: TracedLayer) -> Footprint:
     products: list[DeferredGrad] = []
     kept, forward_peak, split_peak = _measure_passes(layer, products.append)
     queued = sum(_sizes([product[1:] for product in products]).values())

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,12 @@ import torch
 from torch import nn
 
 from shoal.strategies.compat import foreach_div_
-from shoal.strategies.data.batches import tensors_in
 from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
 from shoal.strategies.profiling.balance import Cost
 from shoal.strategies.profiling.layer_timing import LayerProfiler, median_costs
 from shoal.strategies.profiling.link import clock
 from shoal.strategies.profiling.memory_tracker import MemoryTracker
+from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.weight_grads import is_linear
 from shoal.trainer.planning.footprints import Footprint, footprint
 
@@ -75,13 +76,12 @@ class Profile:
     sizes: dict[int, list[Footprint]] = field(default_factory=dict)
     fused_head: int = 0  # the bytes of its weight's gradient
     targets: float = 0.0  # per sample
-    barred: Collection[int] = ()  # the layers that no cut may follow
     loading_s: float = 0.0  # to load a whole batch
     copy_s: float = 0.0  # to copy a byte on the device
     lookups: Collection[int] = ()  # the layers of embeddings, whose backward pass reads no weight
     tables: Sequence[int] = ()  # for each layer, the trained bytes of its embeddings
     linears: Sequence[int] = ()  # and of its linear layers' weights
-    changes_weights: bool = False  # whether the forward pass does
+    passes: int = 1  # how often a micro-batch goes forward, recomputation aside
 
     def costs(self, samples: float, recomputed: float) -> list[Cost]:
         """Returns each layer's cost for a micro-batch of `samples`.
@@ -103,13 +103,10 @@ class Profile:
         return list(map(Footprint._make, _interpolate(self.sizes, samples).tolist()))
 
 
-def _tensors(profiler: LayerProfiler) -> list[tuple[tuple[int, ...], Weights]]:
+def _tensors(trace: Trace) -> list[tuple[tuple[int, ...], Weights]]:
     found = []
-    for tensor, layers in profiler.outline.holders(profiler.module, profiler.runner.blocks).items():
-        size, trains = (
-            tensor.numel() * profiler.drafts.dtype_for(tensor).itemsize,
-            tensor.requires_grad,
-        )
+    for tensor, layers in trace.layers.holders(trace.module, trace.blocks).items():
+        size, trains = tensor.numel() * trace.dtype_of(tensor).itemsize, tensor.requires_grad
         own = Weights(size, size * trains, trains, size * isinstance(tensor, nn.Parameter))
         found.append((tuple(sorted(layers)), own))
     return found
@@ -124,16 +121,16 @@ def _is_table(module: nn.Module) -> bool:
     return type(module) is nn.Embedding
 
 
-def _trained_bytes(profiler: LayerProfiler, is_kind: Callable[[nn.Module], bool]) -> list[int]:
+def _trained_bytes(trace: Trace, is_kind: Callable[[nn.Module], bool]) -> list[int]:
     """For each layer, the size of the weights of its modules of that kind."""
 
     def size(part: nn.Module) -> int:
         weight = dict(part.named_parameters(recurse=False)).get("weight")
         if not is_kind(part) or weight is None or not weight.requires_grad:
             return 0
-        return weight.numel() * profiler.drafts.dtype_for(weight).itemsize
+        return weight.numel() * trace.dtype_of(weight).itemsize
 
-    return [sum(map(size, trial.block.modules())) for trial in profiler.trials]
+    return [sum(map(size, block.modules())) for block in trace.called]
 
 
 def _sample_values(trained: int, device: torch.device) -> int:
@@ -191,7 +188,7 @@ def _sizes_to_profile(wanted: Sequence[int]) -> list[int]:
 
 
 def measure_model(
-    profiler_for: Callable[[int], LayerProfiler],
+    trace: Trace,
     wanted: Sequence[int],
     build_optimizer: Callable[[list[nn.Parameter]], Any],
     limit: int,
@@ -205,36 +202,29 @@ def measure_model(
     collects a value from every rank that is profiling.
     """
     to_profile = _sizes_to_profile(wanted)
-    profiler = profiler_for(to_profile[0])
-    dtype, device = profiler.drafts.dtype, profiler.runner.device
-    tensors, chunk, weights = _tensors(profiler), profiler.chunk, dict[tuple[int, ...], Weights]()
+    profiler_for = partial(LayerProfiler, trace)
+    dtype, device = trace.meta_weights.dtype, trace.device
+    tensors, weights = _tensors(trace), dict[tuple[int, ...], Weights]()
     for layers, own in tensors:
         weights[layers] = own.plus(weights.get(layers, Weights()))
     trained = sum(group.trained for group in weights.values())
     profile = Profile(
         weights,
         tensors,
-        [
-            len([norm for norm in batch_norms_in(trial.block) if norm.training])
-            for trial in profiler.trials
-        ],
-        sum(tensor.nbytes for tensor in tensors_in((chunk.input, chunk.target))) / chunk.samples,
+        [sum(norm.training for norm in batch_norms_in(block)) for block in trace.called],
+        trace.sample_bytes,
         _measure_optimizer(build_optimizer, trained, dtype, device),
     )
     deadline, took = time.perf_counter() + seconds, 0.0
-    profile.sizes[to_profile[0]] = profiler.map_layers(footprint)
-    profile.copy_s, named = _copy_seconds(trained, device), profiler.drafts.by_name
-    profile.changes_weights = any(
-        isinstance(named[n], nn.Parameter) for n in profiler.drafts.updated
-    )
-    profile.lookups = {i for i, trial in enumerate(profiler.trials) if _only_looks_up(trial.block)}
+    profile.sizes[to_profile[0]] = profiler_for(to_profile[0]).map_layers(footprint)
+    profile.copy_s, profile.passes = _copy_seconds(trained, device), trace.passes
+    profile.lookups = {i for i, block in enumerate(trace.called) if _only_looks_up(block)}
     profile.tables, profile.linears = (
-        _trained_bytes(profiler, is_kind) for is_kind in (_is_table, is_linear)
+        _trained_bytes(trace, is_kind) for is_kind in (_is_table, is_linear)
     )
-    if (head := profiler.runner.blocks.head) and (weight := head.layer.weight).requires_grad:
-        profile.fused_head = weight.numel() * profiler.drafts.dtype_for(weight).itemsize
-    profile.barred = set(profiler.outline.barred)
-    profile.targets = profiler.targets / chunk.samples
+    for weight in (node.inputs[2] for node in trace.plan.nodes if node.unfused):
+        profile.fused_head = weight.spec.nbytes * weight.requires_grad
+    profile.targets = trace.targets
     # Rewritten before each timing, to evict a layer's weights from the CPU's caches, as the other
     # layers do in training.
     cache_flush = torch.zeros(min(_CACHE_BYTES, 16 * trained) // 4 * (device.type == "cpu"))
@@ -251,8 +241,6 @@ def measure_model(
         need += 2 * max((group.size for group in weights.values()), default=0)
         if sizes and (need > limit or (sizes[1:] and took * size / sizes[-1] > seconds / 4)):
             break
-        if profiler_for(size).outline.calls != profiler.outline.calls:
-            break  # which blocks are called depends on the samples, so the times would not line up
         start = time.perf_counter()
         rounds[0] += time_round(size)
         took = max(gather(time.perf_counter() - start))
@@ -262,7 +250,7 @@ def measure_model(
     # The sizes take turns, so that drift in the machine's speed favours none of them.
     while len(rounds) < _MAX_ROUNDS and all(gather(time.perf_counter() < deadline)):
         rounds.append([cost for size in sizes for cost in time_round(size)])
-    costs, count = median_costs(rounds), len(profiler.outline) * len(modes)
+    costs, count = median_costs(rounds), len(trace.layers) * len(modes)
     for i, size in enumerate(sizes):
         profile.times[size] = costs[i * count : (i + 1) * count] * (2 // len(modes))
     return profile

@@ -1,7 +1,7 @@
 """Lists the choices in a search space, balances each pipeline, and ranks the results."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import get_args
 
@@ -31,18 +31,11 @@ def _chunk_counts(samples: int, ranks: int) -> list[int]:
     return sorted({*even, *(n for n in powers if not any(n / 1.5 < e < n * 1.5 for e in even))})
 
 
-def _balances(
-    space: SearchSpace, ranks: int, schedule: str, layers: int, barred: Collection[int]
-) -> list[tuple[int, ...]]:
+def _balances(space: SearchSpace, ranks: int, schedule: str, layers: int) -> list[tuple[int, ...]]:
     counts = STAGES_PER_RANK[schedule]
     if space.balance is None:
-        stages = [ranks * n for n in counts if ranks * n <= layers - len(barred)]
-        return [
-            tuple(
-                equal_cost_balance([1] * layers, n, barred) if barred else even_balance(layers, n)
-            )
-            for n in stages
-        ]
+        stages = [ranks * n for n in counts if ranks * n <= layers]
+        return [tuple(even_balance(layers, n)) for n in stages]
     per_rank, left_over = divmod(len(space.balance), ranks)
     takes_more = schedule in ("interleaved", "zero_bubble") and per_rank > 2
     return [space.balance] if not left_over and (per_rank in counts or takes_more) else []
@@ -64,9 +57,7 @@ def _pipeline_depths(space: SearchSpace) -> list[tuple[str, int | None]]:
     return [*found, *itertools.product(pipelines, depths)]
 
 
-def candidates(
-    space: SearchSpace, layers: int, batch: int, barred: Collection[int] = ()
-) -> Iterator[Choice]:
+def candidates(space: SearchSpace, layers: int, batch: int) -> Iterator[Choice]:
     """Yields every choice in the search space, with an even balance unless the space fixes one."""
     for name, ranks in _pipeline_depths(space):
         samples = batch * (ranks or 1) // space.ranks
@@ -84,7 +75,7 @@ def candidates(
                 yield Choice(name, chunks, mode, shard=shard)
                 continue
             for schedule in space.schedules or STAGES_PER_RANK:
-                for balance in _balances(space, ranks, schedule, layers, barred):
+                for balance in _balances(space, ranks, schedule, layers):
                     yield Choice(name, chunks, mode, ranks, schedule, balance, shard)
 
 
@@ -104,7 +95,7 @@ def _equalised(predictor: Predictor, choice: Choice) -> Choice:
     seconds = [cost.seconds for cost in predictor.costs(choice)]
     equal = replace(
         choice,
-        balance=tuple(equal_cost_balance(seconds, len(choice.balance), predictor.profile.barred)),
+        balance=tuple(equal_cost_balance(seconds, len(choice.balance))),
     )
     return min(equal, choice, key=lambda each: _score(predictor, each))
 
@@ -117,9 +108,7 @@ def _refined(predictor: Predictor, choice: Choice, tries: int) -> Choice:
 
     return replace(
         choice,
-        balance=tuple(
-            local_search(list(choice.balance or ()), score, tries, predictor.profile.barred)
-        ),
+        balance=tuple(local_search(list(choice.balance or ()), score, tries)),
     )
 
 

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from shoal.strategies.parallel.layout import Layout
-from shoal.strategies.profiling.balance import Cost, simulate
+from shoal.strategies.profiling.balance import Cost, simulate, simulate_forward
 from shoal.strategies.runtime.schedules import order_for
 from shoal.strategies.spans import Span
 
 Recording = Sequence[Sequence[Span]]  # by rank
 
-PASSES = ("forward", "backward", "weight gradients")
+PASSES = ("forward", "backward", "weight gradients", "first pass")
 _EXCHANGES = ("gradient exchange", "weight exchange")
 
 
@@ -66,7 +66,10 @@ def bubble_share(ranks: Recording, layout: Layout | None) -> float:
     """Returns the pipeline bubble, as a fraction, for equal stages and free communication."""
     if layout is None:
         return 0.0
-    stage = Cost(*_compute_seconds([span for spans in ranks for span in spans]).values())
+    *parts, first = _compute_seconds([span for spans in ranks for span in spans]).values()
+    stage = Cost(*parts)
     chunks = 1 + max(span.chunk or 0 for spans in ranks for span in spans)
-    length = simulate(order_for(layout, chunks), [stage] * layout.stages)
-    return max(0.0, 1 - stage.seconds * chunks * layout.stages_per_rank / length)
+    order = order_for(layout, chunks)
+    length = simulate(order, [stage] * layout.stages)
+    length += simulate_forward(order, [Cost(first, 0)] * layout.stages)
+    return max(0.0, 1 - (stage.seconds + first) * chunks * layout.stages_per_rank / length)

@@ -1,23 +1,19 @@
 """The LightningModule of a run: the user's own, or one that joins the config's model and task."""
 
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor, nn
+from torch import nn
 
-from shoal.strategies import operands as glue
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.head.fusion import FusedHead
-from shoal.strategies.lightning.metric_sums import MetricSum, as_metric_sum
+from shoal.strategies.lightning.metric_sums import MetricSum
+from shoal.strategies.model.blocks import METRIC_TYPES
 from shoal.strategies.model.deferred_init import record_constructor
 from shoal.strategies.seeds import derive_seed
-from shoal.strategies.step.formula_tracker import FormulaTracker
-from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 from shoal.trainer import compat, outputs
 from shoal.trainer.protocol.run_spec import RunSpec
-from shoal.trainer.tasks import LanguageModel
 from shoal.trainer.worker import balancing, builders, model_inputs
 
 
@@ -36,13 +32,6 @@ def loss_method(task: object) -> str:
 def reads_predictions(task: Any) -> bool:
     """Whether the task's loss looks only at the predictions, and not at the whole output."""
     return hasattr(getattr(task, loss_method(task)), "reads_predictions")
-
-
-def only_sums_cross_entropy(task: Any) -> bool:
-    """Whether the task wants nothing of the logits but `LanguageModel`'s loss."""
-    method = getattr(task, loss_method(task))
-    is_plain = getattr(method, "__func__", None) is LanguageModel.lean_loss
-    return is_plain and task.fuse_head and not hasattr(task, "metrics")
 
 
 def has_own_steps(model: nn.Module) -> bool:
@@ -74,31 +63,21 @@ class ConfiguredModule(LightningModule):
         self._loss_method = loss_method(self.task)
         if spec.masks_padding:
             balancing.hide_mask_from_attention(model)
-        if spec.fuses_head:
-            layer: Any = cast(Any, model).get_output_embeddings()
-            self.fused_head = FusedHead(model, layer, outputs.predictions_in, self._has_own_loss)
+        self.fuse_head = getattr(task, "fuse_head", True)
 
     def split_batch(self, batch: Any) -> Any:
         parts = model_inputs.split(self.layers, self.task, batch, self._spec.target_argument)
         return (balancing.with_mask(*parts), parts[1]) if self._spec.masks_padding else parts
 
-    def loss(self, output: Any, target: Any) -> MetricSum | Tensor:
-        """Returns the loss as a sum and a count, or as a mean, whose count the strategy finds."""
+    def loss(self, output: Any, target: Any) -> Any:
+        """Returns the loss as a sum and a count, or as a mean."""
         method = getattr(self.task, self._loss_method)
         if not hasattr(method, "reads_predictions"):
-            total, count = as_metric_sum(loss := method(output, target), 1)
-            return MetricSum(total, count) if isinstance(loss, tuple | list) else total
-        with glue.outside_glue():
-            others = outputs.losses_in(output)
+            return method(output, target)
+        others = outputs.losses_in(output)
         if "loss" in others or (self._has_own_loss and len(others) == 1):
             return others.get("loss", next(iter(others.values())))
-        with glue.outside_glue(FormulaTracker):  # a sum and its count need no formula
-            loss = MetricSum(*method(output, target))
-        return self.with_other_losses(output, loss) if others else loss
-
-    def with_other_losses(self, output: Any, loss: MetricSum) -> MetricSum:
-        """Adds to the task's loss those that the model gives beside its predictions."""
-        others, (total, count) = outputs.losses_in(output), loss
+        total, count = method(output, target)
         for name, value in others.items():
             if name == "aux_loss" and (weight := balancing.weight_of(self.layers)) is not None:
                 total = total + weight * value * count

@@ -135,7 +135,7 @@ def build_trainer(
         settings["plugins"].append(MixedPrecision(settings.pop("precision"), placement.accelerator))
     elif (settings | changes)["precision"] == "bf16-true":
         settings["plugins"].append(KeepingFloat32(settings.pop("precision")))
-    strategy.wants_to_stop = signals.stop_request.is_set
+    strategy.wants_to_stop, strategy.seeds_steps = signals.stop_request.is_set, True
     trainer = Trainer(
         strategy=strategy,
         callbacks=callbacks,

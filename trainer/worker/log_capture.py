@@ -19,7 +19,7 @@ _MODEL_WARNING_PATHS = (
     "/torch/nn/functional",
     "/torch/optim/",
     "/worker/lightning_module.py",
-    *("/strategies/step/", "/strategies/model/", "/strategies/pipeline/"),  # the function modes
+    *("/strategies/graph/", "/strategies/model/", "/strategies/runtime/"),  # they call them
 )
 _LIBRARY_WARNING = re.compile(r"/(lightning|torchmetrics)(_utilities)?/")
 # Lightning's advice on what Shoal has set up, or says in its own words.

@@ -5,24 +5,20 @@ A model that computes its own loss gets the target too.
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.strategies.containers import tensors_in
 from shoal.strategies.data import batches
-from shoal.strategies.data.batches import IGNORED, TARGET_KEYS, Microbatch
+from shoal.strategies.data.batches import IGNORED, TARGET_KEYS
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.lightning.module_contract import call_model, is_sequential
-from shoal.strategies.model.blocks import find_blocks
-from shoal.strategies.pipeline.scout import scout
-from shoal.strategies.profiling.meta_weights import Drafts
-from shoal.strategies.runtime.block_runner import BlockRunner
-from shoal.strategies.seeds import preserve_rng_state
-from shoal.strategies.step.objective import Objective
+from shoal.strategies.lightning.module_contract import call_model
+from shoal.strategies.model.blocks import find_blocks, is_sequential
+from shoal.strategies.profiling.trace import Trace
 
 _CPU = torch.device("cpu")
 
@@ -99,40 +95,15 @@ def _is_tokenised(batch: Any) -> bool:
     return isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), Tensor)
 
 
-class _OutputOf(Objective):
-    output: Any = None
-    read: Callable[[Any, Any], Any]
-
-    def run(self, microbatch: Microbatch) -> None:
-        self.output = self.read(call_model(self.module, microbatch.input), microbatch.input)
-
-
-def trial_output(
-    model: nn.Module,
-    input: Any,
-    read: Callable[[Any, Any], Any] = lambda output, _: output,
-    training: bool = False,
-) -> Any:
-    """Runs the model on up to two samples, on its constructor's weights, a block's at a time.
-
-    `read` gets the output and those samples, before the model's attributes are restored.
-    """
-    cutter = batches.Cutter(input, (input, None), {})
-    samples = min(2, cutter.samples)
-    floats = (t.dtype for t in batches.tensors_in(input) if t.is_floating_point())
-    runner = BlockRunner(find_blocks(model), _CPU, nullcontext)
-    # The scout and the runner each set the grad mode, which the caller must get back as it was.
-    with preserve_rng_state(_CPU), torch.set_grad_enabled(torch.is_grad_enabled()):
-        objective = _OutputOf(model, "train" if training else "val", samples)
-        objective.read = read
-        microbatch = Microbatch(cutter.take(range(samples))[0], None, samples, 0)
-        scout(runner, objective, microbatch, Drafts(model, _CPU, next(floats, None)))
-    return objective.output
-
-
 def _gives_a_tensor(model: nn.Module, input: Any) -> bool:
+    """Traces the model, which makes its weights for one block at a time."""
+    floats = (each.dtype for each in tensors_in(input) if each.is_floating_point())
+    trace = Trace(
+        model, find_blocks(model), batches.find_samples(input, {}), _CPU, next(floats, None)
+    )
     try:
-        return isinstance(trial_output(model, input), Tensor)
+        with trace.recording(is_training=False):
+            return isinstance(call_model(model, trace.lazy_batch(input)), Tensor)
     except Exception:  # it may need the target; any other fault shows when the run starts
         return False
 

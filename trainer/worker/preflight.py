@@ -40,7 +40,6 @@ from shoal.trainer.worker import (
 )
 from shoal.trainer.worker.compatibility import check_against_checkpoint
 from shoal.trainer.worker.data_checks import use_evaluation_data
-from shoal.trainer.worker.head_check import can_fuse
 from shoal.trainer.worker.lightning_module import has_own_steps
 from shoal.trainer.worker.model_checks import check_model_and_data
 from shoal.trainer.worker.packing_check import check_packing
@@ -210,7 +209,6 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         counts_tokens=getattr(task, "counts_tokens", False) and not has_own_steps(model),
         target_argument=target_argument,
-        fuses_head=can_fuse(model, task, data, target_argument),
         masks_padding=hasattr(data.source, "largest_token") and balancing.has_balancing_loss(model),
         classes=data.classes,
         versions=hardware.versions(),

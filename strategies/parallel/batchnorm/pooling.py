@@ -8,7 +8,7 @@ from torch import Tensor
 from shoal.strategies.compat import BatchNormBase, foreach_add_, has_values
 from shoal.strategies.parallel.batchnorm.moments import Moments
 
-Turn = tuple[int, int]  # a stage, and which of its calls of a layer in one pass
+Turn = tuple[int, int]  # a call of a block, and which of its calls of a layer
 
 
 class _Update(NamedTuple):
@@ -23,11 +23,12 @@ class PendingUpdates:
     def __init__(self) -> None:
         self._updates: dict[BatchNormBase, dict[tuple[Turn, int], _Update]] = defaultdict(dict)
         self._counted: dict[BatchNormBase, Tensor] = {}  # the batches, before this one
-        self._stage, self._within = 0, 0
+        self._block, self._within, self._counts = 0, 0, True
         self._calls: Counter[BatchNormBase] = Counter()
 
-    def begin_pass(self, stage: int) -> None:
-        self._stage, self._calls = stage, Counter()
+    def begin_call(self, number: int, counts: bool = True) -> None:
+        """Starts that call of a block on a micro-batch. Unless it `counts`, it changes nothing."""
+        self._block, self._counts, self._calls = number, counts, Counter()
 
     def note_call(self, layer: BatchNormBase, counts_itself: bool) -> None:
         """A layer that `counts_itself` would take each micro-batch for a batch."""
@@ -39,9 +40,11 @@ class PendingUpdates:
     def add(
         self, layer: BatchNormBase, running: tuple[Tensor, Tensor], momentum: Any, moments: Moments
     ) -> None:
-        key, self._within = ((self._stage, self._calls[layer]), self._within), self._within + 1
-        update = self._updates[layer].setdefault(key, _Update(running, momentum, []))
-        update.parts.append(moments)
+        key, self._within = ((self._block, self._calls[layer]), self._within), self._within + 1
+        if self._counts:
+            self._updates[layer].setdefault(key, _Update(running, momentum, [])).parts.append(
+                moments
+            )
 
     def export(self, layer: BatchNormBase) -> dict[Any, Any]:
         return {key: update[1:] for key, update in self._updates[layer].items()}

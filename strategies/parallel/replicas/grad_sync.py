@@ -2,10 +2,13 @@
 
 Replicas start on a bucket of gradients as soon as the backward pass has left its layers. A bucket
 takes the gradients away, so whatever arrives later all the same is found, and summed afterwards.
+
+This is not torch's DDP, which holds the gradients twice with micro-batches, and expects one
+backward pass for each forward pass of one module.
 """
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,21 +16,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shoal.strategies.lightning.distributed import broadcast_all
+from shoal.strategies.messages.objects import broadcast_all
+from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.parallel.herring.hook import Herring
-from shoal.strategies.parallel.mesh import ProcessMesh
-from shoal.strategies.parallel.replicas.sparse_grads import sum_sparse
+from shoal.strategies.parallel.mesh import Mesh
+from shoal.strategies.parallel.replicas.sparse_grads import sparse_tables, sum_sparse
 
 _BUCKET_BYTES = 32 << 20
 
 Bucket = list[nn.Parameter]
 
 
-def _buckets(parameters: Iterable[nn.Parameter]) -> Iterator[Bucket]:
+def _buckets(parameters: Iterable[nn.Parameter], limit: float) -> Iterator[Bucket]:
     bucket: Bucket = []
     size = 0
     for p in parameters:
-        if bucket and (size + p.nbytes > _BUCKET_BYTES or p.dtype != bucket[0].dtype):
+        if bucket and (size + p.nbytes > limit or p.dtype != bucket[0].dtype):
             yield bucket
             bucket, size = [], 0
         bucket.append(p)
@@ -60,6 +64,28 @@ def _take_gradients(bucket: Bucket) -> tuple[Tensor, list[Tensor]]:
     return flat, views
 
 
+class _Hooked:
+    """Has the methods of torch's `GradBucket`, and gives itself to a hook that averages it."""
+
+    def __init__(
+        self, hook: Any, flat: Tensor, views: Any, bucket: Bucket, index: int, is_last: bool
+    ) -> None:
+        self._flat = self._buffer = flat
+        self.gradients, self.parameters = lambda: views, lambda: bucket
+        self.index, self.is_last = lambda: index, lambda: is_last
+        self._future = hook(self)
+
+    def buffer(self) -> Tensor:
+        return self._buffer
+
+    def set_buffer(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+
+    def wait(self) -> None:
+        mean = self._future.wait()
+        self._flat.copy_(mean[0] if isinstance(mean, list) else mean).mul_(dist.get_world_size())
+
+
 @dataclass
 class _SharedParameters:
     """Parameters that every rank of `group` has a copy of. `first` is its lowest global rank."""
@@ -68,13 +94,16 @@ class _SharedParameters:
     first: int
     parameters: list[nn.Parameter]  # those of the last layers first
     herring: Herring | None
+    hook: Callable[[Any], Any] | None
     on_one_position: bool
     waiting: deque[Bucket] = field(default_factory=deque)
     started: list[tuple[Any, Bucket, list[Tensor]]] = field(default_factory=list)
 
     def start(self, bucket: Bucket) -> None:
         flat, views = _take_gradients(bucket)
-        if self.herring is None:
+        if self.hook is not None:
+            work = _Hooked(self.hook, flat, views, bucket, len(self.started), not self.waiting)
+        elif self.herring is None:
             work = dist.all_reduce(flat, group=self.group, async_op=True)
         else:
             work = self.herring.all_reduce(flat, last=not self.waiting)
@@ -90,57 +119,67 @@ class _SharedParameters:
 class GradSync:
     """All-reduces the gradients of parameters that have copies on several ranks.
 
-    `shared` lists those parameters, keyed by the pipeline positions that hold them. `first_layer`
-    has the first layer that uses each, which is the last that the backward pass reaches. Those that
-    are `sparse` are kept out of the buckets.
+    `shared` lists those parameters, keyed by the pipeline positions that hold them. `hook` is
+    a communication hook, as torch's DDP takes it. Sparse gradients are kept out of the buckets.
     """
 
     def __init__(
         self,
         shared: Mapping[tuple[int, ...], list[nn.Parameter]],
-        first_layer: Mapping[nn.Parameter, int],
-        sparse: Iterable[nn.Parameter],
-        mesh: ProcessMesh,
+        blocks: Blocks,
+        mesh: Mesh,
         herring: Herring | None,
+        hook: Callable[[Any], Any] | None = None,
+        bucket_bytes: float | None = None,
     ) -> None:
-        self.first_layer = first_layer
-        self._host, self._sparse = mesh.host, set(sparse)
+        # The first block that has each parameter, which is the last that a backward pass reaches.
+        owners = reversed(list(enumerate(blocks.modules)))
+        self.first_block = defaultdict(int, {p: i for i, own in owners for p in own.parameters()})
+        self._host, self._sparse = mesh.host, set(sparse_tables(blocks.model))
+        self._limit = bucket_bytes or _BUCKET_BYTES
         self._everyones = [p for parameters in shared.values() for p in parameters]
         self._shared: list[_SharedParameters] = []
         self._taken: set[nn.Parameter] | None = None  # those that had a gradient, in this step
         for positions, parameters in sorted(shared.items(), key=lambda item: len(item[0])):
-            group = mesh.across_replicas(positions)
-            if mesh.position in positions:
-                own = herring.on(group) if herring and mesh.replicas > 1 else None
+            group = mesh.group_of(ranks := mesh.ranks_where(stage=positions))
+            if mesh.rank in ranks:
+                own = herring if mesh.size("replica") > 1 else None
+                own = own and (own.on(group) if mesh.size("stage") > 1 else own)
                 if own is not None:
                     own.connect()
-                ordered = sorted(parameters, key=first_layer.__getitem__)[::-1]
+                ordered = sorted(parameters, key=self.first_block.__getitem__)[::-1]
                 self._shared.append(
-                    _SharedParameters(group, positions[0], ordered, own, len(positions) == 1)
+                    _SharedParameters(group, ranks[0], ordered, own, hook, len(positions) == 1)
                 )
+
+    def follow(self, parameters: list[nn.Parameter]) -> None:
+        """For whole replicas: takes on parameters that a hook has added or replaced."""
+        if list(map(id, parameters)) != list(map(id, self._everyones)):
+            self._everyones = parameters
+            self._shared[0].parameters = sorted(parameters, key=self.first_block.__getitem__)[::-1]
 
     def broadcast_parameters(self) -> None:
         """Copies each parameter from its first rank, as the ranks may have different seeds."""
         for copies in self._shared:
             broadcast_all(copies.parameters, copies.first, copies.group)
 
-    def _start_buckets(self, copies: _SharedParameters, layer: int) -> None:
+    def _start_buckets(self, copies: _SharedParameters, block: int) -> None:
         """Every rank starts the same buckets in the same order, each when it gets to them."""
         if self._taken is None:
             self._taken = set()
             for each in self._shared:
                 dense = (p for p in each.parameters if p.requires_grad and p not in self._sparse)
-                each.waiting = deque(_buckets(dense))
-        kept = 1 if layer else 0  # Herring may wait for its last bucket, and hold up a send
-        while len(copies.waiting) > kept and self.first_layer[copies.waiting[0][-1]] >= layer:
+                each.waiting = deque(_buckets(dense, self._limit))
+        kept = 1 if block else 0  # Herring may wait for its last bucket, and hold up a send
+        while len(copies.waiting) > kept and self.first_block[copies.waiting[0][-1]] >= block:
             self._taken.update(filter(_has_dense_grad, bucket := copies.waiting.popleft()))
             copies.start(bucket)
 
     @torch.no_grad()
-    def start_from(self, layer: int) -> None:
-        """Starts on the gradients of that layer and the later ones. Call `sum_gradients` next."""
+    def start_from(self, block: int) -> None:
+        """Starts on the gradients of that block and the later ones. Call `sum_gradients` next."""
         if self._shared and self._shared[0].on_one_position:
-            self._start_buckets(self._shared[0], layer)
+            self._start_buckets(self._shared[0], block)
 
     def _count_gradients(self) -> dict[nn.Parameter, list[int]]:
         """On how many ranks a bucket has taken each gradient, one is left, and that is sparse.
@@ -165,7 +204,7 @@ class GradSync:
             for p in (p for p in copies.parameters if counts[p][2]):
                 sum_sparse(p, copies.group)
             late = (p for p in copies.parameters if counts[p][1] and not counts[p][2])
-            for bucket in _buckets(late):
+            for bucket in _buckets(late, self._limit):
                 copies.start(bucket)
             for p, summed in [*copies.finish(), *sums]:
                 p.grad = summed if p.grad is None else summed.add_(p.grad)

@@ -17,8 +17,15 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, dist
 from torch.optim import Optimizer
 
 from shoal.strategies import compat
-from shoal.strategies import operands as glue
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.operands import (
+    READS_SHAPE,
+    READS_TYPE,
+    map_operands,
+    op_name,
+    operands,
+    written_by,
+)
 
 _BY_VALUE = re.compile(
     r"(_foreach)?_*([ri]?(add|sub|mul|div|truediv|pow)|lerp|addc(mul|div)|copy|zero|(masked_)?fill"
@@ -28,7 +35,7 @@ _BY_VALUE = re.compile(
 _NATIVE = re.compile(
     r"detach|clone|contiguous|to|type|cpu|cuda|float|double|half|bfloat16|(zeros|ones|empty|full)_like"
     r"|stride|storage_offset|untyped_storage|data_ptr|requires_grad_|register_\w*hook|_?(is|has)_\w+"
-    r"|__repr__|__reduce_ex__|__setstate__|" + "|".join(glue.READS_TYPE | glue.READS_SHAPE)
+    r"|__repr__|__reduce_ex__|__setstate__|" + "|".join(READS_TYPE | READS_SHAPE)
 )
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
@@ -40,7 +47,7 @@ class Sharded(DTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = glue.op_name(func), kwargs or {}
+        name, kwargs = op_name(func), kwargs or {}
         with compat.no_torch_function():
             if name == "__set__":
                 return _assign(func, *args)
@@ -48,7 +55,7 @@ class Sharded(DTensor):
             if (is_attribute and name not in _VIEW_ATTRIBUTES) or _NATIVE.fullmatch(name):
                 return _as_sharded(func(*args, **kwargs))
             if name == _UNSCALE:  # `LossScale` has the ranks agree on what it finds
-                return func(*glue.map_operands(local, args), **kwargs)
+                return func(*map_operands(local, args), **kwargs)
             if Sharded.in_step:
                 raise used_in_step()
             if _BY_VALUE.fullmatch(name):
@@ -77,7 +84,7 @@ class _View(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with compat.no_torch_function():
-            return _on_whole(glue.op_name(func), func, args, kwargs or {})
+            return _on_whole(op_name(func), func, args, kwargs or {})
 
 
 def used_in_step() -> ShoalError:
@@ -115,30 +122,28 @@ def _rows(like: DTensor, tensor: Tensor) -> Any:
 
 
 def _on_rows(name: str, func: Any, args: Any, kwargs: Any) -> Any:
-    operands, written = glue.operands(args, kwargs), glue.written_by(name, args, kwargs)
-    like = next((t for t in operands if isinstance(t, DTensor) and t.dim()), None)
-    is_alike = like is not None and all(t.shape in (like.shape, ()) for t in operands)
+    given, written = operands(args, kwargs), written_by(name, args, kwargs)
+    like = next((t for t in given if isinstance(t, DTensor) and t.dim()), None)
+    is_alike = like is not None and all(t.shape in (like.shape, ()) for t in given)
     if like is None or not is_alike or not all(isinstance(t, DTensor) for t in written):
         return _on_whole(name, func, args, kwargs)
-    args, kwargs = glue.map_operands(partial(_rows, like), (args, kwargs))
+    args, kwargs = map_operands(partial(_rows, like), (args, kwargs))
     result = func(*args, **kwargs)
-    return written[0] if written else glue.map_operands(partial(with_rows, like), result)
+    return written[0] if written else map_operands(partial(with_rows, like), result)
 
 
 def _for_each(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     """Makes one call if it can, and else one for each tensor of the lists."""
     lists = [item for item in args if isinstance(item, list | tuple)]
-    kinds = (
-        {isinstance(t, DTensor) for t in glue.operands(row)} for row in zip(*lists, strict=True)
-    )
+    kinds = ({isinstance(t, DTensor) for t in operands(row)} for row in zip(*lists, strict=True))
     if name.endswith("_") and all(len(kind) == 1 for kind in kinds):
-        func(*glue.map_operands(local, args), **glue.map_operands(local, kwargs))
+        func(*map_operands(local, args), **map_operands(local, kwargs))
         return args[0]
     calls = (
         [[item[i]] if isinstance(item, list | tuple) else item for item in args]
         for i in range(len(args[0]))
     )
-    return glue.operands([_on_rows(name, func, call, kwargs) for call in calls])
+    return operands([_on_rows(name, func, call, kwargs) for call in calls])
 
 
 def _source_of(tensor: Tensor) -> Any:
@@ -158,12 +163,12 @@ def _on_whole(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     def all_of(view: Tensor) -> Tensor:
         return view.detach().as_strided(_source_of(view).shape, _source_of(view).stride(), 0)
 
-    given = glue.operands(args, kwargs)
+    given = operands(args, kwargs)
     with compat.with_python_dispatch():
-        for view in (t for t in glue.written_by(name, args, kwargs) if type(t) is _View):
+        for view in (t for t in written_by(name, args, kwargs) if type(t) is _View):
             all_of(view).copy_(whole(_source_of(view)))  # it may have been kept for some steps
-        args, kwargs = glue.map_operands(gathered, (args, kwargs))
-        used = [(t, compat.version_counter(t)) for t in glue.operands(args, kwargs)]
+        args, kwargs = map_operands(gathered, (args, kwargs))
+        used = [(t, compat.version_counter(t)) for t in operands(args, kwargs)]
         result = func(*args, **kwargs)
         for tensor, version in used:
             if (
@@ -171,9 +176,9 @@ def _on_whole(name: str, func: Any, args: Any, kwargs: Any) -> Any:
                 and (sharded := _source_of(tensor)) is not None
             ):
                 local(sharded).copy_(_rows(sharded, all_of(tensor)))
-    if glue.written_by(name, args, kwargs) and used and result is used[0][0]:
+    if written_by(name, args, kwargs) and used and result is used[0][0]:
         return given[0]
-    for tensor in glue.operands([result]):
+    for tensor in operands([result]):
         if type(tensor) is Tensor and _source_of(tensor) is not None:
             tensor.__class__ = _View
     return result

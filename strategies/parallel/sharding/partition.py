@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, DTensor
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.model.blocks import METRIC_TYPES, Blocks
 from shoal.strategies.model.deferred_init import (
     materialize,
     materialized_copy,
@@ -20,7 +20,6 @@ from shoal.strategies.model.deferred_init import (
 from shoal.strategies.model.pretrained import float32_tensors
 from shoal.strategies.parallel.sharding import dtensors
 from shoal.strategies.parallel.sharding.buckets import Bucket, Weight
-from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
 
 
 def without_values(like: Tensor) -> Tensor:
@@ -29,15 +28,18 @@ def without_values(like: Tensor) -> Tensor:
     return torch.full((), value, dtype=like.dtype, device=like.device).expand(like.shape)
 
 
-def _refuse_call(module: nn.Module, _: Any) -> None:
-    if isinstance(next(module.parameters(), None), DTensor):
-        if dtensors.Sharded.in_step:
-            raise dtensors.used_in_step()
-        raise ShoalError(
-            f"{type(module).__name__} is sharded, and runs only within a step.\nCall it in "
-            "validation_step or predict_step, or try strategy.shard=optimizer. For the whole "
-            "model, call trainer.save_checkpoint(path) on every rank, and load that file."
-        )
+class _CallGuard:
+    """A hook that raises if a sharded block is called outside a step."""
+
+    only_guards = True
+
+    def __call__(self, module: nn.Module, _: Any) -> None:
+        if isinstance(next(module.parameters(), None), DTensor) and not dtensors.Sharded.in_step:
+            raise ShoalError(
+                f"{type(module).__name__} is sharded, and runs only within a step.\nCall it in "
+                "validation_step or predict_step, or try strategy.shard=optimizer. For the whole "
+                "model, call trainer.save_checkpoint(path) on every rank, and load that file."
+            )
 
 
 def _places(module: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
@@ -104,7 +106,7 @@ def shard_parameters(
 def refuse_calls_outside_steps(blocks: Blocks) -> None:
     for block in blocks.index:
         if not isinstance(block, torch.jit.ScriptModule):
-            block.register_forward_pre_hook(_refuse_call)
+            block.register_forward_pre_hook(_CallGuard())
 
 
 def into_buckets(weights: Sequence[Weight], blocks: Blocks) -> list[Bucket]:

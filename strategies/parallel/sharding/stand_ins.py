@@ -12,11 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies import operands as glue
+from shoal.strategies.operands import (
+    READS_SHAPE,
+    READS_TYPE,
+    map_operands,
+    op_name,
+    operands,
+)
 from shoal.strategies.parallel.sharding.buckets import Weight
 from shoal.strategies.parallel.sharding.dtensors import Sharded, used_in_step
 
-_NEEDS_NO_VALUES = glue.READS_TYPE | glue.READS_SHAPE
+_NEEDS_NO_VALUES = READS_TYPE | READS_SHAPE
 _NEEDS_NO_VALUES |= {"requires_grad", "grad", "grad_fn", "is_leaf", "is_inference", "_version"}
 # Autocast would give each of these a copy of the weight, which the graph would then keep.
 _AUTOCAST = {F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.matmul, Tensor.matmul}
@@ -32,16 +38,16 @@ class OnDemand(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        marks = [vars(t)[_MARK] for t in glue.operands(args, kwargs) if type(t) is cls]
-        name = glue.op_name(func)
+        marks = [vars(t)[_MARK] for t in operands(args, kwargs) if type(t) is cls]
+        name = op_name(func)
         if marks and name != "__hash__" and not Sharded.in_step:
-            args, kwargs = glue.map_operands(as_sharded, (args, kwargs))
+            args, kwargs = map_operands(as_sharded, (args, kwargs))
         elif marks and name not in _NEEDS_NO_VALUES:
             if Sharded in types:
                 raise used_in_step()
             marks[0][0]([weight for _, weight in marks])
             if func in _AUTOCAST:
-                args = glue.map_operands(_autocast, args)
+                args = map_operands(_autocast, args)
         return compat.NO_TORCH_FUNCTION(func, types, args, kwargs)
 
 

@@ -43,31 +43,29 @@ class ShardedWeights:
         self._buckets = into_buckets(weights, blocks)
         self._order = CollectiveOrder(self._buckets, host_group, recorder)
         self._bucket_of = {weight: bucket for bucket in self._buckets for weight in bucket.weights}
-        self._in_block = {
-            block: [w for w in weights if any(part in own for part, _ in w.places)]
-            for block, own in ((block, set(parts)) for block, parts in blocks.parts.items())
-        }
+        self.weights, self._by_shard = weights, {id(weight.shard): weight for weight in weights}
+        self._in_block: dict[nn.Module, list[Weight]] = {}
         self._empty = {weight: without_values(weight.whole) for weight in weights}
         self._running: list[Bucket] = []  # of the blocks that are being called
-        # Each gathered weight's version and values, and a copy of those while that is kept.
-        self._gathered: dict[Bucket, list[tuple[int, Tensor, Tensor | None]]] = {}
+        self._gathered: dict[Bucket, list[tuple[int, Tensor]]] = {}  # versions, and values
         self._arrived: list[Weight] = []  # one bucket's, whose gradients wait to be reduced
-        self._compares_values = self._is_dummy = False
+        self._is_dummy = False
         self._flags = bytearray()  # for each weight, whether it has a gradient; then, has changed
         for weight in weights:
             stand_ins.make_on_demand(weight, self.gather)
 
+    def whole_of(self, shard: Tensor) -> Tensor:
+        return self._by_shard[id(shard)].whole
+
     @contextmanager
-    def step(self, compares_values: bool) -> Iterator[None]:
+    def step(self) -> Iterator[None]:
         """Gives the modules their whole weights. Afterwards the shards have the summed gradients.
 
-        A change to a weight would be lost, so it is refused. Only `compares_values` finds one that
-        is made in place through `data`.
+        A block that changes a weight is opened, so any change here is one that its trial missed.
         """
-        self._compares_values, self._flags = compares_values, bytearray(2 * len(self._index))
+        self._flags = bytearray(2 * len(self._index))
         with ExitStack() as stack:
             stack.callback(self._end_step)
-            dtensors.Sharded.in_step = True
             with _unobserved():
                 for weight in self._index:
                     self._put_whole_in_place(weight, stack)
@@ -81,24 +79,18 @@ class ShardedWeights:
                     weight.shard.grad = dtensors.with_rows(weight.shard, rows)
 
     def _put_whole_in_place(self, weight: Weight, stack: ExitStack) -> None:
-        is_there = all(getattr(part, key, None) is weight.shard for part, key in weight.places)
-        hooks, late_hooks = compat.grad_hooks(weight.shard)
-        if not is_there or late_hooks:
-            what = "given a post_accumulate_grad_hook" if is_there else "replaced"
+        if not all(getattr(part, key, None) is weight.shard for part, key in weight.places):
             raise ShoalError(
-                f"{weight.name} has been {what} since it was sharded, which would have no effect."
+                f"{weight.name} has been replaced since it was sharded, which would have no effect."
                 "\nTry strategy.shard=optimizer."
             )
         if weight.whole.requires_grad_(weight.shard.requires_grad).requires_grad:
             own = partial(self._on_gradient, weight)
             stack.enter_context(weight.whole.register_post_accumulate_grad_hook(own))
-            for hook in hooks:
-                stack.enter_context(weight.whole.register_hook(hook))
         for part, key in weight.places:
             setattr(part, key, weight.whole)
 
     def _end_step(self) -> None:
-        dtensors.Sharded.in_step = False
         for weight in self._index:
             for part, key in weight.places:
                 if getattr(part, key, None) is weight.whole:
@@ -124,6 +116,10 @@ class ShardedWeights:
     @contextmanager
     def holding(self, block: nn.Module, is_compiled: bool) -> Iterator[None]:
         """Keeps a block's weights gathered for its call, and as plain parameters where it can."""
+        if block not in self._in_block:
+            parts = set(block.modules())
+            own = (w for w in self.weights if any(part in parts for part, _ in w.places))
+            self._in_block[block] = list(own)
         weights, outer = self._in_block[block], self._running
         self.gather(weights)
         self._running = outer + [self._bucket_of[weight] for weight in weights]
@@ -150,11 +146,10 @@ class ShardedWeights:
                 gathered = self._order.run(Collective(bucket, gathers=True))
                 self._gathered[bucket] = list(map(self._fill, bucket.weights, gathered))
 
-    def _fill(self, weight: Weight, values: Tensor) -> tuple[int, Tensor, Tensor | None]:
+    def _fill(self, weight: Weight, values: Tensor) -> tuple[int, Tensor]:
         stand_ins.mark_storage(values, weight)
         weight.whole.data = values
-        copy = compat.lazy_clone(values) if self._compares_values else None
-        return compat.version_counter(weight.whole), values, copy
+        return compat.version_counter(weight.whole), values
 
     def _free(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
@@ -181,12 +176,8 @@ class ShardedWeights:
             self._order.run(Collective(bucket, gathers=False))
 
 
-def _has_changed(weight: Weight, version: int, values: Tensor, copy: Tensor | None) -> bool:
+def _has_changed(weight: Weight, version: int, values: Tensor) -> bool:
     if isinstance(weight.places[0][0], nn.RNNBase):  # `flatten_parameters` only moves them
         return False
     now = weight.whole
-    if compat.version_counter(now) != version or not compat.is_unwritten(now, values):
-        return True
-    if copy is None or compat.is_unwritten(now, copy):
-        return False
-    return not bool(((now == copy) | copy.isnan()).all())
+    return compat.version_counter(now) != version or not compat.is_unwritten(now, values)

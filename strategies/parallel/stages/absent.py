@@ -5,8 +5,6 @@ it is left to its holder. So an average of the weights works unchanged, each ran
 part. Reading a value raises an error that names the tensor.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn
 
@@ -35,7 +33,9 @@ class Absent(Tensor):
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, origin: Origin, device: Any = None) -> Any:
-        tensor = compat.wrapper_like(cls, like, device or like.device)
+        tensor = compat.wrapper_of(
+            cls, like.shape, like.stride(), like.dtype, device or like.device
+        )
         tensor.origin = origin
         return tensor
 
@@ -46,9 +46,8 @@ class Absent(Tensor):
         name, holder = self.origin.name, self.origin.holder
         if Absent.in_step:
             raise ShoalError(
-                f"{name} is used outside its own layer, on a rank that does not hold it.\nTo share "
-                "a weight, assign it to both modules (b.weight = a.weight). To penalise weights, "
-                "use the optimizer's weight decay."
+                f"{name} is used on a rank that does not hold it, through a copy or in code that "
+                "Shoal cannot see.\nMake the copy a parameter or a buffer, or try strategy=ddp."
             )
         raise ShoalError(
             f"{name} lives on rank {holder} of the pipeline, and its values cannot be read here.\n"
@@ -135,13 +134,3 @@ def _derive(op: Any, args: Any, kwargs: Any, absent: Absent) -> Any:
     except (RuntimeError, NotImplementedError):  # it needs values
         absent.refuse()
     return compat.tree_map(wrap, result)
-
-
-@contextmanager
-def refusing_absent() -> Iterator[None]:
-    """Makes any use of an absent tensor an error, as it is within a step."""
-    Absent.in_step = True
-    try:
-        yield
-    finally:
-        Absent.in_step = False

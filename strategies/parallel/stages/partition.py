@@ -1,121 +1,127 @@
 """Decides which ranks hold each part of a module, and frees the rest on this rank.
 
 A rank keeps the module's whole structure, so that names, `configure_optimizers` and the numbering
-of an optimizer's state are those of the unsplit model. Other ranks' tensors are `Absent`.
+of an optimizer's state are those of the unsplit model. Other ranks' weights are `Absent`, and so
+are their BatchNorm statistics. Every rank has all other buffers, which only the glue may change.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.model.blocks import METRIC_TYPES, Blocks
 from shoal.strategies.model.deferred_init import like, materialize, own_attributes, own_tensors
-from shoal.strategies.parallel.mesh import ProcessMesh
+from shoal.strategies.parallel.layout import Layout
+from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.stages.absent import Absent, Origin
-from shoal.strategies.parallel.stages.layers import Outline
-from shoal.strategies.step.torchmetrics_calls import METRIC_TYPES
+from shoal.strategies.parallel.stages.layers import Layers
 
 
 class _RemoteLayerGuard:
-    """A hook that raises if a layer held by another rank, and so empty here, is run."""
+    """A hook that raises if a layer held by another rank is called outside a step."""
 
-    def __init__(self, name: str, position: int, lifted: list[bool]) -> None:
-        self.name, self.position, self._lifted = name, position, lifted
+    only_guards = True
+
+    def __init__(self, name: str, position: int) -> None:
+        self.name, self.position = name, position
 
     def __call__(self, *args: Any) -> None:
-        if self._lifted:
-            return
-        fix = (
-            "To use the whole model, call trainer.save_checkpoint(path) on every rank, and load "
-            "that file into a new module."
-        )
-        if compat.in_backward_pass():
-            fix = "Turn off the model's own activation checkpointing, and try checkpoint=always."
-        raise ShoalError(
-            f"Layer {self.name} lives on rank {self.position} of the pipeline, and is empty "
-            f"here.\n{fix}"
-        )
+        if not Absent.in_step:
+            raise ShoalError(
+                f"Layer {self.name} lives on rank {self.position} of the pipeline, and is empty "
+                "here.\nTo use the whole model, call trainer.save_checkpoint(path) on every rank, "
+                "and load that file into a new module."
+            )
 
 
 def is_split(module: nn.Module) -> bool:
     """Whether a `Partition` has already emptied some of the module's layers."""
-    hooks = (hook for part in module.modules() for hook in compat.forward_pre_hooks(part))
-    return any(isinstance(hook, _RemoteLayerGuard) for hook in hooks)
+    return any(isinstance(parameter, Absent) for parameter in module.parameters())
 
 
 class Partition:
-    """Materialises this rank's weights, and empties all the others.
-
-    `positions[i]` is the pipeline rank of layer `i`. Buffers in no block, and metrics, stay whole.
-    """
+    """Materialises this rank's weights, and empties all the others."""
 
     def __init__(
         self,
         module: nn.Module,
         blocks: Blocks,
-        outline: Outline,
-        positions: Sequence[int],
-        mesh: ProcessMesh,
+        layers: Layers,
+        balance: Sequence[int],
+        layout: Layout,
+        mesh: Mesh,
     ) -> None:
-        self._module = module
-        self._mesh = mesh
-        self._lifted: list[bool] = []
-        holders = outline.holders(module, blocks)
-        where = {tensor: {positions[i] for i in layers} for tensor, layers in holders.items()}
-        for metric in (part for part in module.modules() if isinstance(part, METRIC_TYPES)):
-            where |= {
-                tensor: set(positions) for tensor in (*metric.parameters(), *metric.buffers())
-            }
+        self._module, self._position, self._ranks = module, mesh.index("stage"), layout.ranks
+        stage_of = [stage for stage, count in enumerate(balance) for _ in range(count)]
+        positions = list(map(layout.rank_of, stage_of))
+        of_blocks = layers.of_blocks(blocks)
+        # The stage of each call of a block, in their order.
+        self.calls = {block: [stage_of[i] for i in own] for block, own in of_blocks.items()}
+        holders = layers.holders(module, blocks)
+        where = {tensor: {positions[i] for i in own} for tensor, own in holders.items()}
+        for part in module.modules():
+            everywhere = [*part.parameters()] if isinstance(part, METRIC_TYPES) else []
+            everywhere += [] if isinstance(part, compat.BatchNormBase) else part.buffers(False)
+            where |= {tensor: set(positions) for tensor in everywhere}
         # By module, and by module and attribute: moving a module replaces its buffers.
         self._owners: dict[Any, set[int]] = {}
-        for block, layers in outline.layers_of(blocks).items():
+        for block, own in of_blocks.items():
             for part in blocks.parts[block]:
-                self._owners.setdefault(part, set()).update(positions[i] for i in layers)
+                self._owners.setdefault(part, set()).update(positions[i] for i in own)
         self._replace_others(where, blocks)
         materialize(module)
-
-        parameters = {p: tuple(sorted(where[p])) for p in module.parameters()}
-        self.held = {p for p, ranks in parameters.items() if mesh.position in ranks}
-        self.absent = {id(p): name for name, p in module.named_parameters() if p not in self.held}
-        # Each parameter is counted, and saved, by just one of the ranks that hold it.
-        self.primary = {
-            p for p, ranks in parameters.items() if ranks[0] == mesh.position and mesh.replica == 0
+        self._stages = {
+            ranks: frozenset(s for s in range(layout.stages) if layout.rank_of(s) in ranks)
+            for ranks in {*map(frozenset, self._owners.values())}
         }
+        parameters = {p: tuple(sorted(where[p])) for p in module.parameters()}
+        self._of_parameters = {p: self._stages[frozenset(own)] for p, own in parameters.items()}
+        self.held = {p for p, ranks in parameters.items() if self._position in ranks}
+        # Each parameter is counted, and saved, by just one of the ranks that hold it.
+        is_first = mesh.index("replica") == 0
+        self.primary = {p for p, own in parameters.items() if own[0] == self._position and is_first}
         # The parameters that have copies on several ranks, keyed by the positions that hold them.
         self.shared = {
             held_by: [p for p, other in parameters.items() if other == held_by]
             for held_by in sorted(set(parameters.values()))
-            if len(held_by) * mesh.replicas > 1
+            if len(held_by) * layout.replicas > 1
         }
 
     def _replace_others(self, where: dict[Tensor, set[int]], blocks: Blocks) -> None:
         names = {part: name for name, part in self._module.named_modules()}
         names |= {part: name for name, part in blocks.model.named_modules()}
-        stand_ins: dict[Tensor, Tensor] = {}
+        placeholders: dict[Tensor, Tensor] = {}
         for part in self._module.modules():
             self._owners |= {(part, key): where[tensor] for key, tensor in own_tensors(part)}
-            foreign = [
-                (key, tensor)
-                for key, tensor in own_tensors(part)
-                if self._mesh.position not in where[tensor]
-                and (part in self._owners or isinstance(tensor, nn.Parameter))
-            ]
+            foreign = [own for own in own_tensors(part) if self._position not in where[own[1]]]
             if foreign:
                 name, holder = names[part] or type(part).__name__, min(where[foreign[0][1]])
-                part.register_forward_pre_hook(_RemoteLayerGuard(name, holder, self._lifted))
+                part.register_forward_pre_hook(_RemoteLayerGuard(name, holder))
             for key, tensor in foreign:
-                if tensor not in stand_ins:
+                if tensor not in placeholders:
                     origin = Origin(f"{names[part]}.{key}".lstrip("."), min(where[tensor]))
-                    stand_ins[tensor] = like(tensor, Absent(tensor, origin, "cpu"))
-                    vars(stand_ins[tensor]).update(own_attributes(tensor))
-                setattr(part, key, stand_ins[tensor])
-        for tensor, stand_in in stand_ins.items():
-            where[stand_in] = where[tensor]
-            tensor.data = tensor.new_empty(0)  # the user's code may still refer to it
+                    placeholders[tensor] = like(tensor, Absent(tensor, origin, "cpu"))
+                    vars(placeholders[tensor]).update(own_attributes(tensor))
+                setattr(part, key, placeholders[tensor])
+        self.replaced = list(placeholders.items())  # the user's code may still refer to them
+        for tensor, placeholder in self.replaced:
+            where[placeholder], tensor.data = where[tensor], tensor.new_empty(0)
+
+    def stages_of(self, tensor: Tensor) -> frozenset[int] | None:
+        """The stages whose ranks hold a parameter, or a buffer of a BatchNorm layer."""
+        if (found := self._of_parameters.get(tensor)) is not None:  # type: ignore[call-overload]
+            return found  # type: ignore[no-any-return]
+        owners = (
+            part for part in self._module.modules() if any(b is tensor for b in part.buffers(False))
+        )
+        return self.stages_of_module(next(owners, self._module))
+
+    def stages_of_module(self, part: nn.Module) -> frozenset[int] | None:
+        """None for a module that is in no block."""
+        return self._stages[frozenset(self._owners[part])] if part in self._owners else None
 
     def is_shared(self, part: nn.Module) -> bool:
         """Whether several of the pipeline's ranks call the module."""
@@ -127,17 +133,8 @@ class Partition:
         part: Any = self._module
         while path and (child := compat.children_table(part).get(path.pop(0))) is not None:
             part = child
-        owners = self._owners.get((part, name)) or self._owners.get(part, {self._mesh.ranks - 1})
-        return self._mesh.position in owners
-
-    @contextmanager
-    def unguarded(self) -> Iterator[None]:
-        """Lets modules be called within the block, although their tensors are empty."""
-        self._lifted.append(True)
-        try:
-            yield
-        finally:
-            self._lifted.pop()
+        owners = self._owners.get((part, name)) or self._owners.get(part, {self._ranks - 1})
+        return self._position in owners
 
     def buffers(self) -> list[Tensor]:
         """The buffers that this rank holds."""

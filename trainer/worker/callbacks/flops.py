@@ -10,7 +10,7 @@ from torch.utils import flop_counter
 from shoal.strategies.compat import private, without_modes
 from shoal.strategies.lightning.base import MicrobatchStrategy, strategy_of
 from shoal.strategies.profiling import sample_batch
-from shoal.strategies.profiling.layer_timing import DraftLayer, layer_profiler, time_passes
+from shoal.strategies.profiling.layer_timing import LayerProfiler, TracedLayer, time_passes
 from shoal.strategies.seeds import preserve_rng_state
 from shoal.trainer.config.schema import Config
 from shoal.trainer.system.memory import reset_peak_memory
@@ -46,7 +46,7 @@ def _convolution_backward(grad: Any, x: Any, weight: Any, *rest: Any, **_: Any) 
     return flop_counter.conv_flop_count(x, weight, grad, is_transposed) * sum(wanted[:2])
 
 
-def _flops_of(layer: DraftLayer) -> int:
+def _flops_of(layer: TracedLayer) -> int:
     aten, name = torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu"
     cpu_attention = private(aten, name), private(aten, f"{name}_backward")
     formulas = {
@@ -63,8 +63,9 @@ def _flops_of(layer: DraftLayer) -> int:
 def _flops_per_sample(strategy: MicrobatchStrategy, batch: sample_batch.FirstBatch) -> float:
     """Of the forward and backward pass, without recomputation. 0 if they cannot be counted."""
     with contextlib.suppress(Exception):  # the step's own mistakes show when it is trained
-        profiler = layer_profiler(strategy, strategy.find_blocks(), batch)(_SAMPLES)
-        return sum(profiler.map_layers(_flops_of)) / _SAMPLES
+        trace = strategy.trace(strategy.find_blocks(), batch)
+        flops = sum(LayerProfiler(trace, _SAMPLES).map_layers(_flops_of))
+        return flops / len(trace.piece(_SAMPLES).rows)
     return 0.0
 
 

@@ -171,11 +171,10 @@ class Meters(Callback):
 
     def _checked_loss_scale(self, trainer: Trainer, norm: float | None) -> float | None:
         """Returns the mean loss's scale. Tells of skipped steps, and ends a run of only those."""
-        own = strategy_of(trainer).loss_scale
-        if (scale := own.read()) is None:
+        if (scale := strategy_of(trainer).loss_scale.read()) is None:
             return None
         overflows = norm is not None and not math.isfinite(norm)
-        if overflows and scale * max(1, own.targets) < _LEAST_LOSS_SCALE:
+        if overflows and scale < _LEAST_LOSS_SCALE:
             raise ShoalError(
                 f"The gradients are not finite in step {self._steps_done} at any loss scale, so "
                 "nothing is learnt.\nTry trainer.precision=32-true trainer.detect_anomaly=true, "
@@ -188,7 +187,7 @@ class Meters(Callback):
             )
             self._send(Notice(text))
         self._loss_scale = scale
-        return scale * own.targets
+        return scale
 
     def _check_limit(self, peaks: list[int]) -> None:
         """Says once if a GPU has passed `memory_limit`. A CPU's peak is not of tensors alone."""
@@ -294,7 +293,8 @@ class Meters(Callback):
             figures["hardware"] = self._spec.hardware | {"gpus": list(names)}
         steps = list(self._history)
         if steps := steps[WARMUP_STEPS:] or steps[-1:]:
-            figures |= self._rates(steps)
+            figures |= self._rates(steps) | {"passes": strategy_of(trainer).passes}
+            figures["fused_head"] = strategy_of(trainer).has_fused_head
             figures["mfu"] = self._mfu(figures)
             figures["step_s"] = statistics.median(step.seconds for step in steps)
             waits = strategy_of(trainer).gather_objects(

@@ -20,10 +20,11 @@ from shoal.strategies.lightning.base import strategy_of
 from shoal.strategies.lightning.pipeline import PipelineStrategy
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.parallel.sharding import optimizer_scope
-from shoal.strategies.parallel.stages.layers import Outline
+from shoal.strategies.parallel.stages.layers import Layers
 from shoal.strategies.profiling import sample_batch
-from shoal.strategies.profiling.balance import equal_cost_balance, stage_costs
-from shoal.strategies.profiling.layer_timing import TIME_BUDGET_S, LayerProfiler, layer_profiler
+from shoal.strategies.profiling.balance import stage_costs
+from shoal.strategies.profiling.layer_timing import TIME_BUDGET_S
+from shoal.strategies.profiling.trace import Trace
 from shoal.trainer.planning.links import find_links
 from shoal.trainer.planning.predictor import Predictor
 from shoal.trainer.planning.profile import Profile, measure_model
@@ -52,7 +53,7 @@ class Planner(Callback):
         assert spec.space is not None
         self._spec, self._space, self._send = spec, spec.space, send
         self._notes: list[str] = []
-        self._outline: Outline | None = None
+        self._layers: Layers | None = None
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -63,17 +64,41 @@ class Planner(Callback):
             # On every rank, in case reading a batch changes the loader's state.
             batch = sample_batch.first_batch(loader)
             if batch is None:
-                return self._report_no_batch()
-            plan, seconds = self._plan(trainer, loader, batch, began)
+                text = (
+                    "The data is empty or can be read only once, so there is no batch to plan with."
+                )
+                return self._give_up(
+                    text, "Make each __iter__ start anew, or plan with synthetic data."
+                )
+            blocks = strategy.find_blocks(for_any_split=self._spec.plan_only)
+            trace, failure = self._trace(trainer, blocks, batch)
+            if failure:
+                text = f"The step does not run on made-up values before on_fit_start ({failure})."
+                return self._give_up(text, "Set its attributes in __init__ or in setup.")
+            plan, seconds = self._plan(trainer, loader, trace, batch.samples, began)
         if self._spec.plan_only:
             self._send(Planned(plan))
             raise PlanningDone
         self._apply(trainer, plan, seconds)
 
-    def _report_no_batch(self) -> None:
-        text = "The data is empty or can be read only once, so there is no batch to plan with."
+    def _trace(self, trainer: Trainer, blocks: Blocks, batch: Any) -> tuple[Trace | None, str]:
+        """Traces the step on the ranks that will profile it. All learn its layers, or the failure."""
+        strategy, trace, failure = strategy_of(trainer), None, ""
+        if self._spec.plan_only or trainer.global_rank == trainer.world_size - 1:
+            try:
+                trace = strategy.trace(blocks, batch)
+            except Exception as error:  # a true fault shows again in the first step
+                if self._spec.plan_only and isinstance(error, ShoalError):
+                    raise
+                failure = f"{type(error).__name__}: {error}".partition("\n")[0]
+        self._layers, failure = strategy.gather_objects((trace and trace.layers, failure))[-1]
+        if self._layers is not None:
+            self._check_cuts(blocks, self._layers)
+        return trace, failure
+
+    def _give_up(self, text: str, fix: str) -> None:
         if self._spec.plan_only:
-            raise ShoalError(f"{text}\nMake each __iter__ start anew, or plan with synthetic data.")
+            raise ShoalError(f"{text}\n{fix}")
         if self._spec.auto_keys != ("schedule",) or self._space.limit:
             self._send(Notice(f"{text} The run takes the defaults."))
 
@@ -88,7 +113,7 @@ class Planner(Callback):
     def _profile(
         self,
         trainer: Trainer,
-        profiler_for: Callable[[int], LayerProfiler],
+        trace: Trace,
         sizes: list[int],
         limit: int,
     ) -> Profile:
@@ -98,7 +123,7 @@ class Planner(Callback):
         seconds = config.plan.seconds or usual
         gather = strategy.gather_objects if self._spec.plan_only else lambda value: [value]
         return measure_model(
-            profiler_for,
+            trace,
             sizes,
             self._optimizer_builder(trainer),
             limit,
@@ -119,7 +144,7 @@ class Planner(Callback):
                 return optimizer_scope.builder_like(own, own.param_groups[0])
         return partial(torch.optim.AdamW, foreach=True)
 
-    def _exact(self, trainer: Trainer, choices: list[Choice], profile: Profile) -> list[Choice]:
+    def _exact(self, trainer: Trainer, choices: list[Choice]) -> list[Choice]:
         """Leaves out the sharding that training would refuse, or warn of."""
         if (modes := {choice.shard for choice in choices}) == {"none"}:
             return choices
@@ -131,19 +156,15 @@ class Planner(Callback):
             )
         if modes <= found.keys():
             raise optimizer_scope.refusal(found, min(modes))
-        if profile.changes_weights and modes - found.keys() != {"all"}:
-            found["all"] = "The forward pass changes weights"
         self._notes += [
             f"{found[mode]}, so shard={mode} is left out." for mode in sorted(modes & found.keys())
         ]
         return [choice for choice in choices if choice.shard not in found]
 
-    def _choices(
-        self, layers: int, samples: int, barred: Any = ()
-    ) -> tuple[list[Choice], list[int]]:
+    def _choices(self, layers: int, samples: int) -> tuple[list[Choice], list[int]]:
         """Returns the choices, and the sizes of their micro-batches."""
         space = self._space
-        if not (choices := list(candidates(space, layers, samples, barred))):
+        if not (choices := list(candidates(space, layers, samples))):
             raise ShoalError(
                 f"These settings cannot split a batch of {samples} over "
                 f"{plural(space.ranks, 'rank')}.\nTry data.batch_size={8 * space.ranks}, "
@@ -152,23 +173,22 @@ class Planner(Callback):
         sizes = {math.ceil(samples * c.stages / space.ranks / c.chunks) for c in choices}
         return choices, sorted(sizes)
 
-    def _check_cuts(self, blocks: Blocks, outline: Outline) -> None:
+    def _check_cuts(self, blocks: Blocks, layers: Layers) -> None:
         """Refuses a pipeline that the model cannot be cut into, or notes why none is listed."""
         space, layout = self._space, self._spec.layout
         stages = len(space.balance) if space.balance else layout.stages if layout else space.stages
         if all(model.pipelined for model in space.strategies):
-            outline.check_stages(blocks, stages or 2, "strategy.")
+            layers.check_stages(blocks, stages or 2, "strategy.")
             if space.balance:
-                even = equal_cost_balance([1] * len(outline), len(space.balance), outline.barred)
-                outline.check_balance(blocks, space.balance, even)
+                layers.check_balance(space.balance)
         elif space.ranks > 1 and any(model.pipelined for model in space.strategies):
             try:
-                outline.check_stages(blocks, 2)
+                layers.check_stages(blocks, 2)
             except ShoalError as error:
                 self._notes.append(str(error).splitlines()[0])
 
     def _plan(
-        self, trainer: Trainer, loader: Any, batch: Any, began: float
+        self, trainer: Trainer, loader: Any, trace: Any, samples: int, began: float
     ) -> tuple[PlanResult, list[float]]:
         """Returns the planner's result, and the seconds of each stage of the best choice.
 
@@ -180,25 +200,17 @@ class Planner(Callback):
         per_machine = strategy.gather_objects(self._space.per_machine)[0]
         space = self._space = replace(self._space, per_machine=per_machine)
         space = replace(space, limit=space.limit or usable)
-        samples = batch.samples
         if not spec.plan_only:  # a run accepts pre-made batches with fewer samples than `chunks`
             replicas = space.ranks // (space.stages or 1)
             samples = max(samples, replicas * (space.chunks or 1))
-        blocks = strategy.find_blocks(for_any_split=spec.plan_only)
-        profiler_for = layer_profiler(strategy, blocks, batch)
-        _, sizes = self._choices(len(blocks) if blocks.in_sequence else 2 * space.ranks, samples)
-        outline = self._outline = strategy.on_rank(last, lambda: profiler_for(sizes[0]).outline)
-        self._check_cuts(blocks, outline)
-        choices, _ = self._choices(len(outline), samples, outline.barred)
+        choices, sizes = self._choices(len(self._layers or ()), samples)
         inside, between, link_notes = find_links(strategy, spec, space)
         self._notes += link_notes
         # `shoal plan` profiles on every rank, to load the machine as training would. A training run
         # profiles only on the last, so that the others never need the memory of the loss.
         result = None
         if spec.plan_only or rank == last:
-            profile = self._profile(
-                trainer, profiler_for, sizes, min(usable, space.limit or usable)
-            )
+            profile = self._profile(trainer, trace, sizes, min(usable, space.limit or usable))
         if spec.plan_only:
             profile.loading_s = sample_batch.loading_seconds(loader)
         if rank == last:
@@ -211,7 +223,7 @@ class Planner(Callback):
             if not spec.plan_only and any(layers[1:] for layers in profile.weights):
                 # zbv puts tied weights on one rank, which sums their gradient in another order.
                 choices = [choice for choice in choices if choice.schedule != "zbv"] or choices
-            predictions = search(predictor, self._exact(trainer, choices, profile))
+            predictions = search(predictor, self._exact(trainer, choices))
             if max(profile.times) < sizes[-1]:
                 most = plural(max(profile.times), "sample")
                 self._notes.append(f"Chunks of more than {most} are extrapolated.")
@@ -242,7 +254,7 @@ class Planner(Callback):
         if isinstance(strategy, PipelineStrategy):
             schedule: Any = choice.schedule
             config.schedule = schedule
-            strategy.settle(schedule, list(choice.balance or ()), seconds, self._outline)
+            strategy.settle(schedule, list(choice.balance or ()), seconds, self._layers)
         if {"chunks", "checkpoint"} & set(self._spec.auto_keys) or self._space.limit:
             reset_peak_memory(strategy.root_device)  # forgets the peaks of profiling
         self._send(Chosen(best))

@@ -1,1 +1,0 @@
-"""Data parallelism, with whole replicas or with sharded ones."""

@@ -1,0 +1,51 @@
+"""What a recorder needs from whatever runs its graph: a training step, or the planner's trace."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shoal.strategies.graph.nodes import Node, Stages, Value
+from shoal.strategies.graph.placements import Piece
+
+T = TypeVar("T")
+
+
+class Host(Protocol):
+    device: torch.device
+    seed: int
+    # The tensors that ranks may lack, or whose gradients they sum. Each is listed under its own id,
+    # and under that of any placeholder for it.
+    weights: Mapping[int, Tensor]
+    holds_weights: bool  # whether this rank has all of them, whole
+    is_immediate: bool  # whether blocks run as they are called, since the batch is not cut at all
+    is_tracing: bool  # whether the weights are yet to be made, and moved to the device
+    own_samples: Piece  # all that this rank has loaded
+
+    def force(self, values: Sequence[Value], cause: str, is_read: bool) -> list[Tensor]:
+        """Computes the values on every rank. With `is_read`, the step takes only their numbers."""
+
+    def dtype_of(self, weight: Tensor) -> torch.dtype:
+        """The weight's type in a step."""
+
+    def stages_of(self, weight: Tensor) -> Stages:
+        """The stages whose ranks hold the weight."""
+
+    def stage_for(self, block: nn.Module, outer: nn.Module | None, lowest: int) -> int | None:
+        """The stage for a call, if one from `lowest` on holds the block. It may be within `outer`."""
+
+    def on_holder(self, block: nn.Module, stage: int, work: Callable[[], T]) -> T:
+        """Runs `work` where the block has its weights. Every rank gets the result."""
+
+    def run_block(self, node: Node, piece: Piece, args: Any, kwargs: Any) -> Any:
+        """Calls a node's block, without its own hooks, in the state in which it was recorded."""
+
+    def run_now(self, block: nn.Module, number: tuple[int, ...], args: Any, kwargs: Any) -> Any:
+        """Calls a block on real tensors, if `is_immediate`."""
+
+    def copy_of(self, tensor: Tensor) -> Tensor | None:
+        """A whole copy of a weight or a buffer, or None if only other ranks hold it."""
+
+    def store(self, weight: Tensor, values: Tensor) -> None:
+        """Sets as much of a weight as this rank holds."""

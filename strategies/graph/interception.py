@@ -1,0 +1,179 @@
+"""Stands between a step and the model's blocks, without replacing any module."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.strategies import compat
+from shoal.strategies.attributes import replaced_attributes
+from shoal.strategies.containers import map_tensors, tensors_in
+from shoal.strategies.graph import fused_head
+from shoal.strategies.graph.calls import (
+    BlockCall,
+    Calls,
+    Trials,
+    autocast_dtype,
+    has_inner_hooks,
+    settings_among,
+)
+from shoal.strategies.graph.lazy import Lazy
+from shoal.strategies.graph.nodes import Value
+from shoal.strategies.graph.placements import WHOLE, Piece, Rows
+from shoal.strategies.graph.recorder import Recorder
+from shoal.strategies.graph.trial import Cuts, Outputs
+from shoal.strategies.model.blocks import Blocks, blocks_within
+from shoal.strategies.model.forward_override import has_own_forward
+
+_OPEN: Any = object()
+
+
+class Interception:
+    """Intercepts the calls of blocks in every step of a run. It is idle without a `recorder`."""
+
+    def __init__(self, blocks: Blocks, trials: Trials | None = None) -> None:
+        self.blocks, self.trials = blocks, trials or Trials()
+        self._heads = set(fused_head.heads_in(blocks.model)) if blocks.fuses_head else set()
+        self._holds_head = {
+            part
+            for part in blocks.model.modules()
+            if not self._heads.isdisjoint(list(part.modules())[1:]) and not compat.compiler_of(part)
+        }
+        self._names = {part: name for name, part in blocks.model.named_modules()}
+        self._overrides: dict[nn.Module, Callable[..., Any]] = {}
+        self._recorder: Recorder | None = None
+
+    def _override(self, block: nn.Module) -> tuple[nn.Module, str, Any]:
+        """It is the same object in every step, so that a block's attributes stay the same."""
+        if block not in self._overrides:
+            self._overrides[block] = partial(self._on_call, block, compat.call_of(block))
+        return block, compat.CALL_OVERRIDE, self._overrides[block]
+
+    @contextmanager
+    def installed(self, recorder: Recorder | None = None) -> Iterator[None]:
+        """Wraps a step: its recording, and the passes that run it."""
+        with ExitStack() as self._stack:
+            self._stack.enter_context(replaced_attributes(map(self._override, self.blocks.index)))
+            self._stack.callback(vars(self).update, _recorder=None, _calls=None)
+            if recorder is not None:
+                self._recorder, self._calls = (
+                    recorder,
+                    Calls(recorder.graph, recorder.host, self.trials),
+                )
+            self._opened: set[nn.Module] = set()
+            self._outer: nn.Module | None = None  # the outermost block that is open
+            self._within = 0
+            self.called: list[nn.Module] = []  # a block for each layer
+            yield
+
+    @compat.disable_dynamo
+    def _on_call(self, block: nn.Module, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._recorder is None or Lazy.record is None:
+            return usual(*args, **kwargs)
+        if not compat.has_hooks(block):
+            return self._forward(block, args, kwargs)
+        own = vars(block).get("forward")
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            vars(block).pop("forward") if own is None else vars(block).update(forward=own)
+            return self._forward(block, args, kwargs)
+
+        with replaced_attributes([(block, "forward", forward)]):  # its hooks are glue
+            return compat.call_with_hooks(block)(*args, **kwargs)
+
+    def _forward(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        recorder, outer = self._recorder, self._outer
+        assert recorder is not None
+        if outer is None:
+            recorder.graph.layer, self._within = len(self.called), 0
+            self.called.append(block)
+        self._within += outer is not None
+        with recorder.suspended():
+            if (result := self._record(recorder, block, args, kwargs)) is not _OPEN:
+                return result
+        if block not in self._opened:
+            self._opened.add(block)
+            self._stack.enter_context(
+                replaced_attributes(map(self._override, blocks_within(block)))
+            )
+        self._outer = block if outer is None else outer
+        try:
+            return block.forward(*args, **kwargs)
+        finally:
+            self._outer = outer
+
+    def _record(self, recorder: Recorder, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        host, graph = recorder.host, recorder.graph
+        number = (graph.layer, self._within)[: 1 + bool(self._within)]
+        name, tensors = self._names.get(block) or type(block).__name__, tensors_in([*args, kwargs])
+        is_head = block in self._heads and len(args) == 1 and not has_own_forward(block)
+        if block in self._holds_head:
+            return _OPEN
+        if host.is_immediate and not is_head:
+            if lazies := [each.value for each in tensors if type(each) is Lazy]:
+                recorder.force(lazies, f"the call of {name}")
+                args, kwargs = map_tensors(recorder.lazily, (args, kwargs))
+            return host.run_now(block, number, args, kwargs)
+        state = self.trials.state_of(block)
+        call = BlockCall(block, name, state, number, autocast_dtype(host.device))
+        settings = settings_among(args, kwargs, graph.samples)
+        has_others = not host.is_immediate and any(
+            id(p[2]) not in host.weights for p in state.parameters
+        )
+        if settings is None or state.is_glue or has_others or has_inner_hooks(state):
+            return _OPEN
+        if (found := self._values(recorder, call, tensors)) is None:
+            return _OPEN
+        values, stage = found
+        if is_head := is_head and fused_head.has_whole_rows(values[0]):
+            placed = _linear_outputs(call, values[0], host.dtype_of(block.get_parameter("weight")))
+        elif (placed := self._calls.find(call, args, kwargs, values, settings, stage)) is None:  # type: ignore[assignment]
+            return _OPEN
+        written = [tensors[i] for i in placed[2].written]
+        if not all(
+            type(x) is Lazy and x.resolved is None and x.aliases.alive() == [x] for x in written
+        ):
+            return _OPEN
+        node = self._calls.add(call, args, kwargs, values, placed, stage)
+        node.is_checkpointed = recorder.is_checkpointing
+        if is_head:
+            node.head = [recorder.value_of(weight) for _, _, weight in state.parameters]
+        outputs = iter(node.outputs)
+        result = map_tensors(lambda _: Lazy(next(outputs)), placed[2].template)
+        for lazy, value in zip(written, outputs, strict=True):
+            lazy.bind(value)  # type: ignore[attr-defined]
+        return result
+
+    def _values(
+        self, recorder: Recorder, call: BlockCall, tensors: list[Tensor]
+    ) -> tuple[list[Value], int] | None:
+        """The arguments' values, and the call's stage. Forces those that cannot get there."""
+        values = list(map(recorder.value_of, tensors))
+        lowest = max((value.home for value in values), default=0)
+        stage = recorder.host.stage_for(call.block, self._outer, lowest)
+        late = [
+            value
+            for value in values
+            if not (value.placement is WHOLE or getattr(value.placement, "counts", 0) is None)
+            or (stage is None and value.home)
+        ]
+        if not late:
+            return None if stage is None else (values, stage)
+        real = dict(zip(late, recorder.force(late, f"the call of {call.name}"), strict=True))
+        pairs = zip(values, tensors, strict=True)
+        return self._values(recorder, call, [real.get(value, tensor) for value, tensor in pairs])
+
+
+def _linear_outputs(
+    call: BlockCall, input: Value, dtype: torch.dtype
+) -> tuple[Cuts, Cuts, Outputs]:
+    """What a trial would find of a head. That would make the logits, which may be very large."""
+    rows = input.placement if type(input.placement) is Rows else None
+    shape = *input.shape_in(Piece.whole(1))[:-1], call.block.get_parameter("weight").shape[0]
+    dtype = dtype if dtype == torch.float64 else call.autocast or dtype
+    grad = torch.is_grad_enabled() and (input.requires_grad or any(call.state.trainable))
+    output = shape, tuple(range(len(shape))), dtype, input.spec.device.type == "cpu", grad
+    return [rows], [rows], Outputs(torch.empty(0), [output], [], False, [[]])

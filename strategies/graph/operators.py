@@ -1,0 +1,349 @@
+"""Records ATen operators on lazy tensors: looks up the rule, and adds a node."""
+
+import functools
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoal.strategies import compat
+from shoal.strategies.graph import rules
+from shoal.strategies.graph.lazy import Lazy, NeedsValues
+from shoal.strategies.graph.nodes import Graph, Node, Run, Spec, Value
+from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE, Piece, Placement, Rows
+from shoal.strategies.graph.rules import Call, Split
+from shoal.strategies.operands import map_operands, operands
+from shoal.strategies.seeds import derive_seed, reseed
+
+aten = torch.ops.aten
+SLOT = torch.empty(0)  # marks a tensor's place among the arguments that a node keeps
+_MEMORY = 4096  # how many distinct calls' outputs are remembered
+_CONSTANTS = frozenset({"zeros_like", "ones_like", "full_like", "empty_like"})
+_RESHAPES = frozenset({"view", "_unsafe_view", "squeeze"})
+_ORDINARY = {torch.Tag.core, torch.Tag.pointwise}
+
+
+class Operator(NamedTuple):
+    name: str  # without the underscore of an in-place form
+    rule: rules.Rule | None
+    is_in_place: bool  # on its first argument
+    is_view: bool
+    is_random: bool
+    # Whether it may run later. torch picks some kernels by whether an operand needs a gradient,
+    # which lazy tensors hide, so an operator that is not known runs at once, on real tensors.
+    can_wait: bool
+
+
+@functools.cache
+def describe(op: Any) -> Operator:
+    name, tags = op.overloadpacket.__name__, set(op.tags)
+    is_in_place = name.endswith("_") and torch.Tag.inplace_view not in tags
+    name = name.removesuffix("_") if is_in_place else name
+    rule = rules.RULES.get(name, rules.pointwise if torch.Tag.pointwise in tags else None)
+    is_plain = is_in_place or not compat.is_mutable(op)
+    can_wait = (
+        is_plain and bool(rule or op.is_view or tags & _ORDINARY) and "batch_norm" not in name
+    )
+    is_random = torch.Tag.nondeterministic_seeded in tags
+    return Operator(name, rule, is_in_place, op.is_view, is_random, can_wait)
+
+
+def _frozen(item: Any) -> Hashable:
+    if isinstance(item, Tensor):
+        return None
+    return tuple(map(_frozen, item)) if isinstance(item, list | tuple) else (type(item), item)
+
+
+def filler(args: Any, kwargs: Any) -> Callable[[Sequence[Any]], tuple[Any, Any]]:
+    """Returns a function that puts other tensors in the places of those among the arguments."""
+    count = len(operands(args, kwargs))
+    template = map_operands(lambda _: SLOT, (args, kwargs))
+    if all(item is SLOT for item in template[0][:count]) and len(args) >= count:
+        rest, named = template[0][count:], template[1]
+        return lambda tensors: ((*tensors, *rest), named)
+
+    def fill(tensors: Sequence[Any]) -> Any:
+        given = iter(tensors)
+        return map_operands(lambda _: next(given), template)
+
+    return fill
+
+
+def _scaled(size: Any, piece: Piece) -> Any:
+    if isinstance(size, list):
+        return [_scaled(each, piece) for each in size]
+    return size and size * len(piece.rows) // piece.samples
+
+
+def _runner(op: Any, args: Any, kwargs: Any, split: Split, first: Value) -> Run:
+    """`first` has the shape and the placement of the first output."""
+    info = describe(op)
+    if info.name in _RESHAPES and op is not aten.view.dtype:  # a piece may have other strides
+        return lambda piece, given: [given[0].reshape(first.shape_in(piece))]
+    if info.name == "expand":
+        return lambda piece, given: [given[0].expand(first.shape_in(piece))]
+    fill, names = filler(args, kwargs), compat.argument_names(op)
+    varying = [(i, n) for i, n in enumerate(names[: len(args)]) if n in split.sizes + split.once]
+    varying = [(i, name) for i, name in varying if not isinstance(args[i], Tensor)]
+    rows = next((cut for cut in split.cuts if type(cut) is Rows), None)
+    is_mean = split.is_mean and split.outputs[0] is PARTIAL
+
+    def run(piece: Piece, given: list[Any]) -> Any:
+        args, kwargs = fill([given[0].clone(), *given[1:]] if info.is_in_place else given)
+        for place, name in varying:
+            own = (
+                _scaled(args[place], piece) if name in split.sizes else args[place] * piece.is_first
+            )
+            args = *args[:place], own, *args[place + 1 :]
+        result = op(*args, **kwargs)
+        if is_mean and rows is not None:
+            share = rows.size(piece.rows) / max(1, rows.size(range(piece.samples)))
+            return [result * share if share else torch.zeros_like(result)]
+        return [result] if isinstance(result, Tensor) else result
+
+    return run
+
+
+class Operators:
+    """Adds a step's operators to its graph. `force` gives the real tensors of some values."""
+
+    _outputs: dict[Hashable, tuple[Any, list[Spec], int]] = {}  # noqa: RUF012
+    _splits: dict[Hashable, Split | None] = {}  # noqa: RUF012
+
+    def __init__(
+        self,
+        graph: Graph,
+        force: Callable[[list[Value]], list[Tensor]],
+        cause: Callable[[], str],
+        device: torch.device,
+        seed: int,
+    ) -> None:
+        self.graph, self._force, self._cause = graph, force, cause
+        self._device, self._seed, self._draws = device, seed, 0
+        self.aranges: dict[int, Tensor] = {}  # those that number the samples, by their storage
+        self.rebound: list[tuple[Lazy, Value, Any]] = []  # by the function that is being recorded
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """Counts and other reductions of the batch are computed as soon as they are used."""
+        if type(tensor) is not Lazy:
+            return self.graph.source(tensor)
+        value = tensor.value
+        if value.is_data and type(value.placement) is not Rows:
+            return self.graph.source(self._force([value])[0])
+        return value if tensor.resolved is None else self.graph.source(tensor.resolved)
+
+    def emit(
+        self, node: Node, split: Split, specs: Sequence[Spec], detail: int, stage: int | None = None
+    ) -> list[Value]:
+        """Cuts the node's inputs as `split` says, and adds it to the graph."""
+        node.inputs = list(map(self.graph.cut, node.inputs, split.cuts))
+        has_grad = node.grad_enabled and any(value.requires_grad for value in node.inputs)
+        grads = (has_grad and spec.is_differentiable for spec in specs)
+        if node.is_random:
+            node.run = self._seeded(node.run, any(type(cut) is Rows for cut in split.outputs))
+            detail += self._draws
+        return self.graph.add(node, zip(specs, split.outputs, grads, strict=True), detail, stage)
+
+    def _seeded(self, run: Run, by_piece: bool) -> Run:
+        self._draws = number = self._draws + 1
+        device, of_step = self._device, self._seed
+
+        def seeded(piece: Piece, given: list[Any]) -> Any:
+            reseed(derive_seed(piece.seed if by_piece else of_step, "glue", number), device, True)
+            return run(piece, given)
+
+        return seeded
+
+    def _infer(self, op: Any, args: Any, kwargs: Any, values: list[Value]) -> tuple[Hashable, Any]:
+        """Runs the operator on meta tensors, once for each kind of call."""
+        specs = [value.spec for value in values]
+        key = op, _frozen(args), _frozen(list(kwargs.items())), *specs
+        if (known := self._outputs.get(key)) is None:
+            metas = [torch.empty_strided(*s[:2], dtype=s.dtype, device="meta") for s in specs]
+            given, named = filler(args, kwargs)(metas)
+            devices = (spec.device for spec in specs if spec.device.type != "cpu")
+            device = named.get("device") or next(devices, specs[0].device)
+            device = self._device if device.type == self._device.type else device
+            try:
+                result = op(*given, **named | ({"device": "meta"} if "device" in named else {}))
+            except Exception as error:  # as when the output's shape depends on the values
+                raise NeedsValues(op) from error
+            results = result if isinstance(result, tuple | list) else [result]
+            if not results or not all(isinstance(each, Tensor) for each in results):
+                raise NeedsValues(op)
+            if len(self._outputs) > _MEMORY:
+                self._outputs.clear(), self._splits.clear()
+            detail = zlib.crc32(repr((*key[:3], [spec.shape for spec in specs])).encode())
+            detail = zlib.crc32(str(op).encode()) if "device" in named else detail
+            form = type(result) if results is result else None
+            known = self._outputs[key] = form, [Spec.of(each, device) for each in results], detail
+        return key, known
+
+    def _split(
+        self, op: Any, arguments: dict[str, Any], values: list[Value], specs: list[Spec]
+    ) -> Split | None:
+        """Applies the rule. Raises if it would apply once some small operands are real."""
+        info, placements = describe(op), [value.placement for value in values]
+        shapes = [value.spec.shape for value in values]
+        call = Call(arguments, shapes, placements, [s.shape for s in specs], self.graph.samples)
+        if not any(type(each) is Rows for each in placements):
+            if JOINED in placements:
+                return None
+            if PARTIAL in placements:
+                return rules.linear(info.name, call, specs[0].dtype)
+            return Split([None] * len(values), [WHOLE] * len(specs))
+        unknown = [value for value in values if value.placement in (PARTIAL, JOINED)]
+        call.placements = [each if type(each) is Rows else WHOLE for each in placements]
+        if (split := info.rule and info.rule(call)) and unknown:
+            if all(value.is_data for value in values if type(value.placement) is Rows):
+                return None
+            raise NeedsValues(op, unknown)
+        return split
+
+    def record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        info, tensors = describe(op), operands(args, kwargs)
+        if info.name.startswith("new_") or info.name.endswith("_like"):
+            return self._make_like(op, args, kwargs)
+        values = list(map(self.value_of, tensors))
+        if all(v.real is not None and v.placement is WHOLE and v.is_data for v in values):
+            if compat.is_mutable(op):
+                raise NeedsValues(op)
+            args, kwargs = filler(args, kwargs)([value.real for value in values])
+            return op(*args, **kwargs)
+        if (rewrite := _REWRITES.get(op)) and any(type(v.placement) is Rows for v in values):
+            if (result := rewrite(self, op, values, *args)) is not None:
+                return result
+        if not info.can_wait or (info.is_in_place and not _is_alone(args[0])):
+            raise NeedsValues(op)
+        key, (form, specs, detail) = self._infer(op, args, kwargs, values)
+        key = key, self.graph.samples, *(v.placement for v in values)
+        if (split := self._splits.get(key)) is None:
+            arguments = compat.arguments_of(op, args, kwargs)
+            split = self._splits[key] = self._split(op, arguments, values, specs)
+        outputs = self._add(op, args, kwargs, values, split, specs, detail)
+        if info.is_in_place:
+            self.rebound.append((args[0], args[0].value, args[0].aliases))
+            args[0].bind(outputs[0])
+            return args[0]
+        base = args[0] if info.is_view and type(args[0]) is Lazy else None
+        lazies = [Lazy(value, base) for value in outputs]
+        return lazies[0] if form is None else list(lazies) if form is list else tuple(lazies)
+
+    def _add(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: Any,
+        values: list[Value],
+        split: Split | None,
+        specs: list[Spec],
+        detail: int,
+    ) -> list[Value]:
+        info, cause = describe(op), ""
+        if split is None:
+            if info.is_random:
+                raise NeedsValues(op)
+            split = Split([None] * len(values), [JOINED] * len(specs))
+            earlier = (v.node.cause for v in values if v.node and v.placement is JOINED)
+            cause = next(earlier, None) or self._cause()
+        run = _runner(op, args, kwargs, split, Value(specs[0], split.outputs[0], False, 0))
+        node = Node(info.name, run, values, self.graph.layer)
+        node.is_view, node.is_random, node.cause = info.is_view, info.is_random, cause
+        node.grad_enabled &= info.name != "detach"
+        return self.emit(node, split, specs, detail)
+
+    def _make_like(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Such an operator reads no values. A random one draws what one process would."""
+        like, rest, name = args[0].value, args[1:], describe(op).name
+        shape, strides, dtype, device = like.spec
+        if name not in _CONSTANTS or type(like.placement) is not Rows or operands(rest):
+            layout = (shape, strides) if name.endswith("_like") else ((0,), (1,))
+            return op(torch.empty_strided(*layout, dtype=dtype, device=device), *rest, **kwargs)
+        _, (_, specs, detail) = self._infer(op, args, kwargs, [like])
+        size = Value(like.spec, like.placement, False, 0).shape_in
+
+        def run(piece: Piece, _: Any) -> Any:
+            return [op(torch.empty(size(piece), dtype=dtype, device=device), *rest, **kwargs)]
+
+        node = Node(name, run, [], self.graph.layer)
+        return Lazy(self.emit(node, Split([], [like.placement]), specs, detail)[0])
+
+    # Rewrites: each returns the operator's result, or None to leave the operator to its rule.
+
+    def _mean_nll(self, op: Any, _: Any, input: Any, target: Any, weight: Any, *rest: Any) -> Any:
+        """The mean is over the targets that count, and those are counted first."""
+        reduction, ignored = rest
+        if reduction != 1:
+            return None
+        total, counts = op(input, target, weight, 2, ignored)[0], aten.ne.Scalar(target, ignored)
+        if weight is not None:
+            of_class = aten.index.Tensor(weight, [aten.mul.Tensor(target, counts)])
+            counts = aten.mul.Tensor(of_class, counts)
+        count = aten.sum.default(counts)
+        return aten.div.Tensor(total, count), compat.cast(count, dtype=input.dtype)
+
+    def _any_or_all(self, op: Any, _: Any, input: Any) -> Any:
+        if op is aten.any.default:
+            return aten.gt.Scalar(aten.sum.default(aten.ne.Scalar(input, 0)), 0)
+        return aten.eq.Scalar(aten.sum.default(aten.eq.Scalar(input, 0)), 0)
+
+    def _index(self, op: Any, values: list[Value], input: Any, indices: Any) -> Any:
+        """Covers `x[mask]` with a mask from the batch, and `x[arange(len(x)), ...]`."""
+        rows, samples = values[0].placement, self.graph.samples
+        if type(rows) is not Rows or rows.outer > 1 or rows.counts or rows.dim >= len(indices):
+            return None
+        if (index := indices[rows.dim]) is None:
+            return None
+        if index.dtype == torch.bool and len(indices) == 1 and values[1].is_data:
+            [mask] = self._force(values[1:])
+            counts = tuple(mask.reshape(samples, -1).sum(1).tolist())
+            spec = Spec.dense((sum(counts), *input.shape[mask.dim() :]), *values[0].spec[2:])
+            given = [values[0], self.graph.source(mask)]
+            node = Node("index", lambda _, own: [own[0][own[1]]], given, self.graph.layer)
+            split = Split([rows, rows], [Rows(0, counts=counts)])
+            return Lazy(self.emit(node, split, [spec], 0)[0])
+        if rows.inner > 1 or not self._numbers_samples(index):
+            return None
+        args = input, indices
+        _, (_, specs, detail) = self._infer(op, args, {}, values)
+        arguments = {"indices": indices, "paired": rows.dim}
+        if (split := self._split(op, arguments, values, specs)) is None:
+            return None
+        place = next(i for i, each in enumerate(operands(args)) if each is index)
+        shape, device = [-1 if size > 1 else 1 for size in index.shape], index.device
+
+        def numbers(piece: Piece, _: Any) -> Any:
+            return [torch.arange(len(piece.rows), device=device).view(shape)]
+
+        cut: Any = split.cuts[place]
+        node = Node("arange", numbers, [], self.graph.layer)
+        values[place] = self.emit(node, Split([], [cut]), [Spec.of(index)], 0)[0]
+        return Lazy(self._add(op, args, {}, values, split, specs, detail)[0])
+
+    def _numbers_samples(self, index: Tensor) -> bool:
+        if type(index) is Lazy or compat.storage_id(index) not in self.aranges:
+            return False
+        longer = [pair for pair in zip(index.shape, index.stride(), strict=True) if pair[0] != 1]
+        return longer == [(self.graph.samples, 1)]
+
+
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    aten.nll_loss_forward.default: Operators._mean_nll,  # noqa: SLF001
+    aten.nll_loss2d_forward.default: Operators._mean_nll,  # noqa: SLF001
+    aten.any.default: Operators._any_or_all,  # noqa: SLF001
+    aten.all.default: Operators._any_or_all,  # noqa: SLF001
+    aten.index.Tensor: Operators._index,  # noqa: SLF001
+}
+
+
+def _is_alone(tensor: Tensor) -> bool:
+    """Whether a write to the tensor can be seen through nothing else."""
+    if type(tensor) is not Lazy or tensor.resolved is not None:
+        return False
+    return tensor.aliases.root.weight is None and len(tensor.aliases.alive()) == 1
+
+
+def placement_of(tensor: Tensor) -> Placement:
+    return tensor.value.placement if type(tensor) is Lazy and tensor.resolved is None else WHOLE

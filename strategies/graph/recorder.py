@@ -1,0 +1,375 @@
+"""Records a step: the one torch function mode, which sees the glue between the blocks.
+
+For each call of a torch function, it does one of three things:
+
+    no operand is lazy         calls it, as if Shoal were not there
+    the operators have rules   lets `Operators` record them, and returns lazy tensors
+    it needs values            forces its operands, and calls it on the real tensors
+"""
+
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from shoal.strategies import compat
+from shoal.strategies.attributes import replaced_attributes
+from shoal.strategies.containers import map_tensors
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph.functions import FUNCTIONS
+from shoal.strategies.graph.host import Host
+from shoal.strategies.graph.lazy import Lazy, NeedsValues
+from shoal.strategies.graph.nodes import Graph, Spec, Value
+from shoal.strategies.graph.operators import Operators
+from shoal.strategies.graph.placements import WHOLE, Rows
+from shoal.strategies.graph.writes import Writes
+from shoal.strategies.operands import (
+    READS_SHAPE,
+    READS_TYPE,
+    map_operands,
+    op_name,
+    operands,
+    written_by,
+)
+
+_METADATA = READS_TYPE | READS_SHAPE | {"stride", "is_contiguous", "is_inference", "_version"}
+_OF_AUTOGRAD = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
+# These hand a tensor's numbers to Python.
+_READS = frozenset(
+    {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
+    | {"__repr__", "__format__", "equal", "allclose", "is_nonzero", "__contains__"}
+)
+# These go to a tensor's memory or its autograd node, and not through the dispatcher.
+_NEEDS_TENSORS = frozenset(
+    {"backward", "grad", "register_hook", "retain_grad", "data_ptr", "untyped_storage", "tensor"}
+    | {"__deepcopy__", "__reduce_ex__", "__dlpack__", "as_subclass", "requires_grad_", "__set__"}
+)
+_NOT_THE_USERS = (
+    str(Path(torch.__file__).parent),
+    str(Path(__file__).parents[1]),
+    sysconfig.get_path("stdlib") + "/contextlib",
+)
+_SOME_NODE = torch.ones((), requires_grad=True).clone().grad_fn
+
+
+def _hidden_writes(name: str, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors that a function changes, although its name does not say so."""
+    if name in ("batch_norm", "instance_norm"):
+        given = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+        return (
+            operands(given) if kwargs.get("training", kwargs.get("use_input_stats", True)) else []
+        )
+    return [args[1]] if name.startswith("embedding") and kwargs.get("max_norm") is not None else []
+
+
+class Recorder(TorchFunctionMode):
+    """Run the step within `recording`. `replicas` is how many ranks sum a weight's gradient."""
+
+    def __init__(self, graph: Graph, host: Host, replicas: int = 1) -> None:
+        super().__init__()
+        self.graph, self.host, self._replicas = graph, host, replicas
+        self.operators = Operators(graph, self.force, self.cause, host.device, host.seed)
+        self.writes = Writes(graph, host, self.force)
+        self.is_checkpointing = False  # whether the model's own code has asked for that
+        self._count: Callable[[], Tensor] | None = None  # of the first class loss's targets
+        self._made = Lazy.made = []
+        self._operation, self._started = "", compat.sequence_number()
+
+    # Entering and leaving
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        apply = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
+        generator = getattr(*compat.CHECKPOINT_GENERATOR)
+
+        def checkpointing(*args: Any, **kwargs: Any) -> Any:
+            return generator(*args, **kwargs) if self._is_off() else self._checkpointing()
+
+        with ExitStack() as stack:
+            if not self.host.is_immediate:
+                stack.enter_context(
+                    replaced_attributes([(*compat.CHECKPOINT_GENERATOR, checkpointing)])
+                )
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            compat.FUNCTION_BASE.apply, Lazy.record = apply, self.operators.record
+            stack.callback(delattr, compat.FUNCTION_BASE, "apply")
+            stack.callback(setattr, Lazy, "record", None)
+            with self:
+                yield
+
+    def _is_off(self) -> bool:
+        return Lazy.record is None
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Within the block, torch works as usual, and a lazy tensor cannot be used."""
+        modes, record, Lazy.record = compat.take_function_modes(), Lazy.record, None
+        compat.push_function_modes([mode for mode in modes if mode is not self])
+        try:
+            yield
+        finally:
+            compat.take_function_modes()
+            compat.push_function_modes(modes)
+            Lazy.record = record
+
+    # Values
+
+    def lazies(self) -> list[Lazy]:
+        """Those that something still refers to."""
+        return [lazy for each in self._made if type(lazy := each()) is Lazy]
+
+    def lazy_batch(self, batch: Any, axes: Mapping[int, int], is_whole: bool) -> Any:
+        """`axes` has the dimension of the samples, by the id of each tensor that has them."""
+
+        def lazy(tensor: Tensor) -> Tensor:
+            if (dim := axes.get(id(tensor))) is None:
+                return tensor
+            if is_whole:
+                return (
+                    Lazy(self.graph.source(tensor, Rows(dim)))
+                    if not tensor.requires_grad
+                    else tensor
+                )
+            spec = Spec.of(tensor)
+            spec = Spec.dense((self.graph.samples, *spec.shape[1:]), *spec[2:], spec.order)
+            (value := self.graph.new_source(spec, Rows(0), False)).loaded = tensor
+            return Lazy(value)
+
+        return (
+            batch if self.host.is_immediate or self.graph.samples == 1 else map_tensors(lazy, batch)
+        )
+
+    def cause(self, operation: str = "") -> str:
+        """The operation that is being recorded, and the line of the step that has called it."""
+        frame: Any = sys._getframe(1)  # noqa: SLF001
+        while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            frame = frame.f_back
+        return f"{operation or self._operation.strip('_')} at {frame.f_code.co_filename}:{frame.f_lineno}"
+
+    def force(self, values: Sequence[Value], operation: str = "") -> list[Tensor]:
+        if all(value.real is not None for value in values):
+            return [value.real for value in values]  # type: ignore[misc]
+        self._operation = operation or self._operation
+        with self.suspended():
+            return self.host.force(values, self.cause(), self._operation in _READS)
+
+    def weight_value(self, tensor: Tensor) -> Value:
+        weight = self.host.weights[id(tensor)]
+        key = id(weight), weight.requires_grad
+        if (value := self.writes.weights.get(key)) is None:
+            spec = Spec.of(weight, self.host.device)._replace(dtype=self.host.dtype_of(weight))
+            value = self.writes.weights[key] = self.graph.new_source(spec, WHOLE, key[1])
+            value.weight, value.is_data, value.stages = weight, False, self.host.stages_of(weight)
+        return value
+
+    def _is_lazy_weight(self, tensor: Tensor, is_detached: bool = False) -> bool:
+        if id(tensor) not in self.host.weights:
+            return False
+        has_grad = tensor.requires_grad and torch.is_grad_enabled() and not is_detached
+        return has_grad or not self.host.holds_weights
+
+    def lazily(self, tensor: Tensor) -> Tensor:
+        """What the step has in the tensor's place: a lazy tensor, or a real one."""
+        if type(tensor) is Lazy:
+            value = tensor.value
+            if value.is_data and type(value.placement) is not Rows:
+                return self.force([value])[0]
+            return tensor if (real := tensor.resolved) is None else real
+        if self._is_lazy_weight(tensor):
+            value = self.weight_value(tensor)
+            return Lazy(value) if value.real is None else value.real
+        if self._replicas > 1 and tensor.grad_fn and compat.sequence_number(tensor) < self._started:
+            # A hook has made it from weights, and every replica will get its whole gradient.
+            (tensor := tensor.clone()).register_hook(lambda grad: grad / self._replicas)
+        return tensor
+
+    def value_of(self, tensor: Tensor) -> Value:
+        return self.operators.value_of(self.lazily(tensor))
+
+    # Torch functions
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op_name(func), kwargs or {}
+        if name in _METADATA or (name in _OF_AUTOGRAD and func is not torch.autograd.grad):
+            return self._describe(name, func, args, kwargs)
+        if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
+            raise ShoalError(
+                f"The step calls torch.distributed.{name}, but every rank already has the whole "
+                "batch.\nRemove that call."
+            )
+        self._operation = name
+        if name in ("__set__", "requires_grad_"):
+            return self._set(func, args, kwargs)
+        if func in (F.cross_entropy, F.nll_loss) and self._count is None:
+            self._note_count(args[1], kwargs)
+        if name == "data":
+            func = (
+                Tensor.detach
+                if type(args[0]) is Lazy or self._is_lazy_weight(args[0], True)
+                else func
+            )
+        if written := written_by(name, args, kwargs) or _hidden_writes(name, args, kwargs):
+            return self._write(name, func, args, kwargs, written)
+        if name in ("data", "detach") and self.host.holds_weights and type(args[0]) is not Lazy:
+            return func(*args, **kwargs)
+        result = self._call(name, func, args, kwargs)
+        if func is torch.arange and args in ((self.graph.samples,), (0, self.graph.samples)):
+            self.operators.aranges[compat.storage_id(result)] = result
+        return result
+
+    def _note_count(self, target: Tensor, options: dict[str, Any]) -> None:
+        if options.get("reduction") == "mean" and not target.is_floating_point():
+            ignored, weight = options["ignore_index"], options["weight"]
+
+            def count() -> Tensor:
+                counts = target != ignored
+                return (counts if weight is None else weight[target * counts] * counts).sum()
+
+            self._count = count
+
+    def count_of_loss(self, samples: int) -> Any:
+        """What a mean loss is over: the targets of the step's first class loss, or the samples."""
+        count, self._count = self._count, None
+        return samples if count is None else count()
+
+    def _describe(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        tensor = args[0] if args else None
+        if type(tensor) is Lazy:
+            if (real := tensor.resolved) is not None:
+                return func(real, *args[1:], **kwargs)
+            if name in _OF_AUTOGRAD:
+                has_grad = tensor.value.requires_grad
+                answers = {"requires_grad": has_grad, "is_leaf": not has_grad, "grad": None}
+                return answers.get(name, _SOME_NODE if has_grad else None)
+        elif name in READS_TYPE and name != "__hash__" and self.host.is_tracing:
+            tensor = Lazy(self.weight_value(tensor)) if id(tensor) in self.host.weights else tensor  # type: ignore[arg-type]
+            return func(tensor, *args[1:], **kwargs)
+        return func(*args, **kwargs)
+
+    def _call(self, name: str, func: Any, args: Any, kwargs: Any, written: Any = ()) -> Any:
+        tensors = operands(args, kwargs)
+        given = list(map(self.lazily, tensors))
+        if not any(type(tensor) is Lazy for tensor in given):
+            is_same = all(a is b for a, b in zip(tensors, given, strict=True))
+            return func(*args, **kwargs) if is_same else _call_with(func, args, kwargs, given)
+        if name not in _READS and (name not in _NEEDS_TENSORS or func in FUNCTIONS):
+            try:
+                return self._record(func, args, kwargs, given)
+            except ShoalError as error:
+                if not isinstance(error, NeedsValues):
+                    raise
+                if wanted := error.values:
+                    self.force(wanted)
+                    return self._call(name, func, args, kwargs, written)
+            except Exception:  # if it is a true fault, the real tensors show it in torch's words
+                pass
+        if written:
+            return self._write_now(func, args, kwargs, written)
+        if func is torch.autograd.grad and any(id(each) in self.host.weights for each in args[1]):
+            raise ShoalError(
+                "The step takes a gradient with respect to a weight, through a tensor that needs "
+                "the whole batch or through several stages.\nTry strategy=single chunks=1."
+            )
+        return _call_with(func, args, kwargs, self._real(given))
+
+    def _record(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
+        """Autograd must not see the call, so a real tensor with a gradient is made lazy too."""
+        ops = self.operators
+        given = iter(
+            [Lazy(ops.value_of(x)) if type(x) is not Lazy and x.requires_grad else x for x in given]
+        )  # type: ignore[assignment]
+        args, kwargs = map_operands(lambda _: next(given), (args, kwargs))  # type: ignore[call-overload]
+        ops.rebound = []
+        try:
+            with compat.recording_operators():
+                result = FUNCTIONS[func](ops, func, args, kwargs) if func in FUNCTIONS else None
+                if result is None and func is torch.autograd.grad:
+                    raise NeedsValues(func)
+                return func(*args, **kwargs) if result is None else result
+        except Exception:
+            for lazy, value, aliases in reversed(ops.rebound):
+                lazy.value, lazy.aliases = value, aliases
+            raise
+        finally:
+            ops.rebound = []
+
+    def _real(self, tensors: list[Tensor]) -> list[Tensor]:
+        forced = iter(self.force([each.value for each in tensors if type(each) is Lazy]))
+        return [next(forced) if type(each) is Lazy else each for each in tensors]
+
+    def _write(self, name: str, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        first = written[0]
+        if len(written) == 1 and args and first is args[0] and type(first) is Lazy:
+            if self.lazily(first) is first:
+                return self._call(name, func, args, kwargs, written)
+        return self._write_now(func, args, kwargs, written)
+
+    def _write_now(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        targets = {}
+        for tensor in written:
+            lazy = Lazy(self.weight_value(tensor)) if self._is_lazy_weight(tensor) else tensor
+            if type(lazy) is Lazy:
+                self.writes.make_real(lazy)
+            targets[id(tensor)] = self.lazily(lazy)
+        tensors = operands(args, kwargs)
+        given = self._real(
+            [targets[id(x)] if id(x) in targets else self.lazily(x) for x in tensors]
+        )
+        for target in targets.values():
+            self.operators.aranges.pop(compat.storage_id(target), None)
+        with self.writes.writing(list(targets.values())):
+            result = _call_with(func, args, kwargs, given)
+        return written[0] if result is targets[id(written[0])] else result
+
+    def _set(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Sets an attribute of a tensor. One that needs a gradient from now on is a real leaf."""
+        tensor, attribute = args[0], getattr(getattr(func, "__self__", None), "__name__", "")
+        if attribute == "data":
+            [values] = self._real([self.lazily(args[1])])
+            if id(tensor) in self.host.weights:
+                return self.writes.store(self.host.weights[id(tensor)], values)
+            return self._write_now(func, (tensor, values), {}, [tensor])
+        if type(tensor) is not Lazy:
+            return func(*args, **kwargs)
+        if [*args[1:], *kwargs.values(), True][0] is not tensor.value.requires_grad:
+            [real] = self.force([tensor.value])
+            func(real := real.detach(), *args[1:], **kwargs)
+            tensor.bind(self.graph.source(real))
+        return tensor if func is Tensor.requires_grad_ else None
+
+    # What does not come as a torch function
+
+    def _checkpointing(self) -> Iterator[None]:
+        """Stands in for torch's checkpoint, and passes the request on to the blocks within it."""
+        outer, self.is_checkpointing = self.is_checkpointing, True
+        try:
+            yield
+        finally:
+            self.is_checkpointing = outer
+
+    def _apply(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """An autograd function has its own backward pass, so it gets the whole batch."""
+        apply = super(compat.FUNCTION_BASE, function).apply
+        if self._is_off():
+            return apply(*args, **kwargs)
+        if function is CheckpointFunction and not self.host.is_immediate:
+            with contextmanager(self._checkpointing)():
+                return args[0](*args[2:])
+        self._operation = function.__name__
+        with self.suspended():
+            given = self._real(list(map(self.lazily, operands(args, kwargs))))
+            return _call_with(apply, args, kwargs, given)
+
+
+def _call_with(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    given = iter(tensors)
+    args, kwargs = map_operands(lambda _: next(given), (args, kwargs))
+    return func(*args, **kwargs)

@@ -1,0 +1,103 @@
+"""Writes in place. Recorded nodes run later, and must still see what was there before.
+
+A write that cannot be recorded happens at once, on real tensors. Before it, each node that has
+read the same memory gets a copy. A lazy tensor with views is forced, and its views are made again
+as real ones. A weight that this rank may not hold is forced too, and stored afterwards.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.strategies import compat
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph.host import Host
+from shoal.strategies.graph.lazy import Lazy
+from shoal.strategies.graph.nodes import Graph, Value, evaluate
+from shoal.strategies.graph.placements import Piece
+
+
+class Writes:
+    """`weights` has the current value of each weight that the glue has used."""
+
+    def __init__(self, graph: Graph, host: Host, force: Callable[..., list[Tensor]]) -> None:
+        self._graph, self._host, self._force = graph, host, force
+        self.weights: dict[tuple[int, bool], Value] = {}
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # a weight and its copy, by storage
+        self._readers: dict[int, list[tuple[Any, Any]]] = defaultdict(list)  # calls, by storage
+        self._listed = 0  # the nodes that `_readers` covers
+
+    def make_real(self, lazy: Lazy) -> None:
+        """Binds a lazy tensor and its aliases to real tensors that share memory as they do."""
+        members, root = lazy.aliases.alive(), lazy.aliases.root
+        root = root if members[1:] or root.weight is not None else lazy.value
+        [real] = self._force([root])
+        if root.weight is not None:
+            self._copies[compat.storage_id(real)] = root.weight, real
+        whole = Piece.whole(self._graph.samples)
+        with torch.enable_grad():
+            views = evaluate([each.value for each in members], whole, {root: real}.get)
+        for member in members:
+            member.bind(self._graph.source(views[member.value]))
+
+    @contextmanager
+    def writing(self, written: list[Tensor]) -> Iterator[None]:
+        """Wraps an operation that changes these real tensors."""
+        storages = set(map(compat.storage_id, written))
+        rebound = [pair for storage in storages for pair in self._keep_for_nodes(storage)]
+        for tensor in written:
+            self.keep_state(tensor)
+        yield
+        for lazy, real in rebound:
+            lazy.bind(self._graph.source(real))
+        for weight, copy in filter(None, map(self._copies.get, storages)):
+            self.store(weight, copy)
+
+    def store(self, weight: Tensor, values: Tensor) -> None:
+        self.keep_state(weight)
+        self._host.store(weight, values.detach())
+
+    def _keep_for_nodes(self, storage: int) -> Iterator[tuple[Lazy, Tensor]]:
+        """Yields the lazy tensors that must go on with the new contents."""
+        for value in self._graph.by_storage.pop(storage, ()):
+            real, lazy = value.real, value.lazy and value.lazy()
+            is_bound = type(lazy) is Lazy and lazy.value is value
+            assert real is not None
+            if value.weight is not None:
+                self._copies[storage] = value.weight, real
+            elif is_bound and (lazy.aliases.alive()[1:] or lazy.aliases.root.weight is not None):
+                raise ShoalError(
+                    "The step reads the values of a view, and then writes to a view of that.\n"
+                    "Write to a clone, or do the write first."
+                )
+            if value.version is None:  # no node has read it
+                self._graph.resolve(value, real)
+                continue
+            with torch.enable_grad():
+                self._graph.resolve(value, real.clone())
+            yield from [(lazy, real)] * is_bound
+
+    def keep_state(self, tensor: Tensor) -> None:
+        """Gives the old contents of a weight or buffer to the recorded calls that use it."""
+        for node in self._graph.nodes[self._listed :]:
+            for place in node.call.state.tensors if node.call else ():
+                self._readers[compat.storage_id(place[2])].append((node.call, place))
+        self._listed, storage = len(self._graph.nodes), compat.storage_id(tensor)
+        before: dict[int, Tensor | None] = {}
+
+        def copy_of(own: Tensor) -> Tensor | None:
+            if id(own) not in before:
+                before[id(own)] = self._host.copy_of(own)
+            return before[id(own)]
+
+        for call, (table, name, own) in self._readers.pop(storage, ()):
+            if (copy := copy_of(own)) is not None:
+                call.replaced.append((table, name, copy))
+        for key, value in list(self.weights.items()):
+            if value.weight is not None and compat.storage_id(value.weight) == storage:
+                value.weight_before = None if value.version is None else copy_of(value.weight)
+                del self.weights[key]

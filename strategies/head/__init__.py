@@ -1,1 +1,0 @@
-"""A language model's head and its loss as one operation, which never holds all the logits."""

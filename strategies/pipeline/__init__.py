@@ -1,1 +1,0 @@
-"""Pipeline parallelism for Lightning, on `torch.distributed.pipelining`."""

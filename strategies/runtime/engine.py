@@ -1,0 +1,127 @@
+"""The engine: what a rank keeps from step to step, to run the steps of one module."""
+
+import itertools
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.strategies import compat
+from shoal.strategies.containers import map_tensors
+from shoal.strategies.graph.interception import Interception
+from shoal.strategies.graph.nodes import Node
+from shoal.strategies.model.blocks import METRIC_TYPES, Blocks
+from shoal.strategies.model.forward_override import ForwardOverride
+from shoal.strategies.model.inventory import modules_of, parameters_in
+from shoal.strategies.options import CheckpointMode
+from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
+from shoal.strategies.parallel.layout import Layout
+from shoal.strategies.parallel.mesh import Mesh
+from shoal.strategies.parallel.replicas.grad_sync import GradSync
+from shoal.strategies.parallel.sharding.weights import ShardedWeights
+from shoal.strategies.parallel.stages.partition import Partition
+from shoal.strategies.runtime.block_runner import BlockRunner
+from shoal.strategies.runtime.weight_grads import DeferredGrad, WeightGrads
+from shoal.strategies.seeds import preserve_rng_state
+from shoal.strategies.spans import Recorder
+
+
+class Engine:
+    """A strategy gives it a `partition`, `sharded` weights or a `grad_sync`, as its mesh needs."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        blocks: Blocks,
+        mesh: Mesh,
+        checkpoint: CheckpointMode,
+        spans: Recorder,
+        layout: Layout | None = None,
+        partition: Partition | None = None,
+        sharded: ShardedWeights | None = None,
+        grad_sync: GradSync | None = None,
+    ) -> None:
+        self.module, self.mesh, self.checkpoint, self.spans = module, mesh, checkpoint, spans
+        self.layout = layout or Layout("1f1b", 1, 1, mesh.size("replica"), 1)
+        self.partition, self.sharded, self.grad_sync = partition, sharded, grad_sync
+        self.runner, self.interception = BlockRunner(blocks, mesh.device), Interception(blocks)
+        self.runner.holding = sharded and sharded.holding
+        self.norms = batch_norms_in(module)
+        self.weight_grads = WeightGrads()
+        self._deferring = ForwardOverride(self.weight_grads.forward)
+        # What earlier steps have shown, by the kind of step and a value's place in it.
+        self.read_after_force: set[Hashable] = set()
+        self.not_the_loss: set[Hashable] = set()
+        self.metric_results: dict[int, Any] = {}
+
+    def list_parts(self) -> None:
+        """Lists the module's parts anew for a step, as a hook may change them at any time."""
+        self.parts = modules_of(self.module)
+        self.parameters = parameters_in(self.parts)
+        if self.grad_sync is not None and self.partition is None:
+            self.grad_sync.follow(self.parameters)
+        kinds = {kind for kind in set(map(type, self.parts)) if issubclass(kind, METRIC_TYPES)}
+        self.metrics = [part for part in self.parts if type(part) in kinds] if kinds else []
+        self.weights: dict[int, Tensor] = {id(weight): weight for weight in self.parameters}
+        for weight in (weight for metric in self.metrics for weight in metric.parameters()):
+            self.weights.pop(id(weight), None)
+        if self.partition is not None:
+            self.weights |= {id(own): own for norm in self.norms for own in norm.buffers(False)}
+            self.weights |= {id(old): new for old, new in self.partition.replaced}
+        if self.sharded is not None:
+            self.weights |= {id(own.whole): own.shard for own in self.sharded.weights}
+
+    @contextmanager
+    def in_step(self, is_training: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self.runner.running())
+            if is_training and self.partition is not None:
+                compiled = {
+                    part for block in self.runner.compiled.modules for part in block.modules()
+                }
+                eager = (part for part in self.parts if part not in compiled)
+                stack.enter_context(self.weight_grads.intercepting(eager, self._deferring))
+            yield
+
+    @contextmanager
+    def in_pass(self, nodes: list[Node]) -> Iterator[None]:
+        """A pass may begin anywhere in the step, so it sets what it needs."""
+        device = self.mesh.device
+        with ExitStack() as stack:
+            stack.enter_context(preserve_rng_state(device))
+            stack.enter_context(compat.without_autocast(device))
+            stack.enter_context(self.runner.watching(nodes))
+            if self.runner.compiled.modules:
+                stack.enter_context(torch.compiler.set_stance("default"))
+            if self.sharded is not None:
+                stack.enter_context(self.sharded.step())
+            yield
+
+    def update_norms(self) -> None:
+        """Updates BatchNorm's running statistics. Stages may have called the same layer."""
+        pool, mesh, partition = self.runner.pool, self.mesh, self.partition
+        shared = [n for n in self.norms if n.training and partition and partition.is_shared(n)]
+        if shared:
+            own = map_tensors(Tensor.cpu, [pool.export(norm) for norm in shared])
+            peers = set(mesh.ranks_where(replica=[mesh.index("replica")])) - {mesh.rank}
+            for rank, updates in enumerate(mesh.gather_objects(own)):
+                for norm, of_norm in zip(shared, updates, strict=True) if rank in peers else ():
+                    pool.absorb(norm, map_tensors(lambda x: x.to(mesh.device), of_norm))
+        pool.finish()
+
+    def reduce_after(self, layer: int) -> None:
+        """Starts to sum the gradients of the blocks that are first called after this layer."""
+        assert self.grad_sync is not None
+        index, called = self.runner.blocks.index, self.interception.called
+        self.grad_sync.start_from(
+            1 + max(map(index.get, itertools.islice(called, layer + 1)), default=-1)
+        )  # type: ignore[type-var, operator]
+
+    def reduce_after_weight(self, first_layer: int, product: DeferredGrad) -> None:
+        """Likewise, once a stage that begins at `first_layer` has a deferred weight's gradient."""
+        assert self.grad_sync is not None
+        block = self.runner.blocks.modules[self.grad_sync.first_block.get(product[0], 0)]
+        if block in (called := self.interception.called)[first_layer:]:
+            self.reduce_after(called.index(block, first_layer))

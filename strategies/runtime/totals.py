@@ -1,0 +1,103 @@
+"""Joins the pieces that a pass computes into whole tensors, on every rank.
+
+Each rank adds its pieces to zeros, and one sum over the ranks then gives rows, partial sums and
+whole tensors alike. Scalars go between the hosts, in one message, and in float64.
+"""
+
+from collections.abc import Sequence
+
+import psutil
+import torch
+from torch import Tensor
+
+from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph.nodes import Value
+from shoal.strategies.graph.placements import PARTIAL, WHOLE, Piece, Rows
+from shoal.strategies.parallel.mesh import Mesh
+
+_WORTH_A_CHECK = 256 << 20  # bytes
+
+
+def check_memory(values: Sequence[Value], cause: str) -> None:
+    if (size := sum(value.spec.nbytes for value in values)) < _WORTH_A_CHECK:
+        return
+    largest = max(values, key=lambda value: value.spec.nbytes).spec
+    free = psutil.virtual_memory().available
+    if (device := largest.device).type == "cuda":
+        free = torch.cuda.get_device_properties(device).total_memory
+        free -= torch.cuda.memory_allocated(device)
+    if size > free:
+        raise ShoalError(
+            f"{cause} needs a tensor of shape {list(largest.shape)} for the whole batch at once. "
+            f"That takes {size / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free.\n"
+            "Reduce each sample's part first, as by its loss or its argmax, or try a smaller batch."
+        )
+
+
+class Totals:
+    """With `are_grads`, the pieces are the values' gradients. Those, and any `on_device`, avoid the host."""
+
+    def __init__(
+        self, values: Sequence[Value], mesh: Mesh, are_grads: bool = False, on_device: bool = False
+    ) -> None:
+        self._values, self._mesh, self._are_grads = values, mesh, are_grads
+        self._sums: dict[Value, Tensor] = {}
+        self._scalars = [
+            value
+            for value in (() if are_grads or on_device else values)
+            if value.is_scalar and not value.spec.dtype.is_complex
+        ]
+        self._numbers: list[float] | None = None
+        self.waits_for: torch.device | None = None  # a device that other copies are coming from
+
+    def _zeros(self, value: Value) -> Tensor:
+        shape, _, dtype, device = value.spec
+        return torch.empty_permuted(shape, value.spec.order, dtype=dtype, device=device).zero_()
+
+    def add(self, value: Value, piece: Piece, tensor: Tensor) -> None:
+        """The gradient of a whole tensor is a sum over the pieces, and the reverse."""
+        rows, so_far = value.placement, self._sums.get(value)
+        if piece.is_dummy or (
+            rows is (PARTIAL if self._are_grads else WHOLE) and not piece.is_first
+        ):
+            return
+        tensor = tensor.detach().to_dense()
+        if type(rows) is Rows:
+            so_far = self._sums[value] = self._zeros(value) if so_far is None else so_far
+            rows.add(so_far, piece.rows, tensor)
+        elif so_far is not None:
+            so_far.add_(tensor)
+        elif any(value is each for each in self._scalars):
+            self._sums[value] = tensor.to(torch.float64, copy=True)
+        else:
+            self._sums[value] = self._zeros(value).copy_(tensor)
+
+    def to_host(self) -> None:
+        """The step's one wait for the device. Call it as soon as the last piece has been added."""
+        if self._numbers is not None:
+            return
+        own = [self._sums.get(value) for value in self._scalars]
+        copies = [None if each is None else each.to("cpu", non_blocking=True) for each in own]
+        devices = (each.device for each in own if each is not None and not each.is_cpu)
+        if (device := next(devices, self.waits_for)) is not None:
+            torch.zeros((), device=device).item()  # it queues behind the copies
+        self._numbers = [0.0 if each is None else each.item() for each in copies]
+
+    def finish(self, axis: str | None = None) -> list[Tensor]:
+        """Every rank must call it. With an `axis`, only the ranks along that add their pieces."""
+        self.to_host()
+        numbers = {}
+        if self._scalars:
+            by_rank = self._mesh.gather_numbers(self._numbers or [])
+            numbers = dict(zip(self._scalars, map(sum, zip(*by_rank, strict=True)), strict=True))
+        results = []
+        for value in self._values:
+            shape, _, dtype, device = value.spec
+            if value in numbers:
+                value.number = torch.full(shape, numbers[value], dtype=torch.float64, device="cpu")
+                results.append(value.number.to(dtype, copy=True).to(device, non_blocking=True))
+            else:
+                total = self._sums.pop(value) if value in self._sums else self._zeros(value)
+                self._mesh.sum_(total, axis)
+                results.append(total)
+        return results

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from shoal.models.huggingface import export, files
-from shoal.models.huggingface.sequential import check_dropout, check_sizes, sequential_names
+from shoal.models.huggingface.former_names import former_name
 
 _DROPOUT = re.compile(r"dropout|pdrop")
 _DROPPED_LAYERS = re.compile(r"drop_path|layerdrop|drop_connect")
@@ -51,9 +51,9 @@ class _Extras:
         return self.defaults
 
     def weight_aliases(self) -> dict[str, str]:
-        """The names that `HFCausalLM` gives to the same weights."""
-        names = sequential_names(self.model.config.model_type, self.model.state_dict())
-        return {former: own for own, former in names.items()}
+        """The names under which stored runs of `HFCausalLM` have the same weights."""
+        kind = self.model.config.model_type
+        return {former_name(kind, key): key for key in self.model.state_dict()}
 
     def assets(self) -> dict[str, str]:
         """Returns the text of the config and the other small files, to save with the weights."""
@@ -91,7 +91,8 @@ class _AutoModel:
     ) -> Any:
         if name is None:
             raise ValueError(f"model={self.option} needs a name. Try model.name={self.example}.")
-        check_dropout(dropout)
+        if dropout is not None and not 0 <= dropout < 1:
+            raise ValueError(f"model.dropout={dropout} is not from 0 up to 1. Try model.dropout=0.")
         self.name = f"{name}@{revision}" if revision else name
         self.source = str(self.saved_files or self.name)
         config, remarks = self._load_config(name), []
@@ -211,7 +212,11 @@ class AutoCausalLM(_AutoModel):
         return model
 
     def _adapt(self, config: Any) -> bool:
-        check_sizes(self.name, config.get_text_config(), None, self._max_len)
+        longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+        if 0 < longest < (self._max_len or 0):
+            raise ValueError(
+                f"{self.name} takes up to {longest:,} tokens at once. Try data.seq_len={longest}."
+            )
         return False
 
     def config_defaults(self) -> dict[str, Any]:

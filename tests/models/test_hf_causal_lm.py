@@ -1,5 +1,6 @@
 """Hugging Face models, made small here. scripts/check_pretrained.py tries real ones."""
 
+import copy
 import json
 import shutil
 import sys
@@ -55,12 +56,36 @@ def make(kind):
     return model
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
-def test_gives_transformers_logits(kind):
+@pytest.mark.parametrize("kind", [*CONFIGS, "gpt_neox"])
+def test_the_class_to_subclass_has_transformers_logits_and_names(kind):
     expected, tokens = make(kind), torch.randint(7, (3, 11))
     model = HFCausalLM("base").eval()
     torch.testing.assert_close(model(tokens), expected(tokens).logits)
-    assert (model.head.out.weight is model.embed.tokens.weight) == (kind != "llama")
+    assert list(model.state_dict()) == list(expected.state_dict())
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    assert is_tied == (kind in ("gpt2", "tied_llama"))
+
+
+def test_a_replaced_layer_is_used_in_a_copy_too():
+    make("gpt2")
+    model = HFCausalLM("base")
+    changed, tokens = copy.deepcopy(model), torch.randint(7, (2, 5))
+    changed.lm_head = torch.nn.Linear(16, 3)
+    assert (model(tokens).shape[-1], changed(tokens).shape[-1]) == (7, 3)
+
+
+def test_a_layer_that_only_a_sequential_would_call_is_refused():
+    make("gpt2")
+    model = HFCausalLM("base")
+    model.squash = torch.nn.Tanh()
+    with pytest.raises(ValueError, match=r"never calls its layer squash.*Try a forward method"):
+        model(torch.randint(7, (2, 5)))
+
+
+def test_the_class_to_subclass_refuses_to_drop_a_balancing_loss():
+    make("mixtral")
+    with pytest.raises(ValueError, match=r"balancing loss.*shoal.models.AutoCausalLM"):
+        HFCausalLM("base")
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -69,8 +94,10 @@ def test_a_layer_reads_only_its_own_weights(kind, monkeypatch):
     read, keys = pretrained.read_tensor, []
     monkeypatch.setattr(pretrained, "read_tensor", lambda p, key: keys.append(key) or read(p, key))
     model = build_deferred(lambda: HFCausalLM("base"))
-    materialize(model.block1)
-    assert len(keys) == len(list(model.block1.parameters()))
+    layer = materialize(
+        model.get_submodule("transformer.h.1" if kind == "gpt2" else "model.layers.1")
+    )
+    assert len(keys) == len(list(layer.parameters()))
     assert all(".1." in key for key in keys)
 
 
@@ -135,10 +162,10 @@ def test_a_subclass_with_a_parameter_of_its_own_trains_and_outlives_its_base():
     shutil.rmtree("base")
     assert train("resume=run trainer.max_steps=2").code == 0
     weights = load_weights("run")
-    torch.testing.assert_close(weights["head.out.weight"], expected, rtol=0, atol=1e-3)
-    assert weights["head.gain"].tolist() == [3]
+    torch.testing.assert_close(weights["lm_head.weight"], expected, rtol=0, atol=1e-3)
+    assert weights["lm_head.gain"].tolist() == [3]
     assert shoal("generate run max_tokens=1", "prompt=one two").out.startswith("one two")
-    assert "has no place for head.gain" in shoal("export run tuned").err
+    assert "has no place for lm_head.gain" in shoal("export run tuned").err
     assert not Path("tuned").exists()
 
 

@@ -72,7 +72,7 @@ class OwnArguments(HFCausalLM):
 
     def __init__(self, gain: float = 1.0):
         super().__init__("base", dropout=0.0)
-        self.head.gain = nn.Parameter(torch.full((1,), gain))
+        self.lm_head.gain = nn.Parameter(torch.full((1,), gain))
         self.mask = torch.ones(2)
 
 

@@ -25,7 +25,7 @@ from shoal.trainer.tuning import lora
 
 Fetch = Callable[[list[str]], Iterable[tuple[str, Tensor]]]
 
-_OPTIMIZER, _GROUPS = "optimizer/", "optimizer_groups"
+OPTIMIZER, _GROUPS = "optimizer/", "optimizer_groups"
 
 
 def key_for(trainer: Trainer, name: str) -> str:
@@ -49,7 +49,7 @@ def entries(trainer: Trainer, weights: Mapping[str, Any]) -> Iterator[tuple[str,
             optimizer.state.get(parameter, {}) if strategy_of(trainer).updates(parameter) else {}
         )
         for field, value in state.items():
-            yield f"{_OPTIMIZER}{key_for(trainer, name)}/{field}", value
+            yield f"{OPTIMIZER}{key_for(trainer, name)}/{field}", value
     yield _GROUPS, [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
 
 
@@ -72,7 +72,7 @@ def trained_keys(trainer: Trainer, keys: Iterable[str]) -> set[str]:
     """Those of the trained weights and of the optimizer's state."""
     named = trainer.lightning_module.named_parameters(remove_duplicate=False)
     trained = {key_for(trainer, name) for name, parameter in named if parameter.requires_grad}
-    return {key for key in keys if key in trained or key.startswith(_OPTIMIZER)}
+    return {key for key in keys if key in trained or key.startswith(OPTIMIZER)}
 
 
 def first_nonfinite(tensors: dict[str, Tensor], trained: Container[str]) -> str | None:
@@ -123,7 +123,7 @@ def load_optimizer(
     """
     [optimizer] = trainer.optimizers
     named, updates = trainer.lightning_module.named_parameters(), strategy_of(trainer).updates
-    owners = {_OPTIMIZER + key_for(trainer, name): p for name, p in named if updates(p)}
+    owners = {OPTIMIZER + key_for(trainer, name): p for name, p in named if updates(p)}
     indices = {p: i for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])}
 
     def local_keys(keys: Iterable[str]) -> list[str]:

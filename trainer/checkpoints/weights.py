@@ -4,7 +4,7 @@ import contextlib
 import json
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from shoal.trainer.checkpoints.tensor_store import MODEL, Reader
 from shoal.trainer.config.components import optional_method
 from shoal.trainer.protocol.checkpoint import Checkpoint
 from shoal.trainer.tuning import lora_base
+from shoal.trainer.tuning.former_names import former_name_in, renamed_keys
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -42,7 +43,8 @@ class Weights:
         """The same weights, with those among `names` under their new ones."""
         stored = {names.get(name, name): name for name in self.shapes}
         shapes = {name: self.shapes[old] for name, old in stored.items()}
-        return replace(self, shapes=shapes, read=lambda name: self.read(stored[name]))
+        extras = {names.get(name, name): value for name, value in self.extras.items()}
+        return Weights(shapes, lambda name: self.read(stored[name]), self.classes, extras)
 
     def apply_to(self, model: nn.Module, skip: Collection[str] = ()) -> None:
         """Makes these the model's initial weights, apart from the names in `skip`."""
@@ -133,7 +135,8 @@ def matching_weights(
     model: nn.Module, checkpoint: Checkpoint, saved: Weights | None = None
 ) -> Weights:
     """Returns the checkpoint's weights, or `saved`. Raises if they are not the model's."""
-    saved, base = saved or of_checkpoint(checkpoint), lora_base.base_names(model)
+    saved = (saved or of_checkpoint(checkpoint)).renamed(renamed_keys(model))
+    base = lora_base.base_names(model)
     if problems := [how for name, how in mismatches(model, saved.shapes) if name not in base]:
         raise _mismatch_error(checkpoint.folder, problems)
     return saved
@@ -150,7 +153,8 @@ def check_base(model: nn.Module, checksum: int | None, checkpoint: Checkpoint) -
                 f"The config of the base model, {config.name_or_path or origin}, has changed since "
                 f"the adapter was trained: {change}.\nPut it back as it was, which is in {file}."
             )
-    if checksum != checkpoint.metadata.base_checksum:
+    stored = checkpoint.metadata.base_checksum
+    if checksum != stored and lora_base.base_checksum(model, former_name_in(model)) != stored:
         raise ShoalError(
             f"The base model's weights are not those of {origin} on which the adapter in "
             f"{checkpoint.folder} was trained.\nPut that version of them back. If they have only "
@@ -175,7 +179,7 @@ def initialise(model: nn.Module, named: str, classes: list[str] | None) -> list[
 
     The head keeps its fresh weights if its shape or the classes differ. Returns their names.
     """
-    weights, (head, in_head) = _open(named), _head(model)
+    weights, (head, in_head) = _open(named).renamed(renamed_keys(model)), _head(model)
     if aliases := optional_method(model, "weight_aliases"):
         weights = weights.renamed(aliases())
     problems = dict(mismatches(model, weights.shapes))

@@ -19,6 +19,7 @@ from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
 from shoal.strategies.seeds import derive_seed, preserve_rng_state, reseed
 from shoal.trainer.config.components import optional_method
 from shoal.trainer.config.schema import LoraConfig
+from shoal.trainer.tuning.former_names import former_name_in
 from shoal.trainer.tuning.freezing import freeze
 from shoal.trainer.tuning.lora_base import base_names, set_base
 from shoal.trainer.tuning.patterns import matching, parameters_matching
@@ -67,7 +68,9 @@ def _targets(model: nn.Module, settings: LoraConfig, whole: set[nn.Parameter]) -
     }
     if settings.targets and possible:
         patterns = [settings.targets] if isinstance(settings.targets, str) else settings.targets
-        groups = [sorted(matching(possible, pattern, "lora.targets")) for pattern in patterns]
+        groups = [
+            sorted(matching(model, possible, pattern, "lora.targets")) for pattern in patterns
+        ]
         chosen = {n for g in groups for n in [n for n in g if possible[n].requires_grad] or g}
         return sorted(chosen)
     head: Any = getattr((optional_method(model, "get_output_embeddings") or list)(), "weight", None)
@@ -91,12 +94,16 @@ def _as_saved(
     model: nn.Module, settings: LoraConfig, saved: Collection[str]
 ) -> tuple[list[str], set[nn.Parameter]]:
     """The targets, and what is trained in full, of the run that has `saved` these keys."""
-    names = set(map(without_wrappers, saved))
-    layers = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    former_name = former_name_in(model)
+    own = {former_name(name): name for name in (*model.state_dict(), *_adaptable(model))}
+    stored = set(map(without_wrappers, saved))
+    names = {own.get(name, name) for name in stored}
+    adapted = {name.partition(".lora_")[0] for name in stored if ".lora_" in name}
+    layers = {own.get(name, name) for name in adapted}
     whole = {p for name, p in model.named_parameters(remove_duplicate=False) if name in names}
     possible = [name for name, weight in _adaptable(model).items() if weight not in whole]
     # The keys of an adapter for experts name only their module, which has several stacks.
-    named = matching(possible, settings.targets or "*", "lora.targets")
+    named = matching(model, possible, settings.targets or "*", "lora.targets")
     layers |= {name for name in named if name.rpartition(".")[0] in layers}
     return [name for name in possible if name in layers], whole
 

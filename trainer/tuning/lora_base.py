@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -41,10 +41,12 @@ def checksum_of(tensors: Iterable[Tensor]) -> int:
     return checksum
 
 
-def base_checksum(model: nn.Module) -> int | None:
+def base_checksum(model: nn.Module, sort_key: Callable[[str], str] = str) -> int | None:
+    """The checksum of the base's weights, in the order of their names."""
     if not (names := base_names(model)):
         return None
-    return checksum_of(p for _, p in sorted(i for i in model.named_parameters() if i[0] in names))
+    base = {name: parameter for name, parameter in model.named_parameters() if name in names}
+    return checksum_of(base[name] for name in sorted(base, key=sort_key))
 
 
 def base_configs(model: nn.Module) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from shoal.trainer.config.values import as_overrides
 from shoal.trainer.data.loaders import MODEL_ARGUMENTS, Data
 from shoal.trainer.protocol.checkpoint import Checkpoint
 from shoal.trainer.system import hub
-from shoal.trainer.worker import builders
+from shoal.trainer.worker import builders, former_balance
 from shoal.trainer.worker.data_checks import check_data
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -155,6 +155,7 @@ def check_model_and_data(
     model, data = build()
     if any(key.startswith("data.") for key in apply_defaults(config, model, typed, notices)):
         model, data = build()
+    former_balance.convert(config, model, saved)
     _check_tokens(model, data, config.model.get("name") or type(model).__name__)
     notices += (components.optional_method(data.source, "notices") or list)()
     return model, data

@@ -43,6 +43,16 @@ def stored(name):
     return Path(shutil.copytree(HERE / f"stored_v1_{name}", "run"))
 
 
+def final_weights(run):
+    """What the run's release trained next. Those of `HFCausalLM` get transformers' names."""
+    stored = load_file(run / "after_4_steps.safetensors")
+    if not (assets := run / "checkpoints/step_2/assets").exists():
+        return stored
+    model = HFCausalLM(str(assets), pretrained=False).double()
+    model.load_state_dict(stored)
+    return model.state_dict()
+
+
 @pytest.mark.parametrize("split", ["", pytest.param("strategy=fsdp", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FINAL_LOSS)
 def test_a_stored_run_resumes_to_its_recorded_weights(name, split):
@@ -52,8 +62,7 @@ def test_a_stored_run_resumes_to_its_recorded_weights(name, split):
         split += f" strategy.sync_bn=true chunks={chunks}"
     outcome = shoal(f"train resume=run trainer.max_steps=4 {split}")
     assert (outcome.code, outcome.err) == (0, "")
-    expected = load_file(run / "after_4_steps.safetensors")
-    assert_same_weights([load_weights(run)], expected, tolerance)
+    assert_same_weights([load_weights(run)], final_weights(run), tolerance)
     assert summary_of(run)["val_loss"] == pytest.approx(FINAL_LOSS[name], abs=tolerance)
     assert "has changed" not in outcome.out
     if name == "batchnorm":
@@ -124,10 +133,10 @@ def test_a_stored_hugging_face_run_resumes_under_the_command_that_made_it():
     line = f"train model=hf_causal_lm model.name={name} model.dropout=0 trainer.max_steps=4"
     outcome = shoal(f"{line} resume=run")
     assert (outcome.code, outcome.err) == (0, "")
-    assert_same_weights([load_weights(run)], load_file(run / "after_4_steps.safetensors"))
+    assert_same_weights([load_weights(run)], final_weights(run))
 
 
-def test_a_stored_hugging_face_run_and_transformers_own_class_take_each_others_weights():
+def test_transformers_own_class_starts_from_a_stored_hugging_face_run():
     run = stored("llama")
     assets, old = run / "checkpoints/step_2/assets", load_weights(run)
     old = {name: weight.float().double() for name, weight in old.items()}  # as it is built
@@ -135,9 +144,9 @@ def test_a_stored_hugging_face_run_and_transformers_own_class_take_each_others_w
     line += " data.vocab_size=5 data.seq_len=4 trainer.precision=64-true optimizer.lr=0"
     assert shoal(f"train {line} trainer.max_steps=1 init_from=run run_dir=next").code == 0
     assert torch.equal(load_weights("next")["lm_head.weight"], old["head.out.weight"])
-    former = HFCausalLM(str(assets), pretrained=False).double()
-    former.load_state_dict(load_weights("next"))
-    assert_same_weights([former.state_dict()], old, tolerance=0)
+    model = HFCausalLM(str(assets), pretrained=False).double()
+    model.load_state_dict(old)
+    assert_same_weights([load_weights("next")], model.state_dict(), tolerance=0)
 
 
 LATER_LOSS = {"text": 5.695386771051536, "chat": 5.474510150434205}

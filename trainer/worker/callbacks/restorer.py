@@ -19,6 +19,7 @@ from shoal.strategies.lightning.base import strategy_of
 from shoal.trainer import compat
 from shoal.trainer.checkpoints import extra_state, resume_config, state
 from shoal.trainer.checkpoints.catalog import is_here
+from shoal.trainer.checkpoints.renaming import Renaming
 from shoal.trainer.checkpoints.tensor_store import Reader
 from shoal.trainer.config.schema import KEYS
 from shoal.trainer.protocol.run_spec import RunSpec
@@ -31,6 +32,7 @@ class _TensorSource:
     strategy: Any
     reader: Reader | None
     meta_tensors: dict[str, Tensor]
+    stored_keys: dict[str, str]  # the checkpoint's key for each of today's
 
     def fetch(self, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
         """Yields the tensors that `keys` name. Every rank must call it, with its own keys."""
@@ -38,10 +40,10 @@ class _TensorSource:
         for rank, wanted in enumerate(requests if self.strategy.is_global_zero else ()):
             assert self.reader is not None
             for key in wanted:
-                dist.send(self.reader[key], rank, self.strategy.host_group)
+                dist.send(self.reader[self.stored_keys[key]], rank, self.strategy.host_group)
         for key in keys:
             if self.reader is not None:
-                yield key, self.reader[key]
+                yield key, self.reader[self.stored_keys[key]]
             else:
                 tensor = torch.empty_like(self.meta_tensors[key], device="cpu")
                 dist.recv(tensor, 0, self.strategy.host_group)
@@ -63,7 +65,7 @@ class Restorer(Callback):
         self._metadata = spec.start.checkpoint.metadata
         self._done = False
 
-    def _load_model(self, trainer: Trainer) -> _TensorSource:
+    def _load_model(self, trainer: Trainer) -> tuple[_TensorSource, dict[str, Any]]:
         checkpoint, strategy = self._start.checkpoint, strategy_of(trainer)
         reader = Reader(checkpoint.folder) if is_here(checkpoint) else None
         if reader is None and trainer.is_global_zero:
@@ -72,13 +74,21 @@ class Restorer(Callback):
                 "Try again, or name a copy of it."
             )
         on_rank0 = reader.meta_tensors if reader is not None and trainer.is_global_zero else None
-        source = _TensorSource(strategy, reader, strategy.gather_objects(on_rank0)[0])
-        state.load_model(trainer, source.fetch, source.meta_tensors, self._metadata.values)
+        stored = strategy.gather_objects(on_rank0)[0]
+        renaming = Renaming(trainer, stored)
+        keys, values = (
+            {renaming.key(key): key for key in stored},
+            renaming.values(self._metadata.values),
+        )
+        source = _TensorSource(
+            strategy, reader, {new: stored[old] for new, old in keys.items()}, keys
+        )
+        state.load_model(trainer, source.fetch, source.meta_tensors, values)
         self._done = True
-        return source
+        return source, values
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        source, values = self._load_model(trainer), self._metadata.values
+        source, values = self._load_model(trainer)
         current, saved = self._spec.config.model_dump(), self._metadata.config
         keys = ("optimizer", "scheduler", "param_groups", "decay_norms_and_biases")
         unchanged = all(current[key] == saved.get(key, KEYS[key].default) for key in keys)

@@ -306,9 +306,7 @@ class Job:
         for key in sorted({"chunks", "checkpoint"} & set(spec.auto_keys)):
             self.send(Notice(f"{key}=auto goes by timings, so its default is verified instead."))
         self.display.say(result.report)
-        if not result.agrees:
-            raise ShoalError("The split changes this job's result.")
-        return {}
+        return {"agrees": result.agrees}
 
     def _show_plan(self, result: PlanResult, spec: RunSpec) -> None:
         try:

@@ -31,3 +31,28 @@ def test_local_batch_norm_is_named_with_a_fix_that_works():
     assert "Cause: replicas." in outcome.out
     assert "first in 1 (BatchNorm1d). Try strategy.sync_bn=true." in outcome.out
     assert shoal(line, "strategy.sync_bn=true", "strategy.shard=all").code == 0
+
+
+def test_a_difference_exits_with_1():
+    outcome = shoal(f"verify {OWN} +model.kind=batch_norm data.batch_size=12 chunks=2")
+    assert (outcome.code, outcome.err) == (1, "The split changes this job's result.\n")
+    assert "They DIFFER" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("chunkz=2", "chunkz"),
+        ("strategy=pip", "pip"),
+        ("verify.steps=0", "verify.steps"),
+        ("resume=auto", "does not take resume"),
+        ("--config-path missing", "missing"),
+        ("data.path=missing.txt", "missing.txt"),
+        ("model.dim=10 model.heads=4", "model.heads"),
+    ],
+)
+def test_bad_input_exits_with_2(line, cause):
+    outcome = shoal(f"verify {line}")
+    assert outcome.code == 2
+    assert cause in outcome.err
+    assert "Traceback" not in outcome.err

@@ -1,4 +1,4 @@
-"""Programs and command lines that were written against a release keep working."""
+"""Programs and command lines that were written from a release's manual keep working."""
 
 import inspect
 import pkgutil
@@ -7,10 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 from commands import shoal
-from configs import compose, composed_keys
-
-from shoal.trainer.config.validation import resolve
-from shoal.trainer.config.values import dotted
+from configs import composed_keys
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())
 
@@ -27,7 +24,10 @@ def test_a_released_name_imports_and_takes_the_same_arguments(name):
         default = old.empty if old.default is old.empty else now[old.name].default  # may be new
         assert now[old.name].replace(annotation=old.empty, default=default) == old
         assert old.kind != old.POSITIONAL_OR_KEYWORD or list(now)[place] == old.name
-    assert all(now[added].default is not now[added].empty for added in now.keys() - then.keys())
+    added = (now[name] for name in now.keys() - then.keys())
+    assert all(
+        p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in added
+    )
 
 
 def test_every_released_key_has_its_default():
@@ -37,15 +37,16 @@ def test_every_released_key_has_its_default():
 
 @pytest.mark.parametrize("option", RELEASED["options"])
 def test_a_released_option_sets_what_it_did(option):
-    now, then = composed_keys(option), RELEASED["options"][option]
-    if option == "model=hf_causal_lm":  # its model has transformers' own class, and the same keys
-        then = then | {"model._target_": "shoal.models.AutoCausalLM"}
-    if option == "callbacks=early_stopping":  # it follows `monitor`, whose default is the same
-        now = dict(dotted(resolve(compose(option))))
+    now, then = composed_keys(option), dict(RELEASED["options"][option])
+    if option == "callbacks=ema":  # now a subclass of Lightning's, which takes the same arguments
+        targets = [each.pop("callbacks.ema._target_") for each in (now, then)]
+        assert issubclass(*map(pkgutil.resolve_name, targets))
     assert {key: now.get(key, "gone") for key in then} == then
 
 
-@pytest.mark.parametrize("command", ["train", "plan", "report", "eval", "generate", "export"])
+@pytest.mark.parametrize(
+    "command", ["train", "plan", "verify", "report", "eval", "generate", "predict", "export"]
+)
 def test_a_released_command_has_its_help(command):
     outcome = shoal(command, "--help")
     assert (outcome.code, f"shoal {command}" in outcome.out) == (0, True)

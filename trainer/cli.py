@@ -34,10 +34,10 @@ _COMMANDS = {
 }
 
 
-def train(scores: bool = False) -> None:
+def train() -> None:
     """What `train.py` calls: `shoal train`, with the arguments in `sys.argv`."""
     with escaping_program():
-        training.run("eval" if scores else "train")
+        training.run("train")
 
 
 def _run(name: str, words: list[str]) -> None:

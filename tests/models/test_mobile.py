@@ -1,6 +1,7 @@
 import efficientnet_pytorch
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from shoal.models import EfficientNet, MobileNetV2
@@ -55,11 +56,14 @@ def test_b0_equals_an_independent_implementation():
 
 
 @torch.no_grad()
-def test_both_equal_torchvisions():
-    models = pytest.importorskip("torchvision.models")
-    other = models.efficientnet_b0(num_classes=10, dropout=0, stochastic_depth_prob=0)
-    assert_same_function(EfficientNet(10, dropout=0, drop_path=0), other)
-    assert_same_function(MobileNetV2(10, dropout=0), models.mobilenet_v2(num_classes=10, dropout=0))
+def test_mobilenet_equals_that_of_transformers():
+    settings = {"tf_padding": False, "layer_norm_eps": 1e-5, "classifier_dropout_prob": 0.0}
+    config = transformers.MobileNetV2Config(num_labels=10, **settings)
+    other = transformers.MobileNetV2ForImageClassification(config)
+    other.register_forward_hook(lambda module, args, output: output.logits)
+    for norm in (module for module in other.modules() if isinstance(module, nn.BatchNorm2d)):
+        norm.momentum = 0.1  # torch's default
+    assert_same_function(MobileNetV2(10, dropout=0), other)
 
 
 def test_activations_are_channels_last():

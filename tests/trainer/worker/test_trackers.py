@@ -44,7 +44,8 @@ def test_wandb(scratch, monkeypatch):
 
 def test_mlflow(scratch, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    mlflow = pytest.importorskip("mlflow")
+    import mlflow
+
     uri = f"sqlite:///{scratch}/mlflow.db"
 
     def only_run(uri=uri):

@@ -157,3 +157,15 @@ def test_a_balance_that_counts_the_former_layers_cuts_where_it_did(name, former,
     balance = json.dumps(former, separators=(",", ":"))
     spec = run_spec(f"{line} data.seq_len=4 strategy=pipe strategy.balance={balance}")
     assert spec.config.strategy.balance == today
+
+
+def test_a_subclass_says_where_its_own_parameter_used_to_be():
+    class Moved(Scaled):
+        def former_name(self, name):
+            return "head.gain" if name == "gain" else super().former_name(name)
+
+    stored = load_file("ema_exported.safetensors")
+    stored["head.gain"] = stored.pop("gain")
+    save_file(stored, "moved.safetensors")
+    weights.initialise(model := Moved().double(), "moved.safetensors", None)
+    assert torch.equal(model.gain, stored["head.gain"])

@@ -248,7 +248,14 @@ class MicrobatchStrategy(LoadingStrategy):
                 seeds.reseed(seeds.derive_seed(seed, "step"), self.root_device)
             yield
 
-    def _step(self, kind: str, batch: Any, arguments: Sequence[Any], reduces: bool = False) -> Any:
+    def _step(
+        self,
+        kind: str,
+        batch: Any,
+        arguments: Sequence[Any],
+        reduces: bool = False,
+        has_hooks: bool = False,
+    ) -> tuple[Any, Step]:
         """Records the step, runs it, and returns its output."""
         loaded = self._deal(batch, arguments[0] if arguments else 0, kind)
         objective, samples = self._objective(kind, arguments), self.samples
@@ -274,14 +281,14 @@ class MicrobatchStrategy(LoadingStrategy):
                 result = objective.run(lazy, samples, step)
                 grad = None if scale is None else self._loss_gradient(step, result, scale)
                 del lazy
-            step.agreement.wants_to_stop = self.wants_to_stop()
+            step.agreement.wants_to_stop, step.agreement.has_hooks = self.wants_to_stop(), has_hooks
             parts = [part for score in result.scores.values() for part in score]
             scalars = [*(part for part in parts if isinstance(part, Tensor)), *logs.scalars]
             on_host = iter(step.finish(result.loss, grad, scalars))
-            self.stop_agreed = step.agreement.stop_agreed
+            self.stop_agreed = step.agreement.wants_to_stop
         self.tally = MetricSums.of(result.scores, result.means, on_host)
         self._note(step, loaded, kind)
-        return objective.report(result, self.tally, logs.release(list(on_host)), samples)
+        return objective.report(result, self.tally, logs.release(list(on_host)), samples), step
 
     def _loss_gradient(self, step: Step, result: Result, scale: Tensor) -> Tensor | None:
         assert self._accumulation is not None
@@ -299,8 +306,7 @@ class MicrobatchStrategy(LoadingStrategy):
             self._say("The batch has no dimension of samples in common, so it runs as one piece.")
         if kind != "train":
             return
-        self._is_reduced, self.passes = step.is_reduced, step.passes
-        self.has_fused_head = step.has_fused_head
+        self.passes, self.has_fused_head = step.passes, step.has_fused_head
         if step.second_pass_cause:
             self._say(
                 f"Each micro-batch goes forward twice, since {step.second_pass_cause} needs the "
@@ -315,13 +321,15 @@ class MicrobatchStrategy(LoadingStrategy):
         trainer, engine = self.module.trainer, self.engine
         self._accumulation = self._accumulation or Accumulation(trainer.accumulate_grad_batches)
         is_last = not compat.is_accumulating(trainer)
-        is_watched = not is_last and module_contract.has_hook(trainer, "on_after_backward")
         engine.list_parts()
-        with self._accumulation.batch(engine.parameters, is_watched) as is_complete:
-            output = self._step("train", batch, (batch_idx,), is_last or is_complete)
-            if (is_last or is_complete) and engine.grad_sync and not self._is_reduced:
+        with self._accumulation.batch(engine.parameters) as has_hooks:
+            output, step = self._step("train", batch, (batch_idx,), is_last, has_hooks)
+            is_due = is_last or step.agreement.has_hooks
+            is_due = is_due or module_contract.has_hook(trainer, "on_after_backward")
+            if is_due and engine.grad_sync is not None and not step.is_reduced:
                 with self.recorder.span("gradient exchange"):
                     engine.grad_sync.sum_gradients()
+            self._accumulation.is_reduced = is_due
         self._accumulation = None if is_last else self._accumulation
         if output is None and trainer.world_size == 1:
             return None  # Lightning then calls no `backward`. It refuses None from several ranks.
@@ -331,7 +339,7 @@ class MicrobatchStrategy(LoadingStrategy):
 
     def _evaluation_step(self, kind: str, batch: Any, *arguments: int) -> Any:
         self.engine.list_parts()
-        return self._step(kind, batch, arguments)
+        return self._step(kind, batch, arguments)[0]
 
     def validation_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
         return self._evaluation_step("val", batch, batch_idx, *_)

@@ -58,6 +58,7 @@ class PipelineStrategy(GatheredCheckpoints):
         reduce: How replicas sum their gradients: "allreduce", "herring", or a `Herring`.
         sync_bn: Whether BatchNorm layers take a micro-batch's statistics over the replicas.
         sync_bn_group_size: How many neighbouring replicas share statistics. By default, all.
+        fixed_shapes: Either value works for any model, since each step finds its own shapes.
         logger: Whether `train_loss`, `val_loss` and the metrics go to the Trainer's loggers.
             Callbacks see them either way.
         compile: Whether each block is compiled, or a dict of the arguments of `torch.compile`.
@@ -82,6 +83,7 @@ class PipelineStrategy(GatheredCheckpoints):
         reduce: Reduce | Herring = "allreduce",
         sync_bn: bool = True,
         sync_bn_group_size: int | None = None,
+        fixed_shapes: bool = True,
         logger: bool = True,
         compile: Compile = False,
         **kwargs: Any,

@@ -23,7 +23,7 @@ from shoal.strategies.graph.metric_calls import MetricCalls, unsynchronised
 from shoal.strategies.graph.nodes import Graph, Node, Value, evaluate, nodes_for
 from shoal.strategies.graph.placements import PARTIAL, Piece, Rows
 from shoal.strategies.graph.recorder import Recorder
-from shoal.strategies.model.blocks import METRIC_TYPES, Blocks
+from shoal.strategies.model.blocks import METRIC_TYPES, Blocks, find_blocks
 from shoal.strategies.parallel.stages.layers import Layers
 from shoal.strategies.profiling.meta_weights import MetaWeights
 from shoal.strategies.runtime.block_runner import BlockRunner
@@ -199,3 +199,28 @@ class Trace:
 
     def store(self, weight: Tensor, values: Tensor) -> None:
         """The weights stay as they are."""
+
+
+class _Run(Trace):
+    """Computes true values where a trace would make them up, with one block's weights at a time."""
+
+    def force(self, values: Sequence[Value], cause: str, is_read: bool) -> list[Tensor]:
+        def known(value: Value) -> Tensor | None:
+            is_weight = value.real is None and value.weight is not None
+            return self.meta_weights.copy_of(value.weight) if is_weight else value.real  # type: ignore[arg-type]
+
+        for value, real in (found := evaluate(values, self.own_samples, known)).items():
+            if value.real is None and value.weight is None:
+                self.graph.resolve(value, real)
+        return [found[value] for value in values]
+
+    def run_block(self, node: Node, piece: Piece, args: Any, kwargs: Any) -> Any:
+        with self.meta_weights.in_place_of(node.call.block.parameters()):
+            return super().run_block(node, piece, args, kwargs)
+
+
+def output_of(model: nn.Module, call: Callable[[], Tensor]) -> Tensor:
+    """What `call` gives on the CPU, for a model whose weights are deferred."""
+    run = _Run(model, find_blocks(model), Samples(1, {}), torch.device("cpu"), None)
+    with run.recording(is_training=False):
+        return run.recorder.force([run.recorder.value_of(call())])[0]

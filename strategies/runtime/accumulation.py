@@ -22,25 +22,25 @@ class Accumulation:
         self._targets: Tensor | None = None
         self._parameters: Sequence[nn.Parameter] = ()
         self._earlier: list[tuple[nn.Parameter, Tensor]] = []
-        self._is_first = True
+        self._is_first, self.is_reduced = True, False
 
     @contextmanager
-    def batch(self, parameters: Sequence[nn.Parameter], is_watched: bool) -> Iterator[bool]:
-        """Yields whether this batch's gradients must be complete by the end of the block.
+    def batch(self, parameters: Sequence[nn.Parameter]) -> Iterator[bool]:
+        """Yields whether a weight has hooks. Those need each batch's gradients by themselves.
 
-        That is so if it `is_watched` by a callback, or a weight has hooks. Those are called once, here,
-        with the whole batch's gradient, and not for each micro-batch.
+        They are called once, after the block, and not for each micro-batch. Set `is_reduced` within
+        the block if the ranks have summed this batch's gradients.
         """
         hooked = [(p, tables) for p in parameters if any(tables := compat.grad_hook_tables(p))]
         hooks = [(p, [dict(table or {}) for table in tables]) for p, tables in hooked]
-        self._parameters, is_watched = parameters, is_watched or bool(hooked)
-        earlier = take_gradients(parameters) if is_watched or self._is_first else []
-        self._earlier = [] if self._is_first else earlier
-        del earlier
+        self._parameters = parameters
+        if self._is_first:
+            take_gradients(parameters)
+        self._earlier = take_gradients(parameters) if self.is_reduced else []
         for table in (table for _, tables in hooked for table in tables if table):
             table.clear()
         try:
-            yield is_watched
+            yield bool(hooked)
         finally:
             for (_, tables), (_, saved) in zip(hooked, hooks, strict=True):
                 for table, own in zip(tables, saved, strict=True):

@@ -77,18 +77,19 @@ class Agreement:
     ) -> None:
         self._mesh, self._graph, self._checksums = mesh, graph, checksums
         self._draws, self._serve = draws, serve
-        self.wants_to_stop = self.stop_agreed = False
+        self.wants_to_stop = self.has_hooks = False  # flags, which spread to all the ranks
 
     def close(self) -> None:
         del self._draws, self._serve, self._graph
 
     def _is_same(self, key: int, is_end: bool) -> bool:
-        own = [key % 2**50, *self._checksums, self.wants_to_stop, self._draws() if is_end else -1]
-        keys, batches, contents, stops, draws = zip(*self._mesh.gather_numbers(own), strict=True)
+        flags = self.wants_to_stop, self.has_hooks
+        own = [key % 2**50, *self._checksums, self._draws() if is_end else -1, *flags]
+        keys, batches, contents, draws, *set_by = zip(*self._mesh.gather_numbers(own), strict=True)
         check_same_batches(batches)
         for first in range(0, self._mesh.world_size, size := self._mesh.size("stage")):
             check_same_batches(contents[first : first + size], first)
-        self.stop_agreed = any(stops)
+        self.wants_to_stop, self.has_hooks = map(any, set_by)
         if min(draws) >= 0 and len(set(draws)) > 1:
             raise ShoalError(
                 "The step draws random numbers, and the ranks' generators are not in the same "

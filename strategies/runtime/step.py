@@ -92,6 +92,7 @@ class Step(Holders):
         """Breaks the cycles, so that the batch is freed without the garbage collector."""
         Absent.in_step = dtensors.Sharded.in_step = False
         self._engine.runner.stale = set()
+        self._token = self._pieces = None  # type: ignore[assignment]
         for part in (self.recorder.operators, self.recorder, self.metric_calls, *self._segments):
             vars(part).clear()
         self.agreement.close()

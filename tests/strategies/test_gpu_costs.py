@@ -61,7 +61,7 @@ def operations_of(layers, kernel, chunks):
     with Operations() as operations:
         with patch_batch_norms(list(model), kernel, pool if chunks > 1 else None):
             for _ in range(chunks):
-                pool.begin_pass(0)
+                pool.begin_call(0)
                 torch.autograd.grad(model(x).sum(), [x, *model.parameters()])
         pool.finish()
     return Counter(name for name, _ in operations.calls)

@@ -7,9 +7,8 @@ import copy
 import functools
 import os
 from collections import Counter, OrderedDict
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 from unittest import mock
 
 import lightning as L
@@ -23,9 +22,7 @@ from torch.utils.data import DataLoader
 
 from shoal.models import TransformerLM
 from shoal.strategies import DataParallelStrategy, PipelineStrategy, SingleStrategy, build_deferred
-from shoal.strategies.data.batches import Microbatch
-from shoal.strategies.head.fusion import FusedHead
-from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.graph import fused_head
 from shoal.strategies.model.deferred_init import materialize
 from shoal.strategies.parallel.layout import plan_layout
 from shoal.strategies.parallel.replicas import grad_sync
@@ -35,11 +32,9 @@ from shoal.strategies.profiling import layer_timing
 from shoal.strategies.profiling.balance import Cost
 from shoal.strategies.profiling.link import Link
 from shoal.strategies.runtime import weight_grads
-from shoal.strategies.runtime.block_runner import BlockRunner
-from shoal.strategies.step.objective import Objective
 
-# So that these tiny models defer gradients and fill buckets, as real ones do.
-weight_grads.SMALLEST_WEIGHT, grad_sync._BUCKET_BYTES = 0, 6000
+# So that these tiny models defer gradients, fill buckets and fuse heads, as real ones do.
+weight_grads.SMALLEST_WEIGHT, grad_sync._BUCKET_BYTES, fused_head._FEED_FORWARD = 0, 6000, 1
 
 VOCAB = 11
 ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))  # the whole of each table, and not in turns
@@ -187,12 +182,7 @@ class Module(L.LightningModule):
         self.layers = _deferred(case.model) if is_tied else copy.deepcopy(_built(case.model))
         for index in case.frozen:
             list(self.layers)[index].requires_grad_(False)
-        if case.fused_head:
-            self.fused_head = FusedHead(self.layers, self.layers.head.out, lambda output: output)
-            self.task = SimpleNamespace(label_smoothing=0.0)
-
-    def with_other_losses(self, output, loss):
-        return loss
+        self.fuse_head = case.fused_head
 
     def loss(self, output, target):
         total = F.cross_entropy(output.flatten(0, 1), target.flatten(), reduction="sum")
@@ -219,17 +209,18 @@ class Watch(L.Callback):
         self.losses, self.validations, self.calls = [], [], []
 
     def on_train_batch_start(self, trainer, module, *_):
-        calls = Counter()
+        calls, runner = Counter(), trainer.strategy.engine.runner
         self.calls.append(calls)
-        self.hooks = [
-            layer.register_forward_pre_hook(lambda *_, name=name: calls.update([name]))
-            for name, layer in module.layers.named_children()
-        ]
+
+        def counted(block, call_of=type(runner.compiled).call_of):
+            calls.update([runner.blocks.name_of(block)] if block in runner.blocks.index else [])
+            return call_of(runner.compiled, block)
+
+        runner.compiled.call_of = counted
 
     def on_train_batch_end(self, trainer, module, outputs, *_):
         self.losses.append(outputs["loss"].item() * trainer.accumulate_grad_batches)
-        for hook in self.hooks:
-            hook.remove()
+        del trainer.strategy.engine.runner.compiled.call_of
 
     def on_validation_end(self, trainer, module):
         metrics = trainer.callback_metrics
@@ -359,21 +350,3 @@ FEATURES = {
         ),
     ),
 }
-
-
-class _Output(Objective):
-    def run(self, microbatch):
-        return self.module(microbatch.input)
-
-
-def as_one_block(layer, recompute=False):
-    """A function that calls `layer` as the strategies call a block."""
-    runner = BlockRunner(Blocks(layer, ("layer",), (layer,)), torch.device("cpu"), nullcontext)
-
-    def call(x):
-        with runner.intercepting():
-            return runner.forward(
-                _Output(layer, "train", len(x)), Microbatch(x, None, len(x), 0), recompute
-            )
-
-    return call

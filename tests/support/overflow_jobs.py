@@ -21,11 +21,10 @@ class Overflow(L.Callback):
 
     def on_train_start(self, trainer, module):
         def spoil(grad):
-            is_due = trainer.global_step == OVERFLOWING_STEP and trainer.global_rank in ranks
+            is_due = trainer.global_step == OVERFLOWING_STEP
             return grad * torch.inf if is_due else grad
 
-        # A weight's gradient reaches no other stage. Of replicas, only the first spoils its own.
-        ranks = range(trainer.world_size) if self.layer else [0]
+        # A weight's gradient reaches no other stage.
         weight = next(list(module.layers)[self.layer].parameters())
         weight.register_hook(spoil) if has_values(local(weight)) else None
 

@@ -1,12 +1,11 @@
 """Replicas of a pipeline, whose gradients are reduced during the backward pass."""
 
-from collections import defaultdict
 from unittest import mock
 
 import cases
 
 from shoal.strategies.parallel.replicas import grad_sync
-from shoal.strategies.runtime.stage import Stage
+from shoal.strategies.runtime.passes import Pass
 
 
 def train(case, too_early):
@@ -17,13 +16,13 @@ def train(case, too_early):
         method = getattr(owner, name)
         return mock.patch.object(owner, name, lambda *a: (events.append(letter), method(*a))[1])
 
-    def misled(self, shared, first_layer, *rest):
-        build(self, shared, defaultdict(lambda: 9) if too_early else first_layer, *rest)
+    def misled(self, *arguments):
+        build(self, *arguments)
         if too_early:
-            self.start_from = lambda layer, start=self.start_from: start(0)
+            self.start_from = lambda block, start=self.start_from: start(0)
 
     with (
-        noting(Stage, "_add_product", "w"),
+        noting(Pass, "_add_product", "w"),
         noting(grad_sync._SharedParameters, "start", "r"),
         mock.patch.object(grad_sync.GradSync, "__init__", misled),
     ):

@@ -37,6 +37,7 @@ class StrategyConfig(OpenSection):
         None, "Names or patterns of the modules to cut, checkpoint and shard at; by default found."
     )
     shard: ShardMode = key("none", "What the replicas share out: none, optimizer or all.")
+    fixed_shapes: bool = key(True, "Either value works for any model: each step finds its shapes.")
     sync_bn: bool = key(True, "BatchNorm takes its statistics over the replicas.")
     sync_bn_group_size: Count | None = key(None, "Over how many replicas; by default all.")
     reduce: Reduce = key("allreduce", "How replicas sum gradients: allreduce or herring.")

@@ -41,6 +41,4 @@ class DataParallelSpec(StrategySpec):
 
     def cost_model(self, settings: StrategyConfig) -> CostModel | None:
         has_herring = settings.reduce == "herring"
-        return CostModel(
-            settings.name, False, settings.shard != "all", has_herring, (settings.shard,)
-        )
+        return CostModel(settings.name, False, has_herring, (settings.shard,))

@@ -31,7 +31,7 @@ class PipelineSpec(StrategySpec):
         )
 
     def used_keys(self, settings: StrategyConfig) -> list[str]:
-        own = ("stages", "balance")
+        own = ("stages", "balance", "fixed_shapes")
         return [*super().used_keys(settings), *own, *replicas.used_keys(settings)]
 
     def default_cpu_ranks(self, settings: StrategyConfig) -> int | None:

@@ -9,7 +9,13 @@ from typing import Any
 
 from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 from shoal.strategies.parallel.layout import Layout
-from shoal.strategies.profiling.balance import Cost, layer_ranges, simulate, stage_costs
+from shoal.strategies.profiling.balance import (
+    Cost,
+    layer_ranges,
+    simulate,
+    simulate_forward,
+    stage_costs,
+)
 from shoal.strategies.profiling.link import Link
 from shoal.strategies.runtime.schedules import order_for
 from shoal.trainer.planning import gradients, sharding
@@ -18,8 +24,7 @@ from shoal.trainer.planning.messages import with_messages
 from shoal.trainer.planning.profile import Profile, Weights
 from shoal.trainer.protocol.planning import HEADROOM, Choice, Prediction, SearchSpace
 
-_BUCKET_BYTES = 25 << 20  # the default bucket size of torch's DDP
-_FLAT_BYTES = 32 << 20  # the largest flat buffer for a pipeline's gradient all-reduce
+_FLAT_BYTES = 32 << 20  # the largest flat buffer for the gradients' all-reduce
 _LOOP_S = 0.003  # the overhead of Lightning's loop and the meters, per batch
 _SMALL_COLLECTIVES = 2  # per batch: one for its checksum, and one for its loss
 
@@ -165,9 +170,10 @@ class Predictor:
         order, stages = order_for(layout, choice.chunks), stage_costs(costs, balance)
         widest = self._link(0, self.space.ranks - 1)
         owner_ranks = map(layout.rank_of, range(layout.stages))
-        batch = simulate(
-            order, stages, [self._link(*pair) for pair in itertools.pairwise(owner_ranks)]
-        )
+        links = [self._link(*pair) for pair in itertools.pairwise(owner_ranks)]
+        batch = simulate(order, stages, links)
+        if self.profile.passes > 1 and choice.chunks > 1:  # a single one keeps its activations
+            batch += simulate_forward(order, stages, links)
         batch += _LOOP_S + self.profile.loading_s / layout.replicas
         batch += _SMALL_COLLECTIVES * widest.latency * (self.space.ranks > 1)
         overlaps, ranges = not (self.on_cpu and widest is self.inside), layer_ranges(balance)
@@ -183,9 +189,9 @@ class Predictor:
         ]
         for places, (_, size, tensors, _) in self._weights_by_rank(layout, ranges).items():
             exchange = 0.0 if choice.shard == "all" else self._all_reduce_s(choice, places, size)
-            if overlaps and size and self.space.cost_model(choice.strategy).ddp_buckets:
+            if overlaps and size and not choice.balance and self.profile.passes == 1:
                 hidden = stages[0].backward + stages[0].weights  # overlaps all but the last bucket
-                exchange = max(exchange - hidden, exchange * min(1, _BUCKET_BYTES / size))
+                exchange = max(exchange - hidden, exchange * min(1, _FLAT_BYTES / size))
             if choice.shard != "all" and layout.replicas > 1:  # into buckets
                 exchange += size * self.profile.copy_s
             if choice.shard == "optimizer":  # sending the weights on is half of an all-reduce
@@ -219,15 +225,12 @@ class Predictor:
         every = self._layers(layout.replicas * choice.chunks)
         ranges = layer_ranges(choice.balance or (len(every),))
         held, in_pipeline = self._weights_by_rank(layout, ranges), choice.balance is not None
-        is_ddp = self.space.cost_model(choice.strategy).ddp_buckets
         peaks, updated = [], self._updated_by_rank(choice, layout, ranges)
         for place, events in enumerate(with_messages(layout)):
             own = [weights for places, weights in held.items() if place in places]
             size, trained = sum(w.size for w in own), sum(w.trained for w in own)
             parts = {i: part for i, part in enumerate(ranges) if layout.rank_of(i) == place}
             layers = self._with_tied_gradients(every, list(parts.values()), choice)
-            if is_ddp and choice.chunks * self.accumulated == 1:  # gradients go straight to buckets
-                layers = [layer._replace(gradients=0) for layer in layers]
             if choice.shard == "all":
                 layers = sharding.with_gathered_weights(
                     layers, self.profile, layout.replicas, choice.recomputes, self.on_cpu
@@ -240,9 +243,9 @@ class Predictor:
             }
             mode: Any = choice.checkpoint
             passes = peak_of_passes(events, stages, mode, in_pipeline, self.accumulated > 1)
-            flat = min(trained, _FLAT_BYTES) if in_pipeline and layout.replicas > 1 else 0
-            at_update = trained * (not is_ddp) + max(flat, updated[place] * optimizer.scratch)
-            fixed = size + updated[place] * optimizer.state + trained * is_ddp
+            flat = min(trained, _FLAT_BYTES) if choice.shard != "all" and layout.replicas > 1 else 0
+            at_update = trained + max(flat, updated[place] * optimizer.scratch)
+            fixed = size + updated[place] * optimizer.state
             fixed += self.profile.sample_bytes * math.ceil(self.batch / layout.replicas)
             peaks.append(round(fixed + max(passes, at_update)))
         return tuple(peaks)

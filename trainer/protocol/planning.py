@@ -19,7 +19,6 @@ class CostModel:
 
     strategy: str  # its name
     pipelined: bool = False  # a rank holds some stages, and not the whole model
-    ddp_buckets: bool = False  # gradients live in the buckets of torch's DistributedDataParallel
     hierarchical: bool = False  # each machine sums its gradients before they cross the link
     shards: tuple[str, ...] = ("none",)  # the values of `strategy.shard` to try
 

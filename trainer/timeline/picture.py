@@ -11,6 +11,8 @@ from shoal.trainer.timeline.idle import PASSES, Recording, extents
 # From the Okabe-Ito palette, which stays distinct to colour-blind readers.
 _COLOURS = {
     "data": "#999999",
+    "recording": "#000000",
+    "first pass": "#B5DEF5",
     "forward": "#56B4E9",
     "recomputation": "#0072B2",
     "backward": "#E69F00",

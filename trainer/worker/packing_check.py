@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.profiling.trace import output_of
 from shoal.trainer.outputs import predictions_in
-from shoal.trainer.worker.model_inputs import trial_output
 
 _FIRST, _SECOND = 3, 4  # the lengths of two texts
 
 
 def _logits(model: nn.Module, **input: Tensor) -> Tensor:
-    return predictions_in(trial_output(model, input)).detach().float()
+    return output_of(model, lambda: predictions_in(model(**input))).float()
 
 
 def check_packing(model: nn.Module) -> None:

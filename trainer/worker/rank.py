@@ -15,7 +15,7 @@ from shoal.strategies.seeds import reseed
 from shoal.trainer.checkpoints import assets
 from shoal.trainer.data.loaders import Data, open_data
 from shoal.trainer.parallelism import registry, replicas
-from shoal.trainer.protocol.events import Send, TrainingStarted
+from shoal.trainer.protocol.events import Notice, Send, TrainingStarted
 from shoal.trainer.protocol.run_spec import RendezvousInfo, RunSpec
 from shoal.trainer.system import cpu_tuning, cuda_tuning, signals
 from shoal.trainer.system.network import loopback_interface
@@ -129,7 +129,8 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
         callbacks.append(LambdaCallback(on_train_start=lambda *_: send(TrainingStarted())))
     stopped_by = None
     with trackers:
-        trainer = build_trainer(spec, index, folder, build_strategy(spec, index), callbacks, last)
+        (strategy := build_strategy(spec, index)).inform = lambda text: send(Notice(text))
+        trainer = build_trainer(spec, index, folder, strategy, callbacks, last)
         # Not earlier: the preflight check has shown what building the job prints.
         if rank == 0 and not config.in_process:
             log_capture.forward_prints(send)

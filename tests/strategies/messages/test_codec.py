@@ -25,7 +25,6 @@ from torch.nn.utils.rnn import pack_sequence
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.messages import codec
-from shoal.strategies.step import formulas
 
 
 class Colour(enum.Enum):
@@ -64,8 +63,7 @@ def forged(node):
         *([1, (2, [])], {(1, 2): {3}}, frozenset("a"), deque([1]), Counter("aab")),
         *(OrderedDict(b=1, a=2), defaultdict(list, a=[1]), SimpleNamespace(a=1), Point(1)),
         *(Colour.RED, Path("a/b"), datetime(2020, 1, 2, 3), np.float32(1.5), np.str_("a")),
-        *(torch.bfloat16, torch.strided, torch.device("cuda", 1), torch.Size([2, 3]), torch.div),
-        *(torch.Tensor.double, torch.nn.functional.softplus, torch.Tensor.T.__get__),
+        *(torch.bfloat16, torch.strided, torch.device("cuda", 1), torch.Size([2, 3])),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -94,18 +92,9 @@ def test_arrays_records_of_tensors_and_errors_come_back():
     assert (type(got[4]), str(got[4]), got[5].is_meta) == (ShoalError, "why", True)
 
 
-def test_a_sum_of_many_terms_comes_back():
-    total = term = formulas.Formula("total", value=1.0)
-    for _ in range(200):
-        total = formulas.operation("add", torch.add, total, term)
-    assert formulas.evaluate([sent(total)], [1]) == 201
-
-
 def test_what_is_shared_stays_shared_and_no_method_is_called():
-    total = formulas.Formula("total", value=torch.tensor(3.0))
-    formula, watched = sent([formulas.operation("mul", torch.mul, total, total), Watched()])
-    assert formula.parts[0] is formula.parts[1]
-    assert formulas.evaluate([formula], [1]) == 9
+    first, second, watched = sent([own := [torch.tensor(3.0)], own, Watched()])
+    assert first is second
     assert (watched.own[0] is watched, Watched.calls) == (True, 1)
 
 

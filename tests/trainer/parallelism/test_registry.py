@@ -76,7 +76,7 @@ def test_every_built_in_option_has_a_spec_with_a_cost_model(option):
     settings = StrategyConfig(**built_in.options("strategy")[option])
     model = registry.find(settings).cost_model(settings)
     assert (model.strategy, model.pipelined) == (option, option == "pipe")
-    assert (model.ddp_buckets, model.hierarchical) == ("ddp" in option, "herring" in option)
+    assert model.hierarchical == ("herring" in option)
 
 
 @pytest.mark.parametrize(

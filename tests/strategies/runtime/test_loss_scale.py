@@ -1,11 +1,14 @@
 """Under 16-mixed, an overflow anywhere makes every rank skip that step, as one process does."""
 
 import pytest
+import torch
 from cases import assert_same_weights
+from lightning.pytorch.plugins import MixedPrecision
 from overflow_jobs import train, train_all
 from ranks import run_on
 
 from shoal.strategies import Herring
+from shoal.strategies.runtime.loss_scale import LossScale
 
 PIPE, CLIPPED = {"chunks": 2, "balance": [5, 5]}, {"gradient_clip_val": 0.1}
 JOBS = {
@@ -29,7 +32,7 @@ def assert_skips(ranks, expected):
     for rank in (*ranks, expected):
         assert rank["stepped"] == [True, False, True, True]
         assert [scale / rank["scales"][0] for scale in rank["scales"]] == [1, 0.5, 0.5, 0.5]
-    assert {rank["scales"][0] for rank in ranks} == {4096 / 16}  # for about so many targets
+    assert {rank["scales"][0] for rank in ranks} == {4096}
     assert_same_weights([rank["weights"] for rank in ranks], expected["weights"], FLOAT16)
 
 
@@ -46,3 +49,13 @@ def test_all_ranks_skip_the_same_step(world, backend):
     by_rank = run_on(world, train_all, JOBS[world], backend=backend)
     for (_, options), *ranks in zip(JOBS[world], *by_rank, strict=True):
         assert_skips(ranks, train({"chunks": 2}, **options))
+
+
+def test_the_scale_of_a_summed_loss_in_an_older_checkpoint_is_not_taken_over():
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 4096.0))
+    older = plugin.state_dict() | {"scale": 2.0}
+    LossScale(plugin, torch.device("cpu"), lambda flag: flag)
+    plugin.load_state_dict(older)
+    assert plugin.scaler.get_scale() == 4096
+    plugin.load_state_dict(plugin.state_dict() | {"scale": 8.0})
+    assert plugin.scaler.get_scale() == 8

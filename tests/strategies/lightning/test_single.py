@@ -60,7 +60,7 @@ def test_validation_is_the_mean_over_all_targets():
     assert result["validations"] == [pytest.approx(expected, rel=1e-6)]
 
 
-def test_the_first_update_copies_no_weight_even_if_the_step_is_kept_as_a_stage_keeps_it():
+def test_the_first_update_copies_no_weight():
     class Addresses(Callback):
         def on_before_optimizer_step(self, trainer, module, optimizer):
             self.before = [torch._C._data_address(p) for p in module.parameters()]
@@ -69,9 +69,6 @@ def test_the_first_update_copies_no_weight_even_if_the_step_is_kept_as_a_stage_k
             self.after = [torch._C._data_address(p) for p in module.parameters()]
 
     trainer = cases.make_trainer({"chunks": 2}, [addresses := Addresses()], max_steps=1)
-    kept, make = [], trainer.strategy.objective_for
-    trainer.strategy.objective_for = lambda *arguments: kept.append(make(*arguments)) or kept[-1]
     batches = DataLoader(cases.validation_batches(Case()), batch_size=None)
     trainer.fit(cases.Module(Case()), batches)
-    assert kept[0].state.is_first
     assert addresses.after == addresses.before

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shoal.strategies.head import linear_cross_entropy as fused
-from shoal.strategies.head.fusion import _on_host
+from shoal.strategies.graph.fused_head import _on_host
+from shoal.strategies.model import linear_cross_entropy as fused
 from shoal.strategies.model.linear_cross_entropy import Options, linear_cross_entropy
 from shoal.strategies.profiling.memory_tracker import MemoryTracker
 
@@ -56,18 +56,16 @@ def test_the_loss_and_the_gradients_of_two_passes_are_torchs(
         with torch.autocast(device, torch.bfloat16) if precision == "autocast" else nullcontext():
             arguments = spread * x, layer.weight, layer.bias, target
             if is_fused:
-                losses.append(
-                    linear_cross_entropy(*arguments, Options(product, smoothing, counted))
-                )
-                root = linear_cross_entropy(
-                    *arguments, Options(product, smoothing, counted, losses.append)
-                )
+                wide = torch.promote_types(dtype, torch.float32)
+                for on_loss in (None, lambda: None):
+                    options = Options(product, smoothing, counted, on_loss)
+                    losses.append(root := linear_cross_entropy(*arguments, options, wide))
             else:
                 logits = layer(spread * x).to(torch.promote_types(dtype, torch.float32))
                 root = expected = F.cross_entropy(
                     logits.transpose(1, 2), target, reduction="sum", label_smoothing=smoothing
                 )
-        if len(losses) == 1:
+        if len(losses) == 2:
             expected_grads = take_gradients(x, *layer.parameters())
         (scale * root).backward()
     found = [*losses, *take_gradients(x, *layer.parameters())]
@@ -76,24 +74,22 @@ def test_the_loss_and_the_gradients_of_two_passes_are_torchs(
         assert (ours - theirs).norm() <= TOLERANCES[precision] * theirs.norm()
 
 
-def test_a_hook_and_autograd_grad_get_the_weights_gradient():
+def test_autograd_grad_gets_the_weights_gradient():
     layer, x, target = problem()
 
     def loss():
-        return linear_cross_entropy(x, *layer.parameters(), target, Options(x.dtype, report=id))
+        return linear_cross_entropy(x, *layer.parameters(), target, Options(x.dtype), x.dtype)
 
     loss().backward()
     first, seen = layer.weight.grad.clone(), []
     seen += torch.autograd.grad(loss(), layer.weight)
     assert torch.equal(layer.weight.grad, first)
-    layer.weight.register_hook(seen.append)
-    loss().backward()
-    torch.testing.assert_close(seen, [first, first])
+    torch.testing.assert_close(seen, [first])
 
 
 def test_it_holds_one_tile_and_no_second_gradient():
     layer, x, target = problem(vocab=4000)
     layer.weight.grad = torch.zeros_like(layer.weight)
     with MemoryTracker() as tracker:
-        linear_cross_entropy(x, layer.weight, None, target, Options(x.dtype, report=id)).backward()
+        linear_cross_entropy(x, layer.weight, None, target, Options(x.dtype), x.dtype).backward()
     assert tracker.peak < 0.6 * layer.weight.nbytes

@@ -3,8 +3,21 @@ import itertools
 
 import pytest
 import torch
-from cases import as_one_block
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from shoal.strategies.model.blocks import find_blocks
+from shoal.strategies.runtime.block_runner import BlockRunner
+
+
+def as_one_block(layer, recompute=False):
+    """A function that calls `layer` as the strategies do."""
+
+    def call(x):
+        with BlockRunner(find_blocks(layer), torch.device("cpu")).running():
+            return layer(x)
+
+    return (lambda x: checkpoint(call, x, use_reentrant=False)) if recompute else call
 
 
 def gradients(call, conv, x):

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from cases import as_one_block
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -66,11 +65,10 @@ def reentrant(layer, x):
 
 def compare(ours, theirs, x, steps=1):
     weight_grads, rows, products = WeightGrads(), PendingEmbeddingGrads(), []
-    chain = as_one_block(ours)
     override = ForwardOverride(weight_grads.forward)
     for _ in range(steps):
-        with weight_grads.intercepting([ours], override):
-            loss = chain(x).square().sum()
+        with weight_grads.intercepting(ours.modules(), override):
+            loss = ours(x).square().sum()
             with weight_grads.deferring(products.append, rows):
                 loss.backward()
         theirs(x).square().sum().backward()
@@ -119,7 +117,7 @@ def test_gpt2s_transposed_layers_are_deferred_and_small_layers_are_not(monkeypat
     theirs, x = copy.deepcopy(ours), torch.randn(2, 5, 3, dtype=torch.float64, requires_grad=True)
     expected = torch.autograd.grad(theirs(x).square().sum(), [x, *theirs.parameters()])
     weight_grads, products = WeightGrads(), []
-    with weight_grads.intercepting([ours]), weight_grads.deferring(products.append):
+    with weight_grads.intercepting(ours.modules()), weight_grads.deferring(products.append):
         ours(x).square().sum().backward()
     assert [product[0] is ours[0].weight for product in products] == [True]
     accumulate_weight_grads(products)

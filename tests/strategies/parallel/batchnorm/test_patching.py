@@ -35,7 +35,7 @@ def step(model, blocks, kernel, chunks, seed):
     with patch_batch_norms(batch_norms_in(model), kernel, pool):
         for index, part in enumerate(data):
             if pool:
-                pool.begin_pass(0)
+                pool.begin_call(0)
             x = part.double().requires_grad_()
             for block in blocks:
                 x = block(x) if index else checkpoint(block, x, use_reentrant=False)

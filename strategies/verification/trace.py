@@ -34,20 +34,19 @@ class Key(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """One side of a module's first call."""
+    """The output of a block's first call."""
 
     name: str
     type_name: str
-    is_batch_norm: bool
-    is_output: bool
+    batch_norm: str  # the first such layer in the block that is training, if there is one
 
 
 @dataclass
 class Trace:
-    """One rank's sketches. `first_sample` has that sample's activations in the first step."""
+    """One rank's sketches. `outputs` has those of the blocks in the first step."""
 
     values: dict[Key, Tensor] = field(default_factory=dict)
-    first_sample: dict[Probe, tuple[torch.Size, Tensor]] = field(default_factory=dict)
+    outputs: dict[Probe, Tensor] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     samples: int = 0  # in the largest batch
 
@@ -138,24 +137,21 @@ class Tracer(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._prefix = "layers." * getattr(module, "wraps_model", False)
-        if strategy_of(trainer).cuts_model:
-            return
-        for name, part in module.named_modules():
-            name = name.removeprefix(self._prefix)
-            probe = Probe(name, type(part).__name__, isinstance(part, compat.BatchNormBase), False)
-            if name and not isinstance(part, torch.jit.ScriptModule):
-                self._hooks += [
-                    part.register_forward_pre_hook(partial(self._probe, probe)),
-                    part.register_forward_hook(
-                        partial(self._probe, probe._replace(is_output=True))
-                    ),
-                ]
+        blocks = strategy_of(trainer).engine.runner.blocks
+        for block in (own for own in blocks.index if not isinstance(own, torch.jit.ScriptModule)):
+            parts = block.named_modules(prefix=(name := blocks.name_of(block)))
+            norms = (n for n, part in parts if isinstance(part, compat.BatchNormBase) and part.training)
+            probe = Probe(name, type(block).__name__, next(norms, ""))
+            self._hooks.append(block.register_forward_hook(partial(self._probe, probe)))
 
     @compat.disable_dynamo
-    def _probe(self, probe: Probe, module: nn.Module, *seen: Any) -> None:
-        found = [t for t in tensors_in(seen[-1]) if t.layout == torch.strided and t.dim()]
-        if found and len(found[0]) and probe not in self.trace.first_sample:
-            self.trace.first_sample[probe] = found[0].shape[1:], sketch(found[0].detach()[0])
+    def _probe(self, probe: Probe, module: nn.Module, _: Any, output: Any) -> None:
+        """Projects each row on one direction. That stays lazy, so the step runs as it would."""
+        found = [t for t in tensors_in(output) if t.is_floating_point() and t.dim() > 1]
+        if found and found[0].numel() and probe not in self.trace.outputs:
+            rows = found[0].detach().flatten(1)
+            direction = torch.arange(rows.shape[1], device=rows.device).sin().to(rows.dtype)
+            self.trace.outputs[probe] = rows @ direction
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, _: Any) -> None:
         held = ((n, p) for n, p in module.named_parameters() if not isinstance(p, Absent))
@@ -169,6 +165,7 @@ class Tracer(Callback):
     ) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        self.trace.outputs = {probe: sketch(own) for probe, own in self.trace.outputs.items()}
         strategy = strategy_of(trainer)
         self._sums.add(strategy.tally.scores)
         self.trace.samples = max(self.trace.samples, strategy.samples)

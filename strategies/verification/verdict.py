@@ -7,25 +7,21 @@ from typing import NamedTuple
 
 from shoal.strategies.verification.trace import Difference, Probe, Trace, distance
 
+_MISSED = "Name the modules within it in strategy.blocks, so that its own code sees the whole batch."
 _BY_KIND = {
-    "loss": "No layer mixes the samples, so the loss does, as a contrastive one does.",
-    "logged value": "It is not made of sums over the samples. Use a torchmetrics object.",
-    "gradient": "The loss is the same, so a term's count differs from the others', or an autograd "
-    "function or a hook makes a gradient that depends on the batch.",
+    "gradient": "The loss is the same, so the backward pass of some block mixes the samples, which "
+    f"its trial has not shown. {_MISSED}",
     "weight": "The gradients are the same, so the optimizer or a hook depends on the split.",
-    "buffer": "The forward pass updates it in a way that is not made of sums over the samples.",
 }
-_BY_KIND["validation metric"] = _BY_KIND["logged value"]
 _BY_PART = {
     "randomness": "The step draws random numbers that Shoal could not turn off, or its kernels "
     "are not deterministic. Such draws follow the micro-batches, so those cannot be checked.",
     "initialisation": "Deferred initialisation gives other weights or buffers than the constructor "
     "does by itself, or the constructor gives others each time. If it does not, report this.",
-    "checkpoint": "A block does something else when it is recomputed, as with a Python counter.",
+    "checkpoint": "A block does something else when it is recomputed, as with a counter in a global.",
     "sharding": "The optimizer reads more than a rank has under that `shard`, or a hook reads or "
     "changes the optimizer's state. Try another value of it.",
-    "stages": "Some code uses what only another rank has: a Python attribute that a block sets, "
-    "or, in an optimizer or a hook, the other parameters.",
+    "stages": "An optimizer or a hook reads across parameters, of which a rank has only some.",
 }
 _DATA = "The loader gives other batches in each run. Seed it, and let it start afresh each time."
 _WIRE = " A communication hook, or Herring's wire_dtype, may also round the gradients."
@@ -80,23 +76,20 @@ def _describe(difference: Difference) -> str:
 
 
 def _first_mixing(found: Trace, expected: Trace, tolerance: float) -> Probe | None:
-    """Where the first sample's activations begin to depend on the samples beside it."""
-    for probe, (shape, wanted) in expected.first_sample.items():
-        own_shape, own = found.first_sample.get(probe, (None, wanted))
-        if own_shape == shape and distance(own, wanted) > tolerance:
-            return probe
-    return None
+    """The first block whose output differs."""
+    pairs = ((probe, found.outputs.get(probe, own), own) for probe, own in expected.outputs.items())
+    return next((probe for probe, own, wanted in pairs if distance(own, wanted) > tolerance), None)
 
 
 def _mixing_reason(probe: Probe, part: str, sync_fix: str) -> str:
-    layer, replicas = f"{probe.name} ({probe.type_name})", part == "replicas"
-    share = "a replica's share of the batch" if replicas else "one micro-batch"
-    if not probe.is_output:
-        return f"The code that makes the input of {layer} mixes the samples, and sees only {share}."
-    if not probe.is_batch_norm:
-        return f"{layer} mixes the samples, as subtracting their mean does, and sees only {share}."
-    fix = sync_fix if replicas else "chunks=1, or a norm of each sample such as GroupNorm"
-    return f"BatchNorm takes its statistics from {share}, first in {layer}. Try {fix}."
+    share = "a replica's share of the batch" if part == "replicas" else "one micro-batch"
+    if not probe.batch_norm:
+        return (
+            f"{probe.name} ({probe.type_name}) mixes the samples, which its trial on two of them "
+            f"has not shown, and sees only {share}. {_MISSED}"
+        )
+    fix = sync_fix if part == "replicas" else "chunks=1, or a norm of each sample such as GroupNorm"
+    return f"BatchNorm takes its statistics from {share}, first in {probe.batch_norm}. Try {fix}."
 
 
 def explain(
@@ -110,13 +103,8 @@ def explain(
         reason = _BY_PART[part]
     elif probe := _first_mixing(found, expected, tolerance):
         return Cause(part, first, _mixing_reason(probe, part, sync_fix))
-    elif kind == "loss" and 0 in (first.values or ()):
-        reason = "One run skips this batch, and the step decides that for each micro-batch."
-    elif kind == "loss" and first.key.step > 1:
-        reason = "The first step is the same, so the step keeps state, or this batch is unlike it."
-    elif kind == "loss" and not expected.first_sample:
-        reason = "A layer or the loss mixes the samples, as BatchNorm or a contrastive loss does."
     else:
-        reason = _BY_KIND[kind] + _WIRE * (kind == "gradient" and part == "replicas")
+        unknown = f"Some block mixes the samples, as BatchNorm does. If it is another: {_MISSED}"
+        reason = _BY_KIND.get(kind, unknown) + _WIRE * (kind == "gradient" and part == "replicas")
     new = dict.fromkeys(text for text in found.warnings if text not in expected.warnings)
     return Cause(part, first, reason + "".join(f"\n  Shoal warned: {text}" for text in new))

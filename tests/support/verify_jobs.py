@@ -17,6 +17,13 @@ class Centre(nn.Module):
         return x - x.mean(0)
 
 
+class Capacity(nn.Linear):
+    """Drops what is past its capacity, which two samples never reach."""
+
+    def forward(self, x):
+        return super().forward(x) * (torch.arange(len(x), device=x.device) < 2)[:, None]
+
+
 class Noise(nn.Module):
     def forward(self, x):
         return x + 0.1 * torch.randn_like(x)
@@ -59,6 +66,7 @@ class Normalised(torch.optim.SGD):
 
 MIDDLES = {
     "centre": Centre,
+    "capacity": lambda: Capacity(8, 8),
     "batch_norm": lambda: nn.BatchNorm1d(8),
     "noise": Noise,
     "inject": Inject,

@@ -100,7 +100,7 @@ def weights_with(loss, strategy):
 
 @pytest.mark.filterwarnings("error::shoal.strategies.errors.ShoalWarning")
 @pytest.mark.parametrize("name", LOSSES)
-def test_finds_what_a_loss_is_a_mean_over(name):
+def test_any_mean_is_that_of_the_whole_batch(name):
     assert_same_weights(
         [weights_with(LOSSES[name], {"chunks": 4})], weights_with(LOSSES[name], None)
     )
@@ -114,40 +114,6 @@ def test_a_step_can_state_its_count():
     assert_same_weights([weights_with(loss, {"chunks": 4})], weights_with(loss, None))
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda m, out, y: F.cross_entropy(out, y, WEIGHTS) + out.square().mean(),
-        lambda m, out, y: (out - y[:, None]).square().mean().sqrt(),
-    ],
-    ids=["two counts", "a root"],
-)
-def test_a_loss_that_micro_batches_cannot_give_is_named(loss):
-    with pytest.warns(ShoalWarning, match="WithLoss.training_step has a loss that is not a sum"):
-        weights_with(loss, {"chunks": 4})
-
-
-def skipping(module, out, y):
-    return None if len(out) < 3 else out.mean()
-
-
-@pytest.mark.parametrize(
-    ("loss", "words"),
-    [
-        (
-            lambda m, out, y: F.cross_entropy(out, y, 1 / (1 + y.bincount(minlength=8).double())),
-            "ties the samples",
-        ),
-        (lambda m, out, y: m(out + out.roll(1, 0)).mean(), "mixes the samples before it calls"),
-        (skipping, "returns None for some micro-batches"),
-    ],
-    ids=["weights from the batch", "mixup", "skipping"],
-)
-def test_a_step_that_needs_the_whole_batch_is_named(loss, words):
-    with pytest.warns(ShoalWarning, match=words):
-        weights_with(loss, {"chunks": 3})
-
-
 def test_an_average_that_the_step_keeps_through_data_moves_once_for_each_batch():
     def loss(module, out, y):
         first, *_, last = module.parameters()
@@ -157,22 +123,6 @@ def test_an_average_that_the_step_keeps_through_data_moves_once_for_each_batch()
         return F.cross_entropy(out.detach() + first.mean() * out.detach(), y)
 
     assert_same_weights([weights_with(loss, {"chunks": 3})], weights_with(loss, None))
-
-
-def test_an_embedding_that_counts_its_tokens_is_named():
-    module = WithLoss(LOSSES["class_weights"])
-    module.table = torch.nn.Embedding(2, 2, scale_grad_by_freq=True)
-    with pytest.warns(ShoalWarning, match="table has scale_grad_by_freq"):
-        make_trainer({"chunks": 2}).fit(module, DataLoader([*module.batches(0)][:1], None))
-
-
-def test_a_counter_that_the_step_keeps_is_named():
-    def loss(module, out, y):
-        module.seen = getattr(module, "seen", 0) + 1
-        return out.mean()
-
-    with pytest.warns(ShoalWarning, match=r"sets self\.seen, which happens once for each micro"):
-        weights_with(loss, {"chunks": 2})
 
 
 def test_texts_in_a_batch_are_cut_with_its_tensors():

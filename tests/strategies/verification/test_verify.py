@@ -13,7 +13,7 @@ def causes(verdict):
     return [cause.part for cause in verdict.causes]
 
 
-@pytest.mark.parametrize("kind", ["plain", "dropout"])
+@pytest.mark.parametrize("kind", ["plain", "dropout", "centre", "contrastive", "inject", "median"])
 def test_an_exact_job_agrees(kind):
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
     verdict = check(kind, {"chunks": 5, "checkpoint": "always"}, **options)
@@ -26,11 +26,8 @@ def test_an_exact_job_agrees(kind):
 @pytest.mark.parametrize(
     ("kind", "first", "cause", "words"),
     [
-        ("centre", (1, "loss", ""), "chunks", "net.1 (Centre) mixes the samples"),
-        ("contrastive", (1, "loss", ""), "chunks", "so the loss does, as a contrastive one"),
+        ("capacity", (1, "loss", ""), "chunks", "net.1 (Capacity) mixes the samples"),
         ("batch_norm", (1, "loss", ""), "chunks", "one micro-batch, first in net.1"),
-        ("inject", (1, "gradient", "net.0.bias"), "chunks", "an autograd function"),
-        ("median", (3, "validation metric", "score"), "chunks", "Use a torchmetrics object"),
         ("noise", (1, "loss", ""), "randomness", "draws random numbers"),
     ],
 )
@@ -81,18 +78,18 @@ ON_RANKS = {
     2: [
         ("plain", PIPE | {"checkpoint": "always"}, {}, []),
         ("dropout", DDP | {"chunks": 2}, {"accumulate_grad_batches": 2}, []),
-        ("batch_norm", DDP | {"sync_bn": True}, {}, []),
-        ("batch_norm", DDP, {}, ["replicas"]),
-        ("centre", DDP | {"chunks": 2}, {}, ["chunks", "replicas"]),
+        ("batch_norm", DDP, {}, []),
+        ("batch_norm", DDP | {"sync_bn": False}, {}, ["replicas"]),
+        ("capacity", DDP | {"chunks": 2}, {}, ["chunks", "replicas"]),
         ("normalised", PIPE, {}, ["stages"]),
         ("forgets", DDP | {"shard": "optimizer"}, {}, ["sharding"]),
         ("forgets", DDP | {"shard": "all"}, {}, []),
         ("plain", PIPE, SPLIT, []),
-        ("centre", PIPE, SPLIT, ["chunks"]),
+        ("capacity", PIPE, SPLIT, ["chunks"]),
         ("normalised", PIPE | {"balance": [2, 1]}, SPLIT, ["stages"]),
     ],
     4: [
-        ("batch_norm", {"stages": 2, "chunks": 1}, {}, ["replicas"]),
+        ("batch_norm", {"stages": 2, "chunks": 1, "sync_bn": False}, {}, ["replicas"]),
         ("normalised", {"stages": 2, "chunks": 2}, {}, ["stages"]),
     ],
 }

@@ -70,9 +70,9 @@ class BlockRunner:
     def run(self, node: Node, piece: Piece, args: Any, kwargs: Any) -> Any:
         call: BlockCall = node.call
         reseed(derive_seed(piece.seed, *call.number), self.device, not call.draws_in_python)
-        function, is_stale = self.compiled.call_of(call.block), node in self.stale
+        is_stale = node in self.stale
         if not (is_stale or call.autocast or call.state.norms or self.holding):
-            return function(*args, **kwargs)
+            return self.compiled.call_of(call.block)(*args, **kwargs)
         with ExitStack() as stack:
             if self.holding:
                 stack.enter_context(self.holding(call.block, call.block in self.compiled.modules))
@@ -82,7 +82,7 @@ class BlockRunner:
                 stack.enter_context(torch.autocast(self.device.type, call.autocast, True, False))
             if norms := [norm for norm in call.state.norms if norm.training]:
                 stack.enter_context(self._batch_norms(norms, node, piece))
-            return function(*args, **kwargs)
+            return self.compiled.call_of(call.block)(*args, **kwargs)
 
     def _go_back(self, call: BlockCall, stack: ExitStack) -> None:
         stack.enter_context(call.state.attributes.restored())

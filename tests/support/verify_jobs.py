@@ -25,8 +25,12 @@ class Capacity(nn.Linear):
 
 
 class Noise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.size = nn.Parameter(torch.tensor(0.1))
+
     def forward(self, x):
-        return x + 0.1 * torch.randn_like(x)
+        return x + self.size * torch.randn_like(x)
 
 
 class _Inject(torch.autograd.Function):

@@ -1,8 +1,9 @@
 """Trains each of transformers' architectures in a two-stage pipeline, and holds it to a plain loop.
 
-Each is tiny, and takes two steps in float64 with uneven micro-batches and padded labels. The
-schedules and the modes of activation checkpointing take turns. It fails if any model is wrong,
-crashes or hangs.
+Each is tiny, and takes two steps in float64 with uneven micro-batches and padded labels. The loop
+has the whole batch at once. Mixtures of experts run again with their balancing loss. The schedules
+and the modes of activation checkpointing take turns. It fails if any model is wrong, crashes or
+hangs.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from shoal.strategies.profiling import layer_timing
 
 SCHEDULES = ("1f1b", "zero_bubble", "gpipe", "zbv", "interleaved")
 MODES = ("never", "always", "except_last")
-VERDICTS = ("exact", "refused", "warned", "random", "wrong", "crashed")
+VERDICTS = ("exact", "one pass", "two passes", "refused", "random", "wrong", "crashed")
 RANKS, PATIENCE_S = 2, 180
 
 
@@ -82,20 +83,25 @@ def _next_result(results: Any) -> tuple[dict[str, Any], bool]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="such as causal_lm/llama; by default, all")
-    chosen = parser.parse_args().names
-    turns = enumerate(zoo.names())
+    chosen, names = parser.parse_args().names, zoo.names()
+    turns = enumerate([*names, *(n + zoo.BALANCED for n in names if zoo.has_balancing_loss(n))])
     jobs = [
         (name, SCHEDULES[i % 5], MODES[i % 3]) for i, name in turns if name in (chosen or [name])
     ]
     counts: dict[str, Counter[str]] = {kind: Counter() for kind in zoo.KINDS}
+    balanced: Counter[str] = Counter()
     others, worst = [], 0.0
     for name, result in results_of(jobs):
         print(name, result, file=sys.stderr, flush=True)
-        counts[name.partition("/")[0]][verdict := result["verdict"]] += 1
-        worst = max(worst, result["error"]) if verdict == "exact" else worst
-        if verdict not in ("exact", "unbuilt"):
+        own = balanced if name.endswith(zoo.BALANCED) else counts[name.partition("/")[0]]
+        own[verdict := result["verdict"]] += 1
+        if verdict == "exact":
+            own[{1: "one pass", 2: "two passes"}.get(result["passes"], "more passes")] += 1
+            worst = max(worst, result["error"])
+        elif verdict != "unbuilt":
             others.append(f"`{name}` ({verdict})")
     counts["all"] = sum(counts.values(), Counter())
+    counts["experts, with a balancing loss"] = balanced
     print(f"transformers {transformers.__version__}; torch {torch.__version__}.\n")
     rows = [[kind, *(str(own[verdict]) for verdict in VERDICTS)] for kind, own in counts.items()]
     print_table(["", "within 1e-9", *VERDICTS[1:]], rows)
@@ -106,7 +112,7 @@ def main() -> None:
     print(
         f"Another {counts['all']['unbuilt']} do not build or train at these sizes in plain PyTorch."
     )
-    sys.exit(bool(counts["all"]["wrong"] + counts["all"]["crashed"]))
+    sys.exit(any(own["wrong"] + own["crashed"] for own in counts.values()))
 
 
 if __name__ == "__main__":

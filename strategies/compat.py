@@ -243,7 +243,7 @@ def version_counter(tensor: Tensor) -> int:
 
 def grad_hook_tables(weight: Tensor) -> tuple[Any, Any]:
     """The hooks that are called with a new gradient, and those that follow its accumulation."""
-    return _grad_hook_tables(weight)  # type: ignore[no-any-return]
+    return _grad_hook_tables(weight)
 
 
 def after_unscaling(scaler: Any, callback: Callable[[Any], Any]) -> list[tuple[Any, str, Any]]:

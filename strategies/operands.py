@@ -47,7 +47,7 @@ def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
             [map_operands(function, item) for item in value]
         )
     if type(value) is slice:
-        return slice(*map_operands(function, (value.start, value.stop)), value.step)
+        return slice(*map_operands(function, (value.start, value.stop, value.step)))
     return value
 
 

@@ -39,7 +39,7 @@ def reseed(seed: int, device: torch.device, only_torch: bool = False) -> None:
 def host_checksum(only_python: bool = False) -> int:
     """Of the states of Python's and NumPy's generators, and of torch's on the CPU."""
     keys, position = np.random.get_state()[1:3]  # type: ignore[index]
-    own = zlib.crc32(keys, hash((random.getstate()[1], position)) % 2**32)  # type: ignore[arg-type]
+    own = zlib.crc32(keys, hash((random.getstate()[1], position)) % 2**32)
     return own if only_python else zlib.crc32(torch.get_rng_state().numpy(), own)  # type: ignore[arg-type]
 
 

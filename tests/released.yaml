@@ -63,7 +63,7 @@ keys:
   strategy.blocks: null
   strategy.shard: none
   strategy.fixed_shapes: true
-  strategy.sync_bn: false
+  strategy.sync_bn: true  # was false; CHANGELOG.md has the upgrade step
   strategy.sync_bn_group_size: null
   strategy.reduce: allreduce
   strategy.servers: per_device

@@ -30,7 +30,7 @@ class PeakTensors(Callback):
             Path(trainer.default_root_dir, f"tensors_{trainer.global_rank}").write_text(str(peak))
 
 
-class _History(MemoryTracker):
+class History(MemoryTracker):
     def __init__(self) -> None:
         super().__init__()
         self._entries: list[tuple[int, int]] = []  # serial number, change in bytes
@@ -55,7 +55,7 @@ class PeakActivations(Callback):
         self.folder = Path(folder)
 
     def on_train_batch_start(self, *args: Any) -> None:
-        self.tracker = _History().__enter__()
+        self.tracker = History().__enter__()
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, _: Any) -> None:
         self.tracker.__exit__(None, None, None)

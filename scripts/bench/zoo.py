@@ -12,21 +12,20 @@ from typing import Any
 import lightning as L
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 import transformers
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 from transformers.models.auto import modeling_auto
 
 from shoal.strategies import PipelineStrategy, ShoalError
 from shoal.strategies.errors import ShoalWarning
+from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
 from shoal.strategies.parallel.stages.absent import Absent
 
 VOCAB, SAMPLES, LENGTH, PIXELS = 128, 5, 12, 64
-CHUNKS = ((0, 2), (2, 4), (4, 5))
-RATE, MAX_PARAMETERS = 0.01, 30e6
+CHUNKS, RATE, MAX_PARAMETERS = 3, 0.01, 30e6
+BALANCED = "+balancing"  # after the name of a mixture of experts, to turn its balancing loss on
 KINDS = {
     "causal_lm": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "seq2seq": (
@@ -65,25 +64,34 @@ def _small_value(key: str, value: Any) -> Any:
         return {"pad_token_id": 0, "bos_token_id": 1}.get(key, 2)
     if isinstance(value, float) and _RANDOM.search(key):
         return 0.0
-    if key == "output_router_logits":  # so that mixtures of experts have their auxiliary losses
-        return True
     sizes = (size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key))
     return next(sizes, value) if type(value) is int else value
 
 
+def has_balancing_loss(name: str) -> bool:
+    return hasattr(transformers.CONFIG_MAPPING[name.split("/")[1]], "output_router_logits")
+
+
 def build(name: str) -> Any:
-    kind, model_type = name.split("/")
+    """BatchNorm is in eval mode, since it would otherwise see a micro-batch."""
+    kind, model_type = name.removesuffix(BALANCED).split("/")
+    is_balanced = name.endswith(BALANCED)
     config_class = transformers.CONFIG_MAPPING[model_type]
     usual = config_class().to_dict()
     config = config_class(**{k: s for k, v in usual.items() if (s := _small_value(k, v)) != v})
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = 0
+    if has_balancing_loss(name := f"{kind}/{model_type}"):
+        config.output_router_logits = is_balanced
     auto = getattr(transformers, KINDS[kind][0])
     with torch.device("meta"):
         if sum(p.numel() for p in auto.from_config(config).parameters()) > MAX_PARAMETERS:
             raise ValueError("It has sizes that are not turned down here.")
     torch.manual_seed(0)
-    return auto.from_config(config, experts_implementation="eager").double().train()
+    model = auto.from_config(config, experts_implementation="eager").double().train()
+    for norm in batch_norms_in(model):
+        norm.eval()
+    return model
 
 
 def batches(name: str) -> list[dict[str, Tensor]]:
@@ -103,17 +111,8 @@ def batches(name: str) -> list[dict[str, Tensor]]:
     return made
 
 
-class _CountTargets(TorchFunctionMode):
-    count = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (F.cross_entropy, F.nll_loss) and not self.count:
-            self.count = int((args[1] != -100).sum())
-        return func(*args, **(kwargs or {}))
-
-
 def train_plainly(model: Any, name: str, seed: int) -> dict[str, Tensor]:
-    """The parameters after a loop with none of Shoal in it, over the same micro-batches."""
+    """The parameters after a loop over the whole batches, with none of Shoal in it."""
     model, _ = copy.deepcopy(model), torch.manual_seed(seed)
     model.config.use_cache = model.config.get_text_config().use_cache = False
     optimizer = torch.optim.SGD(model.parameters(), RATE)
@@ -121,14 +120,7 @@ def train_plainly(model: Any, name: str, seed: int) -> dict[str, Tensor]:
     try:
         for batch in batches(name):
             optimizer.zero_grad()
-            total = 0
-            for start, stop in CHUNKS:
-                with _CountTargets() as targets:
-                    loss = model(**{key: rows[start:stop] for key, rows in batch.items()}).loss
-                (loss * (count := targets.count or stop - start)).backward()
-                total += count
-            for parameter in (p for p in model.parameters() if p.grad is not None):
-                parameter.grad /= total
+            model(**batch).loss.backward()
             optimizer.step()
     finally:
         torch.set_default_dtype(torch.float32)
@@ -155,8 +147,8 @@ class Module(L.LightningModule):
 def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
     """Trains a model in a pipeline over the job's ranks, and without. Every rank must call it.
 
-    Returns the `verdict`: "exact", "warned" or "wrong" with the largest `error`; "refused",
-    "random" or "unbuilt" with the `reason`. "warned" differs, as a warning of its loss has said.
+    Returns the `verdict`: "exact" or "wrong", with the largest `error` and the `passes` of the last
+    step; or "refused", "random" or "unbuilt", with the `reason`.
     """
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -168,7 +160,7 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
     except Exception as error:
         return {"verdict": "unbuilt", "reason": repr(error)[:200]}
     strategy = PipelineStrategy(
-        len(CHUNKS), checkpoint, schedule, cluster_environment=LightningEnvironment()
+        CHUNKS, checkpoint, schedule, cluster_environment=LightningEnvironment()
     )
     trainer = L.Trainer(
         strategy=strategy,
@@ -182,6 +174,8 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+    said: list[str] = []
+    strategy.inform = said.append
     loader: Any = DataLoader(batches(name), batch_size=None)  # type: ignore[arg-type]
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -200,8 +194,11 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
         return {"verdict": "random", "reason": "It draws random numbers that no setting turns off."}
     error = max(worst) if set().union(*keys) == expected.keys() else 1.0
     shares = [len(own) / len(expected) for own in keys]
-    said = [str(each.message) for each in caught if each.category is ShoalWarning]
-    said = strategy.gather_objects(said)[0]
-    inexact = "warned" if any("comes whole from a block" in text for text in said) else "wrong"
-    verdict = "exact" if error <= 1e-9 else inexact
-    return {"verdict": verdict, "error": error, "shares": shares, "said": said}
+    said += [str(each.message) for each in caught if each.category is ShoalWarning]
+    return {
+        "verdict": "exact" if error <= 1e-9 else "wrong",
+        "error": error,
+        "passes": strategy.passes,
+        "shares": shares,
+        "said": strategy.gather_objects(said)[0],
+    }

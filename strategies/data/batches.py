@@ -65,7 +65,7 @@ class Samples(NamedTuple):
     `axes` is empty if the batch cannot be cut, as when a graph's edges have no row for each.
     """
 
-    count: int
+    size: int
     axes: dict[int, int]
 
 
@@ -92,14 +92,14 @@ def map_lists(function: Callable[[Any], Any], batch: Any, count: int) -> Any:
 
 def resized(batch: Any, samples: Samples, count: int) -> Any:
     """The batch with fewer samples, or with its samples repeated."""
-    rows = [row % samples.count for row in range(count)]
+    rows = [row % samples.size for row in range(count)]
 
     def take(tensor: Tensor) -> Tensor:
         dim = samples.axes.get(id(tensor))
         return tensor if dim is None else tensor[(slice(None),) * dim + (rows,)]
 
     batch = map_tensors(take, batch)
-    return map_lists(lambda items: [items[row] for row in rows], batch, samples.count)
+    return map_lists(lambda items: [items[row] for row in rows], batch, samples.size)
 
 
 def shapes_of(value: Any) -> tuple[Any, ...]:

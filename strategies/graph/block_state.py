@@ -69,7 +69,7 @@ class BlockState:
         self.is_glue = any(type(own) is Lazy or own.requires_grad for own in self.buffers) or any(
             vars(part).get("scale_grad_by_freq") for part in self.parts
         )
-        settings = [
+        settings: list[tuple[Any, ...]] = [
             (type(part), name, *plain_keys(item))
             for part in self.parts
             for name, item in (("", None), *vars(part).items())

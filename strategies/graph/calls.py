@@ -87,7 +87,7 @@ class Trials:
 
 
 def _guesses(values: Sequence[Value], samples: int) -> Iterator[Cuts]:
-    """Ways to cut a call's tensors, the likeliest first. A real one does not say where its rows are.
+    """Ways to cut a call's tensors, the likeliest first. A real tensor has no known placement.
 
     Without other rows to go with, a vector or a square of integers is taken for positions.
     """
@@ -134,7 +134,7 @@ def settings_among(args: Any, kwargs: Any, samples: int) -> tuple[Hashable, Hash
     """Keys for the arguments that are not tensors. None if one may hold samples, or state."""
     if not kwargs and all(isinstance(each, Tensor) for each in args):
         return (), ()
-    keys = []
+    keys: list[tuple[Any, Any]] = []
     for path, item in walk((args, kwargs)):
         if isinstance(item, Tensor):
             keys.append((path, None))
@@ -146,7 +146,8 @@ def settings_among(args: Any, kwargs: Any, samples: int) -> tuple[Hashable, Hash
         elif leaves_of(item) == [item]:
             return None
         elif path[1:] and isinstance(item, list | tuple) and len(item) == samples > 1:
-            if not tensors_in(item) and (type(item) is list or isinstance(item[0], str)):
+            has_samples = type(item) is list or isinstance(item[0], str)
+            if has_samples and not tensors_in(item):
                 return None
     return tuple(key[0] for key in keys), tuple(key[1] for key in keys)
 
@@ -180,8 +181,8 @@ class Calls:
             return None
         cuts, shapes = [], []
         for value, cut in zip(values, verdict.cuts, strict=True):
-            rows, shape = value.placement, value.spec.shape
-            rows = rows if type(rows) is Rows else cut and _resized(cut, shape[cut.dim] // samples)
+            own, shape = value.placement, value.spec.shape
+            rows = own if type(own) is Rows else cut and _resized(cut, shape[cut.dim] // samples)
             cuts.append(rows)
             shapes.append(rows.shape(shape, range(1)) if rows else shape)
         sizes = call.state.sizes, kind[1:], settings[1], *shapes

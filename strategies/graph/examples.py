@@ -38,7 +38,7 @@ def example_of(value: Value, piece: Piece) -> Tensor:
             own = random_like(tuple(shape[dim] for dim in order), dtype, device)
             return own.permute([order.index(dim) for dim in range(len(order))])
         if each.examples and each.examples[0].shape == shape:
-            return each.examples[piece.index % len(each.examples)].to(device)
+            return each.examples[piece.chunk % len(each.examples)].to(device)
         is_made = each.node is None or each.node.is_costly or each.placement is JOINED
         return torch.ones(shape, dtype=dtype, device=device) if is_made else None
 

@@ -115,7 +115,7 @@ def sums_cross_entropy(function: Function) -> Function:
 
 
 def _gradient(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
-    """`torch.autograd.grad`, as in a gradient penalty: each piece differentiates its own samples."""
+    """`torch.autograd.grad`, as in a gradient penalty. Each piece differentiates its samples."""
     outputs, inputs = ([ops.value_of(tensor) for tensor in own] for own in args[:2])
     given = kwargs.get("grad_outputs")
     given = [given] if isinstance(given, Tensor) else given or [None] * len(outputs)

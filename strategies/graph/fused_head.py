@@ -73,7 +73,7 @@ def fuse(ops: Operators, total: Value, options: dict[str, Any]) -> Value:
     """Returns a value that equals `total`, a summed cross-entropy, and needs no logits."""
     loss = total.node
     assert loss is not None
-    head, *path = _path_from_head(loss.inputs[0]) or ()
+    head, *path = _path_from_head(loss.inputs[0]) or []
     target, dtype = loss.inputs[1], head.outputs[0].spec.dtype
     ignored, smoothing = options.get("ignore_index", IGNORED), options.get("label_smoothing", 0.0)
     steps = [(each.name, each.run, each.outputs[0].shape_in) for each in path]

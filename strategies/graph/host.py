@@ -1,7 +1,7 @@
 """What a recorder needs from whatever runs its graph: a training step, or the planner's trace."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from shoal.strategies.graph.nodes import Node, Stages, Value
 from shoal.strategies.graph.placements import Piece
 
 T = TypeVar("T")
+# What the step does with a forced tensor: reads its numbers, computes with it, or hooks it.
+Use = Literal["read", "compute", "hook"]
 
 
 class Host(Protocol):
@@ -23,8 +25,8 @@ class Host(Protocol):
     is_tracing: bool  # whether the weights are yet to be made, and moved to the device
     own_samples: Piece  # all that this rank has loaded
 
-    def force(self, values: Sequence[Value], cause: str, is_read: bool) -> list[Tensor]:
-        """Computes the values on every rank. With `is_read`, the step takes only their numbers."""
+    def force(self, values: Sequence[Value], cause: str, use: Use) -> list[Tensor]:
+        """Computes the whole tensors, on every rank."""
 
     def dtype_of(self, weight: Tensor) -> torch.dtype:
         """The weight's type in a step."""
@@ -33,7 +35,7 @@ class Host(Protocol):
         """The stages whose ranks hold the weight."""
 
     def stage_for(self, block: nn.Module, outer: nn.Module | None, lowest: int) -> int | None:
-        """The stage for a call, if one from `lowest` on holds the block. It may be within `outer`."""
+        """The stage for a call, from `lowest` on, or None. `outer` is an opened block round it."""
 
     def on_holder(self, block: nn.Module, stage: int, work: Callable[[], T]) -> T:
         """Runs `work` where the block has its weights. Every rank gets the result."""

@@ -76,6 +76,8 @@ class Lazy(Tensor):
         vars(self).pop("value"), vars(self).pop("aliases")
         compat.swap_contents(self, real.detach())
         self.__class__ = Tensor  # type: ignore[assignment]
+        if real.retains_grad:
+            self.grad = real.grad
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -45,7 +45,7 @@ def _empty_copy(metric: nn.Module) -> Any:
         id(own): [] for part in parts for own in part.metric_state.values() if type(own) is list
     }
     ours = (vars(part).get(name) for part in metric.modules() for name in _METHODS)
-    other = copy.deepcopy(metric, memo | {id(own): None for own in ours if own is not None})
+    other: Any = copy.deepcopy(metric, memo | {id(own): None for own in ours if own is not None})
     for part in other.modules():
         for name in (name for name in _METHODS if vars(part).get(name, 0) is None):
             del vars(part)[name]
@@ -146,7 +146,9 @@ class MetricCalls:
 
     def _marked(self, metric: Any, result: Any) -> Any:
         """Notes the metric that has given each value, so that a task may return either."""
-        members = dict(metric.items()) if isinstance(metric, MetricCollection) else {}
+        members: dict[Any, Any] = (
+            dict(metric.items()) if isinstance(metric, MetricCollection) else {}
+        )
         for key, value in result.items() if isinstance(result, dict) else [(None, result)]:
             if isinstance(value, Tensor) and (key is None or key in members):
                 self.sources.append((weakref.ref(value), members.get(key, metric)))

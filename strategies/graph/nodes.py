@@ -78,6 +78,7 @@ class Value:
     examples: list[Tensor] | None = None  # of a block's integer output, for later blocks' trials
     is_data = False  # whether it follows from real tensors alone, with no gradient
     was_dropped = False  # by a pass that computed it while the step still referred to it
+    is_bypassed = False  # whether a pass has used it, so that `real` misses some of its gradient
     stages: Stages = None  # the pipeline stages that have it, or can compute it without messages
     is_anchored = False  # to one stage, since it depends on a block
     lazy: "weakref.ref[Any] | None" = None
@@ -112,7 +113,7 @@ class Value:
         if self.real is not None:
             return self.part_of(self.real, piece)
         if self.kept is not None:
-            return self.kept[piece.index]
+            return self.kept[piece.chunk]
         assert self.loaded is not None
         return Rows(0).take(self.loaded, piece.loaded)
 

@@ -50,7 +50,7 @@ def describe(op: Any) -> Operator:
     return Operator(name, rule, is_in_place, op.is_view, is_random, can_wait)
 
 
-def _frozen(item: Any) -> Hashable:
+def _frozen(item: Any) -> Any:
     if isinstance(item, Tensor):
         return None
     return tuple(map(_frozen, item)) if isinstance(item, list | tuple) else (type(item), item)
@@ -91,7 +91,7 @@ def _runner(op: Any, args: Any, kwargs: Any, split: Split, first: Value) -> Run:
     is_mean = split.is_mean and split.outputs[0] is PARTIAL
 
     def run(piece: Piece, given: list[Any]) -> Any:
-        args, kwargs = fill([given[0].clone(), *given[1:]] if info.is_in_place else given)
+        args, kwargs = fill(given)
         for place, name in varying:
             own = (
                 _scaled(args[place], piece) if name in split.sizes else args[place] * piece.is_first
@@ -104,6 +104,17 @@ def _runner(op: Any, args: Any, kwargs: Any, split: Split, first: Value) -> Run:
         return [result] if isinstance(result, Tensor) else result
 
     return run
+
+
+def _on_a_copy(run: Run, has_grad: bool) -> Run:
+    """For an in-place operator. Under `no_grad`, the tensor keeps the gradient that it had."""
+
+    def on_a_copy(piece: Piece, given: list[Any]) -> Any:
+        copy = given[0].clone()
+        with torch.set_grad_enabled(has_grad and torch.is_grad_enabled()):
+            return run(piece, [copy, *given[1:]])
+
+    return on_a_copy
 
 
 class Operators:
@@ -174,7 +185,8 @@ class Operators:
             if not results or not all(isinstance(each, Tensor) for each in results):
                 raise NeedsValues(op)
             if len(self._outputs) > _MEMORY:
-                self._outputs.clear(), self._splits.clear()
+                self._outputs.clear()
+                self._splits.clear()
             detail = zlib.crc32(repr((*key[:3], [spec.shape for spec in specs])).encode())
             detail = zlib.crc32(str(op).encode()) if "device" in named else detail
             form = type(result) if results is result else None
@@ -212,9 +224,9 @@ class Operators:
                 raise NeedsValues(op)
             args, kwargs = filler(args, kwargs)([value.real for value in values])
             return op(*args, **kwargs)
-        if (rewrite := _REWRITES.get(op)) and any(type(v.placement) is Rows for v in values):
-            if (result := rewrite(self, op, values, *args)) is not None:
-                return result
+        rewrite = any(type(v.placement) is Rows for v in values) and _REWRITES.get(op)
+        if rewrite and (result := rewrite(self, op, values, *args)) is not None:
+            return result
         if not info.can_wait or (info.is_in_place and not _is_alone(args[0])):
             raise NeedsValues(op)
         key, (form, specs, detail) = self._infer(op, args, kwargs, values)
@@ -250,6 +262,9 @@ class Operators:
             cause = next(earlier, None) or self._cause()
         run = _runner(op, args, kwargs, split, Value(specs[0], split.outputs[0], False, 0))
         node = Node(info.name, run, values, self.graph.layer)
+        if info.is_in_place:
+            node.run = _on_a_copy(run, node.grad_enabled)
+            node.grad_enabled |= values[0].requires_grad
         node.is_view, node.is_random, node.cause = info.is_view, info.is_random, cause
         node.grad_enabled &= info.name != "detach"
         return self.emit(node, split, specs, detail)
@@ -302,8 +317,9 @@ class Operators:
             spec = Spec.dense((sum(counts), *input.shape[mask.dim() :]), *values[0].spec[2:])
             given = [values[0], self.graph.source(mask)]
             node = Node("index", lambda _, own: [own[0][own[1]]], given, self.graph.layer)
-            split = Split([rows, rows], [Rows(0, counts=counts)])
-            return Lazy(self.emit(node, split, [spec], 0)[0])
+            return Lazy(
+                self.emit(node, Split([rows, rows], [Rows(0, counts=counts)]), [spec], 0)[0]
+            )
         if rows.inner > 1 or not self._numbers_samples(index):
             return None
         args = input, indices

@@ -21,7 +21,7 @@ class Piece(NamedTuple):
     collectives of SyncBatchNorm and of sharding in step.
     """
 
-    index: int  # of the micro-batch
+    chunk: int  # which micro-batch
     rows: range  # the samples' indices in the global batch
     loaded: range  # the same samples' indices in the tensors that this rank has loaded
     samples: int  # in the global batch

@@ -25,9 +25,9 @@ from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.containers import map_tensors
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.functions import FUNCTIONS
-from shoal.strategies.graph.host import Host
+from shoal.strategies.graph.host import Host, Use
 from shoal.strategies.graph.lazy import Lazy, NeedsValues
-from shoal.strategies.graph.nodes import Graph, Spec, Value
+from shoal.strategies.graph.nodes import Graph, Spec, Value, nodes_for
 from shoal.strategies.graph.operators import Operators
 from shoal.strategies.graph.placements import WHOLE, Rows
 from shoal.strategies.graph.writes import Writes
@@ -49,9 +49,11 @@ _READS = frozenset(
 )
 # These go to a tensor's memory or its autograd node, and not through the dispatcher.
 _NEEDS_TENSORS = frozenset(
-    {"backward", "grad", "register_hook", "retain_grad", "data_ptr", "untyped_storage", "tensor"}
-    | {"__deepcopy__", "__reduce_ex__", "__dlpack__", "as_subclass", "requires_grad_", "__set__"}
+    {"backward", "grad", "data_ptr", "untyped_storage", "tensor", "as_subclass"}
+    | {"__deepcopy__", "__reduce_ex__", "__dlpack__", "requires_grad_", "__set__"}
 )
+_HOOKS = frozenset({"register_hook", "retain_grad"})
+_USES: dict[str, Use] = {**dict.fromkeys(_READS, "read"), **dict.fromkeys(_HOOKS, "hook")}
 _NOT_THE_USERS = (
     str(Path(torch.__file__).parent),
     str(Path(__file__).parents[1]),
@@ -152,14 +154,15 @@ class Recorder(TorchFunctionMode):
         frame: Any = sys._getframe(1)  # noqa: SLF001
         while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
             frame = frame.f_back
-        return f"{operation or self._operation.strip('_')} at {frame.f_code.co_filename}:{frame.f_lineno}"
+        line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        return f"{operation or self._operation.strip('_')} at {line}"
 
     def force(self, values: Sequence[Value], operation: str = "") -> list[Tensor]:
         if all(value.real is not None for value in values):
             return [value.real for value in values]  # type: ignore[misc]
         self._operation = operation or self._operation
         with self.suspended():
-            return self.host.force(values, self.cause(), self._operation in _READS)
+            return self.host.force(values, self.cause(), _USES.get(self._operation, "compute"))
 
     def weight_value(self, tensor: Tensor) -> Value:
         weight = self.host.weights[id(tensor)]
@@ -208,6 +211,8 @@ class Recorder(TorchFunctionMode):
         self._operation = name
         if name in ("__set__", "requires_grad_"):
             return self._set(func, args, kwargs)
+        if name in _HOOKS:
+            return self._hook(func, *args, *kwargs.values())
         if func in (F.cross_entropy, F.nll_loss) and self._count is None:
             self._note_count(args[1], kwargs)
         if name == "data":
@@ -263,12 +268,13 @@ class Recorder(TorchFunctionMode):
         if name not in _READS and (name not in _NEEDS_TENSORS or func in FUNCTIONS):
             try:
                 return self._record(func, args, kwargs, given)
-            except ShoalError as error:
-                if not isinstance(error, NeedsValues):
-                    raise
-                if wanted := error.values:
+            except NeedsValues as error:
+                own = [each.value for each in given if type(each) is Lazy]
+                if wanted := error.values and _operands_for(own, error.values):
                     self.force(wanted)
                     return self._call(name, func, args, kwargs, written)
+            except ShoalError:
+                raise
             except Exception:  # if it is a true fault, the real tensors show it in torch's words
                 pass
         if written:
@@ -307,9 +313,9 @@ class Recorder(TorchFunctionMode):
 
     def _write(self, name: str, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         first = written[0]
-        if len(written) == 1 and args and first is args[0] and type(first) is Lazy:
-            if self.lazily(first) is first:
-                return self._call(name, func, args, kwargs, written)
+        is_lazy = type(first) is Lazy and self.lazily(first) is first
+        if is_lazy and len(written) == 1 and args and first is args[0]:
+            return self._call(name, func, args, kwargs, written)
         return self._write_now(func, args, kwargs, written)
 
     def _write_now(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
@@ -328,6 +334,20 @@ class Recorder(TorchFunctionMode):
         with self.writes.writing(list(targets.values())):
             result = _call_with(func, args, kwargs, given)
         return written[0] if result is targets[id(written[0])] else result
+
+    def _hook(self, func: Any, tensor: Tensor, *hooks: Any) -> Any:
+        """A hook gets the whole batch's gradient. autograd passes None for an unused output."""
+        if id(tensor) in self.host.weights:
+            raise ShoalError(
+                f"The step calls {self.cause()} on a weight.\nDo that in on_train_start."
+            )
+        if type(tensor) is Lazy and tensor.value.is_bypassed:
+            raise ShoalError(
+                f"The step calls {self.cause()} after it has read a value that follows from that "
+                "tensor.\nMove the call to just after the line that makes the tensor."
+            )
+        given = [lambda grad, hook=hook: None if grad is None else hook(grad) for hook in hooks]
+        return func(*self._real([self.lazily(tensor)]), *given)
 
     def _set(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Sets an attribute of a tensor. One that needs a gradient from now on is a real leaf."""
@@ -357,7 +377,7 @@ class Recorder(TorchFunctionMode):
 
     def _apply(self, function: Any, args: Any, kwargs: Any) -> Any:
         """An autograd function has its own backward pass, so it gets the whole batch."""
-        apply = super(compat.FUNCTION_BASE, function).apply
+        apply = super(compat.FUNCTION_BASE, function).apply  # type: ignore[misc]
         if self._is_off():
             return apply(*args, **kwargs)
         if function is CheckpointFunction and not self.host.is_immediate:
@@ -367,6 +387,13 @@ class Recorder(TorchFunctionMode):
         with self.suspended():
             given = self._real(list(map(self.lazily, operands(args, kwargs))))
             return _call_with(apply, args, kwargs, given)
+
+
+def _operands_for(given: list[Value], needed: Sequence[Value]) -> list[Value]:
+    """The operands of a function that lead to the values that one of its operators needs."""
+    nodes = nodes_for(needed, lambda value: value in given or value.real is not None)
+    reached = {*needed, *(value for node in nodes for value in node.inputs)}
+    return [value for value in given if value in reached and value.real is None]
 
 
 def _call_with(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:

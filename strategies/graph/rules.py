@@ -135,8 +135,9 @@ def along_dims(call: Call) -> Split | None:
 @rule("index_select")
 def index_select(call: Call) -> Split | None:
     [dim], count = call.dims("dim"), len(call.shapes[0])
-    output = ["index" if d == dim else d for d in range(count)]
-    return by_labels(call, [_except(count, {dim}), ["index"] * len(call.shapes[1])], [output])
+    output: Labels = ["index" if d == dim else d for d in range(count)]
+    index: Labels = ["index"] * len(call.shapes[1])
+    return by_labels(call, [_except(count, {dim}), index], [output])
 
 
 @rule("squeeze")

@@ -237,7 +237,7 @@ class Trial:
                 raise Unfit("returns numbers that depend on the samples")
             tolerance = _tolerance([*both, *tensors[0], *self._copies.values()], self._device)
             outers = [cut.outer for cut in cuts if cut]
-            places = [_place(*each, outers, tolerance) for each in zip(*tensors, strict=True)]
+            places = [_place(each, outers, tolerance) for each in zip(*tensors, strict=True)]
             self._compare_gradients(inputs, tensors, cuts, places, tolerance)
             return places
 
@@ -256,7 +256,7 @@ class Trial:
         sizes = []
         for pairs in (together, apart) if together and apart else ():
             with torch.autocast(self._device.type, enabled=False):
-                torch.autograd.backward(*zip(*pairs, strict=True))
+                torch.autograd.backward([root for root, _ in pairs], [grad for _, grad in pairs])
             grads = (each.grad for each in self._copies.values() if each.grad is not None)
             sizes.append(
                 math.hypot(*(_norm(g.coalesce().values() if g.is_sparse else g) for g in grads))
@@ -313,8 +313,9 @@ def _is_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
     return _norm(gap := first - second) <= tolerance * _norm(first) and bool(gap.isfinite().all())
 
 
-def _place(both: Tensor, a: Tensor, b: Tensor, outers: list[int], tolerance: float) -> Rows | None:
+def _place(results: Sequence[Tensor], outers: list[int], tolerance: float) -> Rows | None:
     """Where an output has the samples, as found by joining the two single ones."""
+    both, a, b = results
     if a.shape == b.shape and a.dim() == both.dim():
         grown = [dim for dim in range(a.dim()) if a.shape[dim] != both.shape[dim]]
         if not grown and _is_close(both, a, tolerance) and _is_close(both, b, tolerance):

@@ -64,7 +64,8 @@ class Writes:
     def _keep_for_nodes(self, storage: int) -> Iterator[tuple[Lazy, Tensor]]:
         """Yields the lazy tensors that must go on with the new contents."""
         for value in self._graph.by_storage.pop(storage, ()):
-            real, lazy = value.real, value.lazy and value.lazy()
+            real = value.real
+            lazy: Any = value.lazy and value.lazy()
             is_bound = type(lazy) is Lazy and lazy.value is value
             assert real is not None
             if value.weight is not None:

@@ -164,7 +164,7 @@ class MicrobatchStrategy(LoadingStrategy):
         kind = module_contract.kind_of_run(module.trainer)
         batch = compat.before_batch_transfer(module, precision.convert_input(first.batch))
         found = batches.find_samples(batch := Strategy.batch_to_device(self, batch), first.dims)
-        if found.axes and found.count < first.samples:
+        if found.axes and found.size < first.samples:
             found = batches.find_samples(
                 batch := batches.resized(batch, found, first.samples), first.dims
             )
@@ -175,7 +175,7 @@ class MicrobatchStrategy(LoadingStrategy):
             precision.forward_context(),
             trace.recording(kind == "train"),
         ):
-            result = self._objective(kind, (0,)).run(trace.lazy_batch(batch), found.count, trace)
+            result = self._objective(kind, (0,)).run(trace.lazy_batch(batch), found.size, trace)
             trace.finish(result.loss, result.scores["loss"].targets if result.scores else 0)
         return trace
 
@@ -288,7 +288,8 @@ class MicrobatchStrategy(LoadingStrategy):
             self.stop_agreed = step.agreement.wants_to_stop
         self.tally = MetricSums.of(result.scores, result.means, on_host)
         self._note(step, loaded, kind)
-        return objective.report(result, self.tally, logs.release(list(on_host)), samples), step
+        with self.precision_plugin.forward_context():  # which sets the type of what is logged
+            return objective.report(result, self.tally, logs.release(list(on_host)), samples), step
 
     def _loss_gradient(self, step: Step, result: Result, scale: Tensor) -> Tensor | None:
         assert self._accumulation is not None

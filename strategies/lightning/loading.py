@@ -114,7 +114,8 @@ class LoadingStrategy(Strategy):
             at = real if is_whole else range(first, first + len(real))
             return Piece(number, real, at, samples, seed, not rows)
 
-        step, pieces = self.module.global_step if kind == "train" else 0, []
+        step = self.module.global_step if kind == "train" else 0
+        pieces: list[Piece] = []
         for part in batches.even_ranges(range(samples), min(self.chunks or 1, samples)):
             rows = part[(index - part.start) % replicas :: replicas]
             pieces.append(piece(len(pieces), rows, rows.start))

@@ -52,7 +52,7 @@ def before_weights(module: LightningModule) -> Iterator[None]:
 
 @contextmanager
 def with_an_optimizer(strategy: Strategy) -> Iterator[None]:
-    """Gives the strategy an optimizer and a scheduler, for the trace of a step that logs its rate."""
+    """Gives the strategy an optimizer and a scheduler, to trace a step that logs its rate."""
     optimizer, before = torch.optim.SGD([torch.zeros(1)], lr=0.0), strategy.optimizers
     schedule = LRSchedulerConfig(torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0))
     strategy.optimizers = [optimizer]

@@ -6,7 +6,7 @@ that share a tied weight.
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -78,7 +78,7 @@ class Mesh:
     def gather_objects(self, value: Any) -> list[Any]:
         return all_gather_object(value, self.host)
 
-    def gather_numbers(self, numbers: list[float]) -> list[list[float]]:
+    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
         """Each rank's numbers. All-to-all is gloo's only collective that takes a single hop."""
         if self.host is None:
             return [numbers]

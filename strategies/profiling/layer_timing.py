@@ -57,7 +57,7 @@ class TracedLayer:
         }
 
     def run(self, inputs: dict[Value, Tensor], recomputing: Callable[[], Any] | None = None) -> Any:
-        """Returns the outputs. With a context for `recomputing`, it uses activation checkpointing."""
+        """Returns the outputs. A context for `recomputing` turns on activation checkpointing."""
         plan, trace, env = self._plan, self._trace, dict(inputs)
         env |= {v: trace.meta_weights.current[id(v.weight)] for v in plan.sources if v not in env}
         trace.runner.pool = PendingUpdates()

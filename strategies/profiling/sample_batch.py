@@ -53,7 +53,7 @@ def first_batch(loader: Any) -> FirstBatch | None:
             generator.set_state(state)
     dims = reports[-1].dims or {} if isinstance(reports[-1], Shard) else reports[-1]
     size = getattr(loader, "batch_size", None) or 0
-    return FirstBatch(batch, dims, max(size, find_samples(batch, dims).count))
+    return FirstBatch(batch, dims, max(size, find_samples(batch, dims).size))
 
 
 def loading_seconds(loader: Any) -> float:

@@ -5,7 +5,7 @@ blocks' trials, each on short-lived weights. Where the step needs values, it get
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from shoal.strategies.attributes import Snapshot, attributes_of, replaced_attrib
 from shoal.strategies.data.batches import Samples
 from shoal.strategies.graph.calls import Trials
 from shoal.strategies.graph.examples import example_of
+from shoal.strategies.graph.host import Use
 from shoal.strategies.graph.interception import Interception
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.metric_calls import MetricCalls, unsynchronised
@@ -52,8 +53,8 @@ class Trace:
             MetaWeights(module, device, dtype),
             BlockRunner(blocks, device),
         )
-        self.weights = {id(weight): weight for weight in module.parameters()}
-        self.own_samples = Piece.whole(samples.count if samples.axes else 1)
+        self.weights: Mapping[int, Tensor] = {id(weight): weight for weight in module.parameters()}
+        self.own_samples = Piece.whole(samples.size if samples.axes else 1)
         self.graph = Graph(self.own_samples.samples)
         self.recorder = Recorder(self.graph, self)
         self.metric_calls = MetricCalls(self.recorder, {}, lambda result: result)
@@ -134,7 +135,7 @@ class Trace:
         return Piece(0, rows, rows, self.graph.samples)
 
     def _users(self) -> dict[str, set[int]]:
-        """The layers whose glue needs each weight. A penalty on a block's weight needs only a sum."""
+        """The layers whose glue needs each weight. A penalty on a weight needs only a sum."""
         names = {id(weight): name for name, weight in self.module.named_parameters()}
         in_blocks = {id(weight) for block in self.blocks.index for weight in block.parameters()}
         users: dict[str, set[int]] = defaultdict(set)
@@ -150,7 +151,7 @@ class Trace:
 
     # As the recorder's host
 
-    def force(self, values: Sequence[Value], cause: str, is_read: bool) -> list[Tensor]:
+    def force(self, values: Sequence[Value], cause: str, use: Use) -> list[Tensor]:
         whole = self.own_samples
         for value in operands_of_joined(values):
             self._forced += [value] * (not value.is_data)
@@ -204,7 +205,7 @@ class Trace:
 class _Run(Trace):
     """Computes true values where a trace would make them up, with one block's weights at a time."""
 
-    def force(self, values: Sequence[Value], cause: str, is_read: bool) -> list[Tensor]:
+    def force(self, values: Sequence[Value], cause: str, use: Use) -> list[Tensor]:
         def known(value: Value) -> Tensor | None:
             is_weight = value.real is None and value.weight is not None
             return self.meta_weights.copy_of(value.weight) if is_weight else value.real  # type: ignore[arg-type]

@@ -98,7 +98,7 @@ class BlockRunner:
         if kernel is not None:
             kernel.is_dummy = piece.is_dummy
         counts = (
-            (kernel is not None or not piece.is_dummy) if node.call.has_rows else not piece.index
+            (kernel is not None or not piece.is_dummy) if node.call.has_rows else not piece.chunk
         )
         self.pool.begin_call(node.order, counts and node.passes <= 1)
         return patch_batch_norms(norms, kernel or local_kernel, self.pool)

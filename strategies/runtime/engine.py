@@ -1,6 +1,5 @@
 """The engine: what a rank keeps from step to step, to run the steps of one module."""
 
-import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -47,7 +46,7 @@ class Engine:
         self.layout = layout or Layout("1f1b", 1, 1, mesh.size("replica"), 1)
         self.partition, self.sharded, self.grad_sync = partition, sharded, grad_sync
         self.runner, self.interception = BlockRunner(blocks, mesh.device), Interception(blocks)
-        self.runner.holding = sharded and sharded.holding
+        self.runner.holding = sharded.holding if sharded else None
         self.norms = batch_norms_in(module)
         self.weight_grads = WeightGrads()
         self._deferring = ForwardOverride(self.weight_grads.forward)
@@ -115,9 +114,7 @@ class Engine:
         """Starts to sum the gradients of the blocks that are first called after this layer."""
         assert self.grad_sync is not None
         index, called = self.runner.blocks.index, self.interception.called
-        self.grad_sync.start_from(
-            1 + max(map(index.get, itertools.islice(called, layer + 1)), default=-1)
-        )  # type: ignore[type-var, operator]
+        self.grad_sync.start_from(1 + max((index[b] for b in called[: layer + 1]), default=-1))
 
     def reduce_after_weight(self, first_layer: int, product: DeferredGrad) -> None:
         """Likewise, once a stage that begins at `first_layer` has a deferred weight's gradient."""

@@ -38,7 +38,7 @@ class Holders:
 
     def stages_of(self, weight: Tensor) -> Stages:
         partition = self._engine.partition
-        return partition and partition.stages_of(weight)
+        return partition.stages_of(weight) if partition else None
 
     def stage_for(self, block: nn.Module, outer: nn.Module | None, lowest: int) -> int | None:
         """The stage that the trace has given this call, or else the first that will do."""

@@ -79,7 +79,7 @@ class Pass:
     def collect(self, piece: Piece, outputs: Mapping[Value, Tensor]) -> None:
         for value, tensor in outputs.items():
             if value in self._kept:
-                self._new_pieces[value][piece.index] = tensor.detach()
+                self._new_pieces[value][piece.chunk] = tensor.detach()
             elif self._totals is not None:
                 self._totals.add(value, piece, tensor)
         self._uncollected -= 1
@@ -88,7 +88,7 @@ class Pass:
 
     def grad_of(self, value: Value, piece: Piece) -> Tensor | None:
         if value in self._kept:
-            return (value.kept_grads or {}).pop(piece.index, None)
+            return (value.kept_grads or {}).pop(piece.chunk, None)
         if (grad := self.grads.get(value)) is None:
             return None
         grad = grad if value.placement is PARTIAL else value.part_of(grad, piece)
@@ -101,7 +101,7 @@ class Pass:
             self.input_grads.add(value, piece, grad)
         else:
             own = self.kept_grads.setdefault(value, {})
-            own[piece.index] = own[piece.index] + grad if piece.index in own else grad
+            own[piece.chunk] = own[piece.chunk] + grad if piece.chunk in own else grad
 
     @contextmanager
     def recomputing(self) -> Iterator[None]:
@@ -114,10 +114,8 @@ class Pass:
         engine, plan, count = self._engine, self.plan, len(self._pieces)
         layout, position = engine.layout, engine.mesh.index("stage")
         for value, kind in plan.sources.items():
-            if kind is Source.REAL and value.version not in (
-                None,
-                compat.version_counter(value.real),
-            ):  # type: ignore[arg-type]
+            real = value.real if kind is Source.REAL else None
+            if real is not None and value.version not in (None, compat.version_counter(real)):
                 raise ShoalError(
                     f"A tensor of shape {list(value.spec.shape)} has been changed in place after "
                     "the step used it, in a way that Shoal cannot see.\nChange a clone of it."
@@ -202,7 +200,7 @@ class Pass:
     def _begin_microbatch(self, piece: Piece) -> None:
         if (sharded := self._engine.sharded) is not None:
             self._microbatch.close()
-            kind = *self._kind, piece.index == len(self._pieces) - 1
+            kind = *self._kind, piece.chunk == len(self._pieces) - 1
             self._microbatch.enter_context(sharded.one_pass(kind, piece.is_dummy))
 
     def _forward(self, stage: Stage, index: int, chunk: int) -> None:
@@ -247,7 +245,7 @@ class Pass:
     # Overlapping the replicas' sum with the last backward pass
 
     def _last_passes(self, actions: Sequence[Action]) -> dict[Action, int]:
-        """Each stage's last backward pass, unless a later stage's follows it, with its first layer."""
+        """Each stage's last backward pass and first layer, unless a later stage's pass follows."""
         last = {a.stage: (i, a) for i, a in enumerate(actions) if a.kind in ("B", "W")}
         found = {}
         for index, (place, action) in last.items():

@@ -33,10 +33,16 @@ def unfuse_heads(values: Sequence[Value]) -> None:
     """Gives up the fused losses whose logits are computed anyway, for another of these values."""
     needed = set(nodes_for(values, lambda value: value.is_source))
     for node in [node for node in needed if node.unfused is not None]:
-        assert node.unfused is not None
-        before = nodes_for(node.unfused.inputs[:1], lambda v: v.is_source or v in node.inputs)
-        if not before or before[0] in needed or before[0].head is None:
+        if (head := _head_of(node)) is None or head in needed:
+            assert node.unfused is not None
             node.inputs, node.unfused, node.run = node.unfused.outputs, None, lambda _, own: own
+
+
+def _head_of(fused: Node) -> Node | None:
+    """The node that makes the logits of a fused loss, unless they are known already."""
+    assert fused.unfused is not None
+    before = nodes_for(fused.unfused.inputs[:1], lambda v: v.is_source or v in fused.inputs)
+    return before[0] if before and before[0].head is not None else None
 
 
 class StagePlan:

@@ -102,6 +102,10 @@ class Segment:
     def has_inputs_with_grad(self) -> bool:
         return any(self._plan.inputs_with_grad(kind) for kind in (Source.REAL, Source.KEPT))
 
+    def note_bypassed(self) -> None:
+        for value in (value for node in self._plan.nodes for value in node.inputs):
+            value.is_bypassed |= self._plan.sources.get(value) is not Source.REAL
+
     def run_with_backward(self, root: Value, grad: Tensor, reduces: bool) -> list[Tensor]:
         """One pass, forward and backward. `finish_backward` then gives its inputs' gradients."""
         assert self._first is not None
@@ -171,8 +175,7 @@ class Segment:
             so_far = value.kept_grads = value.kept_grads or {}
             for index, grad in own.kept_grads.get(value, {}).items():
                 so_far[index] = so_far[index] + grad if index in so_far else grad
-        inputs = own.plan.inputs_with_grad(Source.REAL)
-        return dict(zip(inputs, own.input_grads.finish(), strict=True))
+        return own.input_grads.of_any_rank()
 
     def without_grad(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         return [

@@ -187,7 +187,7 @@ class Stage:
     def backward(self, chunk: int) -> None:
         own, owner = self.microbatches[chunk], self._owner
         exists = own.grad_exists or [True] * len(own.sent)
-        pairs = list(compress(zip(own.sent, own.output_grads, strict=True), exists))
+        pairs: list[Any] = list(compress(zip(own.sent, own.output_grads, strict=True), exists))
         pairs += [
             (tensor, owner.grad_of(value, own.piece)) for value, tensor in own.outputs.items()
         ]
@@ -195,7 +195,7 @@ class Stage:
         own.sent, own.outputs, own.output_grads = [], {}, []
         del pairs
         if roots:
-            torch.autograd.backward(*zip(*roots, strict=True))
+            torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
         own.input_grads = [tensor.grad for tensor in own.received]
         for value, leaf in own.leaves.items():
             if leaf.grad is not None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from shoal.strategies import compat, seeds
 from shoal.strategies.attributes import default_dtype, replaced_attributes
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph.host import Use
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.metric_calls import MetricCalls
 from shoal.strategies.graph.nodes import Graph, Node, Value, evaluate, nodes_for
@@ -119,17 +120,17 @@ class Step(Holders):
 
     # Forcing
 
-    def force(self, values: Sequence[Value], cause: str, is_read: bool) -> list[Tensor]:
-        wanted = self._compute_data(operands_of_joined(values), cause)
+    def force(self, values: Sequence[Value], cause: str, use: Use) -> list[Tensor]:
+        wanted, is_read = self._compute_data(operands_of_joined(values), cause), use == "read"
         if not wanted:
             return self._evaluate(values)
         if is_read and self.holds_weights and self._is_local(wanted):
             return self._evaluate(values, self._locally(wanted))
         joins = (node.cause for node in nodes_for(values, lambda v: v.placement is not JOINED))
         cause = next(joins, None) or cause
-        live = self._live()
-        guess = self._guess_loss(wanted, live, is_read)
-        wanted += [guess] * (guess is not None and guess not in wanted)
+        live = self._live() if use != "hook" else []  # what follows must come from the real tensor
+        guess = self._guess_loss(wanted, live, is_read) if use != "hook" else None
+        wanted += [guess] if guess is not None and guess not in wanted else []
         unfuse_heads(wanted)
         joined, kept = worth_taking(self.graph, wanted, live, self._is_worth_keeping)
         purpose = Purpose.READ if is_read else Purpose.FORCE
@@ -250,6 +251,7 @@ class Step(Holders):
             if has_grad:
                 self._token, results = segment.attached(results, self._token)
                 self._segments.append(segment)
+                segment.note_bypassed()
                 segment.on_second_pass = partial(self._note_second_pass, cause)
         for value, real in zip(segment.joined, results, strict=True):
             self.graph.resolve(value, real)
@@ -325,50 +327,43 @@ class Step(Holders):
         """
         self._stack.enter_context(default_dtype(self._dtype))
         value = loss.value if type(loss) is Lazy else None
-        has_grad = grad is not None and loss is not None and (value or loss).requires_grad
-        copies = self._start_copies(scalars)
-        live = self._live()
+        grad = grad if loss is not None and (value or loss).requires_grad else None
+        root = value if grad is not None and value and value.real is None else None
+        copies, live = self._start_copies(scalars), self._live()
         wanted = operands_of_joined([value, *live] if value else live)
-        wanted = [*(v for v in wanted if not self._is_local_data(v))]
+        wanted = [each for each in wanted if not (each.is_data and self._is_local([each]))]
         unfuse_heads(wanted)
         effects = [n for n in self.graph.nodes if n.has_effects and n.call and not n.passes]
-        subject = hash(
-            (value.key if value else loss is None, len(self._engine.interception.called))
-        )
-        agreed = self.agreement.agree(Purpose.END, "the end of the step", wanted, subject=subject)
-        cause = self._cause_of([value] if value else [])
-        roots: list[tuple[Any, Any]] = []
-        is_root = (
-            has_grad
-            and value is not None
-            and value.real is None
-            and value.placement in (PARTIAL, WHOLE)
-        )
-        if is_root:
-            assert value is not None and grad is not None
-            roots = self._run_last_segment(agreed.wanted, effects, value, grad)
-        elif agreed.wanted or effects:
-            is_loss = has_grad and value is not None and value.real is None
-            self._run_segment(agreed.wanted, [], cause, None, effects, is_loss)
+        calls = len(self._engine.interception.called)
+        subject = hash((value.key if value else loss is None, calls))
+        wanted = self.agreement.agree(Purpose.END, "the end of the step", wanted, (), subject)[0]
+        cause, roots = self._cause_of([value] if value else []), None
+        if root and grad is not None and root.placement in (PARTIAL, WHOLE):
+            roots = self._run_last_segment(wanted, effects, root, grad)
+        elif wanted or effects:
+            sums = [
+                each for each in operands_of_joined([root] if root else []) if each.requires_grad
+            ]
+            guess = self._guess_loss(sums, [], is_read=False) if len(sums) == 1 else None
+            self._run_segment(wanted, [], cause, guess, effects, root is not None)
         elif self._copying_from is not None:
             torch.zeros((), device=self._copying_from).item()
-        self._compute_data([v for v in operands_of_joined(live) if v.is_data], cause)
+        self._compute_data([each for each in operands_of_joined(live) if each.is_data], cause)
         self._evaluate(live)
         on_host = [self._on_host(*pair) for pair in zip(scalars, copies, strict=True)]
-        if has_grad and not is_root:
-            assert loss is not None and grad is not None
-            real = loss if value is None else value.real
-            roots = [(real, grad.to(real.dtype).expand_as(real))]  # type: ignore[union-attr, arg-type]
-        self._backward(roots, is_root)
+        if roots is not None:
+            self._backward(roots)
+        elif grad is not None:
+            real: Any = loss if value is None else value.real
+            self._backward([(real, grad.to(real.dtype).expand_as(real))])
+            used = [segment for segment in self._segments if segment.has_added]
+            self.is_reduced = len(used) == 1 and used[0].is_reduced
         for lazy in self.recorder.lazies():
             lazy.become(lazy.value.real)  # type: ignore[arg-type]
         self._engine.update_norms()
         runs = max((node.passes for node in self.graph.nodes if node.is_costly), default=1)
         self.passes = max(1, runs)
         return on_host
-
-    def _is_local_data(self, value: Value) -> bool:
-        return value.is_data and self._is_local([value])
 
     def _cause_of(self, values: list[Value]) -> str:
         joins = nodes_for(values, lambda value: value.placement is not JOINED)
@@ -388,12 +383,10 @@ class Step(Holders):
             self.graph.resolve(value, real)
         return inputs if is_all or not self._segments else [*inputs, (self._token, None)]
 
-    def _backward(self, roots: list[tuple[Any, Any]], is_root: bool) -> None:
+    def _backward(self, roots: list[tuple[Any, Any]]) -> None:
         if roots:
             with self._engine.spans.span("backward", 0) if self.is_immediate else ExitStack():
-                torch.autograd.backward(*zip(*roots, strict=True))
-        used = [segment for segment in self._segments if segment.has_added]
-        self.is_reduced = len(used) == 1 and used[0].is_reduced and not is_root
+                torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
 
     def _start_copies(self, scalars: Sequence[Tensor]) -> list[Tensor | None]:
         """Those that are real already go to the host now, so that the device is waited for once."""

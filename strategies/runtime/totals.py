@@ -5,6 +5,7 @@ whole tensors alike. Scalars go between the hosts, in one message, and in float6
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 import psutil
 import torch
@@ -35,7 +36,7 @@ def check_memory(values: Sequence[Value], cause: str) -> None:
 
 
 class Totals:
-    """With `are_grads`, the pieces are the values' gradients. Those, and any `on_device`, avoid the host."""
+    """With `are_grads`, the pieces are gradients. Those, and any `on_device`, avoid the host."""
 
     def __init__(
         self, values: Sequence[Value], mesh: Mesh, are_grads: bool = False, on_device: bool = False
@@ -82,6 +83,13 @@ class Totals:
         if (device := next(devices, self.waits_for)) is not None:
             torch.zeros((), device=device).item()  # it queues behind the copies
         self._numbers = [0.0 if each is None else each.item() for each in copies]
+
+    def of_any_rank(self) -> dict[Value, Tensor]:
+        """Finishes those that have a piece on some rank. A missing gradient is not one of zeros."""
+        if self._values:
+            flags = self._mesh.gather_numbers([value in self._sums for value in self._values])
+            self._values = list(compress(self._values, map(any, zip(*flags, strict=True))))
+        return dict(zip(self._values, self.finish(), strict=True))
 
     def finish(self, axis: str | None = None) -> list[Tensor]:
         """Every rank must call it. With an `axis`, only the ranks along that add their pieces."""

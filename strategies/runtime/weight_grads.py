@@ -98,7 +98,7 @@ class WeightGrads:
     def intercepting(
         self, parts: Iterable[nn.Module], override: ForwardOverride | None = None
     ) -> AbstractContextManager[None]:
-        """Replaces the `forward` of the linear and embedding layers among `parts`, within the block.
+        """Replaces the `forward` of the linear and embedding layers among `parts`.
 
         A caller that does this repeatedly passes its own `override`. Kept here, that would make a
         reference cycle that holds on to the layers.

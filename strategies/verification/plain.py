@@ -33,7 +33,7 @@ class PlainStrategy(SingleStrategy):
 
     def _stock_step(self, kind: str, *arguments: Any) -> Any:
         with preserve_rng_state(self.root_device):
-            seed = self._deal(*arguments[:2], kind).own_samples.seed
+            seed = self._deal(arguments[0], arguments[1], kind).own_samples.seed
             reseed(derive_seed(seed, "step"), self.root_device)
             return getattr(Strategy, STEPS[kind])(self, *arguments)
 

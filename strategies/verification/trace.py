@@ -140,7 +140,9 @@ class Tracer(Callback):
         blocks = strategy_of(trainer).engine.runner.blocks
         for block in (own for own in blocks.index if not isinstance(own, torch.jit.ScriptModule)):
             parts = block.named_modules(prefix=(name := blocks.name_of(block)))
-            norms = (n for n, part in parts if isinstance(part, compat.BatchNormBase) and part.training)
+            norms = (
+                n for n, part in parts if isinstance(part, compat.BatchNormBase) and part.training
+            )
             probe = Probe(name, type(block).__name__, next(norms, ""))
             self._hooks.append(block.register_forward_hook(partial(self._probe, probe)))
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from shoal.strategies.verification.trace import Difference, Probe, Trace, distance
 
-_MISSED = "Name the modules within it in strategy.blocks, so that its own code sees the whole batch."
+_MISSED = (
+    "Name the modules within it in strategy.blocks, so that its own code sees the whole batch."
+)
 _BY_KIND = {
     "gradient": "The loss is the same, so the backward pass of some block mixes the samples, which "
     f"its trial has not shown. {_MISSED}",
@@ -18,7 +20,7 @@ _BY_PART = {
     "are not deterministic. Such draws follow the micro-batches, so those cannot be checked.",
     "initialisation": "Deferred initialisation gives other weights or buffers than the constructor "
     "does by itself, or the constructor gives others each time. If it does not, report this.",
-    "checkpoint": "A block does something else when it is recomputed, as with a counter in a global.",
+    "checkpoint": "A block does something else when it is recomputed, as with a global counter.",
     "sharding": "The optimizer reads more than a rank has under that `shard`, or a hook reads or "
     "changes the optimizer's state. Try another value of it.",
     "stages": "An optimizer or a hook reads across parameters, of which a rank has only some.",

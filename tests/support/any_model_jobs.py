@@ -49,10 +49,7 @@ def run_all(jobs):
             try:
                 results.append(run(name, strategy, **options))
             except ShoalError as error:
-                if (
-                    not name.startswith(("through", "gradient", "one_"))
-                    and "balance" not in strategy
-                ):
+                if not name.startswith(("gradient", "one_")) and "balance" not in strategy:
                     raise
                 results.append(str(error))
     return results

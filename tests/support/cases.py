@@ -212,9 +212,9 @@ class Watch(L.Callback):
         calls, runner = Counter(), trainer.strategy.engine.runner
         self.calls.append(calls)
 
-        def counted(block, call_of=type(runner.compiled).call_of):
+        def counted(block):
             calls.update([runner.blocks.name_of(block)] if block in runner.blocks.index else [])
-            return call_of(runner.compiled, block)
+            return type(runner.compiled).call_of(runner.compiled, block)
 
         runner.compiled.call_of = counted
 

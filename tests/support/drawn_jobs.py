@@ -38,9 +38,12 @@ def draw(seed, world):
     strategy = {"chunks": rng.randint(1, 4), "checkpoint": rng.choice(MODES)}
     if world > 1 and rng.random() < 0.4:
         strategy |= {"ddp": True} | rng.choice([{}, {"find_unused_parameters": False}])
-        strategy |= rng.choice([{}, {"sync_bn": True}, {"reduce": "herring"}])
+        strategy |= rng.choice([{}, {"shard": "all"}, {"reduce": "herring"}])
     elif world > 1:
         strategy |= {"schedule": rng.choice(SCHEDULES), "stages": 2 if world == 4 else world}
+    first = pick(parts.LAYERS)
+    if first == "batch_norm":  # which is defined to see one micro-batch
+        strategy["chunks"] = 1
     embedding, optimizer = rng.choice(list(parts.EMBEDDINGS)), rng.choice(list(parts.OPTIMIZERS))
     trainer = rng.choice([{}, {}, {"accumulate_grad_batches": 2}, {"gradient_clip_val": 0.3}])
     if embedding == "sparse":  # which torch cannot clip, or give to every optimizer
@@ -48,10 +51,10 @@ def draw(seed, world):
         trainer.pop("gradient_clip_val", None)
     if optimizer == "two_looks":  # Lightning does not zero the gradients between its calls then
         trainer.pop("accumulate_grad_batches", None)
-    usual = [name for name in parts.LAYERS if name not in ("batch_norm", "running_median")]
+    usual = [name for name in parts.LAYERS if name != "batch_norm"]
     return Draw(
         embedding,
-        (first := pick(parts.LAYERS), rng.choice(usual)),
+        (first, rng.choice(usual)),
         rng.random() < 0.15 and first != "clamped_weight",  # which torch could not differentiate
         pick(parts.LOSSES, rng.choice(list(parts.LOSSES)[:5])),
         pick(parts.LOADERS),

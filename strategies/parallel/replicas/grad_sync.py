@@ -102,7 +102,7 @@ class _SharedParameters:
     def start(self, bucket: Bucket) -> None:
         flat, views = _take_gradients(bucket)
         if self.hook is not None:
-            work = _Hooked(self.hook, flat, views, bucket, len(self.started), not self.waiting)
+            work: Any = _Hooked(self.hook, flat, views, bucket, len(self.started), not self.waiting)
         elif self.herring is None:
             work = dist.all_reduce(flat, group=self.group, async_op=True)
         else:

@@ -63,7 +63,9 @@ class Partition:
         holders = layers.holders(module, blocks)
         where = {tensor: {positions[i] for i in own} for tensor, own in holders.items()}
         for part in module.modules():
-            everywhere = [*part.parameters()] if isinstance(part, METRIC_TYPES) else []
+            everywhere: list[Tensor] = (
+                [*part.parameters()] if isinstance(part, METRIC_TYPES) else []
+            )
             everywhere += [] if isinstance(part, compat.BatchNormBase) else part.buffers(False)
             where |= {tensor: set(positions) for tensor in everywhere}
         # By module, and by module and attribute: moving a module replaces its buffers.
@@ -113,7 +115,7 @@ class Partition:
     def stages_of(self, tensor: Tensor) -> frozenset[int] | None:
         """The stages whose ranks hold a parameter, or a buffer of a BatchNorm layer."""
         if (found := self._of_parameters.get(tensor)) is not None:  # type: ignore[call-overload]
-            return found  # type: ignore[no-any-return]
+            return found
         owners = (
             part for part in self._module.modules() if any(b is tensor for b in part.buffers(False))
         )

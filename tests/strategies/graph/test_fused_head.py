@@ -218,4 +218,4 @@ def test_the_heads_input_and_bias_may_change_after_its_call(split):
 
     model = Overwrites(80, 6, 1, 16)
     model.head.requires_grad_(False).out.bias.normal_()
-    assert fuses(model, **split)
+    assert not fuses(model, **split)  # it calls a layer within the head's block

@@ -1,4 +1,4 @@
-"""Models with their own `forward` and steps, on real ranks, against one process in float64."""
+"""Models with their own `forward` and steps, on real ranks, against stock Lightning in float64."""
 
 import functools
 import itertools
@@ -20,6 +20,7 @@ AWKWARD = (
     "own_checkpoints",
     "siamese",
     "reporting",
+    "through_a_global",
 )
 WITH_DROPOUT = ("nanogpt_dropout", "t5_dropout")
 ON_REPLICAS = ("nanogpt", "unet", "side_doors", "reporting")
@@ -52,7 +53,7 @@ def jobs(world):
     if ALL_CASES or world == 2:
         found["resnet", "sync_bn"] = "resnet", {"ddp": True, "sync_bn": True, "chunks": 3}, {}
         found["nanogpt", "accumulating"] = "nanogpt", {"chunks": 3}, dict(ACCUMULATING)
-        found["branching", "free"] = "branching", {"chunks": 3, "fixed_shapes": False}, {}
+        found["gradient_penalty", "ddp"] = "gradient_penalty", {"ddp": True, "chunks": 2}, {}
     return found
 
 
@@ -69,7 +70,9 @@ def run_jobs(world):
 
 @functools.cache
 def single(name, chunks, options=()):
-    return run(name, {"chunks": chunks}, **dict(options))
+    """Only dropout's masks and BatchNorm's statistics depend on the chunks."""
+    is_defined_otherwise = name in (*WITH_DROPOUT, "resnet")
+    return run(name, {"chunks": chunks} if is_defined_otherwise else None, **dict(options))
 
 
 @pytest.mark.parametrize(
@@ -103,8 +106,7 @@ def test_the_auxiliary_loss_and_the_dropout_change_the_weights():
 
 def test_what_cannot_be_cut_is_refused_on_every_rank_with_a_way_out():
     cases = {
-        ("through_a_global", ()): "blocks.0 hands a tensor to the step in a way that Shoal cannot",
-        ("gradient_penalty", ()): "takes a gradient through the model's blocks",
+        ("gradient_penalty", ()): "calls torch.autograd.grad through",
         ("one_block", ()): "OneBlock cannot be cut into 2 stages: its step makes only 1 call",
         ("unet", (("balance", (3, 3)),)): "adds up to 6, but the model makes 8 calls",
     }

@@ -10,8 +10,6 @@ from any_models import MODULES, Stack
 from cases import assert_same_weights, held_weights, make_trainer
 from torch.utils.data import DataLoader
 
-from shoal.strategies.errors import ShoalWarning
-
 stock = functools.cache(run)
 EXACT = ["nanogpt", "unet", "busy_glue", "branching", "side_doors", "siamese", "reporting"]
 
@@ -21,8 +19,6 @@ EXACT = ["nanogpt", "unet", "busy_glue", "branching", "side_doors", "siamese", "
 )
 @pytest.mark.parametrize(("chunks", "mode"), [(1, "always"), (3, "except_last")])
 def test_gives_what_stock_lightning_does(name, chunks, mode):
-    if name == "through_a_global":
-        mode = "never"
     ours, theirs = run(name, {"chunks": chunks, "checkpoint": mode}), stock(name)
     assert_same_weights([ours["weights"]], theirs["weights"])
     for key in (
@@ -125,7 +121,7 @@ def test_an_average_that_the_step_keeps_through_data_moves_once_for_each_batch()
     assert_same_weights([weights_with(loss, {"chunks": 3})], weights_with(loss, None))
 
 
-def test_texts_in_a_batch_are_cut_with_its_tensors():
+def test_texts_in_a_batch_stay_with_its_tensors():
     class Names(MODULES["one_block"]):
         def predict_step(self, batch, batch_idx):
             return [

@@ -82,7 +82,7 @@ class Planner(Callback):
         self._apply(trainer, plan, seconds)
 
     def _trace(self, trainer: Trainer, blocks: Blocks, batch: Any) -> tuple[Trace | None, str]:
-        """Traces the step on the ranks that will profile it. All learn its layers, or the failure."""
+        """Traces the step on the ranks that will profile it. All learn its layers or failure."""
         strategy, trace, failure = strategy_of(trainer), None, ""
         if self._spec.plan_only or trainer.global_rank == trainer.world_size - 1:
             try:

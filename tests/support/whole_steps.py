@@ -1,0 +1,259 @@
+"""Steps that need the whole batch, or keep state, and a module that runs one of them."""
+
+import warnings
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from cases import even_balance, held_weights, make_trainer
+from torch import nn
+from torch.nn.utils import rnn
+from torch.utils.data import DataLoader, TensorDataset
+
+from shoal.strategies.errors import ShoalError, ShoalWarning
+
+WIDTH = 5
+STEPS, PASSES, REFUSED = {}, {}, {}
+
+
+def step(passes=None, refusal=None):
+    def enter(function):
+        name = function.__name__
+        STEPS[name] = function
+        (REFUSED if refusal else PASSES)[name] = refusal or passes
+        return function
+
+    return enter
+
+
+class Switched(nn.Linear):
+    """Like a layer with an adapter, which a context manager turns off."""
+
+    is_on = True
+
+    def forward(self, x):
+        return x + super().forward(x).tanh() * (1.0 if self.is_on else 0.25)
+
+
+class Centring(nn.Linear):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+class PackedMean(torchmetrics.MeanMetric):
+    factor = 1
+
+    def update(self, values):
+        super().update(self.factor * values.data)
+
+
+class Module(L.LightningModule):
+    def __init__(self, name):
+        super().__init__()
+        torch.manual_seed(0)
+        self.name, self.seen, self.state, self.kept = name, 0, None, []
+        self.blocks = nn.ModuleList(Switched(WIDTH, WIDTH) for _ in range(4))
+        self.lstm, self.centring = nn.LSTM(WIDTH, WIDTH, batch_first=True), Centring(WIDTH, WIDTH)
+        self.temperature = nn.Parameter(torch.tensor(2.0))
+        self.accuracy, self.mean = (
+            torchmetrics.Accuracy("multiclass", num_classes=WIDTH),
+            PackedMean(),
+        )
+        self.register_buffer("bank", torch.randn(11, WIDTH))
+        self.double()
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def log(self, name, value, **options):
+        if value is not None:
+            super().log(name, value, **options)
+
+    def training_step(self, batch, index):
+        return STEPS[self.name](self, *batch)
+
+    def validation_step(self, batch, index):
+        loss = STEPS[self.name](self, *batch)
+        self.log("val_loss", loss, batch_size=len(batch[0]))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)
+
+
+def each_loss(module, x, y):
+    return F.cross_entropy(module(x), y, reduction="none")
+
+
+@step(passes=1)
+def reads_its_loss(module, x, y):
+    loss = F.cross_entropy(out := module(x), y)
+    assert not loss.isnan()
+    module.kept.append(loss.item())
+    module.log("right", (out.argmax(1) == y).sum() / len(y))
+    module.log("nothing", None)
+    return loss
+
+
+@step(passes=1)
+def updates_metrics(module, x, y):
+    module.log("accuracy", module.accuracy(out := module(x), y))
+    module.mean.factor = module.seen = module.seen + 1
+    module.mean.update(out.detach())
+    module.log("mean", module.mean)
+    return F.cross_entropy(out, y)
+
+
+@step(passes=1)
+def terms_with_their_own_counts(module, x, y):
+    out = module(x)
+    decay = sum(weight.abs().sum() for weight in module.blocks.parameters())
+    return F.cross_entropy(out, y, ignore_index=2) + out[y != 3].square().mean() + decay / 100
+
+
+@step(passes=1)
+def root_of_an_error(module, x, y):
+    return (module(x) - x.cos()).square().mean().sqrt()
+
+
+@step(passes=1)
+def mixes_the_batch_first(module, x, y):
+    other, weights = torch.arange(len(x)).flip(0), x[:, 2].softmax(0)
+    return each_loss(module, x.lerp(x[other], 0.2), y[other]) @ weights
+
+
+@step(passes=1)
+def counts_and_skips(module, x, y):
+    module.seen += len(x)
+    module.kept.append(
+        torch.zeros(WIDTH, dtype=torch.long).scatter(0, *y.unique(return_counts=True))
+    )
+    loss = each_loss(module, x, y).sum() / module.seen
+    return None if module.trainer.world_size == 1 and loss < 0 else loss
+
+
+@step(passes=1)
+def logs_a_quantile(module, x, y):
+    module.log("largest", (losses := each_loss(module, x, y)).max())
+    return losses.mean()
+
+
+@step(passes=1)
+def beside_a_reference(module, x, y):
+    policy = each_loss(module, x, y)
+    with torch.no_grad():
+        for block in module.blocks:
+            block.is_on = False
+        reference = each_loss(module, x, y)
+        for block in module.blocks:
+            block.is_on = True
+    return F.softplus(policy - reference).mean()
+
+
+@step(passes=1)
+def carries_an_lstms_state(module, x, y):
+    state = module.state and tuple(part[:, : len(x)].contiguous() for part in module.state)
+    out, state = module.lstm(module(x)[:, None], state if module.training else None)
+    module.state = tuple(part.detach() for part in state)
+    return F.cross_entropy(out[:, 0], y)
+
+
+@step(passes=1)
+def a_bank_of_earlier_outputs(module, x, y):
+    out = module(x)
+    loss = F.cross_entropy(out @ module.bank.T, y)
+    module.bank = torch.cat([module.bank[len(out) :], out.detach().tanh()])
+    return loss
+
+
+@step(passes=1)
+def one_rank_reads(module, x, y):
+    loss = F.cross_entropy(module(x), y)
+    if module.global_rank == module.trainer.world_size - 1:
+        assert 0 < loss.item() < 100
+    return loss
+
+
+@step(passes=2)
+def similarities(module, x, y):
+    a, b = module(x), module(x.sin())
+    tables = [a @ b.T, torch.einsum("ik,jk->ij", a, b), F.cosine_similarity(a[:, None], b, dim=2)]
+    return F.cross_entropy(sum(tables) / module.temperature, torch.arange(len(x)))
+
+
+@step(passes=2)
+def overlap_by_class(module, x, y):
+    guess, truth = module(x).sigmoid(), F.one_hot(y, WIDTH)
+    return -((guess * truth).sum(0) / (guess + truth).sum(0)).mean()
+
+
+@step(passes=2)
+def balancing_loss(module, x, y):
+    gates = module(x).softmax(1)
+    load = torch.bincount(gates.argmax(1), minlength=WIDTH) / len(x)
+    return F.nll_loss(gates.log(), y) + (load * gates.mean(0)).sum()
+
+
+@step(passes=2)
+def worst_samples(module, x, y):
+    return each_loss(module, x, y).sort().values[len(x) // 2 :].mean()
+
+
+@step(passes=2)
+def a_block_that_mixes(module, x, y):
+    return F.cross_entropy(module(module.centring(module.blocks[0](x))), y)
+
+
+@step(passes=2)
+def packs_its_outputs(module, x, y):
+    packed = rnn.pack_padded_sequence(module(x), y + 1, True, enforce_sorted=False)
+    module.mean.update(packed._replace(data=packed.data.detach()))
+    module.log("mean", module.mean)
+    return packed.data.square().mean()
+
+
+@step(refusal="torch.distributed.all_reduce")
+def reduces_by_itself(module, x, y):
+    torch.distributed.all_reduce(loss := each_loss(module, x, y).mean())
+    return loss
+
+
+@step(refusal="does something else on rank 1")
+def differs_by_rank(module, x, y):
+    return each_loss(module, x, y).mean() * (1 + module.global_rank)
+
+
+@step(refusal="after it has read a value")
+def hooks_too_late(module, x, y):
+    loss = F.cross_entropy(out := module(x), y)
+    module.kept.append(loss.item())
+    out.register_hook(torch.neg)
+    return loss
+
+
+def run(name, strategy=None):
+    """What the run leaves. Without a `strategy`, none of Shoal is involved."""
+    draw = torch.Generator().manual_seed(2)
+    x, y = torch.randn(25, WIDTH, generator=draw).double(), torch.arange(25) * 7 % WIDTH
+    module, said = Module(name), []
+    trainer = make_trainer(strategy, stock=strategy is None)
+    trainer.strategy.inform = said.append
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            trainer.fit(module, *(DataLoader(TensorDataset(x, y), size) for size in (9, 7)))
+        except ShoalError as error:
+            return {"refusal": str(error), "steps": trainer.global_step}
+    return {
+        "weights": held_weights(trainer),
+        "logged": dict(trainer.callback_metrics),
+        "attributes": [module.seen, module.state, module.kept],
+        "passes": getattr(trainer.strategy, "passes", None),
+        "said": said + [each.message for each in caught if each.category is ShoalWarning],
+    }
+
+
+def run_all(jobs):
+    with even_balance():
+        return [run(*job) for job in jobs]

@@ -31,6 +31,7 @@ PAIRS, CHUNKS, LENGTH, VOCAB, SCALE = 1024, 64, 32, 1000, 20.0
 SMALL = f"plain torch, {PAIRS // CHUNKS} pairs"
 MEAN, NEGATIVES = "Shoal, a mean loss", "Shoal, in-batch negatives"
 CACHED = "sentence-transformers' cached loss"
+_PEER = ("sentence-transformers", "scikit-learn", "scipy", "joblib", "threadpoolctl", "narwhals")
 UNTIMED = 2  # rounds: one warms up, and one counts the memory
 
 
@@ -115,9 +116,8 @@ def main() -> None:
     logging.disable(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
         if importlib.util.find_spec("sentence_transformers") is None:
-            names = "sentence-transformers scikit-learn scipy joblib threadpoolctl narwhals".split()
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
-            subprocess.run([*pip, folder, *names], check=True, stderr=subprocess.DEVNULL)
+            subprocess.run([*pip, folder, *_PEER], check=True, stderr=subprocess.DEVNULL)
             sys.path.append(folder)
         L.seed_everything(0)
         contest, batch = Contest(), list(torch.randint(VOCAB, (2, PAIRS, LENGTH)))

@@ -2,13 +2,15 @@
 
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
+
+from shoal.strategies import compat
 
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _ABSENT = object()
@@ -26,6 +28,12 @@ def replaced_attributes(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[Non
     finally:
         for table, name, value in reversed(before):
             table.pop(name, None) if value is _ABSENT else table.update({name: value})
+
+
+def everything_of(parts: Sequence[nn.Module]) -> list[Any]:
+    """Their attributes, and their tables of weights, children and hooks."""
+    tables = (t for part in parts for t in (*compat.tables_of(part), *compat.hook_tables(part)))
+    return [*attributes_of(parts), *(table for table in tables if isinstance(table, dict))]
 
 
 def attributes_of(modules: Iterable[nn.Module]) -> Iterator[Any]:

@@ -69,7 +69,6 @@ else:
 
 tree_leaves = import_private("torch.utils._pytree:tree_leaves")
 tree_flatten = import_private("torch.utils._pytree:tree_flatten")
-tree_unflatten = import_private("torch.utils._pytree:tree_unflatten")
 tree_map = import_private("torch.utils._pytree:tree_map")
 foreach_mul_ = import_private("torch:_foreach_mul_")
 foreach_div_ = import_private("torch:_foreach_div_")
@@ -139,11 +138,6 @@ def with_python_dispatch() -> Iterator[None]:
 
 def in_backward_pass() -> bool:
     return bool(_graph_task_id() != -1)
-
-
-def after_backward_pass(callback: Callable[[], None]) -> None:
-    """Queues `callback` to run at the end of the current backward pass."""
-    private(torch.autograd.Variable, "_execution_engine").queue_callback(callback)
 
 
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
@@ -261,7 +255,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 for _name in (*_TABLES, *_HOOKS):
     private(nn.Module(), _name)
 parameters_table, buffers_table, children_table = map(attrgetter, _TABLES)
-_hook_tables = attrgetter(*_HOOKS)
+hook_tables = attrgetter(*_HOOKS)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -269,7 +263,7 @@ def has_hooks(module: nn.Module) -> bool:
 
     Shoal's own hooks, which refuse calls outside a step, do not count.
     """
-    if not any(tables := _hook_tables(module)):
+    if not any(tables := hook_tables(module)):
         return False
     return not all(hasattr(hook, "only_guards") for table in tables for hook in table.values())
 

@@ -65,8 +65,8 @@ class Recorder:
         self._enclosing = outer if chunk is None else (chunk, stage)
         try:
             yield
+        finally:  # torch ends a recomputation early by raising
             self._spans.append(Span(kind, start, self.mark(), step, *self._enclosing))
-        finally:
             self._enclosing = outer
 
     def recomputing(self) -> AbstractContextManager[None]:

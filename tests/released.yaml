@@ -1,5 +1,6 @@
 # What the manual of release 01f22cb shows: README.md, docs/ but for architecture.md, examples/ and
 # conf/. Later releases keep all of it. Add what a new release's manual shows, and nothing else.
+# `sync_bn` was off by default; CHANGELOG.md has the upgrade step.
 signatures:
   shoal.models.AutoCausalLM: (name=None, dropout=None, pretrained=True, vocab_size=None, max_len=None)
   shoal.models.AutoImageClassifier: (name=None, dropout=None, pretrained=True, num_classes=None, class_names=None)
@@ -8,14 +9,14 @@ signatures:
   shoal.models.MobileNetV2: (num_classes, dropout=0.2, drop_path=0.0)
   shoal.models.TransformerLM: (vocab_size, max_len=None, layers=4, dim=128, heads=4, ffn=None, dropout=0.0, tie_embeddings=False, norm='pre', activation='gelu', positions='learned')
   shoal.models.UNet: (num_classes, width=16, depth=3, convs=2, channels=3)
-  shoal.strategies.DataParallelStrategy: (chunks=1, checkpoint='never', sync_bn=False, sync_bn_group_size=None, *, blocks=None, shard='none', reduce='allreduce', compile=False)
+  shoal.strategies.DataParallelStrategy: (chunks=1, checkpoint='never', sync_bn=True, sync_bn_group_size=None, *, blocks=None, shard='none', reduce='allreduce', compile=False)
   shoal.strategies.DataParallelStrategy.local_state_dict: (self)
   shoal.strategies.Herring: (process_group=None, servers='per_device', ranks_per_machine=None, wire_dtype=None, *, slice_bytes=None)
   shoal.strategies.Herring.all_reduce: (self, tensor)
   shoal.strategies.HerringServers: (host, port, count)
   shoal.strategies.HerringServers.close: (self)
   shoal.strategies.HerringServers.serve: (self, index)
-  shoal.strategies.PipelineStrategy: (chunks=None, checkpoint='never', schedule='auto', balance='auto', stages=None, *, blocks=None, shard='none', reduce='allreduce', sync_bn=False, sync_bn_group_size=None, fixed_shapes=True, compile=False)
+  shoal.strategies.PipelineStrategy: (chunks=None, checkpoint='never', schedule='auto', balance='auto', stages=None, *, blocks=None, shard='none', reduce='allreduce', sync_bn=True, sync_bn_group_size=None, fixed_shapes=True, compile=False)
   shoal.strategies.PipelineStrategy.local_state_dict: (self)
   shoal.strategies.ShoalError: ''
   shoal.strategies.SingleStrategy: (chunks=1, checkpoint='never', *, blocks=None, compile=False)
@@ -63,7 +64,7 @@ keys:
   strategy.blocks: null
   strategy.shard: none
   strategy.fixed_shapes: true
-  strategy.sync_bn: true  # was false; CHANGELOG.md has the upgrade step
+  strategy.sync_bn: true
   strategy.sync_bn_group_size: null
   strategy.reduce: allreduce
   strategy.servers: per_device

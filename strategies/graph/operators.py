@@ -12,7 +12,7 @@ from shoal.strategies import compat
 from shoal.strategies.graph import rules
 from shoal.strategies.graph.lazy import Lazy, NeedsValues
 from shoal.strategies.graph.nodes import Graph, Node, Run, Spec, Value
-from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE, Piece, Placement, Rows
+from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE, Piece, Rows
 from shoal.strategies.graph.rules import Call, Split
 from shoal.strategies.operands import map_operands, operands
 from shoal.strategies.seeds import derive_seed, reseed
@@ -359,7 +359,3 @@ def _is_alone(tensor: Tensor) -> bool:
     if type(tensor) is not Lazy or tensor.resolved is not None:
         return False
     return tensor.aliases.root.weight is None and len(tensor.aliases.alive()) == 1
-
-
-def placement_of(tensor: Tensor) -> Placement:
-    return tensor.value.placement if type(tensor) is Lazy and tensor.resolved is None else WHOLE

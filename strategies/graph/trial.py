@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
-from shoal.strategies.attributes import Snapshot, attributes_of, replaced_items
+from shoal.strategies.attributes import Snapshot, attributes_of, everything_of, replaced_items
 from shoal.strategies.containers import leaves_of, map_tensors, tensors_in, walk
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.block_state import PLAIN, BlockState
@@ -133,7 +133,7 @@ class Trial:
     def _on_copies(self, opens_gates: bool) -> Iterator[list[tuple[Any, str, Tensor]]]:
         """Yields the places of the originals."""
         places = [(table, name, table[name]) for table, name, _ in self._state.tensors]
-        before = Snapshot(attributes_of(self._state.parts))
+        before = Snapshot(everything_of(self._state.parts))
         copies = ((table, name, self._copy(own, opens_gates)) for table, name, own in places)
         try:
             with (

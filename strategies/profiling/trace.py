@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.attributes import Snapshot, attributes_of, replaced_attributes, replaced_items
+from shoal.strategies.attributes import Snapshot, everything_of, replaced_attributes, replaced_items
 from shoal.strategies.data.batches import Samples
 from shoal.strategies.graph.calls import Trials
 from shoal.strategies.graph.examples import example_of
@@ -68,9 +68,8 @@ class Trace:
         parts, weights = list(self.module.modules()), self.meta_weights
         tables = [table for part in parts for table in (compat.buffers_table(part), vars(part))]
         others = [(t, key, x) for t in tables for key, x in t.items() if isinstance(x, Tensor)]
-        members = [t for part in parts for t in compat.tables_of(part) if isinstance(t, dict)]
         with (
-            Snapshot([*attributes_of(parts), *members]).restored(),
+            Snapshot(everything_of(parts)).restored(),
             replaced_items((t, key, weights.copy_of(x)) for t, key, x in others),
             replaced_attributes(compat.as_if_moved(self.module, self.device, weights.dtype)),
             preserve_rng_state(self.device),

@@ -74,12 +74,12 @@ class BlockRunner:
         if not (is_stale or call.autocast or call.state.norms or self.holding):
             return self.compiled.call_of(call.block)(*args, **kwargs)
         with ExitStack() as stack:
+            if call.autocast:  # with its cache, a pass would hold a copy of every weight
+                stack.enter_context(torch.autocast(self.device.type, call.autocast, True, False))
             if self.holding:
                 stack.enter_context(self.holding(call.block, call.block in self.compiled.modules))
             if is_stale:
                 self._go_back(call, stack)
-            if call.autocast:  # with its cache, a pass would hold a copy of every weight
-                stack.enter_context(torch.autocast(self.device.type, call.autocast, True, False))
             if norms := [norm for norm in call.state.norms if norm.training]:
                 stack.enter_context(self._batch_norms(norms, node, piece))
             return self.compiled.call_of(call.block)(*args, **kwargs)

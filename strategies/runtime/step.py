@@ -285,12 +285,12 @@ class Step(Holders):
         """Computes the rest from whole tensors. With `given` ones, the graph stays as it is."""
         if all(value.real is not None for value in values):
             return [value.real for value in values]  # type: ignore[misc]
-        known = given or {}
+        known = {value.key: real for value, real in (given or {}).items()}
         with (
             torch.set_grad_enabled(not torch.is_inference_mode_enabled()),
             compat.without_autocast(self.device),
         ):
-            found = evaluate(values, self._whole, lambda value: known.get(value, value.real))
+            found = evaluate(values, self._whole, lambda value: known.get(value.key, value.real))
         for value, real in found.items():
             is_alive = value.lazy is not None and value.lazy() is not None
             has_effects = value.node is not None and value.node.has_effects
@@ -390,6 +390,8 @@ class Step(Holders):
 
     def _start_copies(self, scalars: Sequence[Tensor]) -> list[Tensor | None]:
         """Those that are real already go to the host now, so that the device is waited for once."""
+        data = [each.value for each in scalars if type(each) is Lazy and each.value.is_data]
+        self.force([value for value in data if self._is_local([value])], "", "compute")
         copies: list[Tensor | None] = []
         for scalar in scalars:
             real = scalar.value.real if type(scalar) is Lazy else scalar

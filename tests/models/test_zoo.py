@@ -12,7 +12,8 @@ pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
 NAMES = [
-    *(f"causal_lm/{name}" for name in ("llama", "gpt2", "mixtral", "gemma2", "granite", "opt")),
+    *(f"causal_lm/{name}" for name in ("llama", "gpt2", "gemma2", "granite", "opt")),
+    "causal_lm/mixtral+balancing",
     *(f"causal_lm/{name}" for name in ("mamba", "bert", "rwkv")),
     *(f"seq2seq/{name}" for name in ("t5", "bart", "switch_transformers")),
     *(f"image/{name}" for name in ("vit", "resnet", "convnext")),
@@ -29,4 +30,5 @@ def results():
 def test_matches_a_plain_loop_with_no_rank_holding_all(results, job):
     result = results[job]
     assert result["verdict"] == "exact", result
+    assert result["passes"] == 1 + ("+" in job[0])
     assert max(result["shares"]) < 1

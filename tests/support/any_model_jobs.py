@@ -1,6 +1,9 @@
 """Runs the modules of `any_models` under a strategy, or under stock Lightning."""
 
+import random
+
 import lightning as L
+import numpy as np
 import torch
 from any_models import MODULES
 from cases import even_balance, held_weights, make_trainer
@@ -26,7 +29,7 @@ class Record(L.Callback):
 
 def run(name, strategy=None, **options):
     """Fits, tests and predicts. With no `strategy`, none of Shoal is involved."""
-    torch.manual_seed(0)
+    torch.manual_seed(0), random.seed(7), np.random.seed(0)
     module, record = MODULES[name](), Record()
     train, val = (DataLoader(list(module.batches(seed)), batch_size=None) for seed in (0, 1))
     options["enable_model_summary"] = name == "reporting"

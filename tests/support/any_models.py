@@ -291,7 +291,7 @@ class Random(Stack):
         x = share * x + (1 - share) * x[order]
         noise = 0
         for block in self.blocks:
-            if random.random() < 0.7:
+            if random.random() < 0.7 or not self.global_step:  # the first step is traced
                 x = F.dropout(block(x), 0.2) + (noise := 0.1 * torch.randn(x.shape))
         x = (x - noise)[:, :3]
         return share * F.cross_entropy(x, labels) + (1 - share) * F.cross_entropy(x, labels[order])

@@ -54,10 +54,14 @@ class Sleepy(nn.Linear):
         return super().forward(x)
 
 
+torch.library.define("tests::slow", "(Tensor x) -> Tensor", tags=[torch.Tag.pointwise])
+torch.library.impl("tests::slow", "cpu", lambda x: time.sleep(0.06) or torch.zeros_like(x))
+torch.library.register_fake("tests::slow", lambda x: torch.empty_like(x))
+
+
 class SlowLoss(Module):
     def loss(self, output, target):
-        time.sleep(0.06)
-        return super().loss(output, target)
+        return super().loss(output + torch.ops.tests.slow(output.detach()), target)
 
 
 def balance_with_a_slow_loss():

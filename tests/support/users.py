@@ -28,15 +28,15 @@ class Faulty(nn.Linear):
 
     def forward(self, x):
         self.calls += 1
-        if self.calls == 9:
+        if self.calls == 5 and self.fault == "nan":
+            x = x * torch.nan
+        if self.calls == 5 and self.fault == "nan_gradient":
+            x.register_hook(lambda grad: grad * torch.nan)
+        if self.calls == 5 and (not dist.is_initialized() or dist.get_rank()):
             if self.fault == "raise":
                 raise KeyError(f"broken on rank {dist.get_rank()}")
             if self.fault == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if self.fault == "nan":
-                x = x * torch.nan
-            if self.fault == "nan_gradient":
-                x.register_hook(lambda grad: grad * torch.nan)
             if self.fault == "hang":
                 time.sleep(600)
             if self.fault == "freeze":
@@ -169,14 +169,16 @@ class SlowDisk(L.Callback):
 def watched_lm(vocab_size: int, max_len: int, layers: int, dim: int):
     """Notes, whenever a layer runs, the bytes of all the parameters that its process has made."""
 
-    def note(*_):
-        real = (it for it in gc.get_objects() if type(it) is nn.Parameter and not it.is_meta)
-        with open("held.txt", "a") as file, torch._C.DisableTorchFunction():  # past the drafts
-            print(sum(parameter.nbytes for parameter in real), file=file)
+    class Watched(nn.LayerNorm):
+        def forward(self, x):
+            real = (it for it in gc.get_objects() if type(it) is nn.Parameter and not it.is_meta)
+            with open("held.txt", "a") as file, torch._C.DisableTorchFunction():
+                print(sum({torch._C._data_address(p): p.nbytes for p in real}.values()), file=file)
+            return super().forward(x)
 
     model = TransformerLM(vocab_size, max_len, layers, dim)
-    for layer in model:
-        layer.register_forward_pre_hook(note)
+    for part in model.modules():
+        part.__class__ = Watched if type(part) is nn.LayerNorm else type(part)
     return model
 
 

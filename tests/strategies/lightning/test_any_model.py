@@ -71,7 +71,7 @@ def run_jobs(world):
 @functools.cache
 def single(name, chunks, options=()):
     """Only dropout's masks and BatchNorm's statistics depend on the chunks."""
-    is_defined_otherwise = name in (*WITH_DROPOUT, "resnet")
+    is_defined_otherwise = name in (*WITH_DROPOUT, "random", "own_checkpoints", "resnet")
     return run(name, {"chunks": chunks} if is_defined_otherwise else None, **dict(options))
 
 

@@ -159,5 +159,5 @@ def test_the_loss_scale_is_saved_and_goes_on_under_another_split():
     assert train("resume=run strategy=single").code == 0
     ours, whole = (catalog.find(run).metadata.values["loss_scale"] for run in ("run", "whole"))
     assert ours == whole
-    assert json_codec.unpack(ours)["scale"] == 2**16 / (8 * 16) / 2  # the targets, and one overflow
+    assert json_codec.unpack(ours)["scale"] == 2**16 / 2  # after one overflow
     assert_same_weights([load_weights("run")], load_weights("whole"), tolerance=2e-5)

@@ -138,7 +138,7 @@ def test_dict_batches_reach_a_models_arguments_and_a_plain_function_is_a_loss():
 
 
 def test_the_users_own_output_appears_once_and_as_it_is():
-    line = f"{OWN} data._target_=users.points +model.fault=talk strategy=pipe trainer.max_steps=3"
+    line = f"{OWN} data._target_=users.points +model.fault=talk strategy=pipe trainer.max_steps=5"
     out = train(f"{line} +callbacks.talker._target_=users.Talker").out
     assert out.count("[red]hello[/red] :smile:") == out.count("a [bold]warning") == 1
 

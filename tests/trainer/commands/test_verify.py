@@ -26,7 +26,7 @@ def test_a_model_too_large_for_one_process_is_compared_with_another_split():
 
 def test_local_batch_norm_is_named_with_a_fix_that_works():
     line = f"verify {OWN} +model.kind=batch_norm data.batch_size=12 strategy=ddp"
-    outcome = shoal(line)
+    outcome = shoal(line, "strategy.sync_bn=false")
     assert outcome.code == 1
     assert "Cause: replicas." in outcome.out
     assert "first in 1 (BatchNorm1d). Try strategy.sync_bn=true." in outcome.out

@@ -61,7 +61,8 @@ MISTAKES = {
     "model=efficientnet model.variant=B3": "Try model.variant=b3.",
     "strategy=ddp chunks=17": "Try chunks=16, or data.batch_size=34.",
     "strategy=ddp_syncbn trainer.devices=4 strategy.sync_bn_group_size=3": "group_size=2",
-    "strategy=ddp model._target_=torch.nn.SyncBatchNorm +model.num_features=2": "ddp_syncbn",
+    "strategy=ddp strategy.sync_bn=false model._target_=torch.nn.SyncBatchNorm "
+    "+model.num_features=2": "Leave out sync_bn=false",
     "strategy=ddp_herring strategy.servers=per_node": "Try strategy.servers=per_",
     "strategy=ddp_herring strategy.ranks_per_machine=3": "does not divide the 2 ranks",
     "strategy=ddp_herring strategy.wire_dtype=float16": "Try strategy.wire_dtype=bfloat16.",

@@ -40,8 +40,8 @@ def test_one_that_is_not_distributed_gets_one_rank():
 
 def test_the_checks_and_the_advice_go_by_its_spec():
     notices = []
-    spec = run_spec("strategy=scaled strategy.sync_bn=true", notices)
-    assert notices == ["strategy.sync_bn=true has no effect under strategy=scaled."]
+    spec = run_spec("strategy=scaled strategy.sync_bn=false", notices)
+    assert notices == ["strategy.sync_bn=false has no effect under strategy=scaled."]
     assert spec.memory_hints.for_activations[:2] == ("chunks=2", "checkpoint=always")
     assert spec.memory_hints.for_weights[:2] == ("strategy=fsdp", "strategy=pipe")
 

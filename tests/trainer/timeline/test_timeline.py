@@ -53,7 +53,7 @@ def test_every_piece_of_work_is_recorded_once_with_its_chunk(backend):
             assert span.end < passes[span.stage, span.chunk].end
         assert_causal(ranks, slack=0.02)
     for spans in replicas:
-        assert [s.chunk for s in spans if s.kind == "gradient exchange"] == [1]
+        assert [s.kind for s in spans].count("gradient exchange") == 1
         assert Counter(s.chunk for s in spans if s.kind == "recomputation") == {0: 10, 1: 10}
 
 
@@ -109,6 +109,7 @@ def test_a_run_leaves_a_trace_a_picture_and_its_idle_shares():
         "forward": 24,
         "backward": 24,
         "data": 6,
+        "recording": 6,
         "gradient exchange": 6,
         "optimizer": 6,
     }

@@ -13,7 +13,7 @@ from shoal.strategies import Herring
 from shoal.strategies.model.deferred_init import materialize
 
 B0 = Job(efficientnet, size=33, samples=16)
-SYNCED = {"ddp": True, "sync_bn": True}
+SYNCED = {"ddp": True}
 
 
 def jobs(world):
@@ -48,9 +48,10 @@ def jobs(world):
 
 @functools.cache
 def trained(world):
-    named = jobs(world) | {"local": Job(strategy={"ddp": True})}
+    named = jobs(world) | {"local": Job(strategy={"ddp": True, "sync_bn": False})}
     named["groups of one"] = Job(strategy=SYNCED | {"sync_bn_group_size": 1})
-    named["local replicas"] = Job(strategy={"stages": 2 if world == 4 else 1, "chunks": 1})
+    local = {"stages": 2 if world == 4 else 1, "chunks": 1, "sync_bn": False}
+    named["local replicas"] = Job(strategy=local)
     by_rank = run_on(world, train_all, list(named.values()))
     return dict(zip(named, zip(*by_rank, strict=True), strict=True))
 

@@ -37,6 +37,7 @@ EXACT = {
         "siamese",
         "gradient_penalty",
         "reporting",
+        "clamps",
     ],
 }
 # The weights move by about 0.1. Muon works in bfloat16, whatever their type.
@@ -45,7 +46,6 @@ REFUSALS = {
     ("muon", "all"): "Muon needs whole tensors for its update",
     ("adafactor", "all"): "Try strategy.shard=optimizer",
     ("normalised", "optimizer"): "Normalised needs all the weights",
-    ("clamps", "all"): "The forward pass changes blocks.2.weight",
     ("anchored", "all"): "Make a whole copy, with weight.full_tensor()",
     ("looks_ahead", "optimizer"): "A hook reads the optimizer's state",
     ("called_in_a_hook", "all"): "Linear is sharded, and runs only within a step",

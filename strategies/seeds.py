@@ -23,6 +23,11 @@ def derive_seed(*coordinates: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+def seed_of_call(seed: int, number: tuple[int, ...]) -> int:
+    """A quicker `derive_seed`. Python's hash of integers is the same in every process."""
+    return hash((seed, *number)) % 2**63
+
+
 def reseed(seed: int, device: torch.device, only_torch: bool = False) -> None:
     """Seeds every generator that a layer on `device` may use. NumPy's is by far the slowest.
 

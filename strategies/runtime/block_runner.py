@@ -24,7 +24,7 @@ from shoal.strategies.model.transformers_tuning import tuned_attributes
 from shoal.strategies.parallel.batchnorm.patching import local_kernel, patch_batch_norms
 from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
 from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
-from shoal.strategies.seeds import derive_seed, preserve_torch_state, reseed
+from shoal.strategies.seeds import preserve_torch_state, reseed, seed_of_call
 
 
 def as_before(now: Tensor, before: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class BlockRunner:
 
     def run(self, node: Node, piece: Piece, args: Any, kwargs: Any) -> Any:
         call: BlockCall = node.call
-        reseed(derive_seed(piece.seed, *call.number), self.device, not call.draws_in_python)
+        reseed(seed_of_call(piece.seed, call.number), self.device, not call.draws_in_python)
         is_stale = node in self.stale
         if not (is_stale or call.autocast or call.state.norms or self.holding):
             return self.compiled.call_of(call.block)(*args, **kwargs)

@@ -14,7 +14,7 @@ from shoal.strategies.messages import codec
 from shoal.strategies.parallel.sharding import dtensors
 from shoal.strategies.parallel.stages.absent import Absent
 from shoal.strategies.runtime.engine import Engine
-from shoal.strategies.seeds import derive_seed, preserve_rng_state
+from shoal.strategies.seeds import preserve_rng_state, seed_of_call
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ class Holders:
         return self._engine.runner.run(node, piece, args, kwargs)
 
     def run_now(self, block: nn.Module, number: tuple[int, ...], args: Any, kwargs: Any) -> Any:
-        return self._engine.runner.run_now(block, derive_seed(self.seed, *number), args, kwargs)
+        return self._engine.runner.run_now(block, seed_of_call(self.seed, number), args, kwargs)
 
     def copy_of(self, tensor: Tensor) -> Tensor | None:
         if isinstance(tensor, dtensors.Sharded):

@@ -34,11 +34,11 @@ def _empty(value: Value, piece: Piece) -> Tensor:
 class Channel:
     """This rank's end of a cut, which `values` cross. Methods add their requests to `works`."""
 
-    def __init__(self, mesh: Mesh, peer: int, values: Sequence[Value]) -> None:
+    def __init__(self, mesh: Mesh, cut: int, peer: int, values: Sequence[Value]) -> None:
         self._values, self._host = values, (mesh.host, mesh.neighbour("stage", peer))
         on_device = mesh.group("stage"), peer
         self._routes = [on_device if v.spec.device == mesh.device else self._host for v in values]
-        self._has_grads = any(value.requires_grad for value in values)
+        self._tag, self._missing = 1 + cut, [value.requires_grad for value in values]
 
     def _post(self, method: str, tensors: Sequence[Tensor | None], works: list[Any]) -> None:
         for value, (group, peer), tensor in zip(self._values, self._routes, tensors, strict=True):
@@ -53,22 +53,26 @@ class Channel:
         return buffers
 
     def send_grads(self, piece: Piece, grads: Sequence[Tensor | None], works: list[Any]) -> None:
-        """Also says which exist: an optimizer treats a missing gradient and zeros differently."""
-        if self._has_grads:
-            filled = [
-                _empty(value, piece).zero_() if value.requires_grad and grad is None else grad
-                for value, grad in zip(self._values, grads, strict=True)
-            ]
-            self._post("send", filled, works)
-            exists = torch.frombuffer(bytearray(g is not None for g in grads), dtype=torch.uint8)
-            works.append(self._host[0].send([exists], self._host[1], 0))
+        """Also says which exist, until each has: an optimizer treats None and zeros differently."""
+        filled = [
+            _empty(value, piece).zero_() if value.requires_grad and grad is None else grad
+            for value, grad in zip(self._values, grads, strict=True)
+        ]
+        self._post("send", filled, works)
+        if any(self._missing):
+            self._missing = [was and g is None for was, g in zip(self._missing, grads, strict=True)]
+            flags = torch.tensor(self._missing, device="cpu")
+            works.append(self._host[0].send([flags], self._host[1], self._tag))
 
-    def receive_grads(self, piece: Piece, works: list[Any]) -> tuple[list[Any], bytearray]:
-        """Returns the buffers, and the flags of those that exist, which the receives will fill."""
+    def receive_grads(self, piece: Piece, works: list[Any]) -> list[Tensor | None]:
         buffers = [_empty(value, piece) if value.requires_grad else None for value in self._values]
-        exists = bytearray(len(buffers))
-        if self._has_grads:
-            self._post("recv", buffers, works)
-            flags = torch.frombuffer(exists, dtype=torch.uint8)
-            works.append(self._host[0].recv([flags], self._host[1], 0))
-        return buffers, exists
+        self._post("recv", buffers, works)
+        return buffers
+
+    def existing(self, grads: list[Tensor | None]) -> list[Tensor | None]:
+        """Leaves out those of a micro-batch's received gradients that only stand for None."""
+        if any(self._missing):
+            flags = torch.tensor(self._missing, device="cpu")
+            self._host[0].recv([flags], self._host[1], self._tag).wait()
+            self._missing = flags.tolist()
+        return [None if no else grad for no, grad in zip(self._missing, grads, strict=True)]

@@ -128,11 +128,9 @@ class Pass:
             own = plan.stages[index]
             stage = self._stages[index] = Stage(own, self, self._pieces, recomputed, is_one_pass)
             if layout.ranks > 1:
-                stage.previous = Channel(
-                    engine.mesh, layout.rank_of(max(0, index - 1)), own.received
-                )
-                after = layout.rank_of(min(layout.stages - 1, index + 1))
-                stage.next = Channel(engine.mesh, after, own.sent)
+                before, after = (layout.rank_of(i % layout.stages) for i in (index - 1, index + 1))
+                stage.previous = Channel(engine.mesh, index, before, own.received)
+                stage.next = Channel(engine.mesh, index + 1, after, own.sent)
         self._uncollected = count * len(self._stages)
         self._new_pieces: dict[Value, dict[int, Tensor]] = {value: {} for value in self._kept}
 
@@ -177,9 +175,7 @@ class Pass:
                 stage.next.send(own.sent, own.sends)
                 own.sent = own.sent if self.has_grad else []
             case "RECV_B":
-                own.output_grads, own.grad_exists = stage.next.receive_grads(
-                    own.piece, own.receives
-                )
+                own.output_grads = stage.next.receive_grads(own.piece, own.receives)
             case "B" | "I":
                 self._backward(stage, index, chunk, with_weights=kind == "B")
             case "SEND_B":
@@ -224,6 +220,8 @@ class Pass:
         wait_for(own.receives)
         if is_answered:  # so the output has been received
             wait_for(own.sends)
+        if own.output_grads and index + 1 not in self._stages:
+            own.output_grads = stage.next.existing(own.output_grads)
         if not self._kind[0]:
             self._begin_microbatch(own.piece)
         queue = self._add_product if with_weights else own.products.append

@@ -9,7 +9,6 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress
 from typing import Any, Protocol
 
 import torch
@@ -84,7 +83,6 @@ class Microbatch:
     outputs: Env = field(default_factory=dict)  # that may get a gradient
     leaves: Env = field(default_factory=dict)  # the sources that may get one
     output_grads: list[Tensor | None] = field(default_factory=list)
-    grad_exists: bytearray | None = None
     input_grads: list[Tensor | None] = field(default_factory=list)
     products: list[DeferredGrad] = field(default_factory=list)
     sends: list[Any] = field(default_factory=list)
@@ -186,8 +184,7 @@ class Stage:
 
     def backward(self, chunk: int) -> None:
         own, owner = self.microbatches[chunk], self._owner
-        exists = own.grad_exists or [True] * len(own.sent)
-        pairs: list[Any] = list(compress(zip(own.sent, own.output_grads, strict=True), exists))
+        pairs: list[Any] = list(zip(own.sent, own.output_grads, strict=True))
         pairs += [
             (tensor, owner.grad_of(value, own.piece)) for value, tensor in own.outputs.items()
         ]

@@ -70,8 +70,8 @@ def main() -> None:
             f"memory_limit={round(1.05 * cap)}",
         ]
         found[f"{stages} stages"] = largest([*job, *split], stages * blocks, cap)
-    for ranks in arguments.replicas:  # with more chunks, DDP would hold its gradients twice
-        split = [*job, "strategy=ddp", "chunks=1", f"trainer.devices={ranks}"]
+    for ranks in arguments.replicas:
+        split = [*job, "strategy=ddp", f"trainer.devices={ranks}"]
         guesses = {"none": 1, "optimizer": 2 / (1 + 1 / ranks), "all": 0.95 * ranks}
         for shard, guess in guesses.items():
             name, job_with = (

@@ -64,7 +64,7 @@ class Interception:
                     Calls(recorder.graph, recorder.host, self.trials),
                 )
             self._opened: set[nn.Module] = set()
-            self._outer: nn.Module | None = None  # the outermost block that is open
+            self.outer: nn.Module | None = None  # the outermost block that is open
             self._within = 0
             self.called: list[nn.Module] = []  # a block for each layer
             yield
@@ -85,7 +85,7 @@ class Interception:
             return compat.call_with_hooks(block)(*args, **kwargs)
 
     def _forward(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
-        recorder, outer = self._recorder, self._outer
+        recorder, outer = self._recorder, self.outer
         assert recorder is not None
         if outer is None:
             recorder.graph.layer, self._within = len(self.called), 0
@@ -99,11 +99,11 @@ class Interception:
             self._stack.enter_context(
                 replaced_attributes(map(self._override, blocks_within(block)))
             )
-        self._outer = block if outer is None else outer
+        self.outer = block if outer is None else outer
         try:
             return block.forward(*args, **kwargs)
         finally:
-            self._outer = outer
+            self.outer = outer
 
     def _record(self, recorder: Recorder, block: nn.Module, args: Any, kwargs: Any) -> Any:
         host, graph = recorder.host, recorder.graph
@@ -153,7 +153,7 @@ class Interception:
         """The arguments' values, and the call's stage. Forces those that cannot get there."""
         values = list(map(recorder.value_of, tensors))
         lowest = max((value.home for value in values), default=0)
-        stage = recorder.host.stage_for(call.block, self._outer, lowest)
+        stage = recorder.host.stage_for(call.block, self.outer, lowest)
         late = [
             value
             for value in values

@@ -21,7 +21,7 @@ from shoal.strategies.graph.host import Use
 from shoal.strategies.graph.interception import Interception
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.metric_calls import MetricCalls, unsynchronised
-from shoal.strategies.graph.nodes import Graph, Node, Value, evaluate, nodes_for
+from shoal.strategies.graph.nodes import Graph, Node, Stages, Value, evaluate, nodes_for
 from shoal.strategies.graph.placements import PARTIAL, Piece, Rows
 from shoal.strategies.graph.recorder import Recorder
 from shoal.strategies.model.blocks import METRIC_TYPES, Blocks, find_blocks
@@ -178,8 +178,11 @@ class Trace:
     def dtype_of(self, weight: Tensor) -> torch.dtype:
         return self.meta_weights.dtype_for(weight)
 
-    def stages_of(self, weight: Tensor) -> None:
-        return None
+    def stages_of(self, weight: Tensor) -> Stages:
+        """The glue of an opened block runs in that block's layer. Other glue may run anywhere."""
+        block = self._interception.outer
+        is_own = block is not None and any(weight is each for each in block.parameters())
+        return frozenset([self.graph.layer]) if is_own else None
 
     def stage_for(self, block: nn.Module, outer: nn.Module | None, lowest: int) -> int:
         return self.graph.layer

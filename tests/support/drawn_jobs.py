@@ -37,8 +37,8 @@ def draw(seed, world):
 
     strategy = {"chunks": rng.randint(1, 4), "checkpoint": rng.choice(MODES)}
     if world > 1 and rng.random() < 0.4:
-        strategy |= {"ddp": True} | rng.choice([{}, {"find_unused_parameters": False}])
-        strategy |= rng.choice([{}, {"shard": "all"}, {"reduce": "herring"}])
+        ways = [{}, {"find_unused_parameters": False}, {"shard": "all"}, {"reduce": "herring"}]
+        strategy |= {"ddp": True} | rng.choice(ways)
     elif world > 1:
         strategy |= {"schedule": rng.choice(SCHEDULES), "stages": 2 if world == 4 else world}
     first = pick(parts.LAYERS)

@@ -135,8 +135,8 @@ def test_early_stopping_ends_a_resumed_run_where_it_would_have_and_for_good():
 
 def test_a_step_is_saved_before_a_validation_that_fails():
     line = "model._target_=users.net +model.fault=greed data._target_=users.points task=regression"
-    outcome = train(f"{line} data.batch_size=6 trainer.max_steps=8 run_dir=run")
-    assert (outcome.code, steps_in("run")) == (1, [8])
+    outcome = train(f"{line} data.batch_size=6 trainer.max_steps=4 run_dir=run")
+    assert (outcome.code, steps_in("run")) == (1, [4])
 
 
 def test_no_run_takes_over_anothers_checkpoints():

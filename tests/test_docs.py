@@ -147,7 +147,7 @@ def test_a_newcomers_commands_run_in_their_order(page, scratch):
 @pytest.mark.parametrize("name", WITH_CODE)
 def test_the_manuals_own_model_and_strategy_train(name, scratch):
     text = (page := ROOT / "docs" / name).read_text()
-    (scratch / "mine.py").write_text(re.findall(r"```python\n(.*?)```", text, re.S)[0])
+    (scratch / "mine.py").write_text(re.findall(r"\n```python\n(.*?)```", text, re.S)[0])
     for path, content in re.findall(r"```yaml\n# (\S+)\n(.*?)```", text, re.S):
         (scratch / path).parent.mkdir(parents=True)
         (scratch / path).write_text(content)

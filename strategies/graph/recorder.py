@@ -386,7 +386,15 @@ class Recorder(TorchFunctionMode):
         self._operation = function.__name__
         with self.suspended():
             given = self._real(list(map(self.lazily, operands(args, kwargs))))
-            return _call_with(apply, args, kwargs, given)
+            result = _call_with(apply, args, kwargs, given)
+            for node in {each.grad_fn for each in operands([result])} - {None}:
+                node.register_hook(_no_zeros_for_none)  # type: ignore[union-attr]
+            return result
+
+
+def _no_zeros_for_none(inputs: Any, outputs: Any) -> Any:
+    """A segment may pass None to an autograd function, which would go on with zeros."""
+    return (None,) * len(inputs) if all(grad is None for grad in outputs) else None
 
 
 def _operands_for(given: list[Value], needed: Sequence[Value]) -> list[Value]:

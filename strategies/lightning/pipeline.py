@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -215,11 +216,12 @@ class PipelineStrategy(GatheredCheckpoints):
             found, reason = layers, "The data cannot be read twice"
             try:
                 if first is not None:
-                    found = (trace := self.trace(blocks, first)).layers
                     samples = max(1, round(first.samples / (layout.replicas * layout.chunks)))
-                    is_due = is_timed and len(found) >= layout.stages
-                    profiler = LayerProfiler(trace, samples)
-                    return found, measure(profiler, self.checkpoint != "never") if is_due else None
+                    with closing(self.trace(blocks, first)) as trace:
+                        found, profiler = trace.layers, LayerProfiler(trace, samples)
+                        if not is_timed or len(found) < layout.stages:
+                            return found, None
+                        return found, measure(profiler, self.checkpoint != "never")
             except Exception as error:  # a true fault shows again in the first step
                 cause = str(error).partition("\n")[0]
                 reason = f"The step does not run on made-up values before on_fit_start ({cause})"

@@ -118,6 +118,12 @@ class Trace:
             calls = range(len(called)) if in_order else map(self.blocks.index.__getitem__, called)
             self.layers = Layers(list(calls), self._users())
 
+    def close(self) -> None:
+        """Breaks the cycles, so that the batch is freed without the garbage collector."""
+        self.graph.clear()
+        for part in (self.recorder.operators, self.recorder, self._interception, self):
+            vars(part).clear()
+
     def sent(self, samples: int) -> list[tuple[int, int]]:
         """The bytes and the tensors that cross each cut, or leave the last layer."""
         piece = self.piece(samples)

@@ -92,10 +92,13 @@ class Holders:
 
     @torch.no_grad()
     def store(self, weight: Tensor, values: Tensor) -> None:
-        if (weight.shape, weight.dtype) != (values.shape, values.dtype):
+        is_cast = weight.dtype != values.dtype
+        if weight.shape != values.shape or (is_cast and isinstance(weight, dtensors.Sharded)):
             raise ShoalError(
-                "The step gives a weight data of another shape or type.\n"
+                "The step gives a weight data of another shape, or a sharded one of another type.\n"
                 "Do that in the module's setup."
             )
-        if not isinstance(weight, Absent):
+        if is_cast:
+            weight.data = Absent(values, weight.origin) if isinstance(weight, Absent) else values
+        elif not isinstance(weight, Absent):
             dtensors.local(weight).data.copy_(dtensors.local(dtensors.shard_like(weight, values)))

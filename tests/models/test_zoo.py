@@ -30,5 +30,5 @@ def results():
 def test_matches_a_plain_loop_with_no_rank_holding_all(results, job):
     result = results[job]
     assert result["verdict"] == "exact", result
-    assert result["passes"] == 1 + ("+" in job[0])
+    assert result["passes"] == 1 + job[0].endswith(("balancing", "switch_transformers"))
     assert max(result["shares"]) < 1

@@ -29,7 +29,7 @@ def test_local_batch_norm_is_named_with_a_fix_that_works():
     outcome = shoal(line, "strategy.sync_bn=false")
     assert outcome.code == 1
     assert "Cause: replicas." in outcome.out
-    assert "first in 1 (BatchNorm1d). Try strategy.sync_bn=true." in outcome.out
+    assert "first in 1. Try strategy.sync_bn=true." in outcome.out
     assert shoal(line, "strategy.sync_bn=true", "strategy.shard=all").code == 0
 
 

@@ -1,9 +1,13 @@
 """Replaces, watches and restores the Python attributes of modules."""
 
+import functools
+import inspect
 import operator
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from itertools import chain
 from typing import Any
 
@@ -14,6 +18,7 @@ from shoal.strategies import compat
 
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _ABSENT = object()
+_SETTINGS = (bool, int, float, str)
 
 
 @contextmanager
@@ -36,21 +41,58 @@ def everything_of(parts: Sequence[nn.Module]) -> list[Any]:
     return [*attributes_of(parts), *(table for table in tables if isinstance(table, dict))]
 
 
+class _Variables(list[Any]):
+    """A list that reads and writes some attributes of classes or of Python modules."""
+
+    def __init__(self, places: list[tuple[Any, str]]) -> None:
+        self.places = places
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(*place) for place in self.places)
+
+    def extend(self, values: Iterable[Any]) -> None:
+        for place, value in zip(self.places, values, strict=True):
+            setattr(*place, value)
+
+
+def _is_settings(value: Any) -> bool:
+    """Whether it is an object such as a config, which a step may change between two calls."""
+    is_foreign = type(value).__module__.startswith(("torch", "lightning", "logging", "builtins"))
+    return hasattr(value, "__dict__") and not (is_foreign or callable(value))
+
+
+@functools.cache
+def _variables_of(kind: type) -> _Variables:
+    """The numbers and flags that a class's methods read from classes and from globals."""
+    own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
+    methods = [item for base in own for item in vars(base).values() if inspect.isfunction(item)]
+    names = {name for method in methods for name in method.__code__.co_names}
+    files = [sys.modules[base.__module__] for base in own if base.__module__ in sys.modules]
+    named = [vars(file).get(name) for file in files for name in sorted(names)]
+    owners = [*own, *files, *(x for x in named if isinstance(x, type) or _is_settings(x))]
+    places = [(owner, name) for owner in owners for name in sorted(names & vars(owner).keys())]
+    return _Variables([place for place in places if type(getattr(*place, None)) in _SETTINGS])
+
+
 def attributes_of(modules: Iterable[nn.Module]) -> Iterator[Any]:
-    """The modules' instance dicts and buffers, and the lists, dicts and sets among the former."""
+    """The containers that hold the modules' attributes and buffers, and the settings they read."""
     for module in modules:
         yield (table := vars(module))
         yield from (table[name] for name in ("_buffers",) if type(table[name]) is dict)
-        for name, value in table.items():
-            if name not in MODULE_INTERNALS and isinstance(value, list | dict | set | deque):
+        if (variables := _variables_of(type(module))).places:  # type: ignore[arg-type]
+            yield variables
+        for value in (table[name] for name in table if name not in MODULE_INTERNALS):
+            if isinstance(value, list | dict | set | deque):
                 yield value
+            elif _is_settings(value) and not isinstance(value, Enum):
+                yield vars(value)
 
 
 class Snapshot:
     """Shallow copies of some containers, such as the instance dicts of modules."""
 
     def __init__(self, containers: Iterable[Any]) -> None:
-        self._copies = [(c, dict(c) if isinstance(c, dict) else list(c)) for c in containers]
+        self._copies = [(c, dict(c) if isinstance(c, dict) else [*iter(c)]) for c in containers]
         self._views = [c.values() if isinstance(c, dict) else c for c, _ in self._copies]
         self._items = list(chain.from_iterable(self._views))
 

@@ -222,7 +222,8 @@ class Calls:
                     samples = self._examples(values, guess, 2 if cuts is None else 1)
                     outputs = trial.outputs(samples[0])
                     places: Cuts = [None] * len(outputs.tensors)
-                    if cuts is None and any(guess):
+                    # Without rows, each piece still sends its own part of the gradient through it.
+                    if cuts is None and (any(guess) or any(own[4] for own in outputs.tensors)):
                         places = trial.placements(samples, guess, outputs)
                     return Verdict(guess, places), outputs
                 except Unfit as error:

@@ -76,7 +76,7 @@ class Lazy(Tensor):
         vars(self).pop("value"), vars(self).pop("aliases")
         compat.swap_contents(self, real.detach())
         self.__class__ = Tensor  # type: ignore[assignment]
-        if real.retains_grad:
+        if real.retains_grad or real.is_leaf:
             self.grad = real.grad
 
     @classmethod

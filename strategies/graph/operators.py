@@ -139,7 +139,7 @@ class Operators:
     def value_of(self, tensor: Tensor) -> Value:
         """Counts and other reductions of the batch are computed as soon as they are used."""
         if type(tensor) is not Lazy:
-            return self.graph.source(tensor)
+            return self.graph.source(tensor.clone() if _is_numpys(tensor) else tensor)
         value = tensor.value
         if value.is_data and type(value.placement) is not Rows:
             return self.graph.source(self._force([value])[0])
@@ -352,6 +352,12 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     aten.all.default: Operators._any_or_all,  # noqa: SLF001
     aten.index.Tensor: Operators._index,  # noqa: SLF001
 }
+
+
+def _is_numpys(tensor: Tensor) -> bool:
+    """Whether NumPy may share its memory, and so may write to it unseen."""
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and compat.has_values(tensor)
+    return is_plain and not tensor.untyped_storage().resizable()
 
 
 def _is_alone(tensor: Tensor) -> bool:

@@ -136,8 +136,8 @@ def along_dims(call: Call) -> Split | None:
 def index_select(call: Call) -> Split | None:
     [dim], count = call.dims("dim"), len(call.shapes[0])
     output: Labels = ["index" if d == dim else d for d in range(count)]
-    index: Labels = ["index"] * len(call.shapes[1])
-    return by_labels(call, [_except(count, {dim}), index], [output])
+    operands: list[Labels] = [_except(count, {dim}), ["index"] * len(call.shapes[1])]
+    return by_labels(call, operands, [output])
 
 
 @rule("squeeze")

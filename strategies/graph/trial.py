@@ -10,7 +10,7 @@ import gc
 import math
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,11 +60,12 @@ class Outputs:
 
 
 class _Watch(TorchFunctionMode):
-    """Notes the tensors that follow from `own`. With `is_steady`, random draws are constants."""
+    """Notes the tensors that a call makes. With `is_steady`, random draws are constants."""
 
-    def __init__(self, own: list[Tensor], is_steady: bool) -> None:
+    def __init__(self, inputs: list[Tensor], weights: Iterable[Tensor], is_steady: bool) -> None:
         super().__init__()
-        self.derived = {id(tensor): weakref.ref(tensor) for tensor in own}
+        self.derived = {id(tensor): weakref.ref(tensor) for tensor in (*inputs, *weights)}
+        self._of_samples = {id(x) for x in inputs if x.dim() and x.is_floating_point()}
         self.written: set[int] = set()  # storages
         self._is_steady = is_steady
 
@@ -83,8 +84,13 @@ class _Watch(TorchFunctionMode):
         result = func(*args, **kwargs)
         if self._is_steady and _DRAWS.fullmatch(name) and isinstance(result, Tensor):
             result.detach().fill_(1 if name.startswith("bernoulli") else 0.7)
-        if any(map(self._is_derived, given)):
-            self.derived.update((id(each), weakref.ref(each)) for each in operands([result]))
+        if sources := [id(each) for each in given if self._is_derived(each)]:
+            is_of_samples = not self._of_samples.isdisjoint(sources)
+            for each in operands([result]):
+                self.derived[id(each)] = weakref.ref(each)
+                (self._of_samples.add if is_of_samples else self._of_samples.discard)(id(each))
+                if is_of_samples and not each.dim() and each.is_floating_point():
+                    raise Unfit("makes one number of its samples")  # which may only matter later
         return result
 
 
@@ -152,7 +158,7 @@ class Trial:
         containers = Snapshot(x for _, x in walk((args, kwargs)) if isinstance(x, list | dict))
         reseed(0, self._device)
         try:
-            with _Watch([*given, *self._copies.values()], is_steady) as watch:
+            with _Watch(given, self._copies.values(), is_steady) as watch:
                 result = self._block.forward(*args, **kwargs)
         except (Unfit, torch.OutOfMemoryError):
             raise

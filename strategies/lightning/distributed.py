@@ -94,7 +94,8 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         self._broadcast_buffers()
 
     def setup_distributed(self) -> None:
-        super().setup_distributed()
+        with seeds.preserve_rng_state(self.root_device):  # Lightning would seed again
+            super().setup_distributed()
         # Small values that the host needs (metrics, checksums) use gloo, to avoid GPU syncs.
         self.host_group = group_for("facts", range(self.world_size), self._settings.timeout, "gloo")
 

@@ -81,7 +81,7 @@ class Mesh:
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
         """Each rank's numbers. All-to-all is gloo's only collective that takes a single hop."""
         if self.host is None:
-            return [numbers]
+            return [list(numbers)]
         own = torch.tensor([numbers] * self.world_size, dtype=torch.float64, device="cpu")
         dist.all_to_all_single(rows := torch.empty_like(own), own, group=self.host)
         return rows.tolist()

@@ -362,7 +362,7 @@ class Step(Holders):
             lazy.become(lazy.value.real)  # type: ignore[arg-type]
         self._engine.update_norms()
         runs = max((node.passes for node in self.graph.nodes if node.is_costly), default=1)
-        self.passes = max(1, runs)
+        self.passes = max(runs, 1 + bool(self.second_pass_cause))
         return on_host
 
     def _cause_of(self, values: list[Value]) -> str:

@@ -1,8 +1,12 @@
 """Steps that need the whole batch, or keep state, and a module that runs one of them."""
 
+import os
 import warnings
+from types import SimpleNamespace
+from unittest import mock
 
 import lightning as L
+import numpy as np
 import torch
 import torch.nn.functional as F
 import torchmetrics
@@ -41,6 +45,25 @@ class Centring(nn.Linear):
         return super().forward(x - x.mean(0))
 
 
+SETTINGS = SimpleNamespace(width=1.0)
+
+
+class Quirks(nn.Linear):
+    """Reads shared settings. With a `quirk`, it needs the whole batch in a way that is rare."""
+
+    gain = 1.0
+
+    def __init__(self, quirk=None):
+        super().__init__(WIDTH, WIDTH)
+        self.quirk, self.config = quirk, SimpleNamespace(shift=0.0)
+
+    def forward(self, x):
+        y = super().forward(x) * self.gain * SETTINGS.width + self.config.shift
+        if self.quirk == "hook" and y.requires_grad:
+            y.register_hook(lambda grad: grad / (0.1 + grad.norm()))
+        return y / y.max().clamp(min=2.5) if self.quirk == "limit" else y
+
+
 class PackedMean(torchmetrics.MeanMetric):
     factor = 1
 
@@ -55,6 +78,7 @@ class Module(L.LightningModule):
         self.name, self.seen, self.state, self.kept = name, 0, None, []
         self.blocks = nn.ModuleList(Switched(WIDTH, WIDTH) for _ in range(4))
         self.lstm, self.centring = nn.LSTM(WIDTH, WIDTH, batch_first=True), Centring(WIDTH, WIDTH)
+        self.quirks = nn.ModuleList(map(Quirks, (None, "hook", "hook", "limit")))
         self.temperature = nn.Parameter(torch.tensor(2.0))
         self.accuracy, self.mean = (
             torchmetrics.Accuracy("multiclass", num_classes=WIDTH),
@@ -169,6 +193,35 @@ def a_bank_of_earlier_outputs(module, x, y):
 
 
 @step(passes=1)
+def changes_settings_between_calls(module, x, y):
+    loss, mask, block = 0, np.ones(WIDTH), module.quirks[0]
+    for turn in range(3):
+        mask[turn], Quirks.gain, SETTINGS.width, block.config.shift = 0, 1 + turn, 3 - turn, turn
+        loss = loss + each_loss(module, block(x * torch.from_numpy(mask)), y).mean()
+    Quirks.gain = SETTINGS.width = 1.0
+    return loss
+
+
+@step(passes=1)
+def keeps_an_inputs_gradient(module, x, y):
+    module.kept.append(None if module.state is None else module.state.grad)
+    module.state = x.clone().requires_grad_(module.training)
+    return each_loss(module, module.state, y).mean()
+
+
+@step(passes=2)
+def blocks_that_clip_and_rescale(module, x, y):
+    for block in module.quirks[1:]:
+        x = block(2 * x)
+    return each_loss(module, x, y).mean()
+
+
+@step(passes=1)
+def draws_noise(module, x, y):
+    return each_loss(module, x + torch.randn_like(x) * np.random.rand(), y).mean()
+
+
+@step(passes=1)
 def one_rank_reads(module, x, y):
     loss = F.cross_entropy(module(x), y)
     if module.global_rank == module.trainer.world_size - 1:
@@ -237,7 +290,13 @@ def run(name, strategy=None):
     """What the run leaves. Without a `strategy`, none of Shoal is involved."""
     draw = torch.Generator().manual_seed(2)
     x, y = torch.randn(25, WIDTH, generator=draw).double(), torch.arange(25) * 7 % WIDTH
-    module, said = Module(name), []
+    with mock.patch.dict(os.environ):
+        L.seed_everything(1, verbose=False)
+        return _fit(Module(name), x, y, strategy)
+
+
+def _fit(module, x, y, strategy):
+    said = []
     trainer = make_trainer(strategy, stock=strategy is None)
     trainer.strategy.inform = said.append
     with warnings.catch_warnings(record=True, action="always") as caught:

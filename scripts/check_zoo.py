@@ -27,7 +27,7 @@ from shoal.strategies.profiling import layer_timing
 
 SCHEDULES = ("1f1b", "zero_bubble", "gpipe", "zbv", "interleaved")
 MODES = ("never", "always", "except_last")
-VERDICTS = ("exact", "one pass", "two passes", "refused", "random", "wrong", "crashed")
+VERDICTS = ("exact", "one pass", "two passes", "rounding", "refused", "random", "wrong", "crashed")
 RANKS, PATIENCE_S = 2, 180
 
 

@@ -52,7 +52,8 @@ class _Variables(list[Any]):
 
     def extend(self, values: Iterable[Any]) -> None:
         for place, value in zip(self.places, values, strict=True):
-            setattr(*place, value)
+            if getattr(*place) is not value:
+                setattr(*place, value)
 
 
 def _is_settings(value: Any) -> bool:
@@ -66,7 +67,7 @@ def _variables_of(kind: type) -> _Variables:
     """The numbers and flags that a class's methods read from classes and from globals."""
     own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
     methods = [item for base in own for item in vars(base).values() if inspect.isfunction(item)]
-    names = {name for method in methods for name in method.__code__.co_names}
+    names = {name for method in methods for name in method.__code__.co_names if name[:2] != "__"}
     files = [sys.modules[base.__module__] for base in own if base.__module__ in sys.modules]
     named = [vars(file).get(name) for file in files for name in sorted(names)]
     owners = [*own, *files, *(x for x in named if isinstance(x, type) or _is_settings(x))]

@@ -111,8 +111,11 @@ def batches(name: str) -> list[dict[str, Tensor]]:
     return made
 
 
-def train_plainly(model: Any, name: str, seed: int) -> dict[str, Tensor]:
-    """The parameters after a loop over the whole batches, with none of Shoal in it."""
+def train_plainly(model: Any, name: str, seed: int, roll: int = 0) -> dict[str, Tensor]:
+    """The parameters after a loop over the whole batches, with none of Shoal in it.
+
+    `roll` moves the samples round within each batch, which only changes the rounding.
+    """
     model, _ = copy.deepcopy(model), torch.manual_seed(seed)
     model.config.use_cache = model.config.get_text_config().use_cache = False
     optimizer = torch.optim.SGD(model.parameters(), RATE)
@@ -120,7 +123,7 @@ def train_plainly(model: Any, name: str, seed: int) -> dict[str, Tensor]:
     try:
         for batch in batches(name):
             optimizer.zero_grad()
-            model(**batch).loss.backward()
+            model(**{key: rows.roll(roll, 0) for key, rows in batch.items()}).loss.backward()
             optimizer.step()
     finally:
         torch.set_default_dtype(torch.float32)
@@ -147,8 +150,8 @@ class Module(L.LightningModule):
 def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
     """Trains a model in a pipeline over the job's ranks, and without. Every rank must call it.
 
-    Returns the `verdict`: "exact" or "wrong", with the largest `error` and the `passes` of the last
-    step; or "refused", "random" or "unbuilt", with the `reason`.
+    Returns the `verdict`: "exact", "rounding" or "wrong", with the largest `error` and the last
+    step's `passes`; or "refused", "random" or "unbuilt", with the `reason`.
     """
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
@@ -195,8 +198,13 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
     error = max(worst) if set().union(*keys) == expected.keys() else 1.0
     shares = [len(own) / len(expected) for own in keys]
     said += [str(each.message) for each in caught if each.category is ShoalWarning]
+    verdict = "exact"
+    if error > 1e-9:
+        others = (train_plainly(build(name), name, 0, roll) for roll in range(1, SAMPLES))
+        noise = max((own[key] - expected[key]).abs().max() for own in others for key in own)
+        verdict = "rounding" if error <= 3 * noise else "wrong"
     return {
-        "verdict": "exact" if error <= 1e-9 else "wrong",
+        "verdict": verdict,
         "error": error,
         "passes": strategy.passes,
         "shares": shares,

@@ -208,6 +208,8 @@ class Recorder(TorchFunctionMode):
                 f"The step calls torch.distributed.{name}, but every rank already has the whole "
                 "batch.\nRemove that call."
             )
+        if name == "_has_compatible_shallow_copy_type" and id(args[0]) in self.host.weights:
+            return True  # so `Module.to` sets a weight's data, also where that has a placeholder
         self._operation = name
         if name in ("__set__", "requires_grad_"):
             return self._set(func, args, kwargs)

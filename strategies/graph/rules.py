@@ -168,8 +168,8 @@ def nll_loss(call: Call) -> Split | None:
     """A mean is first rewritten as a sum over the count of the targets."""
     if call.arguments["reduction"] == 1 or not (target := list(range(len(call.shapes[1])))):
         return None
-    operands = [[0, None, *target[1:]], target, [None]][: len(call.shapes)]
-    return by_labels(call, operands, [target if call.outputs[0] else [], []])
+    operands: list[Labels] = [[0, None, *target[1:]], target, [None]]
+    return by_labels(call, operands[: len(call.shapes)], [target if call.outputs[0] else [], []])
 
 
 @rule("permute transpose t")

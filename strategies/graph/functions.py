@@ -4,6 +4,7 @@ Each returns the function's result, or None to leave it to the operators' rules.
 """
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -114,6 +115,24 @@ def sums_cross_entropy(function: Function) -> Function:
     return function
 
 
+def _set_to_number(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
+    """`x[mask] = 0` and `x[:, 3] = 0` become `masked_fill_`, which writes through no view."""
+    x, index, number = args
+    if not isinstance(number, int | float):
+        return None
+    if isinstance(index, Tensor) and index.dtype == torch.bool:
+        fits = index.shape == x.shape[: index.dim()]
+        return (
+            x.masked_fill_(index[..., *[None] * (x.dim() - index.dim())], number) if fits else None
+        )
+    if type(index) is not tuple or not all(type(each) in (int, slice) for each in index):
+        return None
+    pairs = itertools.zip_longest(x.shape, index, fillvalue=slice(None))
+    mask = x.new_zeros([1 if own == slice(None) else size for size, own in pairs], dtype=torch.bool)
+    mask[index] = True
+    return x.masked_fill_(mask, number)
+
+
 def _gradient(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
     """`torch.autograd.grad`, as in a gradient penalty. Each piece differentiates its samples."""
     outputs, inputs = ([ops.value_of(tensor) for tensor in own] for own in args[:2])
@@ -168,4 +187,5 @@ FUNCTIONS |= {
     F.scaled_dot_product_attention: _attention,
     F.cross_entropy: _cross_entropy,
     torch.autograd.grad: _gradient,
+    Tensor.__setitem__: _set_to_number,
 }

@@ -215,6 +215,19 @@ class Operators:
         return split
 
     def record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """If the operator needs only the batch's values, nothing else is forced."""
+        try:
+            return self._record(op, args, kwargs)
+        except NeedsValues:
+            values = list(map(self.value_of, operands(args, kwargs)))
+            if compat.is_mutable(op) or describe(op).is_random or op.is_view:
+                raise
+            if not all(value.is_data for value in values):
+                raise
+        args, kwargs = filler(args, kwargs)(self._force(values))
+        return op(*args, **kwargs)
+
+    def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         info, tensors = describe(op), operands(args, kwargs)
         if info.name.startswith("new_") or info.name.endswith("_like"):
             return self._make_like(op, args, kwargs)
@@ -338,11 +351,18 @@ class Operators:
         values[place] = self.emit(node, Split([], [cut]), [Spec.of(index)], 0)[0]
         return Lazy(self._add(op, args, {}, values, split, specs, detail)[0])
 
+    def _masked_select(self, op: Any, _: Any, input: Any, mask: Any) -> Any:
+        if torch.broadcast_shapes(input.shape, mask.shape) != input.shape:
+            return None
+        return aten.index.Tensor(input, [aten.expand.default(mask, input.shape)])
+
     def _numbers_samples(self, index: Tensor) -> bool:
-        if type(index) is Lazy or compat.storage_id(index) not in self.aranges:
-            return False
         longer = [pair for pair in zip(index.shape, index.stride(), strict=True) if pair[0] != 1]
-        return longer == [(self.graph.samples, 1)]
+        if type(index) is Lazy or longer != [(self.graph.samples, 1)]:
+            return False
+        if index.is_cpu:
+            return index.flatten().tolist() == list(range(self.graph.samples))
+        return compat.storage_id(index) in self.aranges  # reading it would wait for the device
 
 
 _REWRITES: dict[Any, Callable[..., Any]] = {
@@ -351,6 +371,7 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     aten.any.default: Operators._any_or_all,  # noqa: SLF001
     aten.all.default: Operators._any_or_all,  # noqa: SLF001
     aten.index.Tensor: Operators._index,  # noqa: SLF001
+    aten.masked_select.default: Operators._masked_select,  # noqa: SLF001
 }
 
 

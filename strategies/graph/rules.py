@@ -120,7 +120,7 @@ def pointwise(call: Call) -> Split | None:
 @rule("_softmax _safe_softmax _log_softmax cumsum cumprod logcumsumexp flip roll sort topk glu")
 @rule("argmax argmin amax amin max min median mode kthvalue prod any all logsumexp var std")
 @rule("var_mean std_mean linalg_vector_norm norm gather scatter scatter_add scatter_reduce")
-@rule("select unbind unsqueeze stack")
+@rule("select unbind unsqueeze stack _fft_r2c _fft_c2r _fft_c2c")
 def along_dims(call: Call) -> Split | None:
     """For an operator that works along the dimensions in its argument `dim` or `dims`."""
     if not {"dim", "dims"} & call.arguments.keys() and len(call.shapes) > 1:
@@ -326,6 +326,12 @@ rule(
     "max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d pixel_shuffle pixel_unshuffle im2col"
 )(_leading(lambda call: _rank(call) - 3))
 rule("native_layer_norm")(_leading(lambda c: _rank(c) - len(c.arguments["normalized_shape"])))
+
+
+@rule("native_group_norm")
+def group_norm(call: Call) -> Split | None:
+    split = _leading(lambda call: 1)(call)
+    return split and split._replace(sizes=("N",))
 
 
 @rule("constant_pad_nd")

@@ -39,7 +39,8 @@ def _write_after_a_read(a, b, d):
 
 
 def _assign_by_a_mask(a, b, d):
-    (own := a.clone())[a > 0.1] = 0.5
+    (own := a.clone())[b > 0.1] = 0.5
+    own[(slice(None),) * d + (0,)] = -1
     return own
 
 
@@ -81,6 +82,7 @@ OPERATORS = [
     lambda a, b, d: F.cross_entropy(a.flatten(1), (b.flatten(1)[:, 0] > 0.1).long()),
     *(_write_through_a_view, _write_after_a_read, _assign_by_a_mask, _with_a_hook),
     lambda a, b, d: F.scaled_dot_product_attention(a, b, b),
+    lambda a, b, d: a.masked_select(b > 0.1),
     *(_write_without_grad, lambda a, b, d: F.cosine_similarity(a + 2, b + 1, d)),
 ]
 

@@ -217,6 +217,14 @@ def blocks_that_clip_and_rescale(module, x, y):
 
 
 @step(passes=1)
+def selects_and_overwrites(module, x, y):
+    out = module(x).clone()
+    out[:, 1], out[out > 1] = -3.0, 1
+    smoothed = F.cross_entropy(out, y, module.bank[0].abs(), label_smoothing=0.2)
+    return smoothed + out[range(len(y)), y].mean() + out.masked_select(x > 0).mean()
+
+
+@step(passes=1)
 def draws_noise(module, x, y):
     return each_loss(module, x + torch.randn_like(x) * np.random.rand(), y).mean()
 

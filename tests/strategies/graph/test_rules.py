@@ -100,6 +100,8 @@ CALLS = {
     ),
     "convolution": lambda x: F.conv2d(x, real(3, N, 3, 3), real(3), padding=1),
     "layer_norm": lambda x: F.layer_norm(x, (N, N), real(N, N)),
+    "group_norm": lambda x: F.group_norm(x, 2, real(N)),
+    "fft": lambda x: (torch.fft.irfft(torch.fft.rfft(x), dim=2), torch.fft.fft(x * 1j, dim=1)),
     "resize": lambda x: (
         [resized(x.flatten(2), mode) for mode in ("nearest", "linear")],
         [resized(x, mode) for mode in ("nearest", "bilinear", "bicubic")],

@@ -49,8 +49,8 @@ class TracedLayer:
 
     def inputs(self) -> dict[Value, Tensor]:
         """New leaves for the layer's inputs, apart from any weights that the glue uses."""
-        for value in (*self._plan.received, *self._plan.sources):
-            if value.weight is None and value not in self._examples:
+        for value in (*self._plan.received, *(v for v in self._plan.sources if v.weight is None)):
+            if value not in self._examples:
                 self._examples[value] = example_of(value, self._piece)
         return {
             v: own.detach().requires_grad_(v.requires_grad) for v, own in self._examples.items()

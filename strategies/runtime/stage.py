@@ -124,7 +124,8 @@ class Stage:
     def forward(self, chunk: int) -> None:
         own, plan, owner = self.microbatches[chunk], self.plan, self._owner
         piece, has_grad = own.piece, owner.has_grad
-        env: Env = {v: owner.source_piece(v, kind, piece) for v, kind in plan.sources.items()}
+        with torch.set_grad_enabled(has_grad):  # a second pass runs within a backward pass
+            env: Env = {v: owner.source_piece(v, kind, piece) for v, kind in plan.sources.items()}
         for value, tensor in zip(plan.received, own.received, strict=True):
             env.setdefault(value, tensor.requires_grad_(has_grad and value.requires_grad))
         if has_grad:

@@ -49,6 +49,8 @@ def draw(seed, world):
     if embedding == "sparse":  # which torch cannot clip, or give to every optimizer
         optimizer = optimizer if optimizer in ("sgd", "adagrad") else "sgd"
         trainer.pop("gradient_clip_val", None)
+    if optimizer == "adafactor":  # which needs whole tensors
+        strategy.pop("shard", None)
     if optimizer == "two_looks":  # Lightning does not zero the gradients between its calls then
         trainer.pop("accumulate_grad_batches", None)
     usual = [name for name in parts.LAYERS if name != "batch_norm"]

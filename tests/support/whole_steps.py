@@ -258,6 +258,13 @@ def balancing_loss(module, x, y):
 
 
 @step(passes=2)
+def replaces_a_weight_that_it_has_used(module, x, y):
+    out = module(x) * module.temperature.exp()
+    module.temperature.data = module.temperature.data / 2
+    return (out @ out.T).tanh().mean()
+
+
+@step(passes=2)
 def worst_samples(module, x, y):
     return each_loss(module, x, y).sort().values[len(x) // 2 :].mean()
 

@@ -36,7 +36,7 @@ class Interception:
 
     def __init__(self, blocks: Blocks, trials: Trials | None = None) -> None:
         self.blocks, self.trials = blocks, trials or Trials()
-        self._heads = set(fused_head.heads_in(blocks.model)) if blocks.fuses_head else set()
+        self._heads = set(fused_head.heads_in(blocks.model))
         self._holds_head = {
             part
             for part in blocks.model.modules()
@@ -109,8 +109,10 @@ class Interception:
         host, graph = recorder.host, recorder.graph
         number = (graph.layer, self._within)[: 1 + bool(self._within)]
         name, tensors = self._names.get(block) or type(block).__name__, tensors_in([*args, kwargs])
-        is_head = block in self._heads and len(args) == 1 and not has_own_forward(block)
-        if block in self._holds_head:
+        finds_head = self.blocks.fuses_head or not host.is_immediate  # to spare it a trial
+        is_head = finds_head and block in self._heads and len(args) == 1
+        is_head = is_head and not has_own_forward(block)
+        if finds_head and block in self._holds_head:
             return _OPEN
         if host.is_immediate and not is_head:
             if lazies := [each.value for each in tensors if type(each) is Lazy]:
@@ -139,7 +141,7 @@ class Interception:
             return _OPEN
         node = self._calls.add(call, args, kwargs, values, placed, stage)
         node.is_checkpointed = recorder.is_checkpointing
-        if is_head:
+        if is_head and self.blocks.fuses_head:
             node.head = [recorder.value_of(weight) for _, _, weight in state.parameters]
         outputs = iter(node.outputs)
         result = map_tensors(lambda _: Lazy(next(outputs)), placed[2].template)

@@ -213,7 +213,9 @@ class Watch(L.Callback):
         self.calls.append(calls)
 
         def counted(block):
-            calls.update([runner.blocks.name_of(block)] if block in runner.blocks.index else [])
+            """The head is opened, and its last layer stands for it."""
+            owners = (b for b in runner.blocks.index if block in (b, [*b.modules()][-1]))
+            calls.update(map(runner.blocks.name_of, owners))
             return type(runner.compiled).call_of(runner.compiled, block)
 
         runner.compiled.call_of = counted

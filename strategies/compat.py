@@ -107,25 +107,37 @@ _graph_task_id = import_private("torch._C:_current_graph_task_id")
 private(torch.ops.aten.add.Tensor, "_schema")  # checked here: `build_deferred` would hide the error
 
 
-def take_function_modes() -> list[Any]:
+def _take_function_modes() -> list[Any]:
     """Empties the stack of torch function modes, and returns them, the outermost first."""
     return [_pop_mode() for _ in range(_count_modes())][::-1]
 
 
-def push_function_modes(modes: Iterable[Any]) -> None:
+def _push_function_modes(modes: Iterable[Any]) -> None:
     for mode in modes:
         _push_mode(mode)
 
 
 @contextmanager
+def without_mode(mode: Any) -> Iterator[None]:
+    """Takes one torch function mode off the stack, wherever it is there."""
+    modes = _take_function_modes()
+    _push_function_modes(each for each in modes if each is not mode)
+    try:
+        yield
+    finally:
+        _take_function_modes()
+        _push_function_modes(modes)
+
+
+@contextmanager
 def without_modes() -> Iterator[None]:
     """Suspends every function mode and dispatch mode, a default device included."""
-    modes = take_function_modes()
+    modes = _take_function_modes()
     try:
         with _without_dispatch_modes():
             yield
     finally:
-        push_function_modes(modes)
+        _push_function_modes(modes)
 
 
 @contextmanager

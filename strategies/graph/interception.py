@@ -140,7 +140,7 @@ class Interception:
         ):
             return _OPEN
         node = self._calls.add(call, args, kwargs, values, placed, stage)
-        node.is_checkpointed = recorder.is_checkpointing
+        node.is_checkpointed = recorder.autograd.is_checkpointing
         if is_head and self.blocks.fuses_head:
             node.head = [recorder.value_of(weight) for _, _, weight in state.parameters]
         outputs = iter(node.outputs)

@@ -13,6 +13,7 @@ from shoal.strategies.graph import rules
 from shoal.strategies.graph.lazy import Lazy, NeedsValues
 from shoal.strategies.graph.nodes import Graph, Node, Run, Spec, Value
 from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE, Piece, Rows
+from shoal.strategies.graph.rewrites import REWRITES
 from shoal.strategies.graph.rules import Call, Split
 from shoal.strategies.operands import map_operands, operands
 from shoal.strategies.seeds import derive_seed, reseed
@@ -131,7 +132,7 @@ class Operators:
         device: torch.device,
         seed: int,
     ) -> None:
-        self.graph, self._force, self._cause = graph, force, cause
+        self.graph, self.force, self._cause = graph, force, cause
         self._device, self._seed, self._draws = device, seed, 0
         self.aranges: dict[int, Tensor] = {}  # those that number the samples, by their storage
         self.rebound: list[tuple[Lazy, Value, Any]] = []  # by the function that is being recorded
@@ -142,7 +143,7 @@ class Operators:
             return self.graph.source(tensor.clone() if _is_numpys(tensor) else tensor)
         value = tensor.value
         if value.is_data and type(value.placement) is not Rows:
-            return self.graph.source(self._force([value])[0])
+            return self.graph.source(self.force([value])[0])
         return value if tensor.resolved is None else self.graph.source(tensor.resolved)
 
     def emit(
@@ -167,7 +168,7 @@ class Operators:
 
         return seeded
 
-    def _infer(self, op: Any, args: Any, kwargs: Any, values: list[Value]) -> tuple[Hashable, Any]:
+    def infer(self, op: Any, args: Any, kwargs: Any, values: list[Value]) -> tuple[Hashable, Any]:
         """Runs the operator on meta tensors, once for each kind of call."""
         specs = [value.spec for value in values]
         key = op, _frozen(args), _frozen(list(kwargs.items())), *specs
@@ -193,7 +194,7 @@ class Operators:
             known = self._outputs[key] = form, [Spec.of(each, device) for each in results], detail
         return key, known
 
-    def _split(
+    def split(
         self, op: Any, arguments: dict[str, Any], values: list[Value], specs: list[Spec]
     ) -> Split | None:
         """Applies the rule. Raises if it would apply once some small operands are real."""
@@ -224,7 +225,7 @@ class Operators:
                 raise
             if not all(value.is_data for value in values):
                 raise
-        args, kwargs = filler(args, kwargs)(self._force(values))
+        args, kwargs = filler(args, kwargs)(self.force(values))
         return op(*args, **kwargs)
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -237,17 +238,17 @@ class Operators:
                 raise NeedsValues(op)
             args, kwargs = filler(args, kwargs)([value.real for value in values])
             return op(*args, **kwargs)
-        rewrite = any(type(v.placement) is Rows for v in values) and _REWRITES.get(op)
+        rewrite = any(type(v.placement) is Rows for v in values) and REWRITES.get(op)
         if rewrite and (result := rewrite(self, op, values, *args)) is not None:
             return result
         if not info.can_wait or (info.is_in_place and not _is_alone(args[0])):
             raise NeedsValues(op)
-        key, (form, specs, detail) = self._infer(op, args, kwargs, values)
+        key, (form, specs, detail) = self.infer(op, args, kwargs, values)
         key = key, self.graph.samples, *(v.placement for v in values)
         if (split := self._splits.get(key)) is None:
             arguments = compat.arguments_of(op, args, kwargs)
-            split = self._splits[key] = self._split(op, arguments, values, specs)
-        outputs = self._add(op, args, kwargs, values, split, specs, detail)
+            split = self._splits[key] = self.split(op, arguments, values, specs)
+        outputs = self.add(op, args, kwargs, values, split, specs, detail)
         if info.is_in_place:
             self.rebound.append((args[0], args[0].value, args[0].aliases))
             args[0].bind(outputs[0])
@@ -256,7 +257,7 @@ class Operators:
         lazies = [Lazy(value, base) for value in outputs]
         return lazies[0] if form is None else list(lazies) if form is list else tuple(lazies)
 
-    def _add(
+    def add(
         self,
         op: Any,
         args: Any,
@@ -289,7 +290,7 @@ class Operators:
         if name not in _CONSTANTS or type(like.placement) is not Rows or operands(rest):
             layout = (shape, strides) if name.endswith("_like") else ((0,), (1,))
             return op(torch.empty_strided(*layout, dtype=dtype, device=device), *rest, **kwargs)
-        _, (_, specs, detail) = self._infer(op, args, kwargs, [like])
+        _, (_, specs, detail) = self.infer(op, args, kwargs, [like])
         size = Value(like.spec, like.placement, False, 0).shape_in
 
         def run(piece: Piece, _: Any) -> Any:
@@ -297,82 +298,6 @@ class Operators:
 
         node = Node(name, run, [], self.graph.layer)
         return Lazy(self.emit(node, Split([], [like.placement]), specs, detail)[0])
-
-    # Rewrites: each returns the operator's result, or None to leave the operator to its rule.
-
-    def _mean_nll(self, op: Any, _: Any, input: Any, target: Any, weight: Any, *rest: Any) -> Any:
-        """The mean is over the targets that count, and those are counted first."""
-        reduction, ignored = rest
-        if reduction != 1:
-            return None
-        total, counts = op(input, target, weight, 2, ignored)[0], aten.ne.Scalar(target, ignored)
-        if weight is not None:
-            of_class = aten.index.Tensor(weight, [aten.mul.Tensor(target, counts)])
-            counts = aten.mul.Tensor(of_class, counts)
-        count = aten.sum.default(counts)
-        return aten.div.Tensor(total, count), compat.cast(count, dtype=input.dtype)
-
-    def _any_or_all(self, op: Any, _: Any, input: Any) -> Any:
-        if op is aten.any.default:
-            return aten.gt.Scalar(aten.sum.default(aten.ne.Scalar(input, 0)), 0)
-        return aten.eq.Scalar(aten.sum.default(aten.eq.Scalar(input, 0)), 0)
-
-    def _index(self, op: Any, values: list[Value], input: Any, indices: Any) -> Any:
-        """Covers `x[mask]` with a mask from the batch, and `x[arange(len(x)), ...]`."""
-        rows, samples = values[0].placement, self.graph.samples
-        if type(rows) is not Rows or rows.outer > 1 or rows.counts or rows.dim >= len(indices):
-            return None
-        if (index := indices[rows.dim]) is None:
-            return None
-        if index.dtype == torch.bool and len(indices) == 1 and values[1].is_data:
-            [mask] = self._force(values[1:])
-            counts = tuple(mask.reshape(samples, -1).sum(1).tolist())
-            spec = Spec.dense((sum(counts), *input.shape[mask.dim() :]), *values[0].spec[2:])
-            given = [values[0], self.graph.source(mask)]
-            node = Node("index", lambda _, own: [own[0][own[1]]], given, self.graph.layer)
-            return Lazy(
-                self.emit(node, Split([rows, rows], [Rows(0, counts=counts)]), [spec], 0)[0]
-            )
-        if rows.inner > 1 or not self._numbers_samples(index):
-            return None
-        args = input, indices
-        _, (_, specs, detail) = self._infer(op, args, {}, values)
-        arguments = {"indices": indices, "paired": rows.dim}
-        if (split := self._split(op, arguments, values, specs)) is None:
-            return None
-        place = next(i for i, each in enumerate(operands(args)) if each is index)
-        shape, device = [-1 if size > 1 else 1 for size in index.shape], index.device
-
-        def numbers(piece: Piece, _: Any) -> Any:
-            return [torch.arange(len(piece.rows), device=device).view(shape)]
-
-        cut: Any = split.cuts[place]
-        node = Node("arange", numbers, [], self.graph.layer)
-        values[place] = self.emit(node, Split([], [cut]), [Spec.of(index)], 0)[0]
-        return Lazy(self._add(op, args, {}, values, split, specs, detail)[0])
-
-    def _masked_select(self, op: Any, _: Any, input: Any, mask: Any) -> Any:
-        if torch.broadcast_shapes(input.shape, mask.shape) != input.shape:
-            return None
-        return aten.index.Tensor(input, [aten.expand.default(mask, input.shape)])
-
-    def _numbers_samples(self, index: Tensor) -> bool:
-        longer = [pair for pair in zip(index.shape, index.stride(), strict=True) if pair[0] != 1]
-        if type(index) is Lazy or longer != [(self.graph.samples, 1)]:
-            return False
-        if index.is_cpu:
-            return index.flatten().tolist() == list(range(self.graph.samples))
-        return compat.storage_id(index) in self.aranges  # reading it would wait for the device
-
-
-_REWRITES: dict[Any, Callable[..., Any]] = {
-    aten.nll_loss_forward.default: Operators._mean_nll,  # noqa: SLF001
-    aten.nll_loss2d_forward.default: Operators._mean_nll,  # noqa: SLF001
-    aten.any.default: Operators._any_or_all,  # noqa: SLF001
-    aten.all.default: Operators._any_or_all,  # noqa: SLF001
-    aten.index.Tensor: Operators._index,  # noqa: SLF001
-    aten.masked_select.default: Operators._masked_select,  # noqa: SLF001
-}
 
 
 def _is_numpys(tensor: Tensor) -> bool:

@@ -18,12 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
 from shoal.strategies import compat
-from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.containers import map_tensors
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph.autograd_calls import AutogradCalls
 from shoal.strategies.graph.functions import FUNCTIONS
 from shoal.strategies.graph.host import Host, Use
 from shoal.strategies.graph.lazy import Lazy, NeedsValues
@@ -80,7 +79,7 @@ class Recorder(TorchFunctionMode):
         self.graph, self.host, self._replicas = graph, host, replicas
         self.operators = Operators(graph, self.force, self.cause, host.device, host.seed)
         self.writes = Writes(graph, host, self.force)
-        self.is_checkpointing = False  # whether the model's own code has asked for that
+        self.autograd = AutogradCalls(host.is_immediate, self._on_real_tensors)
         self._count: Callable[[], Tensor] | None = None  # of the first class loss's targets
         self._made = Lazy.made = []
         self._operation, self._started = "", compat.sequence_number()
@@ -89,37 +88,30 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        apply = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
-        generator = getattr(*compat.CHECKPOINT_GENERATOR)
-
-        def checkpointing(*args: Any, **kwargs: Any) -> Any:
-            return generator(*args, **kwargs) if self._is_off() else self._checkpointing()
-
         with ExitStack() as stack:
             if not self.host.is_immediate:
-                stack.enter_context(
-                    replaced_attributes([(*compat.CHECKPOINT_GENERATOR, checkpointing)])
-                )
+                stack.enter_context(self.autograd.watching_checkpoints())
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            compat.FUNCTION_BASE.apply, Lazy.record = apply, self.operators.record
-            stack.callback(delattr, compat.FUNCTION_BASE, "apply")
+            stack.enter_context(self.autograd.watching_functions())
+            Lazy.record = self.operators.record
             stack.callback(setattr, Lazy, "record", None)
             with self:
                 yield
 
-    def _is_off(self) -> bool:
-        return Lazy.record is None
+    def close(self) -> None:
+        """Breaks the cycles, so that the batch is freed without the garbage collector."""
+        self.graph.clear()
+        for part in (self.operators, self.autograd, self):
+            vars(part).clear()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Within the block, torch works as usual, and a lazy tensor cannot be used."""
-        modes, record, Lazy.record = compat.take_function_modes(), Lazy.record, None
-        compat.push_function_modes([mode for mode in modes if mode is not self])
+        record, Lazy.record = Lazy.record, None
         try:
-            yield
+            with compat.without_mode(self):
+                yield
         finally:
-            compat.take_function_modes()
-            compat.push_function_modes(modes)
             Lazy.record = record
 
     # Values
@@ -313,6 +305,12 @@ class Recorder(TorchFunctionMode):
         forced = iter(self.force([each.value for each in tensors if type(each) is Lazy]))
         return [next(forced) if type(each) is Lazy else each for each in tensors]
 
+    def _on_real_tensors(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        self._operation = name
+        with self.suspended():
+            given = self._real(list(map(self.lazily, operands(args, kwargs))))
+            return _call_with(func, args, kwargs, given)
+
     def _write(self, name: str, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         first = written[0]
         is_lazy = type(first) is Lazy and self.lazily(first) is first
@@ -366,37 +364,6 @@ class Recorder(TorchFunctionMode):
             func(real := real.detach(), *args[1:], **kwargs)
             tensor.bind(self.graph.source(real))
         return tensor if func is Tensor.requires_grad_ else None
-
-    # What does not come as a torch function
-
-    def _checkpointing(self) -> Iterator[None]:
-        """Stands in for torch's checkpoint, and passes the request on to the blocks within it."""
-        outer, self.is_checkpointing = self.is_checkpointing, True
-        try:
-            yield
-        finally:
-            self.is_checkpointing = outer
-
-    def _apply(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """An autograd function has its own backward pass, so it gets the whole batch."""
-        apply = super(compat.FUNCTION_BASE, function).apply  # type: ignore[misc]
-        if self._is_off():
-            return apply(*args, **kwargs)
-        if function is CheckpointFunction and not self.host.is_immediate:
-            with contextmanager(self._checkpointing)():
-                return args[0](*args[2:])
-        self._operation = function.__name__
-        with self.suspended():
-            given = self._real(list(map(self.lazily, operands(args, kwargs))))
-            result = _call_with(apply, args, kwargs, given)
-            for node in {each.grad_fn for each in operands([result])} - {None}:
-                node.register_hook(_no_zeros_for_none)  # type: ignore[union-attr]
-            return result
-
-
-def _no_zeros_for_none(inputs: Any, outputs: Any) -> Any:
-    """A segment may pass None to an autograd function, which would go on with zeros."""
-    return (None,) * len(inputs) if all(grad is None for grad in outputs) else None
 
 
 def _operands_for(given: list[Value], needed: Sequence[Value]) -> list[Value]:

@@ -293,44 +293,48 @@ def embedding(call: Call) -> Split | None:
     return by_labels(call, [[None, None], ids], [[*ids, None]])
 
 
-def _leading(count: Callable[[Call], int]) -> Rule:
+def _leading(call: Call, count: int) -> Split | None:
     """For an operator that treats the first `count` dimensions of its first operand as a batch."""
 
-    def batched(call: Call) -> Split | None:
-        def labels(shape: Shape, batch: int) -> Labels:
-            return [d if d < batch else None for d in range(len(shape))]
+    def labels(shape: Shape, batch: int) -> Labels:
+        return [d if d < batch else None for d in range(len(shape))]
 
-        first, *others = call.shapes
-        operands = [labels(first, count(call)), *(labels(shape, 0) for shape in others)]
-        split = by_labels(call, operands, [labels(shape, count(call)) for shape in call.outputs])
-        return split if split and PARTIAL not in split.outputs else None
-
-    return batched
+    first, *others = call.shapes
+    operands = [labels(first, count), *(labels(shape, 0) for shape in others)]
+    split = by_labels(call, operands, [labels(shape, count) for shape in call.outputs])
+    return split if split and PARTIAL not in split.outputs else None
 
 
 def _rank(call: Call) -> int:
     return len(call.shapes[0])
 
 
-rule("convolution upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d")(
-    _leading(lambda call: 1)
-)
-rule("upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d reflection_pad1d")(
-    _leading(lambda call: 1)
-)
-rule("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d tril triu")(
-    _leading(lambda call: _rank(call) - 2)
-)
-rule("reflection_pad2d replication_pad2d")(_leading(lambda call: _rank(call) - 2))
-rule(
-    "max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d pixel_shuffle pixel_unshuffle im2col"
-)(_leading(lambda call: _rank(call) - 3))
-rule("native_layer_norm")(_leading(lambda c: _rank(c) - len(c.arguments["normalized_shape"])))
+@rule("convolution upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d")
+@rule("upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d reflection_pad1d")
+def batch_first(call: Call) -> Split | None:
+    return _leading(call, 1)
+
+
+@rule("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d tril triu")
+@rule("reflection_pad2d replication_pad2d")
+def on_last_two(call: Call) -> Split | None:
+    return _leading(call, _rank(call) - 2)
+
+
+@rule("max_pool3d_with_indices avg_pool3d _adaptive_avg_pool3d pixel_shuffle pixel_unshuffle")
+@rule("im2col")
+def on_last_three(call: Call) -> Split | None:
+    return _leading(call, _rank(call) - 3)
+
+
+@rule("native_layer_norm")
+def layer_norm(call: Call) -> Split | None:
+    return _leading(call, _rank(call) - len(call.arguments["normalized_shape"]))
 
 
 @rule("native_group_norm")
 def group_norm(call: Call) -> Split | None:
-    split = _leading(lambda call: 1)(call)
+    split = _leading(call, 1)
     return split and split._replace(sizes=("N",))
 
 

@@ -31,7 +31,7 @@ from shoal.strategies.lightning.metric_sums import MetricSums
 from shoal.strategies.lightning.objectives import LayersAndLoss, OwnStep, Result
 from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
 from shoal.strategies.model.deferred_init import dtype_of, named_tensors
-from shoal.strategies.model.inventory import add_gradients, take_gradients
+from shoal.strategies.model.inventory import Taken, add_gradients, take_gradients
 from shoal.strategies.options import (
     CheckpointMode,
     ShardMode,
@@ -104,7 +104,7 @@ class MicrobatchStrategy(LoadingStrategy):
         self._logger = logger
         self._said: set[str] = set()
         self._accumulation: Accumulation | None = None
-        self._stashed_grads: list[tuple[nn.Parameter, Tensor]] = []
+        self._stashed_grads: Taken = []
         self._until_setup, self._until_teardown = ExitStack(), ExitStack()
 
     def gather_objects(self, value: Any) -> list[Any]:
@@ -255,7 +255,7 @@ class MicrobatchStrategy(LoadingStrategy):
         arguments: Sequence[Any],
         reduces: bool = False,
         has_hooks: bool = False,
-    ) -> tuple[Any, Step]:
+    ) -> Any:
         """Records the step, runs it, and returns its output."""
         loaded = self._deal(batch, arguments[0] if arguments else 0, kind)
         objective, samples = self._objective(kind, arguments), self.samples
@@ -286,14 +286,20 @@ class MicrobatchStrategy(LoadingStrategy):
             scalars = [*(part for part in parts if isinstance(part, Tensor)), *logs.scalars]
             on_host = iter(step.finish(result.loss, grad, scalars))
             self.stop_agreed = step.agreement.wants_to_stop
+            if kind == "train" and (own := self._accumulation) is not None:
+                has_others = not (own.is_first or own.is_reduced)
+                own.is_reduced = reduces or step.agreement.has_hooks
+                if own.is_reduced:
+                    step.sum_gradients(has_others)
         self.tally = MetricSums.of(result.scores, result.means, on_host)
         self._note(step, loaded, kind)
         with self.precision_plugin.forward_context():  # which sets the type of what is logged
-            return objective.report(result, self.tally, logs.release(list(on_host)), samples), step
+            return objective.report(result, self.tally, logs.release(list(on_host)), samples)
 
     def _loss_gradient(self, step: Step, result: Result, scale: Tensor) -> Tensor | None:
         assert self._accumulation is not None
-        self._accumulation.after_recording()
+        if self._accumulation.is_first:  # Lightning would zero them
+            step.drop_gradients()
         if result.loss is None or not result.weighs_by_count:
             return scale.double() / self._accumulation.batches
         count = step.real(result.scores["loss"].targets)
@@ -324,13 +330,8 @@ class MicrobatchStrategy(LoadingStrategy):
         is_last = not compat.is_accumulating(trainer)
         engine.list_parts()
         with self._accumulation.batch(engine.parameters) as has_hooks:
-            output, step = self._step("train", batch, (batch_idx,), is_last, has_hooks)
-            is_due = is_last or step.agreement.has_hooks
-            is_due = is_due or module_contract.has_hook(trainer, "on_after_backward")
-            if is_due and engine.grad_sync is not None and not step.is_reduced:
-                with self.recorder.span("gradient exchange"):
-                    engine.grad_sync.sum_gradients()
-            self._accumulation.is_reduced = is_due
+            reduces = is_last or module_contract.has_hook(trainer, "on_after_backward")
+            output = self._step("train", batch, (batch_idx,), reduces, has_hooks)
         self._accumulation = None if is_last else self._accumulation
         if output is None and trainer.world_size == 1:
             return None  # Lightning then calls no `backward`. It refuses None from several ranks.
@@ -340,7 +341,7 @@ class MicrobatchStrategy(LoadingStrategy):
 
     def _evaluation_step(self, kind: str, batch: Any, *arguments: int) -> Any:
         self.engine.list_parts()
-        return self._step(kind, batch, arguments)[0]
+        return self._step(kind, batch, arguments)
 
     def validation_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
         return self._evaluation_step("val", batch, batch_idx, *_)

@@ -3,7 +3,7 @@
 torch's functions for that unpickle what they receive. These use `codec`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,18 @@ def all_gather_object(value: Any, group: Any) -> list[Any]:
     messages = torch.empty(ranks, int(sizes.max()), dtype=torch.uint8, device=device)
     dist.all_gather(list(messages), as_tensor(data, messages.shape[1]).to(device), group)
     return list(map(_value_in, messages))
+
+
+def start_gathering(numbers: Sequence[float], group: Any) -> Callable[[], list[list[float]]]:
+    """Returns a function that waits for each rank's numbers, over a gloo group.
+
+    All-to-all is gloo's only collective that takes a single hop.
+    """
+    if group is None:
+        return lambda: [list(numbers)]
+    own = torch.tensor([numbers] * group.size(), dtype=torch.float64, device="cpu")
+    work = group.alltoall_base(rows := torch.empty_like(own), own, [], [])
+    return lambda: work.wait() and rows.tolist()
 
 
 @torch.no_grad()

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 
+Taken = list[tuple[nn.Parameter, Tensor]]  # parameters, and the gradients that they had
+
 
 def modules_of(module: nn.Module) -> list[nn.Module]:
     found: dict[nn.Module, None] = {}
@@ -28,7 +30,7 @@ def parameters_in(parts: list[nn.Module]) -> list[nn.Parameter]:
     return list({id(p): p for table in tables for p in table.values() if p is not None}.values())
 
 
-def take_gradients(parameters: Iterable[nn.Parameter]) -> list[tuple[nn.Parameter, Tensor]]:
+def take_gradients(parameters: Iterable[nn.Parameter]) -> Taken:
     """Also sets them to None."""
     taken = [(p, grad) for p in parameters if (grad := p.grad) is not None]
     for parameter, _ in taken:
@@ -45,10 +47,8 @@ def scale_gradients(grads: list[Tensor], factor: Tensor) -> None:
 
 
 @torch.no_grad()
-def add_gradients(taken: list[tuple[nn.Parameter, Tensor]], factor: Tensor | None = None) -> None:
+def add_gradients(taken: Taken) -> None:
     """Adds gradients that were taken to those that the parameters have now."""
-    if factor is not None:
-        scale_gradients([grad for _, grad in taken], factor)
     for parameter, grad in taken:
         if (own := parameter.grad) is None:
             parameter.grad = grad

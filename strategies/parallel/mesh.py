@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.strategies.messages.objects import all_gather_object
+from shoal.strategies.messages.objects import all_gather_object, start_gathering
 from shoal.strategies.parallel.process_groups import group_for
 
 
@@ -79,12 +79,7 @@ class Mesh:
         return all_gather_object(value, self.host)
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """Each rank's numbers. All-to-all is gloo's only collective that takes a single hop."""
-        if self.host is None:
-            return [list(numbers)]
-        own = torch.tensor([numbers] * self.world_size, dtype=torch.float64, device="cpu")
-        dist.all_to_all_single(rows := torch.empty_like(own), own, group=self.host)
-        return rows.tolist()
+        return start_gathering(numbers, self.host)()
 
     def sum_(self, tensor: Tensor, axis: str | None = None) -> None:
         """Sums a dense tensor in place, over all the ranks or along an axis."""

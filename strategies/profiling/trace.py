@@ -120,8 +120,8 @@ class Trace:
 
     def close(self) -> None:
         """Breaks the cycles, so that the batch is freed without the garbage collector."""
-        self.graph.clear()
-        for part in (self.recorder.operators, self.recorder, self._interception, self):
+        self.recorder.close()
+        for part in (self._interception, self):
             vars(part).clear()
 
     def sent(self, samples: int) -> list[tuple[int, int]]:

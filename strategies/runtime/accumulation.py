@@ -22,7 +22,7 @@ class Accumulation:
         self._targets: Tensor | None = None
         self._parameters: Sequence[nn.Parameter] = ()
         self._earlier: list[tuple[nn.Parameter, Tensor]] = []
-        self._is_first, self.is_reduced = True, False
+        self.is_first, self.is_reduced = True, False
 
     @contextmanager
     def batch(self, parameters: Sequence[nn.Parameter]) -> Iterator[bool]:
@@ -34,7 +34,7 @@ class Accumulation:
         hooked = [(p, tables) for p in parameters if any(tables := compat.grad_hook_tables(p))]
         hooks = [(p, [dict(table or {}) for table in tables]) for p, tables in hooked]
         self._parameters = parameters
-        if self._is_first:
+        if self.is_first:
             take_gradients(parameters)
         self._earlier = take_gradients(parameters) if self.is_reduced else []
         for table in (table for _, tables in hooked for table in tables if table):
@@ -46,7 +46,7 @@ class Accumulation:
                 for table, own in zip(tables, saved, strict=True):
                     table is None or table.update(own)
         self._call_hooks([(p, *saved) for p, saved in hooks if p.grad is not None])
-        self._is_first = False
+        self.is_first = False
 
     @torch.no_grad()
     def _call_hooks(self, hooks: list[tuple[Any, Any, Any]]) -> None:
@@ -59,11 +59,6 @@ class Accumulation:
         for parameter, _, after in hooks:
             for hook in after.values():
                 hook(parameter)
-
-    def after_recording(self) -> None:
-        """Drops what a backward pass within the step has left, as Lightning would."""
-        if self._is_first:
-            take_gradients(self._parameters)
 
     def weight_of_target(self, count: Tensor) -> Tensor:
         """What each of this batch's `count` targets weighs. Scales the earlier gradients to fit."""

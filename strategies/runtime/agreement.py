@@ -12,6 +12,7 @@ from typing import NamedTuple
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Graph, Value, nodes_for
 from shoal.strategies.parallel.mesh import Mesh
+from shoal.strategies.seeds import host_checksum
 
 
 class Purpose(IntEnum):
@@ -63,8 +64,7 @@ def _differ(requests: Sequence[Request]) -> ShoalError:
 class Agreement:
     """`checksums` are of the global batch, and of the contents of this rank's part.
 
-    `draws` gives a checksum of the random state, if the step has drawn from it. `serve` computes
-    some values for another rank.
+    `serve` computes some values for another rank.
     """
 
     def __init__(
@@ -72,15 +72,19 @@ class Agreement:
         mesh: Mesh,
         graph: Graph,
         checksums: tuple[int, int],
-        draws: Callable[[], int],
         serve: Callable[[list[Value]], object],
     ) -> None:
         self._mesh, self._graph, self._checksums = mesh, graph, checksums
-        self._draws, self._serve = draws, serve
+        self._serve = serve
+        self._random_state = host_checksum() if mesh.world_size > 1 else 0
         self.wants_to_stop = self.has_hooks = False  # flags, which spread to all the ranks
 
     def close(self) -> None:
-        del self._draws, self._serve, self._graph
+        del self._serve, self._graph
+
+    def _draws(self) -> int:
+        """A checksum of the random state, if the step has drawn from it."""
+        return 0 if (now := host_checksum()) == self._random_state else now
 
     def _is_same(self, key: int, is_end: bool) -> bool:
         flags = self.wants_to_stop, self.has_hooks

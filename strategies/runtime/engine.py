@@ -23,7 +23,7 @@ from shoal.strategies.parallel.sharding.weights import ShardedWeights
 from shoal.strategies.parallel.stages.partition import Partition
 from shoal.strategies.runtime.block_runner import BlockRunner
 from shoal.strategies.runtime.weight_grads import DeferredGrad, WeightGrads
-from shoal.strategies.seeds import preserve_rng_state
+from shoal.strategies.seeds import preserve_rng_state, preserve_torch_state
 from shoal.strategies.spans import Recorder
 
 
@@ -89,7 +89,8 @@ class Engine:
         """A pass may begin anywhere in the step, so it sets what it needs."""
         device = self.mesh.device
         with ExitStack() as stack:
-            stack.enter_context(preserve_rng_state(device))
+            in_python = any(node.call is not None and node.call.draws_in_python for node in nodes)
+            stack.enter_context((preserve_rng_state if in_python else preserve_torch_state)(device))
             stack.enter_context(compat.without_autocast(device))
             stack.enter_context(self.runner.watching(nodes))
             if self.runner.compiled.modules:

@@ -10,7 +10,7 @@ the true loss depends on nothing else, those only have to be scaled.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Graph, Node, Value, nodes_for
 from shoal.strategies.graph.placements import JOINED, PARTIAL, Piece
-from shoal.strategies.model.inventory import add_gradients, take_gradients
+from shoal.strategies.model.inventory import Taken, add_gradients, scale_gradients, take_gradients
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.passes import Pass
 from shoal.strategies.runtime.plan import Plan, Source
@@ -77,6 +77,15 @@ def worth_taking(
     return joined, kept
 
 
+class _Guess(NamedTuple):
+    """The weights' gradients, if `root` gets the gradient `grad`."""
+
+    root: Value
+    grad: Tensor
+    weights: Taken
+    is_summed: bool  # over the ranks
+
+
 class Segment:
     """One force. `on_miss` is called if the gradients that it has set aside were of no use."""
 
@@ -92,11 +101,11 @@ class Segment:
         self.joined, self._kept = joined, kept
         self.totals = Totals(joined, engine.mesh)
         self._first: Pass | None = Pass(engine, plan, pieces, self.totals, kept)
-        self._guess: tuple[Value, Tensor, list[Any]] | None = None
+        self._guess: _Guess | None = None
         self.on_miss: Callable[[], object] = lambda: None
         self.on_second_pass: Callable[[], object] = lambda: None
-        self.has_added = False  # to the weights' gradients
-        self.is_reduced = False  # whether its gradients have been summed over the replicas
+        self._has_added = False
+        self._summed: Taken | None = None
 
     @property
     def has_inputs_with_grad(self) -> bool:
@@ -119,13 +128,19 @@ class Segment:
     def run_with_guess(self, root: Value, grad: Tensor, reduces: bool) -> list[Tensor]:
         parameters, sync = self._engine.parameters, self._engine.grad_sync
         earlier = take_gradients(parameters)
-        results = self.run_with_backward(root, grad, reduces := reduces and not earlier)
+        reduces = reduces and sync is not None and not self.has_inputs_with_grad
+        results = self.run_with_backward(root, grad, reduces)
         if reduces and sync is not None:
             sync.sum_gradients()
-        self._first, self._guess = None, (root, grad, take_gradients(parameters))
-        self.is_reduced = reduces
+        self._guess = _Guess(root, grad, take_gradients(parameters), reduces)
         add_gradients(earlier)
         return results
+
+    def take_gradients(self) -> tuple[bool, Taken | None]:
+        """Since the last call: whether it has added to the weights' gradients, and those that it
+        has left out of them, since the ranks have summed them already."""
+        taken, self._has_added, self._summed = (self._has_added, self._summed), False, None
+        return taken
 
     def run_forward(self, has_grad: bool) -> list[Tensor]:
         assert self._first is not None
@@ -146,36 +161,47 @@ class Segment:
         kept = [value for value in self._kept if value.kept_grads is not None]
         inputs = self._plan.inputs_with_grad(Source.REAL)
         (guess, self._guess), (own, self._first) = (self._guess, None), (self._first, None)
-        self.has_added |= bool(given or kept)
-        if guess is not None and list(given) == [guess[0]] and not kept:
-            add_gradients(guess[2], (given[guess[0]] / guess[1]).reshape(()))
-            return []
-        self.is_reduced = False
+        if guess is not None and list(given) == [guess.root] and not kept:
+            factor = (given[guess.root] / guess.grad).reshape(())
+            scale_gradients([grad for _, grad in guess.weights], factor)
+            if guess.is_summed:
+                self._summed = guess.weights
+            else:
+                add_gradients(guess.weights)
+                self._has_added = True
+            return list(map(self.finish_backward(own, factor).get, inputs))
         if not (given or kept):
+            self._guess, self._first = guess, own  # another backward pass may follow
             return [None] * len(inputs)
+        if is_second := own is None or guess is not None:
+            own = Pass(self._engine, self._plan.again([*given, *kept]), self._pieces, None, kept)
+            self.on_second_pass()
         if guess is not None:
             self.on_miss()
         del guess
-        if is_second := own is None:
-            own = Pass(self._engine, self._plan.again([*given, *kept]), self._pieces, None, kept)
-            self.on_second_pass()
         assert own is not None
-        own.grads = given
+        own.grads, self._has_added = given, True
         own.run(is_second, True)
         found = self.finish_backward(own)
         for value in kept:
             value.kept_grads = None
         return [found.get(value) for value in inputs]
 
-    def finish_backward(self, own: Pass | None = None) -> dict[Value, Tensor]:
+    def finish_backward(
+        self, own: Pass | None = None, factor: Tensor | None = None
+    ) -> dict[Value, Tensor]:
         """Hands the gradients on to the kept values, and returns those of the real inputs."""
         own = own or self._first
         assert own is not None
+
+        def scaled(grad: Tensor) -> Tensor:
+            return grad if factor is None else grad * factor.to(grad.device)
+
         for value in own.plan.inputs_with_grad(Source.KEPT):
             so_far = value.kept_grads = value.kept_grads or {}
             for index, grad in own.kept_grads.get(value, {}).items():
-                so_far[index] = so_far[index] + grad if index in so_far else grad
-        return own.input_grads.of_any_rank()
+                so_far[index] = so_far[index] + scaled(grad) if index in so_far else scaled(grad)
+        return {value: scaled(grad) for value, grad in own.input_grads.of_any_rank().items()}
 
     def without_grad(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         return [

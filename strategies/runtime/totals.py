@@ -4,7 +4,7 @@ Each rank adds its pieces to zeros, and one sum over the ranks then gives rows, 
 whole tensors alike. Scalars go between the hosts, in one message, and in float64.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 
 import psutil
@@ -14,6 +14,7 @@ from torch import Tensor
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Value
 from shoal.strategies.graph.placements import PARTIAL, WHOLE, Piece, Rows
+from shoal.strategies.messages.objects import start_gathering
 from shoal.strategies.parallel.mesh import Mesh
 
 _WORTH_A_CHECK = 256 << 20  # bytes
@@ -48,7 +49,7 @@ class Totals:
             for value in (() if are_grads or on_device else values)
             if value.is_scalar and not value.spec.dtype.is_complex
         ]
-        self._numbers: list[float] | None = None
+        self._numbers: Callable[[], list[list[float]]] | None = None  # waits for each rank's
         self.waits_for: torch.device | None = None  # a device that other copies are coming from
 
     def _zeros(self, value: Value) -> Tensor:
@@ -74,7 +75,10 @@ class Totals:
             self._sums[value] = self._zeros(value).copy_(tensor)
 
     def to_host(self) -> None:
-        """The step's one wait for the device. Call it as soon as the last piece has been added."""
+        """The step's one wait for the device. Call it as soon as the last piece has been added.
+
+        The scalars then travel between the hosts during the remaining backward passes.
+        """
         if self._numbers is not None:
             return
         own = [self._sums.get(value) for value in self._scalars]
@@ -82,7 +86,8 @@ class Totals:
         devices = (each.device for each in own if each is not None and not each.is_cpu)
         if (device := next(devices, self.waits_for)) is not None:
             torch.zeros((), device=device).item()  # it queues behind the copies
-        self._numbers = [0.0 if each is None else each.item() for each in copies]
+        numbers = [0.0 if each is None else each.item() for each in copies]
+        self._numbers = start_gathering(numbers, self._mesh.host if numbers else None)
 
     def of_any_rank(self) -> dict[Value, Tensor]:
         """Finishes those that have a piece on some rank. A missing gradient is not one of zeros."""
@@ -94,10 +99,9 @@ class Totals:
     def finish(self, axis: str | None = None) -> list[Tensor]:
         """Every rank must call it. With an `axis`, only the ranks along that add their pieces."""
         self.to_host()
-        numbers = {}
-        if self._scalars:
-            by_rank = self._mesh.gather_numbers(self._numbers or [])
-            numbers = dict(zip(self._scalars, map(sum, zip(*by_rank, strict=True)), strict=True))
+        assert self._numbers is not None
+        sums = map(sum, zip(*self._numbers(), strict=True))
+        numbers = dict(zip(self._scalars, sums, strict=True))
         results = []
         for value in self._values:
             shape, _, dtype, device = value.spec

@@ -34,7 +34,7 @@ from shoal.strategies.profiling.link import Link
 from shoal.strategies.runtime import weight_grads
 
 # So that these tiny models defer gradients, fill buckets and fuse heads, as real ones do.
-weight_grads.SMALLEST_WEIGHT, grad_sync._BUCKET_BYTES, fused_head._FEED_FORWARD = 0, 6000, 1
+weight_grads.SMALLEST_WEIGHT, grad_sync._LARGEST_BUCKET, fused_head._FEED_FORWARD = 0, 6000, 1
 
 VOCAB = 11
 ALL_CASES = bool(os.environ.get("SHOAL_ALL_CASES"))  # the whole of each table, and not in turns

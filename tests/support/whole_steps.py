@@ -237,6 +237,13 @@ def one_rank_reads(module, x, y):
     return loss
 
 
+@step(passes=1)
+def reads_one_term_and_adds_another(module, x, y):
+    first = F.cross_entropy(module.blocks[0](x), y)
+    module.kept.append(first.item())
+    return first + module.blocks[1](x).square().mean()
+
+
 @step(passes=2)
 def similarities(module, x, y):
     a, b = module(x), module(x.sin())

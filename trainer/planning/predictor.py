@@ -9,6 +9,7 @@ from typing import Any
 
 from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 from shoal.strategies.parallel.layout import Layout
+from shoal.strategies.parallel.replicas.grad_sync import bucket_bytes_for
 from shoal.strategies.profiling.balance import (
     Cost,
     layer_ranges,
@@ -24,7 +25,6 @@ from shoal.trainer.planning.messages import with_messages
 from shoal.trainer.planning.profile import Profile, Weights
 from shoal.trainer.protocol.planning import HEADROOM, Choice, Prediction, SearchSpace
 
-_FLAT_BYTES = 32 << 20  # the largest flat buffer for the gradients' all-reduce
 _LOOP_S = 0.003  # the overhead of Lightning's loop and the meters, per batch
 _SMALL_COLLECTIVES = 2  # per batch: one for its checksum, and one for its loss
 
@@ -191,7 +191,7 @@ class Predictor:
             exchange = 0.0 if choice.shard == "all" else self._all_reduce_s(choice, places, size)
             if overlaps and size and not choice.balance and self.profile.passes == 1:
                 hidden = stages[0].backward + stages[0].weights  # overlaps all but the last bucket
-                exchange = max(exchange - hidden, exchange * min(1, _FLAT_BYTES / size))
+                exchange = max(exchange - hidden, exchange * min(1, bucket_bytes_for(size) / size))
             if choice.shard != "all" and layout.replicas > 1:  # into buckets
                 exchange += size * self.profile.copy_s
             if choice.shard == "optimizer":  # sending the weights on is half of an all-reduce
@@ -243,7 +243,9 @@ class Predictor:
             }
             mode: Any = choice.checkpoint
             passes = peak_of_passes(events, stages, mode, in_pipeline, self.accumulated > 1)
-            flat = min(trained, _FLAT_BYTES) if choice.shard != "all" and layout.replicas > 1 else 0
+            flat = min(trained, bucket_bytes_for(trained)) * (
+                choice.shard != "all" and layout.replicas > 1
+            )
             at_update = trained + max(flat, updated[place] * optimizer.scratch)
             fixed = size + updated[place] * optimizer.state
             fixed += self.profile.sample_bytes * math.ceil(self.batch / layout.replicas)

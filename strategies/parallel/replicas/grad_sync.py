@@ -22,9 +22,14 @@ from shoal.strategies.parallel.herring.hook import Herring
 from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.replicas.sparse_grads import sparse_tables, sum_sparse
 
-_BUCKET_BYTES = 32 << 20
+# A rank holds a bucket twice while it fills it, so a small model gets small ones.
+_BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 32, 1 << 20, 32 << 20
 
 Bucket = list[nn.Parameter]
+
+
+def bucket_bytes_for(gradient_bytes: float) -> float:
+    return min(_LARGEST_BUCKET, max(_SMALLEST_BUCKET, gradient_bytes / _BUCKETS))
 
 
 def _buckets(parameters: Iterable[nn.Parameter], limit: float) -> Iterator[Bucket]:
@@ -96,6 +101,7 @@ class _SharedParameters:
     herring: Herring | None
     hook: Callable[[Any], Any] | None
     on_one_position: bool
+    limit: float = _LARGEST_BUCKET
     waiting: deque[Bucket] = field(default_factory=deque)
     started: list[tuple[Any, Bucket, list[Tensor]]] = field(default_factory=list)
 
@@ -136,7 +142,7 @@ class GradSync:
         owners = reversed(list(enumerate(blocks.modules)))
         self.first_block = defaultdict(int, {p: i for i, own in owners for p in own.parameters()})
         self._host, self._sparse = mesh.host, set(sparse_tables(blocks.model))
-        self._limit = bucket_bytes or _BUCKET_BYTES
+        self._limit = bucket_bytes or (herring and _LARGEST_BUCKET)  # it cuts slices of its own
         self._everyones = [p for parameters in shared.values() for p in parameters]
         self._shared: list[_SharedParameters] = []
         self._taken: set[nn.Parameter] | None = None  # those that had a gradient, in this step
@@ -168,8 +174,9 @@ class GradSync:
         if self._taken is None:
             self._taken = set()
             for each in self._shared:
-                dense = (p for p in each.parameters if p.requires_grad and p not in self._sparse)
-                each.waiting = deque(_buckets(dense, self._limit))
+                dense = [p for p in each.parameters if p.requires_grad and p not in self._sparse]
+                each.limit = self._limit or bucket_bytes_for(sum(p.nbytes for p in dense))
+                each.waiting = deque(_buckets(dense, each.limit))
         kept = 1 if block else 0  # Herring may wait for its last bucket, and hold up a send
         while len(copies.waiting) > kept and self.first_block[copies.waiting[0][-1]] >= block:
             self._taken.update(filter(_has_dense_grad, bucket := copies.waiting.popleft()))
@@ -204,7 +211,7 @@ class GradSync:
             for p in (p for p in copies.parameters if counts[p][2]):
                 sum_sparse(p, copies.group)
             late = (p for p in copies.parameters if counts[p][1] and not counts[p][2])
-            for bucket in _buckets(late, self._limit):
+            for bucket in _buckets(late, copies.limit):
                 copies.start(bucket)
             for p, summed in [*copies.finish(), *sums]:
                 p.grad = summed if p.grad is None else summed.add_(p.grad)

@@ -1,0 +1,67 @@
+"""Autograd functions and torch's checkpoint, which a step calls past any torch function mode."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+from torch.utils.checkpoint import CheckpointFunction
+
+from shoal.strategies import compat
+from shoal.strategies.attributes import replaced_attributes
+from shoal.strategies.graph.lazy import Lazy
+from shoal.strategies.operands import operands
+
+
+class AutogradCalls:
+    """`on_real_tensors(name, function, args, kwargs)` forces the arguments, and makes the call."""
+
+    def __init__(self, is_immediate: bool, on_real_tensors: Callable[..., Any]) -> None:
+        self._is_immediate, self._on_real_tensors = is_immediate, on_real_tensors
+        self.is_checkpointing = False  # whether the model's own code has asked for that
+
+    def watching_checkpoints(self) -> AbstractContextManager[None]:
+        usual = getattr(*compat.CHECKPOINT_GENERATOR)
+
+        def checkpointing(*args: Any, **kwargs: Any) -> Any:
+            return usual(*args, **kwargs) if Lazy.record is None else self._checkpointing()
+
+        return replaced_attributes([(*compat.CHECKPOINT_GENERATOR, checkpointing)])
+
+    def _checkpointing(self) -> Iterator[None]:
+        """Stands in for torch's checkpoint, and passes the request on to the blocks within it."""
+        outer, self.is_checkpointing = self.is_checkpointing, True
+        try:
+            yield
+        finally:
+            self.is_checkpointing = outer
+
+    @contextmanager
+    def watching_functions(self) -> Iterator[None]:
+        compat.FUNCTION_BASE.apply = classmethod(lambda cls, *a, **kw: self._apply(cls, a, kw))
+        try:
+            yield
+        finally:
+            del compat.FUNCTION_BASE.apply
+
+    def _apply(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """An autograd function has its own backward pass, so it gets the whole batch."""
+        apply = super(compat.FUNCTION_BASE, function).apply  # type: ignore[misc]
+        if Lazy.record is None:
+            return apply(*args, **kwargs)
+        if function is CheckpointFunction and not self._is_immediate:
+            with contextmanager(self._checkpointing)():
+                return args[0](*args[2:])
+        return self._on_real_tensors(function.__name__, partial(_applied, apply), args, kwargs)
+
+
+def _applied(apply: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = apply(*args, **kwargs)
+    for node in {each.grad_fn for each in operands([result])} - {None}:
+        node.register_hook(_no_zeros_for_none)  # type: ignore[union-attr]
+    return result
+
+
+def _no_zeros_for_none(inputs: Any, outputs: Any) -> Any:
+    """A segment may pass None to an autograd function, which would go on with zeros."""
+    return (None,) * len(inputs) if all(grad is None for grad in outputs) else None

@@ -107,6 +107,9 @@ _graph_task_id = import_private("torch._C:_current_graph_task_id")
 private(torch.ops.aten.add.Tensor, "_schema")  # checked here: `build_deferred` would hide the error
 
 
+function_modes = import_private("torch.overrides:_get_current_function_mode_stack")
+
+
 def _take_function_modes() -> list[Any]:
     """Empties the stack of torch function modes, and returns them, the outermost first."""
     return [_pop_mode() for _ in range(_count_modes())][::-1]
@@ -273,11 +276,12 @@ hook_tables = attrgetter(*_HOOKS)
 def has_hooks(module: nn.Module) -> bool:
     """Whether a hook sees the module's input or output, or the gradient of either.
 
-    Shoal's own hooks, which refuse calls outside a step, do not count.
+    Shoal's own hooks, for calls outside a step, do not count.
     """
     if not any(tables := hook_tables(module)):
         return False
-    return not all(hasattr(hook, "only_guards") for table in tables for hook in table.values())
+    hooks = (hook for table in tables for hook in table.values())
+    return not all(hasattr(hook, "only_outside_steps") for hook in hooks)
 
 
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
@@ -358,6 +362,18 @@ all_gather_single, reduce_scatter_single = (
 )
 
 
+@contextmanager
+def replacing_default_group(choose: Callable[[Any], Any]) -> Iterator[None]:
+    """Within the block, torch's default process group is `choose(the usual one)`."""
+    world = import_private("torch.distributed.distributed_c10d:_World")
+    usual = private(world, "default_pg")
+    world.default_pg = usual.getter(lambda own: choose(usual.fget(own)))
+    try:
+        yield
+    finally:
+        world.default_pg = usual
+
+
 # torch: pipeline schedules
 
 
@@ -429,16 +445,35 @@ def is_accumulating(trainer: Any) -> bool:
     return bool(private(trainer.fit_loop, "_should_accumulate")())
 
 
-def before_update(plugin: Any, callback: Callable[[], object]) -> list[tuple[Any, str, Any]]:
-    """The attribute with which `callback` runs after the hooks and clipping, within the step."""
+def before_update(plugin: Any, callback: Callable[[Any], object]) -> list[tuple[Any, str, Any]]:
+    """The attribute with which `callback` gets the optimizer, after the hooks and clipping."""
     hooks = private(plugin, "_after_closure")
-    return [(plugin, "_after_closure", lambda *args: (hooks(*args), callback()))]
+    return [(plugin, "_after_closure", lambda model, own: (hooks(model, own), callback(own)))]
 
 
 def loader_of(loop: Any) -> Any:
     """The data loader that a loop of the Trainer will use, or None."""
     source = private(loop, "_data_source")
     return source.dataloader() if source.is_defined() else None
+
+
+def batch_index(trainer: Any) -> int:
+    """Of the running batch, for a step that does not take it."""
+    loop = private(trainer, "_active_loop")
+    return int(getattr(loop, "epoch_loop", loop).batch_progress.current.processed)
+
+
+def loaders_of_a_batch(trainer: Any) -> list[Any]:
+    """The loaders that each give a part of every batch of the running loop."""
+    combined = getattr(private(trainer, "_active_loop"), "_combined_loader", None)
+    return (
+        [] if combined is None or private(combined, "_mode") == "sequential" else combined.flattened
+    )
+
+
+def transfer_batch(module: Any, batch: Any, device: torch.device) -> Any:
+    """Calls the hooks that move a batch and that follow, of the module or of its data module."""
+    return private(module, "_apply_batch_transfer_handler")(batch, device)
 
 
 def before_batch_transfer(module: Any, batch: Any) -> Any:

@@ -12,6 +12,11 @@ READS_TYPE = frozenset(
     | {"is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "get_device", "__hash__"}
 )
 READS_SHAPE = frozenset({"shape", "size", "numel", "nelement", "__len__"})
+# These hand a tensor's numbers to Python.
+READS_VALUES = frozenset(
+    {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
+    | {"__format__", "equal", "allclose", "is_nonzero", "__contains__"}
+)
 _IN_PLACE_OPERATORS = re.compile(
     r"__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))__"
 )
@@ -49,6 +54,13 @@ def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
     if type(value) is slice:
         return slice(*map_operands(function, (value.start, value.stop, value.step)))
     return value
+
+
+def call_with(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    """Calls the function with other tensors in the places of its `operands`."""
+    given = iter(tensors)
+    args, kwargs = map_operands(lambda _: next(given), (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def written_by(name: str, args: Any, kwargs: Any) -> list[Tensor]:

@@ -41,6 +41,8 @@ def _set_counters(owner: Any, path: str, count: int) -> None:
 
 def set_global_step(trainer: Trainer, step: int) -> None:
     path = "epoch_loop.automatic_optimization.optim_progress.optimizer.step.total"
+    if not trainer.lightning_module.automatic_optimization:
+        path = "epoch_loop.manual_optimization.optim_step_progress.total"
     _set_counters(trainer.fit_loop, path, step)
 
 
@@ -50,7 +52,8 @@ def set_progress(trainer: Trainer, step: int, epoch: int, batches: int) -> None:
     _set_counters(trainer.fit_loop, "epoch_progress.current", epoch)
     _set_counters(trainer.fit_loop, "epoch_loop.batch_progress.total", batches)
     set_global_step(trainer, step)
-    set_private(trainer.fit_loop.epoch_loop, "_batches_that_stepped", step)
+    stepped = step if trainer.lightning_module.automatic_optimization else batches
+    set_private(trainer.fit_loop.epoch_loop, "_batches_that_stepped", stepped)
 
 
 def start_epoch_at(trainer: Trainer, batch: int, validates_first: bool) -> None:

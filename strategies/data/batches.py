@@ -1,5 +1,6 @@
 """Splits a loader's batch into input and target, and finds where it has its samples."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -69,8 +70,13 @@ class Samples(NamedTuple):
     axes: dict[int, int]
 
 
-def find_samples(batch: Any, dims: Dims) -> Samples:
-    """`dims` says where the batch has them, if its loader has found that. Else they come first."""
+def find_samples(batch: Any, dims: Dims | None) -> Samples:
+    """`dims` says where the batch has them, if its loader has found that. Else they come first.
+
+    None stands for a batch from several loaders.
+    """
+    if dims is None:
+        return _combined_samples(batch)
     known = [(item, dims[path]) for path, item in walk(batch) if path in dims] if dims else []
     found = [(x, dim) for x, dim in known if isinstance(x, Tensor) and 0 <= dim < x.dim()]
     listed = [len(x) for x, dim in known if isinstance(x, list | tuple) and dim == 0]
@@ -81,6 +87,19 @@ def find_samples(batch: Any, dims: Dims) -> Samples:
         return Samples(min(sizes), {})
     axes = {id(tensor): dim for tensor, dim in found if tensor.layout == torch.strided}
     return Samples(sizes[0], axes or {id(batch): 0})
+
+
+def _combined_samples(batch: Any) -> Samples:
+    """For a batch from several loaders, each of which may have its own size.
+
+    If the smallest divides the others, each of its samples goes with several of theirs. Or else
+    the largest is cut, and every micro-batch has all of the others.
+    """
+    tensors = [each for each in tensors_in(batch) if each.dim() and each.layout == torch.strided]
+    if not (sizes := {len(tensor) for tensor in tensors} - {0}):
+        return find_samples(batch, {})
+    size = min(sizes) if math.gcd(*sizes) == min(sizes) > 1 else max(sizes)
+    return Samples(size, {id(x): 0 for x in tensors if len(x) and len(x) % size == 0})
 
 
 def map_lists(function: Callable[[Any], Any], batch: Any, count: int) -> Any:

@@ -5,12 +5,14 @@ the loader's own batches are the global ones. Each sample is loaded under a seed
 random augmentation does not depend on which process loads it.
 
 A `collate_fn` or a `__getitems__` may look at the samples together, to pad or to mix them. Every
-rank then loads the whole batch.
+rank then loads the whole batch, unless a trial shows that it only pads.
 """
 
+import contextlib
 import copy
+import inspect
 import zlib
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +25,9 @@ from torch.utils.data import (
     default_collate,
 )
 
+from shoal.strategies.data.padding import MoreThanPadding, PaddingTrial, Pads
 from shoal.strategies.data.sample_dims import Dims, find_dims
-from shoal.strategies.seeds import derive_seed, preserve_rng_state, reseed
+from shoal.strategies.seeds import derive_seed, host_checksum, preserve_rng_state, reseed
 
 _CPU = torch.device("cpu")
 _KEPT_OPTIONS = (
@@ -55,34 +58,41 @@ class LoaderWrapper:
         return len(self._wrapped)
 
 
+Seeded = list[tuple[Any, int]]  # each sample's index, and its seed
+
+
 class Shard(NamedTuple):
     """Describes the global batch that a rank has loaded a shard of."""
 
-    samples: int
-    checksum: int  # of the samples' indices
-    is_whole: bool = False  # whether the rank has loaded all of it
+    seeded: Seeded
+    rank: int
+    ranks: int  # 1 if the rank has loaded all of it
     dims: Dims | None = None
+    pads: Pads | None = None  # if the shard is yet to be padded as the whole batch would be
+    load_whole: Callable[[], Any] | None = None
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(repr([index for index, _ in self.seeded]).encode())
 
 
 class _ShardSampler:
-    """Yields, for each global batch, this rank's `(index, seed)` pairs and the batch's `Shard`."""
+    """Yields a `Shard` for each global batch. `share` gives its `rank` and `ranks`."""
 
-    def __init__(self, batches: Any, rank: int, ranks: int, seed: Callable[[], int]) -> None:
-        self._batches, self._rank, self._ranks, self._seed = batches, rank, ranks, seed
+    def __init__(
+        self, batches: Any, share: Callable[[], tuple[int, int]], seed: Callable[[], int]
+    ) -> None:
+        self._batches, self._share, self._seed = batches, share, seed
         self.skip = 0  # how many batches to skip
 
-    def __iter__(self) -> Iterator[tuple[list[tuple[Any, int]], Shard]]:
-        seed, done = self._seed(), 0
+    def __iter__(self) -> Iterator[Shard]:
+        seed, share, done = self._seed(), self._share(), 0
         for number, batch in enumerate(self._batches):
             indices = batch.tolist() if hasattr(batch, "tolist") else list(batch)
             done += len(indices)
-            if number < self.skip:
-                continue
-            positions = enumerate(indices, done - len(indices))
-            seeded = [(index, derive_seed(seed, position)) for position, index in positions]
-            # A rank with an empty shard loads one dummy sample, as an empty batch has no shape.
-            own = seeded[self._rank :: self._ranks] or seeded[:1]
-            yield own, Shard(len(indices), zlib.crc32(repr(indices).encode()), self._ranks == 1)
+            if number >= self.skip:
+                positions = enumerate(indices, done - len(indices))
+                yield Shard([(index, derive_seed(seed, at)) for at, index in positions], *share)
 
 
 class _ShardDataset(Dataset[Any]):
@@ -94,7 +104,9 @@ class _ShardDataset(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], finds_dims: bool) -> None:
         may_be_random = type(unwrap_subsets(dataset)) is not TensorDataset
         vars(self).update(_source=dataset, _collate=collate, _may_be_random=may_be_random)
-        vars(self)["_dims"] = None if finds_dims and _looks_at_batch(dataset, collate) else {}
+        looks = _looks_at_batch(dataset, collate)
+        vars(self)["_dims"] = None if finds_dims and looks else {}
+        vars(self)["_trial"] = PaddingTrial(collate is default_collate) if looks else None
 
     def __getattr__(self, name: str) -> Any:
         if "_source" not in vars(self):  # it is being unpickled
@@ -104,18 +116,53 @@ class _ShardDataset(Dataset[Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._source, name, value)
 
-    def __getitem__(self, request: Any) -> tuple[Any, Shard]:
-        seeded, shard = request
+    def __getitem__(self, shard: Any) -> tuple[Any, Shard]:
+        seeded, trial = shard.seeded, self._trial
         with preserve_rng_state(_CPU):
-            if self._dims is None and _loads_batches(self._source):
-                vars(self)["_dims"] = find_dims(lambda own: self._collate(self._load(own)), seeded)
-            samples = self._load(seeded)
             if self._dims is None:
-                with preserve_rng_state(_CPU):
-                    vars(self)["_dims"] = find_dims(self._collate, samples)
-            return self._collate(samples), shard._replace(dims=self._dims)
+                load = self._load if _loads_batches(self._source) else list
+                given = seeded if _loads_batches(self._source) else self._load(seeded)
+                collate = self._copy_of_collate()
+                vars(self)["_dims"] = find_dims(lambda own: collate(load(own)), given)
+            if trial is not None and shard.ranks > 1:
+                if trial.pads is None:
+                    self._try_padding(seeded)
+                    shard = shard._replace(rank=0, ranks=1)
+                else:
+                    shard = shard._replace(pads=trial.pads)
+            # A rank with an empty shard loads one dummy sample, as an empty batch has no shape.
+            own = seeded[shard.rank :: shard.ranks] or seeded[:1]
+            return self._collate(self._load(own)), shard._replace(dims=self._dims)
 
-    def _load(self, seeded: list[tuple[Any, int]]) -> Any:
+    def _copy_of_collate(self) -> Any:
+        """For a trial, which must not move on a counter or a generator that it has."""
+        source = self._source
+        shared = {id(each): each for each in (source, unwrap_subsets(source))}
+        with contextlib.suppress(Exception):
+            if not inspect.isroutine(self._collate):
+                return copy.deepcopy(self._collate, shared)
+        return self._collate
+
+    def _try_padding(self, seeded: Seeded) -> None:
+        if not self._trial.is_open:
+            return
+        collate = self._copy_of_collate()
+        samples = None if _loads_batches(self._source) else self._load(seeded)
+
+        def make(rows: list[int]) -> Any:
+            reseed(seeded[rows[0]][1], _CPU)
+            before = host_checksum()
+            if samples is None:
+                batch = collate(self._load([seeded[row] for row in rows]))
+            else:
+                batch = collate(copy.deepcopy([samples[row] for row in rows]))
+            if host_checksum() != before:
+                raise MoreThanPadding
+            return batch
+
+        self._trial.try_on(make, len(seeded))
+
+    def _load(self, seeded: Seeded) -> Any:
         if _loads_batches(self._source):
             reseed(seeded[0][1], _CPU)
             return self._source.__getitems__([index for index, _ in seeded])
@@ -156,24 +203,21 @@ def _can_shard(loader: Any) -> bool:
 class ShardedLoader(LoaderWrapper):
     """Yields the samples `rank`, `rank + ranks`, ... of each of `loader`'s batches.
 
-    `seed` gives the current epoch's seed. `on_batch` is called as each batch is yielded. If the
-    batches `are_cut`, it finds where they have their samples.
+    `share` gives those two numbers, and `seed` the current epoch's seed. `on_batch` is called as
+    each batch is yielded. If the batches `are_cut`, it finds where they have their samples.
     """
 
     def __init__(
         self,
         loader: DataLoader[Any],
-        rank: int,
-        ranks: int,
+        share: Callable[[], tuple[int, int]],
         seed: Callable[[], int],
         on_batch: Callable[[Shard], None],
         are_cut: bool = True,
     ) -> None:
         super().__init__(loader)
-        if _looks_at_batch(loader.dataset, loader.collate_fn):
-            rank, ranks = 0, 1
         self._on_batch = on_batch
-        self._shard_sampler = _ShardSampler(loader.batch_sampler, rank, ranks, seed)
+        self._shard_sampler = _ShardSampler(loader.batch_sampler, share, seed)
         self._loader = DataLoader(
             _ShardDataset(loader.dataset, loader.collate_fn, are_cut),
             batch_size=None,
@@ -183,8 +227,10 @@ class ShardedLoader(LoaderWrapper):
         )
 
     def _unpack(self, item: tuple[Any, Shard]) -> Any:
-        self._on_batch(item[1])
-        return item[0]
+        batch, shard = item
+        whole = shard._replace(rank=0, ranks=1)
+        self._on_batch(shard._replace(load_whole=lambda: self._loader.dataset[whole][0]))
+        return batch
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._unpack, self._loader)
@@ -196,6 +242,14 @@ class ShardedLoader(LoaderWrapper):
         # generator keeps that draw from affecting any sampler.
         self._loader.generator = torch.Generator()
         return iter(self)
+
+
+def have_equal_shards(loaders: Sequence[Any]) -> bool:
+    """Whether the loaders' batches always have the same size, and each sample is its own."""
+    if not all(type(each) is ShardedLoader and each.batch_size for each in loaders):
+        return False
+    sizes = {(each.batch_size, len(each.sampler), each.drop_last) for each in loaders}
+    return len(sizes) == 1 and not any(_looks_at_batch(x.dataset, x.collate_fn) for x in loaders)
 
 
 class _DimsFinder:
@@ -228,15 +282,14 @@ class _CollatedStream(LoaderWrapper):
 
 def wrap_loader(
     loader: Any,
-    rank: int,
-    ranks: int,
+    share: Callable[[], tuple[int, int]],
     seed: Callable[[], int],
     on_batch: Callable[[Shard | Dims], None],
     are_cut: bool = True,
 ) -> Any:
     """Returns a `ShardedLoader` if it can. Any other loader gives every rank the whole batch."""
     if _can_shard(loader):
-        return ShardedLoader(loader, rank, ranks, seed, on_batch, are_cut)
+        return ShardedLoader(loader, share, seed, on_batch, are_cut)
     collates = type(loader) is DataLoader and loader.batch_sampler is not None
     if are_cut and collates and _looks_at_batch(None, loader.collate_fn):
         return _CollatedStream(loader, on_batch)

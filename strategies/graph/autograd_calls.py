@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from shoal.strategies import compat
 from shoal.strategies.attributes import replaced_attributes
+from shoal.strategies.graph import one_rank
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.operands import operands
 
@@ -56,9 +57,13 @@ class AutogradCalls:
 
 
 def _applied(apply: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = apply(*args, **kwargs)
+    with one_rank.acting():
+        result = apply(*args, **kwargs)
     for node in {each.grad_fn for each in operands([result])} - {None}:
-        node.register_hook(_no_zeros_for_none)  # type: ignore[union-attr]
+        assert node is not None
+        node.register_prehook(one_rank.enter)
+        node.register_hook(one_rank.leave)
+        node.register_hook(_no_zeros_for_none)
     return result
 
 

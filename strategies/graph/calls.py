@@ -47,6 +47,7 @@ class BlockCall:
     draws_in_python: bool = True
     # The old contents of the weights and buffers that the step has since written to.
     replaced: list[tuple[Any, str, Tensor]] = field(default_factory=list)
+    has_expired: bool = False  # since an optimizer has changed its weights, and kept no copy
 
 
 class Verdict(NamedTuple):

@@ -1,6 +1,7 @@
 """What a recorder needs from whatever runs its graph: a training step, or the planner's trace."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, TypeVar
 
 import torch
@@ -10,8 +11,9 @@ from shoal.strategies.graph.nodes import Node, Stages, Value
 from shoal.strategies.graph.placements import Piece
 
 T = TypeVar("T")
-# What the step does with a forced tensor: reads its numbers, computes with it, or hooks it.
-Use = Literal["read", "compute", "hook"]
+# What the step does with a forced tensor: reads its numbers, computes with it, hooks it, or starts
+# a backward pass from it.
+Use = Literal["read", "compute", "hook", "backward"]
 
 
 class Host(Protocol):
@@ -27,6 +29,9 @@ class Host(Protocol):
 
     def force(self, values: Sequence[Value], cause: str, use: Use) -> list[Tensor]:
         """Computes the whole tensors, on every rank."""
+
+    def in_backward(self) -> AbstractContextManager[None]:
+        """Wraps a backward pass that the step's own code starts."""
 
     def dtype_of(self, weight: Tensor) -> torch.dtype:
         """The weight's type in a step."""

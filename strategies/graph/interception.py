@@ -42,6 +42,13 @@ class Interception:
             for part in blocks.model.modules()
             if not self._heads.isdisjoint(list(part.modules())[1:]) and not compat.compiler_of(part)
         }
+        self._holds_lazy = {  # a lazy layer draws its weights as the glue would
+            part
+            for layer in blocks.model.modules()
+            if any(hasattr(hook, "draws_weights") for hook in compat.hook_tables(layer)[1].values())
+            for part in blocks.model.modules()
+            if layer in list(part.modules())[1:]
+        }
         self._names = {part: name for name, part in blocks.model.named_modules()}
         self._overrides: dict[nn.Module, Callable[..., Any]] = {}
         self._recorder: Recorder | None = None
@@ -113,6 +120,8 @@ class Interception:
         is_head = finds_head and block in self._heads and len(args) == 1
         is_head = is_head and not has_own_forward(block)
         if finds_head and block in self._holds_head:
+            return _OPEN
+        if block in self._holds_lazy and has_inner_hooks(self.trials.state_of(block)):
             return _OPEN
         if host.is_immediate and not is_head:
             if lazies := [each.value for each in tensors if type(each) is Lazy]:

@@ -71,6 +71,7 @@ class Value:
     loaded: Tensor | None = None
     weight: Tensor | None = None
     weight_before: Tensor | None = None  # its contents, if the step has written to it since
+    has_expired = False  # whether an optimizer has changed `weight` since, and kept no copy
     kept: dict[int, Tensor] | None = None
     kept_grads: dict[int, Tensor] | None = None  # None until a later pass has a gradient for it
     number: Tensor | None = None  # a scalar's copy on the host

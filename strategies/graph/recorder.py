@@ -11,6 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from shoal.strategies import compat
 from shoal.strategies.containers import map_tensors
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph import one_rank
 from shoal.strategies.graph.autograd_calls import AutogradCalls
 from shoal.strategies.graph.functions import FUNCTIONS
 from shoal.strategies.graph.host import Host, Use
@@ -33,6 +35,8 @@ from shoal.strategies.graph.writes import Writes
 from shoal.strategies.operands import (
     READS_SHAPE,
     READS_TYPE,
+    READS_VALUES,
+    call_with,
     map_operands,
     op_name,
     operands,
@@ -41,18 +45,15 @@ from shoal.strategies.operands import (
 
 _METADATA = READS_TYPE | READS_SHAPE | {"stride", "is_contiguous", "is_inference", "_version"}
 _OF_AUTOGRAD = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
-# These hand a tensor's numbers to Python.
-_READS = frozenset(
-    {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
-    | {"__repr__", "__format__", "equal", "allclose", "is_nonzero", "__contains__"}
-)
+_READS = READS_VALUES | {"__repr__"}
 # These go to a tensor's memory or its autograd node, and not through the dispatcher.
 _NEEDS_TENSORS = frozenset(
-    {"backward", "grad", "data_ptr", "untyped_storage", "tensor", "as_subclass"}
+    {"grad", "data_ptr", "untyped_storage", "tensor", "as_subclass"}
     | {"__deepcopy__", "__reduce_ex__", "__dlpack__", "requires_grad_", "__set__"}
 )
 _HOOKS = frozenset({"register_hook", "retain_grad"})
 _USES: dict[str, Use] = {**dict.fromkeys(_READS, "read"), **dict.fromkeys(_HOOKS, "hook")}
+_USES["backward"] = "backward"
 _NOT_THE_USERS = (
     str(Path(torch.__file__).parent),
     str(Path(__file__).parents[1]),
@@ -73,6 +74,8 @@ def _hidden_writes(name: str, args: Any, kwargs: Any) -> list[Tensor]:
 
 class Recorder(TorchFunctionMode):
     """Run the step within `recording`. `replicas` is how many ranks sum a weight's gradient."""
+
+    records_glue = True
 
     def __init__(self, graph: Graph, host: Host, replicas: int = 1) -> None:
         super().__init__()
@@ -127,11 +130,8 @@ class Recorder(TorchFunctionMode):
             if (dim := axes.get(id(tensor))) is None:
                 return tensor
             if is_whole:
-                return (
-                    Lazy(self.graph.source(tensor, Rows(dim)))
-                    if not tensor.requires_grad
-                    else tensor
-                )
+                rows = Rows(dim, tensor.shape[dim] // self.graph.samples)
+                return tensor if tensor.requires_grad else Lazy(self.graph.source(tensor, rows))
             spec = Spec.of(tensor)
             spec = Spec.dense((self.graph.samples, *spec.shape[1:]), *spec[2:], spec.order)
             (value := self.graph.new_source(spec, Rows(0), False)).loaded = tensor
@@ -195,16 +195,23 @@ class Recorder(TorchFunctionMode):
         name, kwargs = op_name(func), kwargs or {}
         if name in _METADATA or (name in _OF_AUTOGRAD and func is not torch.autograd.grad):
             return self._describe(name, func, args, kwargs)
-        if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
-            raise ShoalError(
-                f"The step calls torch.distributed.{name}, but every rank already has the whole "
-                "batch.\nRemove that call."
-            )
+        if one_rank.is_collective(func):
+            self._operation, outputs = name, operands(args, kwargs)
+            outputs = [
+                each
+                for each in outputs
+                if not (each.value if type(each) is Lazy else each).requires_grad
+            ]
+            run = partial(self._write_now, args=args, kwargs=kwargs, written=outputs)
+            return one_rank.collective(name, func, args, kwargs, run)
         if name == "_has_compatible_shallow_copy_type" and id(args[0]) in self.host.weights:
             return True  # so `Module.to` sets a weight's data, also where that has a placeholder
         self._operation = name
         if name in ("__set__", "requires_grad_"):
             return self._set(func, args, kwargs)
+        if name == "backward":
+            with self.suspended(), self.host.in_backward():
+                return self._backward(func, args, kwargs)
         if name in _HOOKS:
             return self._hook(func, *args, *kwargs.values())
         if func in (F.cross_entropy, F.nll_loss) and self._count is None:
@@ -258,7 +265,7 @@ class Recorder(TorchFunctionMode):
         given = list(map(self.lazily, tensors))
         if not any(type(tensor) is Lazy for tensor in given):
             is_same = all(a is b for a, b in zip(tensors, given, strict=True))
-            return func(*args, **kwargs) if is_same else _call_with(func, args, kwargs, given)
+            return func(*args, **kwargs) if is_same else call_with(func, args, kwargs, given)
         if name not in _READS and (name not in _NEEDS_TENSORS or func in FUNCTIONS):
             try:
                 return self._record(func, args, kwargs, given)
@@ -278,7 +285,7 @@ class Recorder(TorchFunctionMode):
                 "The step takes a gradient with respect to a weight, through a tensor that needs "
                 "the whole batch or through several stages.\nTry strategy=single chunks=1."
             )
-        return _call_with(func, args, kwargs, self._real(given))
+        return call_with(func, args, kwargs, self._real(given))
 
     def _record(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
         """Autograd must not see the call, so a real tensor with a gradient is made lazy too."""
@@ -309,7 +316,7 @@ class Recorder(TorchFunctionMode):
         self._operation = name
         with self.suspended():
             given = self._real(list(map(self.lazily, operands(args, kwargs))))
-            return _call_with(func, args, kwargs, given)
+            return call_with(func, args, kwargs, given)
 
     def _write(self, name: str, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         first = written[0]
@@ -332,8 +339,21 @@ class Recorder(TorchFunctionMode):
         for target in targets.values():
             self.operators.aranges.pop(compat.storage_id(target), None)
         with self.writes.writing(list(targets.values())):
-            result = _call_with(func, args, kwargs, given)
+            result = call_with(func, args, kwargs, given)
         return written[0] if result is targets[id(written[0])] else result
+
+    def _backward(self, func: Any, args: Any, kwargs: Any) -> None:
+        """A later backward pass goes through every earlier segment, so the graph is retained."""
+        if "inputs" in kwargs and any(
+            id(x) in self.host.weights for x in operands([kwargs["inputs"]])
+        ):
+            raise ShoalError(
+                "The step passes weights as the inputs of a backward pass.\nFreeze the others for "
+                "that pass instead, with self.toggle_optimizer or requires_grad_(False)."
+            )
+        given = self._real(list(map(self.lazily, operands(args, kwargs))))
+        retains = {} if self.host.is_immediate else {"retain_graph": True}
+        call_with(func, args, kwargs | retains, given)
 
     def _hook(self, func: Any, tensor: Tensor, *hooks: Any) -> Any:
         """A hook gets the whole batch's gradient. autograd passes None for an unused output."""
@@ -358,7 +378,8 @@ class Recorder(TorchFunctionMode):
                 return self.writes.store(self.host.weights[id(tensor)], values)
             return self._write_now(func, (tensor, values), {}, [tensor])
         if type(tensor) is not Lazy:
-            return func(*args, **kwargs)
+            given = [self.lazily(x) if type(x) is Lazy else x for x in operands(args, kwargs)]
+            return call_with(func, args, kwargs, self._real(given))
         if [*args[1:], *kwargs.values(), True][0] is not tensor.value.requires_grad:
             [real] = self.force([tensor.value])
             func(real := real.detach(), *args[1:], **kwargs)
@@ -371,9 +392,3 @@ def _operands_for(given: list[Value], needed: Sequence[Value]) -> list[Value]:
     nodes = nodes_for(needed, lambda value: value in given or value.real is not None)
     reached = {*needed, *(value for node in nodes for value in node.inputs)}
     return [value for value in given if value in reached and value.real is None]
-
-
-def _call_with(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-    given = iter(tensors)
-    args, kwargs = map_operands(lambda _: next(given), (args, kwargs))
-    return func(*args, **kwargs)

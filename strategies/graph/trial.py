@@ -26,6 +26,7 @@ from shoal.strategies.containers import leaves_of, map_tensors, tensors_in, walk
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.block_state import PLAIN, BlockState
 from shoal.strategies.graph.examples import random_like
+from shoal.strategies.graph.one_rank import is_collective
 from shoal.strategies.graph.operators import SLOT
 from shoal.strategies.graph.placements import Rows
 from shoal.strategies.model.no_dropout import without_dropout
@@ -74,6 +75,8 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given, kwargs, name = operands(args, kwargs), kwargs or {}, op_name(func)
+        if is_collective(func):
+            raise Unfit("calls torch.distributed")
         if name == "__set__" or written_by(name, args, kwargs):  # it may change no value this time
             self.written.update(map(compat.storage_id, given[:1]))
         if any(isinstance(each, nn.Parameter) and not self._is_derived(each) for each in given):

@@ -17,8 +17,17 @@ from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.host import Host
 from shoal.strategies.graph.lazy import Lazy
-from shoal.strategies.graph.nodes import Graph, Value, evaluate
+from shoal.strategies.graph.nodes import Graph, Value, evaluate, nodes_for
 from shoal.strategies.graph.placements import Piece
+
+
+def _storages_for(values: list[Value]) -> set[int]:
+    """Of the weights and buffers that the values are yet to be computed from."""
+    nodes = nodes_for(values, lambda value: value.is_source)
+    inputs = (*values, *(value for node in nodes for value in node.inputs))
+    tensors = [value.weight for value in inputs if value.weight is not None and value.real is None]
+    tensors += [place[2] for node in nodes if node.call for place in node.call.state.tensors]
+    return set(map(compat.storage_id, tensors))
 
 
 class Writes:
@@ -45,12 +54,17 @@ class Writes:
             member.bind(self._graph.source(views[member.value]))
 
     @contextmanager
-    def writing(self, written: list[Tensor]) -> Iterator[None]:
-        """Wraps an operation that changes these real tensors."""
+    def writing(self, written: list[Tensor], live: list[Value] | None = None) -> Iterator[None]:
+        """Wraps an operation that changes these real tensors.
+
+        An optimizer changes too much to copy it all. So given the `live` values, only what those
+        are yet to be computed from is copied. Any other node that has read the tensors expires.
+        """
+        needed = None if live is None else _storages_for(live)
         storages = set(map(compat.storage_id, written))
         rebound = [pair for storage in storages for pair in self._keep_for_nodes(storage)]
         for tensor in written:
-            self.keep_state(tensor)
+            self.keep_state(tensor, needed is None or compat.storage_id(tensor) in needed)
         yield
         for lazy, real in rebound:
             lazy.bind(self._graph.source(real))
@@ -82,7 +96,7 @@ class Writes:
                 self._graph.resolve(value, real.clone())
             yield from [(lazy, real)] * is_bound
 
-    def keep_state(self, tensor: Tensor) -> None:
+    def keep_state(self, tensor: Tensor, is_needed: bool = True) -> None:
         """Gives the old contents of a weight or buffer to the recorded calls that use it."""
         for node in self._graph.nodes[self._listed :]:
             for place in node.call.state.tensors if node.call else ():
@@ -96,9 +110,11 @@ class Writes:
             return before[id(own)]
 
         for call, (table, name, own) in self._readers.pop(storage, ()):
-            if (copy := copy_of(own)) is not None:
+            call.has_expired |= not is_needed
+            if is_needed and (copy := copy_of(own)) is not None:
                 call.replaced.append((table, name, copy))
         for key, value in list(self.weights.items()):
             if value.weight is not None and compat.storage_id(value.weight) == storage:
-                value.weight_before = None if value.version is None else copy_of(value.weight)
+                is_read, value.has_expired = value.version is not None, not is_needed
+                value.weight_before = copy_of(value.weight) if is_read and is_needed else None
                 del self.weights[key]

@@ -1,8 +1,8 @@
-"""The base of all strategies: runs each step through the runtime, in automatic optimisation.
+"""The base of all strategies: runs each step through the runtime.
 
-Lightning expects `training_step` to return a loss, and then calls backward on it. With
-micro-batches, forward and backward passes interleave, so both happen in `training_step`. Manual
-optimisation would allow that too, but gives up gradient accumulation and clipping.
+In automatic optimisation, Lightning expects `training_step` to return a loss, and then calls
+backward on it. With micro-batches, forward and backward passes interleave, so both happen in
+`training_step`.
 """
 
 import logging
@@ -11,24 +11,25 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import Strategy
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from shoal.strategies import compat, seeds
+from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.data import batches
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.metric_calls import unsynchronised
 from shoal.strategies.lightning import module_contract, setup_hooks
-from shoal.strategies.lightning.loading import Loaded, LoadingStrategy
+from shoal.strategies.lightning.lazy_layers import size_lazy_layers
+from shoal.strategies.lightning.loading import Loaded
 from shoal.strategies.lightning.logs import Logs
 from shoal.strategies.lightning.metric_sums import MetricSums
 from shoal.strategies.lightning.objectives import LayersAndLoss, OwnStep, Result
+from shoal.strategies.lightning.updates import UpdatingStrategy
 from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
 from shoal.strategies.model.deferred_init import dtype_of, named_tensors
 from shoal.strategies.model.inventory import Taken, add_gradients, take_gradients
@@ -40,13 +41,12 @@ from shoal.strategies.options import (
     check_precision,
 )
 from shoal.strategies.parallel.batchnorm.patching import warn_of_split
-from shoal.strategies.parallel.stages.absent import Absent
-from shoal.strategies.profiling.sample_batch import FirstBatch
+from shoal.strategies.profiling.sample_batch import FirstBatch, first_batch, first_loader
 from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.accumulation import Accumulation
-from shoal.strategies.runtime.clipping import clip_gradients, squared_norm
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.loss_scale import LossScale
+from shoal.strategies.runtime.manual_step import ManualStep
 from shoal.strategies.runtime.step import Step
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class StageInfo:
     seconds: float | None = None  # forward and backward of one micro-batch, if measured
 
 
-class MicrobatchStrategy(LoadingStrategy):
+class MicrobatchStrategy(UpdatingStrategy):
     """A strategy that calls a step once for each batch, and runs it as `chunks` micro-batches.
 
     Subclasses make the mesh and the `engine`. After each batch, on every rank, `tally` has its loss
@@ -99,7 +99,7 @@ class MicrobatchStrategy(LoadingStrategy):
         self.seeds_steps = False
         self.inform: Callable[[str], object] = logging.getLogger("lightning.pytorch").info
         # Whether this rank asks to stop, and whether any rank did in the last step.
-        self.wants_to_stop: Callable[[], bool] = lambda: False
+        self.wants_to_stop: Callable[[], bool] = bool
         self.stop_agreed = False
         self._logger = logger
         self._said: set[str] = set()
@@ -126,23 +126,13 @@ class MicrobatchStrategy(LoadingStrategy):
         """The entries of the module's state dict that this rank holds."""
         return self.module.state_dict()
 
-    def updates(self, parameter: Tensor) -> bool:
-        """Whether this rank's optimizer updates the parameter, and so has its state."""
-        return not isinstance(parameter, Absent)
-
     def _norm_samples(self, samples: int) -> int:
         """How many of a batch's samples BatchNorm sees together."""
         return samples // (self.chunks or 1)
 
-    def _show_gradients(self) -> None:
-        """Called once a batch's gradients are in place, before the hooks that follow backward."""
-
     def _sum_over_parts(self, value: Tensor) -> Tensor:
         """Sums a value over all the ranks, if they hold different parts of the model."""
         return value
-
-    def _squared_grad_norm(self) -> Tensor:
-        return squared_norm((p.grad for p in self._optimized_parameters()), self.root_device)
 
     @property
     def splits_weights(self) -> bool:
@@ -162,6 +152,11 @@ class MicrobatchStrategy(LoadingStrategy):
         """Records the step on the first batch, before the weights are made."""
         module, precision = self.module, self.precision_plugin
         kind = module_contract.kind_of_run(module.trainer)
+        if kind == "train" and not module.automatic_optimization:
+            raise ShoalError(
+                "A step of manual optimisation cannot be traced, since it calls its optimizers.\n"
+                "Choose the strategy, chunks and checkpoint yourself."
+            )
         batch = compat.before_batch_transfer(module, precision.convert_input(first.batch))
         found = batches.find_samples(batch := Strategy.batch_to_device(self, batch), first.dims)
         if found.axes and found.size < first.samples:
@@ -170,12 +165,14 @@ class MicrobatchStrategy(LoadingStrategy):
             )
         trace = Trace(module, blocks, found, self.root_device, dtype_of(precision))
         with (
-            Logs(None).holding_back(),
+            Logs(module, None).holding_back(),
             setup_hooks.with_an_optimizer(self),
             precision.forward_context(),
             trace.recording(kind == "train"),
         ):
-            result = self._objective(kind, (0,)).run(trace.lazy_batch(batch), found.size, trace)
+            result = self._objective(kind, module_contract.first_arguments(module, kind)).run(
+                trace.lazy_batch(batch), found.size, trace
+            )
             trace.finish(result.loss, result.scores["loss"].targets if result.scores else 0)
         return trace
 
@@ -186,9 +183,7 @@ class MicrobatchStrategy(LoadingStrategy):
         warnings.filterwarnings("ignore", "You defined a `validation_step` but have no")
         warnings.filterwarnings("ignore", "It is recommended to use .*sync_dist=True")
         # `LightningModule.clip_gradients` calls the plug-in, which sees only one rank's parameters.
-        vars(self.precision_plugin)["clip_gradients"] = partial(
-            clip_gradients, self._optimized_parameters, self.grad_norm
-        )
+        vars(self.precision_plugin)["clip_gradients"] = self._clip_gradients
         super().connect(model)
 
     def setup_environment(self) -> None:
@@ -202,9 +197,29 @@ class MicrobatchStrategy(LoadingStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         self._until_setup.close()
+        size_lazy_layers(self.module, self._try_step)
         self._set_up(trainer)
         self.engine = self._new_engine()
+        hook = compat.before_update(self.precision_plugin, self._before_update)
+        self._until_teardown.enter_context(replaced_attributes(hook))
         setup_hooks.set_up_averaging(self.module)
+
+    def _try_step(self, module: LightningModule) -> None:
+        """Runs a copy of the module on the first batch, as one process would, on the CPU."""
+        trainer, precision, cpu = self.module.trainer, self.precision_plugin, torch.device("cpu")
+        kind, module.trainer = module_contract.kind_of_run(trainer), trainer
+        precision.convert_module(module)
+        with seeds.preserve_rng_state(cpu), Logs(module, None).holding_back():
+            first: Any = first_batch(first_loader(trainer))
+            batch = compat.before_batch_transfer(module, precision.convert_input(first.batch))
+            batch = compat.transfer_batch(module, batch, cpu)
+            with setup_hooks.with_an_optimizer(self), precision.forward_context():
+                if module_contract.has_own_step(module, kind):
+                    arguments = module_contract.first_arguments(module, kind)
+                    getattr(module, module_contract.STEPS[kind])(batch, *arguments)
+                else:
+                    input, _ = getattr(module, "split_batch", batches.split_batch)(batch)
+                    module_contract.call_model(module_contract.model_of(module), input)
 
     def _set_up(self, trainer: Trainer) -> None:
         """Subclasses make the mesh and the weights before they call this."""
@@ -248,6 +263,22 @@ class MicrobatchStrategy(LoadingStrategy):
                 seeds.reseed(seeds.derive_seed(seed, "step"), self.root_device)
             yield
 
+    @contextmanager
+    def _new_step(
+        self, kind: str, loaded: Loaded, scale: Tensor | None, reduces: bool
+    ) -> Iterator[Step]:
+        pieces = loaded.pieces, loaded.own_samples
+        arguments = self.engine, kind, *pieces, self._checksums, scale, reduces
+        if kind != "train" or self.module.automatic_optimization:
+            with Step(*arguments) as step:
+                yield step
+            return
+        manual = ManualStep(
+            *arguments, around_backward=(self._hide_gradients, self._show_gradients)
+        )
+        with manual, self._running_manually(manual):
+            yield manual
+
     def _step(
         self,
         kind: str,
@@ -257,36 +288,30 @@ class MicrobatchStrategy(LoadingStrategy):
         has_hooks: bool = False,
     ) -> Any:
         """Records the step, runs it, and returns its output."""
-        loaded = self._deal(batch, arguments[0] if arguments else 0, kind)
+        index = arguments[0] if arguments else compat.batch_index(self.module.trainer)
+        loaded = self._deal(batch, index, kind)
         objective, samples = self._objective(kind, arguments), self.samples
-        logs, scale = Logs(None if loaded.is_whole else samples), None
+        logs, scale = Logs(self.module, None if loaded.is_whole else samples), None
         if kind == "train":
             scale = self.loss_scale.scale(
                 torch.ones((), dtype=torch.float32, device=self.root_device)
             )
         with (
             self._random_state(loaded.own_samples.seed),
-            Step(
-                self.engine,
-                kind,
-                loaded.pieces,
-                loaded.own_samples,
-                self._checksums,
-                scale,
-                reduces,
-            ) as step,
+            self._new_step(kind, loaded, scale, reduces) as step,
         ):
             with self.precision_plugin.forward_context(), logs.holding_back(), step.recording():
                 lazy = step.recorder.lazy_batch(*loaded[:3])
                 result = objective.run(lazy, samples, step)
-                grad = None if scale is None else self._loss_gradient(step, result, scale)
+                own = self._accumulation if kind == "train" else None
+                grad = None if own is None else self._loss_gradient(step, result, scale, own)
                 del lazy
             step.agreement.wants_to_stop, step.agreement.has_hooks = self.wants_to_stop(), has_hooks
             parts = [part for score in result.scores.values() for part in score]
             scalars = [*(part for part in parts if isinstance(part, Tensor)), *logs.scalars]
             on_host = iter(step.finish(result.loss, grad, scalars))
             self.stop_agreed = step.agreement.wants_to_stop
-            if kind == "train" and (own := self._accumulation) is not None:
+            if own is not None:
                 has_others = not (own.is_first or own.is_reduced)
                 own.is_reduced = reduces or step.agreement.has_hooks
                 if own.is_reduced:
@@ -296,15 +321,16 @@ class MicrobatchStrategy(LoadingStrategy):
         with self.precision_plugin.forward_context():  # which sets the type of what is logged
             return objective.report(result, self.tally, logs.release(list(on_host)), samples)
 
-    def _loss_gradient(self, step: Step, result: Result, scale: Tensor) -> Tensor | None:
-        assert self._accumulation is not None
-        if self._accumulation.is_first:  # Lightning would zero them
+    def _loss_gradient(
+        self, step: Step, result: Result, scale: Any, accumulation: Accumulation
+    ) -> Tensor | None:
+        if accumulation.is_first:  # Lightning would zero them
             step.drop_gradients()
         if result.loss is None or not result.weighs_by_count:
-            return scale.double() / self._accumulation.batches
+            return scale.double() / accumulation.batches
         count = step.real(result.scores["loss"].targets)
         with step.recorder.suspended():
-            weight = self._accumulation.weight_of_target(count)
+            weight = accumulation.weight_of_target(count)
             return scale * (weight if result.is_sum else weight * count)
 
     def _note(self, step: Step, loaded: Loaded, kind: str) -> None:
@@ -324,14 +350,17 @@ class MicrobatchStrategy(LoadingStrategy):
             if loaded.axes:
                 warn_of_split(max(1, self._norm_samples(self.samples)), self.samples)
 
-    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
+    def training_step(self, batch: Any, *arguments: int) -> Any:
         trainer, engine = self.module.trainer, self.engine
+        engine.list_parts()
+        if not self.module.automatic_optimization:
+            return self._step("train", batch, arguments, reduces=True)
+        self._hide_gradients()
         self._accumulation = self._accumulation or Accumulation(trainer.accumulate_grad_batches)
         is_last = not compat.is_accumulating(trainer)
-        engine.list_parts()
         with self._accumulation.batch(engine.parameters) as has_hooks:
             reduces = is_last or module_contract.has_hook(trainer, "on_after_backward")
-            output = self._step("train", batch, (batch_idx,), reduces, has_hooks)
+            output = self._step("train", batch, arguments, reduces, has_hooks)
         self._accumulation = None if is_last else self._accumulation
         if output is None and trainer.world_size == 1:
             return None  # Lightning then calls no `backward`. It refuses None from several ranks.
@@ -343,17 +372,26 @@ class MicrobatchStrategy(LoadingStrategy):
         self.engine.list_parts()
         return self._step(kind, batch, arguments)
 
-    def validation_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
-        return self._evaluation_step("val", batch, batch_idx, *_)
+    def validation_step(self, batch: Any, *arguments: int) -> Any:
+        return self._evaluation_step("val", batch, *arguments)
 
-    def test_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
-        return self._evaluation_step("test", batch, batch_idx, *_)
+    def test_step(self, batch: Any, *arguments: int) -> Any:
+        return self._evaluation_step("test", batch, *arguments)
 
-    def predict_step(self, batch: Any, batch_idx: int = 0, *_: int) -> Any:
-        return self._evaluation_step("predict", batch, batch_idx, *_)
+    def predict_step(self, batch: Any, *arguments: int) -> Any:
+        return self._evaluation_step("predict", batch, *arguments)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Restores the gradients that `training_step` computed, and runs the backward hooks."""
+        if not self.module.automatic_optimization:
+            if self._manual_step is not None:
+                self._manual_step.losses += [closure_loss.detach()] * (closure_loss.numel() == 1)
+            elif self.mesh.world_size > 1:
+                raise ShoalError(
+                    "manual_backward is called outside training_step, where the ranks cannot sum "
+                    "the gradients.\nMove it into training_step."
+                )
+            return super().backward(closure_loss, *args, **kwargs)
         self.precision_plugin.pre_backward(closure_loss, self.module)
         add_gradients(self._stashed_grads)
         self._stashed_grads = []
@@ -361,31 +399,6 @@ class MicrobatchStrategy(LoadingStrategy):
             self.loss_scale.unscale(self.optimizers[0])
         self._show_gradients()
         return self.precision_plugin.post_backward(closure_loss, self.module)
-
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
-    ) -> Any:
-        start = None
-
-        def timed_closure() -> Any:
-            nonlocal start
-            loss = closure()
-            start = self.recorder.mark()
-            return loss
-
-        with self.loss_scale.in_step():
-            result = super().optimizer_step(optimizer, timed_closure, model, **kwargs)
-        self.recorder.add("optimizer", start)
-        return result
-
-    def grad_norm(self) -> Tensor:
-        """The norm of the whole model's gradient. Every rank must call it."""
-        return self._squared_grad_norm().sqrt()
-
-    def _optimized_parameters(self) -> list[nn.Parameter]:
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        held = (p for group in groups for p in group["params"] if not isinstance(p, Absent))
-        return [p for p in held if p.grad is not None]
 
 
 def strategy_of(trainer: Trainer) -> MicrobatchStrategy:

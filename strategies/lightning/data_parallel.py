@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.containers import walk, with_items
@@ -17,7 +17,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.lightning.base import Compile, StageInfo
 from shoal.strategies.lightning.distributed import DistributedStrategy
 from shoal.strategies.messages.objects import broadcast_all
-from shoal.strategies.model.blocks import Blocks, Patterns
+from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.model.deferred_init import dtype_of, materialize
 from shoal.strategies.options import CheckpointMode, Reduce, ShardMode, check_shard
 from shoal.strategies.parallel.herring.hook import Herring, as_herring
@@ -28,6 +28,8 @@ from shoal.strategies.parallel.sharding import dtensors, partition
 from shoal.strategies.parallel.sharding.weights import ShardedWeights
 from shoal.strategies.runtime.clipping import squared_norm
 from shoal.strategies.runtime.engine import Engine
+
+_SHARDED = 'DataParallelStrategy(shard="all")'
 
 
 class DataParallelStrategy(DistributedStrategy):
@@ -77,12 +79,11 @@ class DataParallelStrategy(DistributedStrategy):
         )
         check_shard(shard, has_herring=(herring := as_herring(reduce)) is not None)
         if shard == "all":
-            self._refuse_ddp_settings('DataParallelStrategy(shard="all")', kwargs)
+            self._refuse_ddp_settings(_SHARDED, kwargs)
         if herring is not None and self._settings.ddp_comm_hook is not None:
             raise ShoalError("Herring is a ddp_comm_hook itself.\nLeave out one of the two.")
         self.herring = herring
         self._sharded: ShardedWeights | None = None
-        self._sharded_module: Any = None
 
     @property
     def splits_weights(self) -> bool:
@@ -92,21 +93,19 @@ class DataParallelStrategy(DistributedStrategy):
         self._synchronise_loaders(trainer)
         self.mesh = Mesh(self.root_device, self._settings.timeout, replica=self.world_size)
         self._check_norms(self.world_size)
-        if not self.splits_weights:
-            materialize(self.module)
-        elif self._sharded_module is not self.module:
-            self._shard_weights(self.find_blocks())
+        if not self._take_over_split(_SHARDED if self.splits_weights else None):
+            self._shard_weights() if self.splits_weights else materialize(self.module)
         super()._set_up(trainer)
         self._shard_optimizer(trainer, dist.group.WORLD)
 
-    def _shard_weights(self, blocks: Blocks) -> None:
-        # A group of its own, so that a hook that only one rank runs waits, and disturbs no step.
+    def _shard_weights(self) -> None:
+        blocks = self.find_blocks()
         group = group_for("hooks", range(self.world_size), self._settings.timeout)
         dtype = dtype_of(self.precision_plugin)
         weights = partition.shard_parameters(self.module, self.root_device, dtype, group)
-        partition.refuse_calls_outside_steps(blocks)
+        dtensors.Sharded.host_group = self.host_group
         self._sharded = ShardedWeights(weights, blocks, self.host_group, self.recorder)
-        self._sharded_module = self.module
+        self._leave_split(_SHARDED, "_sharded")
 
     def _new_engine(self) -> Engine:
         blocks, settings, sync = self.find_blocks(), self._settings, None
@@ -131,11 +130,11 @@ class DataParallelStrategy(DistributedStrategy):
     def _broadcast_buffers(self) -> None:
         broadcast_all(self.module.buffers(), 0)
 
-    def _squared_grad_norm(self) -> Tensor:
+    def _squared_norm(self, parameters: list[nn.Parameter]) -> Tensor:
         if self._sharded is None:
-            return super()._squared_grad_norm()
+            return super()._squared_norm(parameters)
         # Every rank has all of a scalar.
-        counted = (p.grad for p in self._optimized_parameters() if p.dim() or self.is_global_zero)
+        counted = (p.grad for p in parameters if p.dim() or self.is_global_zero)
         return self._sum_over_parts(squared_norm(map(dtensors.local, counted), self.root_device))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:

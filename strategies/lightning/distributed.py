@@ -1,8 +1,10 @@
 """The base of the multi-rank strategies: their process groups, loaders and optimizers."""
 
 import os
+import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,8 +20,10 @@ from torch.optim import Optimizer
 from shoal.strategies import compat, seeds
 from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.graph.lazy import Lazy
+from shoal.strategies.graph import one_rank
+from shoal.strategies.lightning import hooks
 from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.messages.meeting import meet
 from shoal.strategies.messages.objects import all_gather_object, broadcast_object, gather_object
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
@@ -33,6 +37,8 @@ from shoal.strategies.parallel.sharding.optimizer_scope import check_optimizer
 from shoal.strategies.parallel.sharding.optimizer_state import ShardedOptimizerState
 from shoal.strategies.runtime.engine import Engine
 
+_SPLIT = "_shoal_split"
+
 
 def check_no_sync_batchnorm(model: nn.Module) -> None:
     """Raises if the model has SyncBatchNorm layers. For a strategy without `sync_bn`."""
@@ -41,6 +47,16 @@ def check_no_sync_batchnorm(model: nn.Module) -> None:
             "The model has SyncBatchNorm layers, but the strategy does not synchronise them.\n"
             "Leave out sync_bn=false."
         )
+
+
+class Split:
+    """What a strategy has made of a module's weights. The module keeps it for a later strategy."""
+
+    def __init__(self, module: nn.Module, kind: str, parts: dict[str, Any]) -> None:
+        self.module, self.kind, self.parts = weakref.ref(module), kind, parts
+
+    def __deepcopy__(self, memo: Any) -> "Split":
+        return self
 
 
 class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
@@ -70,7 +86,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         self.sync_bn_group_size = sync_bn_group_size
         self.sync_kernel: SyncKernel | None = None
         self.host_group: Any = None
-        self._sharded_update: ShardedOptimizerState | LocalUpdate | None = None
+        self._sharded_updates: dict[Optimizer, ShardedOptimizerState | LocalUpdate] = {}
 
     def _refuse_ddp_settings(self, name: str, arguments: Iterable[str]) -> None:
         unused = [*self._settings.ddp_kwargs, *(key for key in arguments if key.startswith("ddp_"))]
@@ -79,6 +95,22 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             unused.append("start_method")
         if unused:
             raise ShoalError(f"{name} does not take {unused[0]}.\nLeave it out.")
+
+    def _leave_split(self, kind: str, *attributes: str) -> None:
+        parts = {name: getattr(self, name) for name in attributes}
+        vars(self.module)[_SPLIT] = Split(self.module, kind, parts)
+
+    def _take_over_split(self, kind: str | None) -> bool:
+        """Goes on with the weights as an earlier Trainer has left them, if it has split them."""
+        if (split := vars(self.module).get(_SPLIT)) is None:
+            return False
+        if split.kind != kind or split.module() is not self.module:
+            raise ShoalError(
+                f"This module's weights are already split, by {split.kind}.\nUse that again, or "
+                "save a checkpoint and load it into a new module."
+            )
+        vars(self).update(split.parts)
+        return True
 
     @abstractmethod
     def _broadcast_buffers(self) -> None:
@@ -98,6 +130,12 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             super().setup_distributed()
         # Small values that the host needs (metrics, checksums) use gloo, to avoid GPU syncs.
         self.host_group = group_for("facts", range(self.world_size), self._settings.timeout, "gloo")
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        timeout, ranks = self._settings.timeout, range(self.world_size)
+        alone = [group_for("alone", [rank], timeout, "gloo") for rank in ranks][self.global_rank]
+        self._until_teardown.enter_context(one_rank.installed(alone))
 
     def on_train_start(self) -> None:
         compat.share_sigterm_over(self.module.trainer, self.host_group)
@@ -122,44 +160,35 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         self.setup_precision_plugin()
 
     def _shard_optimizer(self, trainer: Trainer, peers: Any) -> None:
-        """Checks that the optimizer allows `shard`. `peers` hold the same weights as this rank."""
+        """Checks that the optimizers allow `shard`. `peers` hold the same weights as this rank."""
         if trainer.state.fn != "fit":
             return
-        self._sharded_update = None
+        self._sharded_updates = {}
         for optimizer in self.optimizers if self.shard != "none" else ():
             if has_peers := self.mesh.size("replica") > 1:
                 check_optimizer(optimizer, self.shard, self.root_device)
             if self.shard == "all":
-                self._sharded_update = LocalUpdate(optimizer)
+                self._sharded_updates[optimizer] = LocalUpdate(optimizer)
             elif has_peers:
-                self._sharded_update = ShardedOptimizerState(optimizer, peers)
-        if self._sharded_update is not None:
-            hook = compat.before_update(self.precision_plugin, self._sharded_update.before_update)
-            self._until_teardown.enter_context(replaced_attributes(hook))
+                self._sharded_updates[optimizer] = ShardedOptimizerState(optimizer, peers)
 
-    def updates(self, parameter: Tensor) -> bool:
-        state = self._sharded_update
-        return super().updates(parameter) if state is None else state.owns(parameter)
+    def updates(self, optimizer: Optimizer, parameter: Tensor) -> bool:
+        state = self._sharded_updates.get(optimizer)
+        return super().updates(optimizer, parameter) if state is None else state.owns(parameter)
 
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
-    ) -> Any:
-        if (state := self._sharded_update) is None:
-            return super().optimizer_step(optimizer, closure, model, **kwargs)
+    def _before_update(self, optimizer: Optimizer) -> None:
+        if (state := self._sharded_updates.get(optimizer)) is not None:
+            state.before_update()
 
-        def closure_on_shared_weights() -> Any:  # an optimizer may call it again after an update
-            state.after_update()
-            return closure()
-
-        result = super().optimizer_step(optimizer, closure_on_shared_weights, model, **kwargs)
-        with self.recorder.span("optimizer" if self.shard == "all" else "weight exchange"):
-            state.after_update()
-        return result
+    def _after_update(self, optimizer: Optimizer) -> None:
+        if (state := self._sharded_updates.get(optimizer)) is not None and state.is_updating:
+            with self.recorder.span("optimizer" if self.shard == "all" else "weight exchange"):
+                state.after_update()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Rank 0 gets the state that a single process would have."""
         saved = optimizer.state_dict()
-        is_shared_out = isinstance(self._sharded_update, ShardedOptimizerState)
+        is_shared_out = isinstance(self._sharded_updates.get(optimizer), ShardedOptimizerState)
         if not (is_shared_out or self.cuts_model):
             return saved
         speaks = is_shared_out or self.mesh.index("replica") == 0
@@ -215,18 +244,68 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         together = (self.sync_bn_group_size or replicas) if self.sync_bn else 1
         return samples * together // (replicas * (self.chunks or 1))
 
+    # Hooks
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        if not self.splits_weights:
+            return
+        own = list(hooks.users_hooks(trainer))
+        names = [(type(owner).__name__, name) for owner, name in own]
+        by_rank = self.gather_objects(names)  # a callback may be on one rank alone
+        changes = []
+        for (owner, name), key in zip(own, names, strict=True):
+            is_everywhere = len({each.count(key) for each in by_rank}) == 1
+            context = partial(self._in_hook, ".".join(key) if is_everywhere else "")
+            changes.append((owner, name, hooks.wrapped(getattr(owner, name), context)))
+        self._until_teardown.enter_context(replaced_attributes(changes))
+
+    @contextmanager
+    def _in_hook(self, name: str) -> Iterator[None]:
+        """The ranks meet at its end, so that one that has used the model alone does not wait."""
+        yield
+        if name:
+            self._meet(f"the end of {name}")
+
+    def _meet(self, place: str) -> None:
+        if self.splits_weights and self.host_group is not None:
+            with compat.without_modes():
+                meet(self.host_group, place)
+
+    # Collectives. A step has the whole batch already, so there the job acts as one rank.
+
+    @property
+    def world_size(self) -> int:
+        return 1 if one_rank.is_on() else super().world_size
+
+    @property
+    def global_rank(self) -> int:
+        return one_rank.Rank(super().global_rank) if one_rank.is_on() else super().global_rank
+
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """A step has the whole batch already, so there the job acts as a world of one rank."""
-        return tensor[None] if Lazy.record else super().all_gather(tensor, group, sync_grads)
+        if one_rank.is_on():
+            return tensor[None]
+        self._meet("all_gather")
+        return super().all_gather(tensor, group, sync_grads)
 
     def reduce(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return tensor if Lazy.record else super().reduce(tensor, *args, **kwargs)
+        if one_rank.is_on():
+            return tensor
+        self._meet("a reduction")
+        return super().reduce(tensor, *args, **kwargs)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if not one_rank.is_on():
+            self._meet("a barrier")
+            super().barrier(*args, **kwargs)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """Lightning's would unpickle what it receives."""
+        self._meet("a broadcast")
         with compat.without_modes():
             return broadcast_object(obj, src, dist.group.WORLD) if dist.is_initialized() else obj
 
     def gather_objects(self, value: Any) -> list[Any]:
+        self._meet("gather_objects")
         with compat.without_modes():
             return all_gather_object(value, self.host_group)

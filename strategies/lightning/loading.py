@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import Strategy
 
-from shoal.strategies.data import batches
+from shoal.strategies import compat
+from shoal.strategies.data import batches, padding
 from shoal.strategies.data.sample_dims import Dims
-from shoal.strategies.data.sharded_loader import Shard, wrap_loader
+from shoal.strategies.data.sharded_loader import Shard, have_equal_shards, wrap_loader
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.placements import Piece
 from shoal.strategies.lightning import module_contract
+from shoal.strategies.lightning.attachment import AttachedStrategy
 from shoal.strategies.options import check_chunks
 from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.seeds import derive_seed
@@ -30,7 +31,7 @@ class Loaded(NamedTuple):
     pieces: list[Piece]
 
 
-class LoadingStrategy(Strategy):
+class LoadingStrategy(AttachedStrategy):
     """Replica r of n takes the samples r, r + n, and so on of each batch."""
 
     mesh: Mesh
@@ -69,9 +70,14 @@ class LoadingStrategy(Strategy):
 
         # These hooks may look at the samples together, as mixup does.
         is_seen = module_contract.has_hook(trainer, *module_contract.BATCH_HOOKS)
-        rank, ranks = (0, 1) if is_seen else (self.mesh.index("replica"), replicas)
+
+        def share() -> tuple[int, int]:
+            loaders = compat.loaders_of_a_batch(trainer)
+            is_whole = is_seen or (len(loaders) > 1 and not have_equal_shards(loaders))
+            return (0, 1) if is_whole else (self.mesh.index("replica"), replicas)
+
         on_loaded, is_cut = partial(self._on_loaded, training), self.chunks != 1 or replicas > 1
-        return wrap_loader(dataloader, rank, ranks, seed, on_loaded, is_cut)
+        return wrap_loader(dataloader, share, seed, on_loaded, is_cut)
 
     def _on_loaded(self, training: bool, report: Shard | Dims) -> None:
         if isinstance(report, Shard):
@@ -89,7 +95,21 @@ class LoadingStrategy(Strategy):
             is_read = self._shard is None or self.mesh.size("stage") > 1
             own = batches.fingerprint(batch) if is_read else 0
             self._checksums = own if self._shard is None else self._shard.checksum, own
+        if self._shard is not None and self._shard.pads is not None:
+            batch = self._padded(batch, self._shard, self._shard.pads)
         return super().batch_to_device(batch, device, dataloader_idx)
+
+    def _padded(self, batch: Any, shard: Shard, pads: padding.Pads) -> Any:
+        """Pads this replica's rows to the whole batch's lengths, or else loads the whole batch."""
+        assert shard.load_whole is not None
+        rows = len(shard.seeded[shard.rank :: shard.ranks]) or 1
+        own = padding.shapes_in(batch)
+        is_usual = all(shape[:1] == (rows,) for shape in own.values())
+        shapes = self.mesh.gather_objects(own if is_usual else None)
+        if all(shapes) and (alike := padding.padded_alike(batch, pads, shapes)) is not None:
+            return alike
+        self._shard = shard._replace(rank=0, ranks=1)
+        return self.precision_plugin.convert_input(shard.load_whole())
 
     def _deal(self, batch: Any, batch_idx: int, kind: str) -> Loaded:
         """Splits the global batch into micro-batches, and then each of those over the replicas.
@@ -97,10 +117,11 @@ class LoadingStrategy(Strategy):
         In that order, a micro-batch has the same samples as it would in one process.
         """
         dims = self._shard.dims if self._shard else self._stream_dims.get(kind == "train")
-        (loaded, axes), mesh = batches.find_samples(batch, dims or {}), self.mesh
+        is_combined, mesh = len(compat.loaders_of_a_batch(self.module.trainer)) > 1, self.mesh
+        loaded, axes = batches.find_samples(batch, None if is_combined else dims or {})
         index, replicas = mesh.index("replica"), mesh.size("replica")
-        is_whole = self._shard is None or self._shard.is_whole
-        self.samples = loaded if self._shard is None or is_whole else self._shard.samples
+        is_whole = self._shard is None or self._shard.ranks == 1
+        self.samples = loaded if self._shard is None or is_whole else len(self._shard.seeded)
         samples = max(1, self.samples) if axes else 1
         own = range(index, samples, replicas)
         if not is_whole:

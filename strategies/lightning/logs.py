@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from shoal.strategies.graph.lazy import Lazy
+from shoal.strategies.packages import package_of
 
 _OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
 
@@ -26,8 +27,8 @@ def _is_scalar(value: Any) -> bool:
 class Logs:
     """`batch_size` is that of a value that states none, if Lightning would not see the batch's."""
 
-    def __init__(self, batch_size: int | None) -> None:
-        self._batch_size = batch_size
+    def __init__(self, module: LightningModule, batch_size: int | None) -> None:
+        self._base, self._batch_size = package_of(module).LightningModule, batch_size
         self._calls: list[tuple[LightningModule, str, Any, dict[str, Any]]] = []
 
     @contextmanager
@@ -40,11 +41,11 @@ class Logs:
             options = dict(zip(_OPTIONS, args, strict=False)) | options
             self._calls.append((module, name, value, options))
 
-        usual, LightningModule.log = LightningModule.log, log  # type: ignore[method-assign, assignment]
+        usual, self._base.log = self._base.log, log
         try:
             yield
         finally:
-            LightningModule.log = usual  # type: ignore[method-assign]
+            self._base.log = usual
 
     @property
     def scalars(self) -> list[Tensor]:
@@ -60,7 +61,7 @@ class Logs:
             value = next(copies) if _is_scalar(value) else as_logged(value)
             size = options.get("batch_size") or self._batch_size
             options |= {"sync_dist": False, "batch_size": size}
-            LightningModule.log(module, name, value, **options)
+            self._base.log(module, name, value, **options)
             if _is_scalar(value) and options.get("reduce_fx", "mean") == "mean":
                 means[name] = value, size
         return means

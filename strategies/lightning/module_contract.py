@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import is_sequential
+from shoal.strategies.packages import is_overridden
 
 # Lightning's step methods, by the prefix of the values that they log.
 STEPS = {
@@ -38,6 +39,12 @@ def has_own_step(module: LightningModule, kind: str) -> bool:
     return kind == "predict" or (not is_placeholder and is_overridden(STEPS[kind], module))
 
 
+def first_arguments(module: LightningModule, kind: str) -> tuple[int, ...]:
+    """What a step gets after the first batch: its index, if it takes that."""
+    step = getattr(module, STEPS[kind])
+    return (0,) * is_param_in_hook_signature(step, "batch_idx", min_args=2)
+
+
 def has_hook(trainer: Trainer, *names: str) -> bool:
     """Whether the module, its data module or a callback overrides one of Lightning's hooks.
 
@@ -55,11 +62,10 @@ def install_step_methods(module: LightningModule, strategy: str) -> None:
     """
     remove_step_methods(module)
     name, kind = type(module).__name__, kind_of_run(module.trainer)
-    if kind == "train" and (not module.automatic_optimization or is_overridden("backward", module)):
-        own = "its backward method" if module.automatic_optimization else "automatic_optimization"
+    if kind == "train" and module.automatic_optimization and is_overridden("backward", module):
         raise ShoalError(
-            f"{strategy} runs the backward pass and the optimizer itself.\nRemove {own}"
-            f"{'' if module.automatic_optimization else ' = False'} from {name}."
+            f"{strategy} runs the backward pass itself.\nRemove its backward method from {name}, "
+            "or set automatic_optimization = False and call manual_backward."
         )
     if has_own_step(module, kind):
         if "dataloader_iter" in inspect.signature(getattr(module, STEPS[kind])).parameters:

@@ -51,6 +51,11 @@ class OwnStep:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if self._kind == "val" and isinstance(loss, Tensor) and not loss.dim():
             return Result(output, scores={"loss": MetricSum(loss, samples)}, means={"loss"})
+        if self._kind == "train" and not self._module.automatic_optimization:
+            is_given = isinstance(loss, Tensor) and loss.numel() == 1
+            losses: list[Any] = [loss] if is_given else getattr(recording, "losses", [])
+            scores = {"loss": MetricSum(sum(losses[1:], losses[0]), samples)} if losses else {}
+            return Result(output, scores=scores, means={"loss"})
         if self._kind != "train" or output is None:
             return Result(output)
         if not (isinstance(loss, Tensor) and loss.numel() == 1):

@@ -1,8 +1,9 @@
 """The Lightning side of the pipeline: its set-up, and its part in a step."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from shoal.strategies import compat, seeds
-from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.lightning.base import Compile, StageInfo
 from shoal.strategies.lightning.module_contract import has_hook
@@ -25,7 +25,7 @@ from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.replicas.grad_sync import GradSync
 from shoal.strategies.parallel.stages.absent_grads import AbsentGrads
 from shoal.strategies.parallel.stages.layers import Layers
-from shoal.strategies.parallel.stages.partition import Partition, is_split
+from shoal.strategies.parallel.stages.partition import Partition
 from shoal.strategies.profiling import sample_batch
 from shoal.strategies.profiling.balance import Cost, best_balance, layer_ranges, stage_costs
 from shoal.strategies.profiling.layer_timing import LayerProfiler, measure
@@ -110,7 +110,6 @@ class PipelineStrategy(GatheredCheckpoints):
         )
         self._auto_balance = isinstance(balance, str)
         self._seconds: Sequence[float] = ()
-        self._split_module: nn.Module | None = None
         self._layers: Layers | None = None
 
     # Set-up
@@ -140,13 +139,13 @@ class PipelineStrategy(GatheredCheckpoints):
 
     def _set_up(self, trainer: Trainer) -> None:
         self._synchronise_loaders(trainer)
-        is_new = self._split_module is not self.module
-        if is_new:
+        if is_new := not self._take_over_split("PipelineStrategy"):
             self._split(trainer, self.find_blocks())
+        else:  # the stages stay where they are
+            self.chunks = self.chunks or self.layout.chunks
+            self.layout = replace(self.layout, chunks=self.chunks)
+            self._check_norms(self.layout.replicas)
         super()._set_up(trainer)
-        if trainer.state.fn == "fit":
-            hide = compat.before_update(self.precision_plugin, self._absent_grads.hide)
-            self._until_teardown.enter_context(replaced_attributes(hide))
         if is_new:
             self._grad_sync.broadcast_parameters()
             self._broadcast_shared_buffers()
@@ -156,11 +155,6 @@ class PipelineStrategy(GatheredCheckpoints):
 
     def _split(self, trainer: Trainer, blocks: Blocks) -> None:
         """Chooses the layout and the balance, and keeps only this rank's stages of the model."""
-        if is_split(self.module):
-            raise ShoalError(
-                "Another PipelineStrategy has already cut this module into stages.\nUse the same "
-                "Trainer again, or build a new module and pass ckpt_path."
-            )
         with seeds.preserve_rng_state(self.root_device):
             loader = sample_batch.first_loader(trainer)
             fitting = trainer.state.fn == "fit"
@@ -193,7 +187,9 @@ class PipelineStrategy(GatheredCheckpoints):
         )
         self._grad_sync = GradSync(partition.shared, blocks, self.mesh, self.herring)
         self._absent_grads = AbsentGrads(self.module, partition.primary, self.root_device)
-        self._split_module, self._blocks, self._layers = self.module, blocks, None
+        self._blocks, self._layers = blocks, None
+        held = "_partition", "_grad_sync", "_absent_grads", "_blocks"
+        self._leave_split("PipelineStrategy", "layout", "balance", "stage_table", "mesh", *held)
 
     def _new_engine(self) -> Engine:
         parts = self.module, self._blocks, self.mesh, self.checkpoint, self.recorder, self.layout
@@ -205,7 +201,8 @@ class PipelineStrategy(GatheredCheckpoints):
         # Every rank reads the batch, in case that changes the loader. The rank that will hold the
         # loss, and needs the memory for it anyway, does the work.
         layout, layers = self.layout, Layers.as_declared(blocks)
-        if layout.stages == 1 and blocks.in_sequence:
+        is_manual = self.module.trainer.state.fn == "fit" and not self.module.automatic_optimization
+        if is_manual or (layout.stages == 1 and blocks.in_sequence):
             return layers, None
         first = sample_batch.first_batch(loader)
         is_timed = (
@@ -265,22 +262,31 @@ class PipelineStrategy(GatheredCheckpoints):
         if (peers := self.mesh.group("replica")) is not None:
             broadcast_all(self._partition.buffers(), self.mesh.neighbour("replica", 0), peers)
 
-    def training_step(self, batch: Any, batch_idx: int = 0) -> Any:
-        self._absent_grads.hide()
-        return super().training_step(batch, batch_idx)
-
     def _show_gradients(self) -> None:
-        trainer = self.module.trainer
+        trainer, is_manual = self.module.trainer, not self.module.automatic_optimization
         hooks = _STEP_HOOKS[: 1 if compat.is_accumulating(trainer) else None]
-        self._absent_grads.show(with_norms=has_hook(trainer, *hooks))
+        self._absent_grads.show(with_norms=is_manual or has_hook(trainer, *hooks))
 
-    def optimizer_step(
-        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
-    ) -> Any:
-        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+    def _hide_gradients(self) -> None:
+        self._absent_grads.hide()
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        self._absent_grads.hide()
+        super()._before_update(optimizer)
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        super()._after_update(optimizer)
         self._absent_grads.show_again()
-        return result
 
-    def _squared_grad_norm(self) -> Tensor:
-        counted = (p.grad for p in self._optimized_parameters() if p in self._partition.primary)
+    def _squared_norm(self, parameters: list[nn.Parameter]) -> Tensor:
+        counted = (p.grad for p in parameters if p in self._partition.primary)
         return self._sum_over_parts(squared_norm(counted, self.root_device))
+
+    @contextmanager
+    def _in_hook(self, name: str) -> Iterator[None]:
+        with super()._in_hook(name), self._partition.sharing.in_hook():
+            yield
+
+    def _outside_hook(self) -> AbstractContextManager[None]:
+        sharing = self._partition.sharing
+        return compat.without_mode(sharing) if sharing in compat.function_modes() else nullcontext()

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.overrides import TorchFunctionMode
@@ -20,6 +19,7 @@ from shoal.strategies.operands import (
     op_name,
     operands,
 )
+from shoal.strategies.packages import package_of
 
 _NEEDS_NO_VALUES = READS_TYPE | READS_SHAPE | {"requires_grad", "requires_grad_", "grad"}
 
@@ -36,7 +36,9 @@ class _MaterializeOnUse(TorchFunctionMode):
 
 def _averagers(module: LightningModule) -> list[Any]:
     callbacks = module.trainer.callbacks  # type: ignore[attr-defined]
-    return [c for c in callbacks if isinstance(c, WeightAveraging | StochasticWeightAveraging)]
+    known = package_of(module).callbacks
+    kinds = known.WeightAveraging, known.StochasticWeightAveraging
+    return [callback for callback in callbacks if isinstance(callback, kinds)]
 
 
 @contextmanager

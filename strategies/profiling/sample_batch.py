@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, IterableDataset
 
 from shoal.strategies import compat
+from shoal.strategies.containers import Path, walk, with_items
 from shoal.strategies.data.batches import find_samples
 from shoal.strategies.data.sample_dims import Dims
 from shoal.strategies.data.sharded_loader import Shard, wrap_loader
@@ -18,8 +19,15 @@ def first_loader(trainer: Trainer) -> Any:
     """The loader that the running loop will start with, or None."""
     assert trainer.state.fn is not None
     loader = compat.loader_of(getattr(trainer, f"{trainer.state.fn.value}_loop"))
-    several = isinstance(loader, list | tuple) and loader and isinstance(loader[0], DataLoader)
-    return loader[0] if several else loader
+    if trainer.state.fn.value == "fit" or isinstance(loader, DataLoader):
+        return loader
+    return next(iter(_loaders_in(loader).values()), loader)
+
+
+def _loaders_in(loader: Any) -> dict[Path, Any]:
+    """Those in a list, a dict or a `CombinedLoader`."""
+    found = walk(getattr(loader, "iterables", loader))
+    return {path: item for path, item in found if isinstance(item, DataLoader)}
 
 
 def _is_one_shot(loader: Any) -> bool:
@@ -30,12 +38,19 @@ def _is_one_shot(loader: Any) -> bool:
 
 class FirstBatch(NamedTuple):
     batch: Any
-    dims: Dims
+    dims: Dims | None
     samples: int  # in a full batch; the first may be a short one
 
 
 def first_batch(loader: Any) -> FirstBatch | None:
     """Returns None if there is no batch, or the loader can be read only once."""
+    if not isinstance(loader, DataLoader) and (loaders := _loaders_in(loader)):
+        firsts = {path: first for path, each in loaders.items() if (first := first_batch(each))}
+        if len(firsts) < len(loaders):
+            return None
+        parts = {path: first.batch for path, first in firsts.items()}
+        combined = with_items(getattr(loader, "iterables", loader), parts)
+        return FirstBatch(combined, None, find_samples(combined, None).size)
     if loader is None or _is_one_shot(loader):
         return None
     owners = (loader, getattr(loader, "sampler", None))
@@ -45,7 +60,7 @@ def first_batch(loader: Any) -> FirstBatch | None:
     # A copy, so that persistent workers do not outlive this call.
     own = copy.copy(loader) if isinstance(loader, DataLoader) else loader
     try:
-        batches = wrap_loader(own, 0, 1, int, reports.append)
+        batches = wrap_loader(own, lambda: (0, 1), int, reports.append)
         if (batch := next(iter(batches), None)) is None:
             return None
     finally:

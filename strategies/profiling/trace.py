@@ -6,7 +6,7 @@ blocks' trials, each on short-lived weights. Where the step needs values, it get
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +33,12 @@ from shoal.strategies.runtime.segments import operands_of_joined
 from shoal.strategies.seeds import preserve_rng_state
 
 T = TypeVar("T")
+
+
+@torch.enable_grad()
+def _as_computed(tensor: Tensor, value: Value) -> Tensor:
+    """The step may write to it, which torch does not allow of a leaf with a gradient."""
+    return tensor.detach().requires_grad_().clone() if value.requires_grad else tensor
 
 
 class Trace:
@@ -165,8 +171,8 @@ class Trace:
         with torch.no_grad(), compat.without_autocast(self.device):
             found = evaluate(values, whole, lambda value: value.real)
         for value in (value for value in found if value.real is None):
-            self.graph.resolve(value, found[value].requires_grad_(value.requires_grad))
-        return [found[value] for value in values]
+            self.graph.resolve(value, _as_computed(found[value], value))
+        return [value.real for value in values]  # type: ignore[misc]
 
     def _made_up(self, value: Value) -> Tensor:
         example, rows, samples = (
@@ -178,8 +184,11 @@ class Trace:
             index = torch.arange(value.spec.shape[rows.dim], device=example.device)
             example = example.index_select(rows.dim, index % example.shape[rows.dim])
         if value.spec.is_differentiable:
-            return example.abs().requires_grad_(value.requires_grad)
+            return _as_computed(example.abs(), value)
         return example * samples if rows is PARTIAL else example
+
+    def in_backward(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def dtype_of(self, weight: Tensor) -> torch.dtype:
         return self.meta_weights.dtype_for(weight)

@@ -17,12 +17,12 @@ class Accumulation:
     A loss with a count of targets makes them weigh as one large batch.
     """
 
-    def __init__(self, batches: int) -> None:
+    def __init__(self, batches: int, is_first: bool = True) -> None:
         self.batches = batches
         self._targets: Tensor | None = None
         self._parameters: Sequence[nn.Parameter] = ()
         self._earlier: list[tuple[nn.Parameter, Tensor]] = []
-        self.is_first, self.is_reduced = True, False
+        self.is_first, self.is_reduced = is_first, not is_first
 
     @contextmanager
     def batch(self, parameters: Sequence[nn.Parameter]) -> Iterator[bool]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Graph, Value, nodes_for
+from shoal.strategies.messages.meeting import meet
 from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.seeds import host_checksum
 
@@ -89,7 +90,8 @@ class Agreement:
     def _is_same(self, key: int, is_end: bool) -> bool:
         flags = self.wants_to_stop, self.has_hooks
         own = [key % 2**50, *self._checksums, self._draws() if is_end else -1, *flags]
-        keys, batches, contents, draws, *set_by = zip(*self._mesh.gather_numbers(own), strict=True)
+        rows = meet(self._mesh.host, "a step", own)
+        keys, batches, contents, draws, *set_by = zip(*rows, strict=True)
         check_same_batches(batches)
         for first in range(0, self._mesh.world_size, size := self._mesh.size("stage")):
             check_same_batches(contents[first : first + size], first)

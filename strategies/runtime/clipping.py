@@ -14,16 +14,14 @@ def squared_norm(grads: Iterable[Any], device: torch.device) -> Tensor:
 
 
 def clip_gradients(
-    held: Callable[[], list[nn.Parameter]],
+    parameters: list[nn.Parameter],
     whole_norm: Callable[[], Tensor],
-    optimizer: object,
     clip_val: float = 0.0,
     gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
 ) -> None:
-    """With its first two arguments bound, it stands in for a precision plug-in's method."""
+    """The last two arguments are those of a precision plug-in's method."""
     if clip_val <= 0:
         return
-    parameters = held()
     if gradient_clip_algorithm == GradClipAlgorithmType.NORM:
         norm = whole_norm()
         # With a factor of another type, torch would launch a kernel for each parameter.

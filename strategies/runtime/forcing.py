@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -53,10 +54,14 @@ class Forcing(Holders):
         self.agreement = Agreement(engine.mesh, self.graph, checksums, self._serve)
         self.second_pass_cause = ""  # the operation and the user's line
         self.has_fused_head = False
+        self.keeps_up_to = _SMALL
         self._copying_from: torch.device | None = None
         self._segments: list[Segment] = []  # those with gradients
         self._token = torch.zeros((), device="cpu", requires_grad=True)
         self._whole = Piece.whole(self.graph.samples, own_samples.seed)
+
+    def in_backward(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _agree(self, cause: str) -> None:
         self.agreement.agree(Purpose.TRIAL, cause, subject=zlib.crc32(cause.encode()))
@@ -70,7 +75,8 @@ class Forcing(Holders):
         joins = (node.cause for node in nodes_for(values, lambda v: v.placement is not JOINED))
         cause = next(joins, None) or cause
         live = self._live() if use != "hook" else []  # what follows must come from the real tensor
-        guess = self._guess_loss(wanted, live, is_read) if use != "hook" else None
+        others = [] if use == "backward" else live
+        guess = self._guess_loss(wanted, others, is_read) if use != "hook" else None
         wanted += [guess] if guess is not None and guess not in wanted else []
         unfuse_heads(wanted)
         joined, kept = worth_taking(self.graph, wanted, live, self._is_worth_keeping)
@@ -91,7 +97,7 @@ class Forcing(Holders):
 
     def _is_worth_keeping(self, value: Value) -> bool:
         is_known = (self._kind, place_of(value)) in self._engine.read_after_force
-        return is_known or len(self._pieces) == 1 or value.spec.nbytes <= _SMALL
+        return is_known or len(self._pieces) == 1 or value.spec.nbytes <= self.keeps_up_to
 
     def _guess_loss(self, wanted: list[Value], live: list[Value], is_read: bool) -> Value | None:
         """The latest sum over the samples, if the values that are wanted need no other gradient."""

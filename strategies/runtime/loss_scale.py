@@ -36,6 +36,10 @@ class LossScale:
         own = {} if state.get(_OF_MEAN) else {"scale": self._scaler.get_scale()}
         self._scaler.load_state_dict(state | own)
 
+    @property
+    def is_on(self) -> bool:
+        return self._scaler is not None
+
     def read(self) -> float | None:
         """The scale, if there is one. It waits for the device."""
         return None if self._scaler is None else self._scaler.get_scale()

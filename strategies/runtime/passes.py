@@ -122,6 +122,13 @@ class Pass:
                 )
         for node in plan.nodes:
             node.passes += 1
+            weights = (v for v in node.inputs if plan.sources.get(v) is Source.WEIGHT)
+            if (node.call and node.call.has_expired) or any(v.has_expired for v in weights):
+                raise ShoalError(
+                    f"A backward pass goes through {node.name}, whose weights an optimizer has "
+                    "changed since.\nCall the model again after the optimizer's step, or detach "
+                    "that result."
+                )
         for index in (i for i in range(layout.stages) if layout.rank_of(i) == position):
             exempt = first_backward(self._order, index)
             recomputed = checkpointed_microbatches(engine.checkpoint, count, exempt)

@@ -14,7 +14,6 @@ from shoal.strategies.graph.nodes import Node, Value, nodes_for
 from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE, Piece
 from shoal.strategies.model.inventory import add_gradients, take_gradients
 from shoal.strategies.parallel.batchnorm.patching import patch_batch_norms
-from shoal.strategies.parallel.sharding import dtensors
 from shoal.strategies.parallel.stages.absent import Absent
 from shoal.strategies.runtime.agreement import Purpose
 from shoal.strategies.runtime.engine import Engine
@@ -53,7 +52,7 @@ class Step(Forcing):
         engine = self._engine
         with ExitStack() as stack:
             stack.callback(self._forget)
-            Absent.in_step = dtensors.Sharded.in_step = True
+            Absent.in_step = True
             stack.enter_context(engine.in_step(self._scale is not None))
             stack.enter_context(engine.interception.installed(self.recorder))
             self._stack = stack.pop_all()
@@ -64,7 +63,7 @@ class Step(Forcing):
 
     def _forget(self) -> None:
         """Breaks the cycles, so that the batch is freed without the garbage collector."""
-        Absent.in_step = dtensors.Sharded.in_step = False
+        Absent.in_step = False
         self._engine.runner.stale = set()
         self._token = self._pieces = None  # type: ignore[assignment]
         for part in (self.metric_calls, *self._segments):

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
+from shoal.strategies import compat
 from shoal.strategies.lightning.loading import Loaded
 from shoal.strategies.lightning.module_contract import STEPS, has_own_step
 from shoal.strategies.lightning.single import SingleStrategy
@@ -33,7 +34,8 @@ class PlainStrategy(SingleStrategy):
 
     def _stock_step(self, kind: str, *arguments: Any) -> Any:
         with preserve_rng_state(self.root_device):
-            seed = self._deal(arguments[0], arguments[1], kind).own_samples.seed
+            index = arguments[1] if arguments[1:] else compat.batch_index(self.module.trainer)
+            seed = self._deal(arguments[0], index, kind).own_samples.seed
             reseed(derive_seed(seed, "step"), self.root_device)
             return getattr(Strategy, STEPS[kind])(self, *arguments)
 

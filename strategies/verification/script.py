@@ -8,8 +8,10 @@ from typing import Any, get_args
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from shoal.strategies.containers import walk
 from shoal.strategies.errors import ShoalError, not_a_choice
 from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.packages import adopted
 from shoal.strategies.seeds import preserve_rng_state, reseed
 from shoal.strategies.verification.comparison import Against, Comparison
 from shoal.strategies.verification.runs import Job
@@ -33,13 +35,15 @@ class _ScriptJob(Job):
     def new_module(self) -> LightningModule:
         torch.manual_seed(0)
         reseed(0, _CPU)
-        is_built = isinstance(self._module, LightningModule)
+        is_built = isinstance(self._module, torch.nn.Module)
         module: LightningModule = copy.deepcopy(self._module) if is_built else self._module()
-        return module
+        return adopted(module)
 
     def new_trainer(self, strategy: MicrobatchStrategy, **changes: Any) -> Trainer:
         arguments = dict(self._arguments)
         arguments |= {key: copy.deepcopy(arguments.get(key)) for key in ("callbacks", "plugins")}
+        for _, item in walk([arguments["callbacks"], arguments["plugins"]]):
+            adopted(item)
         return Trainer(strategy=strategy, **arguments | changes)
 
     def fit(self, trainer: Trainer, module: LightningModule) -> None:
@@ -49,9 +53,8 @@ class _ScriptJob(Job):
         states = [(each, each.get_state()) for each in found if isinstance(each, torch.Generator)]
         reseed(0, _CPU)
         try:
-            trainer.fit(
-                module, copy.copy(train) if isinstance(train, LightningDataModule) else train, val
-            )
+            is_module = hasattr(train, "train_dataloader")
+            trainer.fit(module, adopted(copy.copy(train)) if is_module else train, val)
         finally:
             for generator, state in states:
                 generator.set_state(state)
@@ -90,7 +93,7 @@ def verify(
             "verify takes one of Shoal's strategies, which no Trainer has yet.\n"
             "Try strategy=PipelineStrategy(chunks=8), written in the call itself."
         )
-    if isinstance(module, torch.nn.Module) and not isinstance(module, LightningModule):
+    if isinstance(module, torch.nn.Module) and not hasattr(module, "training_step"):
         raise ShoalError(
             f"verify takes a LightningModule, and not a plain {type(module).__name__}.\n"
             "Wrap it in one with a training_step, or try shoal verify model._target_=..."

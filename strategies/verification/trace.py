@@ -189,7 +189,7 @@ class Tracer(Callback):
         for name, value in strategy.local_state_dict().items():
             if isinstance(value, Tensor):
                 self._record(step, "weight" if name in weights else "buffer", {name: value})
-        trainer.should_stop |= step in (self._steps, trainer.max_steps)
+        trainer.should_stop |= step >= self._steps or step == trainer.max_steps
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._logged_before = dict(trainer.callback_metrics)

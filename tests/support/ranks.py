@@ -49,7 +49,8 @@ def _main(rank, world, folder, backend, function, args):
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        logging.getLogger(package).setLevel(logging.ERROR)
     try:
         if backend == "nccl":
             _take_gpu(rank, world)

@@ -232,7 +232,7 @@ def draws_noise(module, x, y):
 @step(passes=1)
 def one_rank_reads(module, x, y):
     loss = F.cross_entropy(module(x), y)
-    if module.global_rank == module.trainer.world_size - 1:
+    if module.local_rank == module.trainer.num_devices - 1:
         assert 0 < loss.item() < 100
     return loss
 
@@ -289,15 +289,9 @@ def packs_its_outputs(module, x, y):
     return packed.data.square().mean()
 
 
-@step(refusal="torch.distributed.all_reduce")
-def reduces_by_itself(module, x, y):
-    torch.distributed.all_reduce(loss := each_loss(module, x, y).mean())
-    return loss
-
-
 @step(refusal="does something else on rank 1")
 def differs_by_rank(module, x, y):
-    return each_loss(module, x, y).mean() * (1 + module.global_rank)
+    return each_loss(module, x, y).mean() * (1 + module.local_rank)
 
 
 @step(refusal="after it has read a value")

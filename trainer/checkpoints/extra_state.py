@@ -2,7 +2,7 @@
 
     callbacks/KEY, datamodule      their `state_dict`
     loss_scale                     of 16-mixed
-    plateau_schedulers             which go by a metric, and so cannot be replayed
+    plateau_schedulers             which go by a metric or by hand, and so cannot be replayed
     hooks                          what `on_save_checkpoint` adds to a checkpoint
 
 Each is one JSON value. Its large tensors and its copies of weights are in the tensor files, under
@@ -45,8 +45,12 @@ def _stateful(trainer: Any) -> dict[str, Any]:
     return owners | ({_DATA: trainer.datamodule} if trainer.datamodule else {})
 
 
-def _plateau_schedulers(trainer: Trainer) -> list[Any]:
-    return [each.scheduler for each in trainer.lr_scheduler_configs if each.reduce_on_plateau]
+def _stored_schedulers(trainer: Trainer) -> list[Any]:
+    is_manual, configs = (
+        not trainer.lightning_module.automatic_optimization,
+        trainer.lr_scheduler_configs,
+    )
+    return [each.scheduler for each in configs if each.reduce_on_plateau or is_manual]
 
 
 def _call_hooks(trainer: Any, name: str, extras: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +74,7 @@ def _call_hooks(trainer: Any, name: str, extras: dict[str, Any]) -> dict[str, An
 def _states(trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns each key's state, and the state dict as the hooks have left it."""
     states = {key: owner.state_dict() for key, owner in _stateful(trainer).items()}
-    if schedulers := _plateau_schedulers(trainer):
+    if schedulers := _stored_schedulers(trainer):
         rates = [group["lr"] for group in trainer.optimizers[0].param_groups]
         states[_PLATEAU] = {"rates": rates, "states": [each.state_dict() for each in schedulers]}
     states[_HOOKS] = _call_hooks(trainer, "on_save_checkpoint", {})
@@ -148,7 +152,7 @@ def load(trainer: Trainer, fetch: Fetch, values: dict[str, Any], same_optimizer:
                 "Mend its load_state_dict, or resume without it."
             ) from error
     if same_optimizer and (saved := states.get(_PLATEAU)):
-        for scheduler, own in zip(_plateau_schedulers(trainer), saved["states"], strict=False):
+        for scheduler, own in zip(_stored_schedulers(trainer), saved["states"], strict=False):
             scheduler.load_state_dict(own)
         for group, rate in zip(trainer.optimizers[0].param_groups, saved["rates"], strict=False):
             group["lr"] = rate

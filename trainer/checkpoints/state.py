@@ -4,10 +4,13 @@
     optimizer/model/NAME/FIELD     such as exp_avg
     optimizer_groups               the learning rate and the other settings
 
+The fields and the groups of a second optimizer end in `#1`, and so on.
+
 The rest is in `extra_state.py`. No RNG state is saved: every random draw is seeded from `seed` and
 the position in the run.
 """
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
@@ -16,6 +19,7 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.lightning.base import strategy_of
@@ -36,21 +40,26 @@ def key_for(trainer: Trainer, name: str) -> str:
     return f"{'model' if owner == 'layers' else owner}/{rest}"
 
 
+def _optimizers(trainer: Trainer) -> Iterator[tuple[Optimizer, str]]:
+    """Each optimizer, and the end of its keys."""
+    return ((each, f"#{i}" if i else "") for i, each in enumerate(trainer.optimizers))
+
+
 def entries(trainer: Trainer, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yields this rank's weights and optimizer state. `weights` replace the module's."""
-    [optimizer], module = trainer.optimizers, trainer.lightning_module
+    module = trainer.lightning_module
     model: Any = module.layers if getattr(module, "wraps_model", False) else module
     base = {f"model/{name}" for name in lora.base_names(model)}
     for name, value in strategy_of(trainer).local_state_dict().items():
         if (key := key_for(trainer, name)) not in base:
             yield key, weights.get(name, value)
-    for name, parameter in trainer.lightning_module.named_parameters():
-        state = (
-            optimizer.state.get(parameter, {}) if strategy_of(trainer).updates(parameter) else {}
-        )
-        for field, value in state.items():
-            yield f"{OPTIMIZER}{key_for(trainer, name)}/{field}", value
-    yield _GROUPS, [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+    for optimizer, end in _optimizers(trainer):
+        for name, parameter in module.named_parameters():
+            if strategy_of(trainer).updates(optimizer, parameter):
+                for field, value in optimizer.state.get(parameter, {}).items():
+                    yield f"{OPTIMIZER}{key_for(trainer, name)}/{field}{end}", value
+        groups = optimizer.param_groups
+        yield _GROUPS + end, [{k: v for k, v in g.items() if k != "params"} for g in groups]
 
 
 def encode(entries: Iterable[tuple[str, Any]]) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -121,30 +130,45 @@ def load_optimizer(
     `keys` name all the checkpoint's tensors. With `groups`, it also restores the parameter groups'
     settings, except the learning rate, which the scheduler sets.
     """
-    [optimizer] = trainer.optimizers
+    for optimizer, end in _optimizers(trainer):
+        state = _saved_state(trainer, optimizer, end, fetch, keys, values)
+        settings = optimizer.state_dict()["param_groups"]
+        if groups and _GROUPS + end in values:
+            stored = json_codec.unpack(values[_GROUPS + end])
+            for group, saved in zip(settings, stored, strict=False):
+                group.update({key: value for key, value in saved.items() if key != "lr"})
+        optimizer.load_state_dict({"state": state, "param_groups": settings})
+
+
+def _saved_state(
+    trainer: Trainer,
+    optimizer: Optimizer,
+    end: str,
+    fetch: Fetch,
+    keys: Collection[str],
+    values: dict[str, Any],
+) -> dict[int, dict[str, Any]]:
     named, updates = trainer.lightning_module.named_parameters(), strategy_of(trainer).updates
-    owners = {OPTIMIZER + key_for(trainer, name): p for name, p in named if updates(p)}
+    owners = {OPTIMIZER + key_for(trainer, name): p for name, p in named if updates(optimizer, p)}
     indices = {p: i for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])}
 
     def local_keys(keys: Iterable[str]) -> list[str]:
-        return [key for key in keys if owners.get(key.rpartition("/")[0]) in indices]
+        own = (key for key in keys if owners.get(key.rpartition("/")[0]) in indices)
+        return [key for key in own if "".join(re.findall(r"#\d+$", key)) == end]
 
     state: dict[int, dict[str, Any]] = defaultdict(dict)
     for key, tensor in fetch(local_keys(keys)):
-        owner, _, field = key.rpartition("/")
+        owner, _, field = key.removesuffix(end).rpartition("/")
         state[indices[owners[owner]]][field] = _laid_out_as(owners[owner], tensor)
     for key in local_keys(values):
-        owner, _, field = key.rpartition("/")
+        owner, _, field = key.removesuffix(end).rpartition("/")
         state[indices[owners[owner]]][field] = json_codec.unpack(values[key])
-    settings = optimizer.state_dict()["param_groups"]
-    if groups and _GROUPS in values:
-        for group, saved in zip(settings, json_codec.unpack(values[_GROUPS]), strict=False):
-            group.update({key: value for key, value in saved.items() if key != "lr"})
-    optimizer.load_state_dict({"state": dict(state), "param_groups": settings})
+    return dict(state)
 
 
 def load_rates(trainer: Trainer, values: dict[str, Any]) -> None:
     """Restores the learning rates, where no scheduler has set them."""
-    saved = json_codec.unpack(values.get(_GROUPS, []))
-    for group, own in zip(trainer.optimizers[0].param_groups, saved, strict=False):
-        group["lr"] = own["lr"]
+    for optimizer, end in _optimizers(trainer):
+        saved = json_codec.unpack(values.get(_GROUPS + end, []))
+        for group, own in zip(optimizer.param_groups, saved, strict=False):
+            group["lr"] = own["lr"]

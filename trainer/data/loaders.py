@@ -95,6 +95,9 @@ def _loader(samples: Any, config: Config, training: bool, pinned: bool) -> Any:
 def _from_module(module: Any, prepare: bool) -> Data:
     from lightning.pytorch import LightningDataModule
 
+    from shoal.strategies.packages import adopted
+
+    module = adopted(module)
     if prepare:
         module.prepare_data()
     module.setup("fit")

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from shoal.strategies.errors import ShoalError, not_a_choice
 from shoal.strategies.model.deferred_init import record_constructor, use_pretrained_weights
 from shoal.strategies.model.pretrained import mark_float32, pretrained_parameters
+from shoal.strategies.packages import adopted
 from shoal.trainer.checkpoints import assets, catalog
 from shoal.trainer.checkpoints.weights import initialise, of_checkpoint
 from shoal.trainer.config.components import (
@@ -68,7 +69,7 @@ def build_deferred_model(
     folder = assets.folder_of(saved)
     build = factory(node, "model", partial(from_assets, folder) if from_assets and folder else None)
     with wrap_build_errors("model", node), _limiting_parameters(node), hub.pinned(revisions):
-        model = construct(build, seed)
+        model = adopted(construct(build, seed))
     if not isinstance(model, nn.Module):
         raise ShoalError(
             f"model._target_={node['_target_']} gave a {type(model).__name__}.\n"
@@ -214,7 +215,7 @@ def build_each(group: str, nodes: dict[str, Node]) -> list[Any]:
     built = []
     for name, node in nodes.items():
         with wrap_build_errors(f"{group}.{name}", node):
-            built.append(factory(node, f"{group}.{name}")())
+            built.append(adopted(factory(node, f"{group}.{name}")()))
     return built
 
 

@@ -12,7 +12,7 @@ from shoal.trainer.config.schema import Config
 from shoal.trainer.config.values import as_overrides
 from shoal.trainer.data.loaders import Data
 from shoal.trainer.system.tracebacks import is_user_code
-from shoal.trainer.worker.module_checks import has_own_optimizer
+from shoal.trainer.worker.module_checks import has_own_optimizer, is_manual
 
 _RATE, _LORA_RATE, _SGD_FACTOR = 5e-5, 2e-4, 20
 _LARGEST_ADAPTIVE_RATE = 0.01  # an optimizer whose default is larger does not take Adam's rates
@@ -61,6 +61,6 @@ def apply(config: Config, model: nn.Module, data: Data, stated: Collection[str])
         if limits == (None,) * 4 and has_end:
             values["trainer.max_epochs"] = trainer.max_epochs = trainer.min_epochs or 1
         is_open = trainer.gradient_clip_val is None and "trainer.gradient_clip_val" not in stated
-        if is_open and not has_recipe:
+        if is_open and not (has_recipe or is_manual(model)):
             values["trainer.gradient_clip_val"] = trainer.gradient_clip_val = 1.0
     return f"Fine-tuning takes {as_overrides(values)}, unless you set others." if values else None

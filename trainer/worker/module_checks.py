@@ -24,11 +24,25 @@ def has_own_optimizer(model: nn.Module) -> bool:
     return is_module and is_overridden("configure_optimizers", model)
 
 
+def is_manual(model: nn.Module) -> bool:
+    return has_own_steps(model) and not model.automatic_optimization
+
+
 def check_own_steps(
     config: Config, model: LightningModule, overridden: Collection[str], is_new: bool
 ) -> Iterator[str]:
     """Yields what a LightningModule overrides. Turns off validation if it has no step for that."""
     name, groups = type(model).__name__, {"task": "training_step"}
+    if is_manual(model) and config.trainer.gradient_clip_val:
+        raise ShoalError(
+            f"{name} calls its optimizers itself, so Lightning does not clip for it.\n"
+            "Try trainer.gradient_clip_val=null, and call self.clip_gradients in the step."
+        )
+    if is_manual(model) and config.trainer.accumulate_grad_batches != 1:
+        raise ShoalError(
+            f"{name} calls its optimizers itself, so Lightning does not accumulate for it.\n"
+            "Try trainer.accumulate_grad_batches=1, with chunks to save memory."
+        )
     if has_own_optimizer(model):
         groups |= dict.fromkeys(("optimizer", "scheduler"), "configure_optimizers")
     methods = " and ".join(dict.fromkeys(groups.values()))

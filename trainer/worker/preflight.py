@@ -191,7 +191,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         run_length.check_limits(config.trainer, data.train, data.val)
         validates = data.val is not None and config.trainer.limit_val_batches != 0
         _check_monitors(callbacks, validates)
-        steps = run_length.total_steps(config.trainer, data.train)
+        steps = run_length.total_steps(config.trainer, data.train, module_checks.is_manual(model))
         _check_optimization(config, model, task, steps, validates)
         notices += [
             *_optimization_notices(config, steps),

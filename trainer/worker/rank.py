@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import rank_zero_only
 
+from shoal.strategies import packages
 from shoal.strategies.seeds import reseed
 from shoal.trainer.checkpoints import assets
 from shoal.trainer.data.loaders import Data, open_data
@@ -81,6 +82,9 @@ def set_up_process(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: 
     if not config.in_process:
         log_capture.redirect_output(Path(rendezvous.folder, "logs", f"rank{rank}.log"))
     torch.set_num_threads(placement.threads)
+    packages.may_import_old = (
+        config.in_process
+    )  # the caller's script may go on with its own Trainer
     cuda_tuning.set_float32_precision(config.matmul_precision)
     if placement.accelerator == "cuda":
         torch.cuda.set_device(placement.devices[index])

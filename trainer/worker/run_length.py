@@ -26,16 +26,17 @@ def count_batches(loader: Any, limit: float | None) -> float:
     return min(limit, batches) if isinstance(limit, int) else int(limit * batches)
 
 
-def total_steps(trainer: TrainerConfig, loader: Any) -> int | None:
+def total_steps(trainer: TrainerConfig, loader: Any, is_manual: bool = False) -> int | None:
     """Returns the run's length in optimizer steps, or None if it is not known in advance.
 
-    That is so when only `max_time`, or the end of an iterable data set, ends the run.
+    That is so when only `max_time`, or the end of an iterable data set, ends the run; and of
+    epochs under manual optimisation, where a batch may make any number of steps.
     """
     if trainer.fast_dev_run:
         return int(trainer.fast_dev_run)
     limits = [trainer.max_steps] if trainer.max_steps not in (None, -1) else []
     batches = count_batches(loader, trainer.limit_train_batches)
-    if trainer.max_epochs not in (None, -1) and batches < math.inf:
+    if trainer.max_epochs not in (None, -1) and batches < math.inf and not is_manual:
         assert trainer.max_epochs is not None
         limits.append(trainer.max_epochs * math.ceil(batches / trainer.accumulate_grad_batches))
     return min((limit for limit in limits if limit is not None), default=None)

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.messages.meeting import meet_for_weight
 from shoal.strategies.operands import (
     READS_SHAPE,
     READS_TYPE,
@@ -26,6 +27,7 @@ from shoal.strategies.operands import (
     operands,
     written_by,
 )
+from shoal.strategies.parallel.gathered import without_gradient
 
 _BY_VALUE = re.compile(
     r"(_foreach)?_*([ri]?(add|sub|mul|div|truediv|pow)|lerp|addc(mul|div)|copy|zero|(masked_)?fill"
@@ -43,7 +45,8 @@ _SOURCE = "_shoal_source"
 
 
 class Sharded(DTensor):
-    in_step: ClassVar[bool] = False  # where some ranks may not run the code that would gather one
+    in_pass: ClassVar[bool] = False  # where some ranks may not run the code that would gather one
+    host_group: ClassVar[Any] = None  # where the ranks meet before they gather one
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,7 +59,7 @@ class Sharded(DTensor):
                 return _as_sharded(func(*args, **kwargs))
             if name == _UNSCALE:  # `LossScale` has the ranks agree on what it finds
                 return func(*map_operands(local, args), **kwargs)
-            if Sharded.in_step:
+            if Sharded.in_pass:
                 raise used_in_step()
             if _BY_VALUE.fullmatch(name):
                 run = _for_each if name.startswith("_foreach") else _on_rows
@@ -89,7 +92,7 @@ class _View(Tensor):
 
 def used_in_step() -> ShoalError:
     return ShoalError(
-        "The step uses a copy that a hook has made of a sharded weight.\nMake a whole copy, with "
+        "A block uses a copy that a hook has made of a sharded weight.\nMake a whole copy, with "
         "weight.full_tensor(), or make it in __init__ or setup; or try strategy.shard=optimizer."
     )
 
@@ -155,10 +158,12 @@ def _on_whole(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     def gathered(tensor: Tensor) -> Any:
         if not isinstance(tensor, DTensor) or not tensor.dim():
             return local(tensor)
+        what = f"a weight of shape {list(tensor.shape)}"
+        meet_for_weight(Sharded.host_group, f"{what} in {name.strip('_')}")
         with torch.inference_mode(False):  # so that it has a version
             values = whole(tensor).clone()
         setattr(values.untyped_storage(), _SOURCE, tensor)
-        return values
+        return values if written_by(name, args, kwargs) else without_gradient(values, tensor, what)
 
     def all_of(view: Tensor) -> Tensor:
         return view.detach().as_strided(_source_of(view).shape, _source_of(view).stride(), 0)
@@ -175,7 +180,7 @@ def _on_whole(name: str, func: Any, args: Any, kwargs: Any) -> Any:
                 compat.version_counter(tensor) != version
                 and (sharded := _source_of(tensor)) is not None
             ):
-                local(sharded).copy_(_rows(sharded, all_of(tensor)))
+                local(sharded).detach().copy_(_rows(sharded, all_of(tensor)))
     if written_by(name, args, kwargs) and used and result is used[0][0]:
         return given[0]
     for tensor in operands([result]):

@@ -31,6 +31,10 @@ class LocalUpdate:
     def owns(self, parameter: Tensor) -> bool:
         return True
 
+    @property
+    def is_updating(self) -> bool:
+        return bool(self._replaced)
+
     def before_update(self) -> None:
         states = self._optimizer.state
         for parameters in (group["params"] for group in self._optimizer.param_groups):

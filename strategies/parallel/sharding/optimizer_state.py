@@ -93,6 +93,10 @@ class ShardedOptimizerState:
             state = self._optimizer.state = _GuardedState(dict, state)
         state.elsewhere = elsewhere
 
+    @property
+    def is_updating(self) -> bool:
+        return self._hidden is not None
+
     def before_update(self) -> None:
         """Call it just before the update, once the hooks and the clipping have seen everything."""
         self._guard(set())
@@ -103,8 +107,7 @@ class ShardedOptimizerState:
     @torch.no_grad()
     def after_update(self) -> None:
         """Gives the gradients back, and sends each parameter from its owner. For all ranks."""
-        if self._hidden is None:
-            return
+        assert self._hidden is not None
         for parameter, grad in self._hidden:
             parameter.grad = grad
         for parameter, _ in self._hidden:  # it may have made empty entries for them

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.distributed.tensor import DeviceMesh
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import METRIC_TYPES, Blocks
@@ -26,20 +26,6 @@ def without_values(like: Tensor) -> Tensor:
     """A tensor of that shape and no memory. As NaN, a mistake cannot pass for a result."""
     value = torch.nan if like.is_floating_point() else 0
     return torch.full((), value, dtype=like.dtype, device=like.device).expand(like.shape)
-
-
-class _CallGuard:
-    """A hook that raises if a sharded block is called outside a step."""
-
-    only_guards = True
-
-    def __call__(self, module: nn.Module, _: Any) -> None:
-        if isinstance(next(module.parameters(), None), DTensor) and not dtensors.Sharded.in_step:
-            raise ShoalError(
-                f"{type(module).__name__} is sharded, and runs only within a step.\nCall it in "
-                "validation_step or predict_step, or try strategy.shard=optimizer. For the whole "
-                "model, call trainer.save_checkpoint(path) on every rank, and load that file."
-            )
 
 
 def _places(module: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
@@ -81,11 +67,6 @@ def shard_parameters(
     places, weights = _places(module), []
     named = [(name, p) for name, p in module.named_parameters() if p in places]
     for name, parameter in named:
-        if isinstance(parameter, DTensor):
-            raise ShoalError(
-                "Another strategy has already sharded this module.\nUse the same Trainer again, "
-                "or build a new module and pass ckpt_path."
-            )
         if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
             raise ShoalError(
                 f"{name} is a {type(parameter).__name__}, and only plain, dense parameters can be "
@@ -101,12 +82,6 @@ def shard_parameters(
             setattr(part, key, weights[-1].shard)
     materialize(module)
     return weights
-
-
-def refuse_calls_outside_steps(blocks: Blocks) -> None:
-    for block in blocks.index:
-        if not isinstance(block, torch.jit.ScriptModule):
-            block.register_forward_pre_hook(_CallGuard())
 
 
 def into_buckets(weights: Sequence[Weight], blocks: Blocks) -> list[Bucket]:

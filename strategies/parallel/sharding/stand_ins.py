@@ -32,7 +32,7 @@ _MARK = "_shoal_weight"
 class OnDemand(nn.Parameter):
     """The class that a whole weight is given, so that its first use gathers it.
 
-    Between steps, a reference that the user's code has kept leads to the sharded weight.
+    Between passes, a reference that the user's code has kept leads to the sharded weight.
     """
 
     @classmethod
@@ -40,7 +40,7 @@ class OnDemand(nn.Parameter):
         kwargs = kwargs or {}
         marks = [vars(t)[_MARK] for t in operands(args, kwargs) if type(t) is cls]
         name = op_name(func)
-        if marks and name != "__hash__" and not Sharded.in_step:
+        if marks and name != "__hash__" and not Sharded.in_pass:
             args, kwargs = map_operands(as_sharded, (args, kwargs))
         elif marks and name not in _NEEDS_NO_VALUES:
             if Sharded in types:

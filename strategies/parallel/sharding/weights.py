@@ -66,6 +66,7 @@ class ShardedWeights:
         self._flags = bytearray(2 * len(self._index))
         with ExitStack() as stack:
             stack.callback(self._end_step)
+            dtensors.Sharded.in_pass = True
             with _unobserved():
                 for weight in self._index:
                     self._put_whole_in_place(weight, stack)
@@ -91,6 +92,7 @@ class ShardedWeights:
             setattr(part, key, weight.whole)
 
     def _end_step(self) -> None:
+        dtensors.Sharded.in_pass = False
         for weight in self._index:
             for part, key in weight.places:
                 if getattr(part, key, None) is weight.whole:

@@ -2,7 +2,7 @@
 
 It has the shape and the type, and no memory. What is computed from it is absent too, and a write to
 it is left to its holder. So an average of the weights works unchanged, each rank keeping its own
-part. Reading a value raises an error that names the tensor.
+part. `sharing.py` fetches the values where a hook needs them. Elsewhere, reading one is an error.
 """
 
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
@@ -21,7 +22,8 @@ _NEW = (_ATEN.new_zeros, _ATEN.new_ones, _ATEN.new_empty, _ATEN.new_full)
 @dataclass
 class Origin:
     name: str
-    holder: int  # its rank in the pipeline
+    holders: frozenset[int]  # their ranks in the pipeline
+    is_gradient: bool = False
     norm: Tensor | None = None  # where the holder has told it
     is_sparse: bool = False  # likewise
 
@@ -43,7 +45,12 @@ class Absent(Tensor):
         pass
 
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
-        name, holder = self.origin.name, self.origin.holder
+        name, holder = self.origin.name, min(self.origin.holders)
+        if self.origin.is_gradient:
+            raise ShoalError(
+                f"{name} lives on rank {holder} of the pipeline, and only its norm can be read "
+                "here.\nUse what this rank holds, or try strategy=ddp or strategy=fsdp."
+            )
         if Absent.in_step:
             raise ShoalError(
                 f"{name} is used on a rank that does not hold it, through a copy or in code that "
@@ -51,19 +58,32 @@ class Absent(Tensor):
             )
         raise ShoalError(
             f"{name} lives on rank {holder} of the pipeline, and its values cannot be read here.\n"
-            "Use what this rank holds, from trainer.strategy.local_state_dict(), or try "
-            "strategy=ddp. Make copies of weights in on_fit_start or later. For the whole model, "
-            "call trainer.save_checkpoint(path) on every rank, and load that file."
+            "Read it in a hook on every rank, or use what this rank holds, from "
+            "trainer.strategy.local_state_dict(). For the whole model, call "
+            "trainer.save_checkpoint(path) on every rank, and load that file."
         )
 
-    tolist = numpy = untyped_storage = __reduce_ex__ = __array__ = refuse
+    untyped_storage = __reduce_ex__ = refuse
+
+    def tolist(self) -> Any:
+        return self._read(Tensor.tolist)
+
+    def numpy(self, **options: Any) -> Any:
+        return self._read(Tensor.numpy, **options)
+
+    def _read(self, method: Any, **options: Any) -> Any:
+        """A step or a hook has a torch function mode, which can get the values."""
+        if not has_torch_function_unary(self):
+            self.refuse()
+        return handle_torch_function(method, (self,), self, **options)
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
         return self.origin.is_sparse
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"Absent({self.origin.name}, shape={list(self.shape)}, rank={self.origin.holder})"
+        name, rank = self.origin.name, min(self.origin.holders)
+        return f"Absent({name}, shape={list(self.shape)}, rank={rank})"
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         copy = Absent(self, replace(self.origin, norm=None))
@@ -77,8 +97,11 @@ class Absent(Tensor):
             return op(torch.empty(0, dtype=absent.dtype, device=absent.device), *args[1:], **kwargs)
         if op in (_ATEN.detach.default, _ATEN.alias.default):
             return cls(absent, absent.origin)
-        if cls.in_step:
+        if cls.in_step and not absent.origin.is_gradient:
             absent.refuse()
+        if torch.Tag.nondeterministic_seeded in op.tags:  # the generator moves on as the holder's
+            given, named = compat.tree_map(_with_values, (args, kwargs))
+            op(*given, **named)
         if op.__name__.startswith("_foreach"):
             return _one_by_one(op, args, kwargs)
         if (norm := absent.origin.norm) is not None and _is_whole_norm(op, args, kwargs):
@@ -86,6 +109,14 @@ class Absent(Tensor):
         if written := compat.written_arguments(op, args, kwargs):
             return _write(op, written, args, absent)
         return _derive(op, args, kwargs, absent)
+
+
+def _with_values(item: Any) -> Any:
+    if not isinstance(item, Absent):
+        return item
+    return torch.empty_strided(
+        item.shape, item.stride(), dtype=item.dtype, device=item.device
+    ).fill_(1)
 
 
 def _one_by_one(op: Any, args: Any, kwargs: Any) -> Any:

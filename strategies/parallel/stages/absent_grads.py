@@ -22,7 +22,7 @@ class AbsentGrads:
         self._parameters, self._primary, self._device = list(module.parameters()), primary, device
         self._absent = {i: p for i, p in enumerate(self._parameters) if isinstance(p, Absent)}
         self._grads: dict[int, Absent] = {}
-        self._shown: list[int] = []
+        self._hidden: list[tuple[Absent, torch.Tensor]] = []
 
     def _all_norms(self) -> torch.Tensor:
         """Each gradient's norm, and whether it exists and is sparse. Every rank must call it."""
@@ -36,23 +36,26 @@ class AbsentGrads:
         return table
 
     def show(self, with_norms: bool) -> None:
-        self._shown = [i for i, p in self._absent.items() if p.requires_grad]
+        shown = [i for i, p in self._absent.items() if p.requires_grad]
         if with_norms:
             norms, (exist, sparse) = (table := self._all_norms())[0], table[1:].tolist()
-            self._shown = [i for i, has in enumerate(exist) if has and i in self._absent]
-        for i in self._shown:
+            shown = [i for i, has in enumerate(exist) if has and i in self._absent]
+        self._hidden = []
+        for i in shown:
             p, grad = self._absent[i], self._grads.get(i)
             if grad is None or (grad.dtype, grad.device) != (p.dtype, p.device):
-                origin = Origin(f"The gradient of {p.origin.name}", p.origin.holder)
+                origin = Origin(f"The gradient of {p.origin.name}", p.origin.holders, True)
                 grad = self._grads[i] = Absent(p, origin)
             grad.origin.norm = norms[i] if with_norms else None
             grad.origin.is_sparse = with_norms and bool(sparse[i])
-        self.show_again()
-
-    def show_again(self) -> None:
-        for i in self._shown:
-            self._absent[i].grad = self._grads[i]
+            p.grad = grad
 
     def hide(self) -> None:
-        for i in self._shown:
-            self._absent[i].grad = None
+        self._hidden = [(p, grad) for p in self._absent.values() if (grad := p.grad) is not None]
+        for p, _ in self._hidden:
+            p.grad = None
+
+    def show_again(self) -> None:
+        while self._hidden:
+            p, grad = self._hidden.pop()
+            p.grad = grad

@@ -6,40 +6,20 @@ are their BatchNorm statistics. Every rank has all other buffers, which only the
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import METRIC_TYPES, Blocks
 from shoal.strategies.model.deferred_init import like, materialize, own_attributes, own_tensors
 from shoal.strategies.parallel.layout import Layout
 from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.stages.absent import Absent, Origin
 from shoal.strategies.parallel.stages.layers import Layers
-
-
-class _RemoteLayerGuard:
-    """A hook that raises if a layer held by another rank is called outside a step."""
-
-    only_guards = True
-
-    def __init__(self, name: str, position: int) -> None:
-        self.name, self.position = name, position
-
-    def __call__(self, *args: Any) -> None:
-        if not Absent.in_step:
-            raise ShoalError(
-                f"Layer {self.name} lives on rank {self.position} of the pipeline, and is empty "
-                "here.\nTo use the whole model, call trainer.save_checkpoint(path) on every rank, "
-                "and load that file into a new module."
-            )
-
-
-def is_split(module: nn.Module) -> bool:
-    """Whether a `Partition` has already emptied some of the module's layers."""
-    return any(isinstance(parameter, Absent) for parameter in module.parameters())
+from shoal.strategies.parallel.stages.sharing import Sharing
 
 
 class Partition:
@@ -75,6 +55,10 @@ class Partition:
                 self._owners.setdefault(part, set()).update(positions[i] for i in own)
         self._replace_others(where, blocks)
         materialize(module)
+        self.sharing = Sharing(self._origins, mesh)
+        for part in dict.fromkeys([module, *blocks.outside, *blocks.index]):
+            if not isinstance(part, (torch.jit.ScriptModule, *METRIC_TYPES)):
+                self.sharing.watch_calls_of(part)
         self._stages = {
             ranks: frozenset(s for s in range(layout.stages) if layout.rank_of(s) in ranks)
             for ranks in {*map(frozenset, self._owners.values())}
@@ -96,21 +80,27 @@ class Partition:
         names = {part: name for name, part in self._module.named_modules()}
         names |= {part: name for name, part in blocks.model.named_modules()}
         placeholders: dict[Tensor, Tensor] = {}
+        origins: dict[Tensor, Origin] = {}
+        self._places: list[tuple[nn.Module, str, Origin]] = []
         for part in self._module.modules():
-            self._owners |= {(part, key): where[tensor] for key, tensor in own_tensors(part)}
+            for key, tensor in own_tensors(part):
+                self._owners[part, key] = where[tensor]
+                name = f"{names[part]}.{key}".lstrip(".")
+                origins.setdefault(tensor, Origin(name, frozenset(where[tensor])))
+                self._places.append((part, key, origins[tensor]))
             foreign = [own for own in own_tensors(part) if self._position not in where[own[1]]]
-            if foreign:
-                name, holder = names[part] or type(part).__name__, min(where[foreign[0][1]])
-                part.register_forward_pre_hook(_RemoteLayerGuard(name, holder))
             for key, tensor in foreign:
                 if tensor not in placeholders:
-                    origin = Origin(f"{names[part]}.{key}".lstrip("."), min(where[tensor]))
+                    origin = replace(origins[tensor])
                     placeholders[tensor] = like(tensor, Absent(tensor, origin, "cpu"))
                     vars(placeholders[tensor]).update(own_attributes(tensor))
                 setattr(part, key, placeholders[tensor])
         self.replaced = list(placeholders.items())  # the user's code may still refer to them
         for tensor, placeholder in self.replaced:
             where[placeholder], tensor.data = where[tensor], tensor.new_empty(0)
+
+    def _origins(self) -> dict[int, Origin]:
+        return {id(getattr(part, key, None)): origin for part, key, origin in self._places}
 
     def stages_of(self, tensor: Tensor) -> frozenset[int] | None:
         """The stages whose ranks hold a parameter, or a buffer of a BatchNorm layer."""

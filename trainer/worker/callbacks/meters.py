@@ -109,15 +109,16 @@ class Meters(Callback):
         self._timer_start += seconds
 
     def _is_logged(self, step: int) -> bool:
-        every = self._spec.config.trainer.log_every_n_steps
-        return step % every == 0 or step in (1, self._spec.total_steps)
+        """Under manual optimisation, a batch may have made several steps since the last one."""
+        every, before = self._spec.config.trainer.log_every_n_steps, self._steps_done
+        return step // every > before // every or not before or step == self._spec.total_steps
 
     def on_before_optimizer_step(
         self, trainer: Trainer, module: LightningModule, optimizer: Any
     ) -> None:
         self._step.lr = float(optimizer.param_groups[0]["lr"])
         if self._is_logged(trainer.global_step + 1):
-            self._step.grad_norm = strategy_of(trainer).grad_norm()
+            self._step.grad_norm = strategy_of(trainer).grad_norm(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -135,14 +136,15 @@ class Meters(Callback):
             )
         if trainer.global_step == self._steps_done:  # still accumulating
             return
+        is_logged = self._is_logged(trainer.global_step)
         self._steps_done, self._step = trainer.global_step, _Step()
         self.train_loss = loss
-        self._has_learnt |= loss is not None
+        self._has_learnt |= loss is not None or not module.automatic_optimization
         if loss is None and "loss" in step.sums.scores:
             self._send(Notice(f"Some steps have no targets, and so no loss. {_NO_TARGETS}"))
         self._history.append(step)
         self._unlogged.append(step)
-        self._finish_step(trainer, self._is_logged(self._steps_done))
+        self._finish_step(trainer, is_logged)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         is_whole = trainer.is_last_batch or trainer.global_step == self._spec.total_steps

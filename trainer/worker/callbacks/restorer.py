@@ -95,7 +95,7 @@ class Restorer(Callback):
         position = self._start.position
         # The scheduler is replayed up to this step, so that a new rate or length takes effect.
         with warnings.catch_warnings(action="ignore"):
-            for schedule in trainer.lr_scheduler_configs:
+            for schedule in trainer.lr_scheduler_configs if module.automatic_optimization else ():
                 done = position.step if schedule.interval == "step" else position.epoch
                 for _ in range(0 if schedule.reduce_on_plateau else done // schedule.frequency):
                     schedule.scheduler.step()  # type: ignore[call-arg]
@@ -114,7 +114,8 @@ class Restorer(Callback):
         trainer.should_stop = resume_config.stays_stopped(self._start.checkpoint, self._spec.config)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if not trainer.lr_scheduler_configs:  # it has none, or a callback has taken it away
+        # It has no scheduler, a callback has taken that away, or the module steps it by hand.
+        if not trainer.lr_scheduler_configs or not module.automatic_optimization:
             state.load_rates(trainer, self._metadata.values)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:

@@ -71,7 +71,7 @@ class Saver(Callback):
         self._meters, self._monitor, self._send = meters, monitor, send
         self._working_folder = os.getcwd()
         self._position = spec.start.position if spec.start else Position()
-        self._saved_step = self._position.step
+        self._saved_step = self._step_before = self._position.step
         self._first_step = self._position.step + 1
         self._best = spec.start.best_loss if spec.start else math.inf
         self._between_steps = True
@@ -103,7 +103,7 @@ class Saver(Callback):
     ) -> None:
         if trainer.global_step == self._position.step:
             return
-        ends_epoch = trainer.is_last_batch
+        ends_epoch, self._step_before = trainer.is_last_batch, self._position.step
         self._position = Position(
             step=trainer.global_step,
             epoch=trainer.current_epoch + ends_epoch,
@@ -118,13 +118,13 @@ class Saver(Callback):
         if not self._has_stepped:
             return
         self._has_stepped, every = False, self._spec.config.save_every_n_steps
-        is_last = trainer.global_step == self._spec.total_steps
-        if is_last or (every and trainer.global_step % every == 0):
+        is_last = trainer.global_step >= (self._spec.total_steps or math.inf)
+        if is_last or (every and trainer.global_step // every > self._step_before // every):
             ends_epoch = is_last or not self._position.batch
             self._is_put_off = ends_epoch and self._extras.collect(trainer).keeps_weights
             if not self._is_put_off:
                 self._save(trainer, is_last or strategy_of(trainer).stop_agreed)
-        elif every and trainer.global_step == self._first_step:
+        elif every and self._step_before == self._first_step - 1:
             self._prepare(trainer, every * (trainer.global_step // every + 1))
         self._stop_if_agreed(trainer)
 

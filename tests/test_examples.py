@@ -18,6 +18,17 @@ def test_own_module_learns_in_under_40_lines(scratch):
     assert len(list(scratch.glob("lightning_logs/*/checkpoints/*.ckpt"))) == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "words", "expected"),
+    [("gan", "centre is ", [2, -1]), ("contrastive", "matched ", [1])],
+)
+def test_an_ordinary_script_learns(scratch, name, words, expected):
+    outcome = shell(sys.executable, ROOT / f"examples/{name}.py")
+    assert outcome.code == 0, outcome.err
+    found = outcome.out.rpartition(words)[2].split()[: len(expected)]
+    assert list(map(float, found)) == pytest.approx(expected, abs=0.4)
+
+
 def test_the_wheel_trains_the_regression_example_outside_the_checkout(scratch):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, "source", symlinks=True, ignore=ignored)

@@ -1,10 +1,8 @@
 """A GAN, and packages for tables and more forecasting, which each wrap the Trainer."""
 
 import runpy
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import gluonts.torch
 import lightning as L
@@ -42,7 +40,7 @@ def _fit_gluonts(kind: Any, arguments: dict[str, Any], **settings: Any) -> tuple
     own = arguments | {"max_epochs": 1, "enable_checkpointing": True}
     sizes = {"prediction_length": 3, "batch_size": 7, "num_batches_per_epoch": 3}
     output = kind(**sizes, **settings, trainer_kwargs=own).train_model(ListDataset(series, "D"))
-    return output.trainer, [*output.trained_net.state_dict().values()]
+    return output.trainer, None
 
 
 def gluonts_deepar(arguments: dict[str, Any]) -> tuple[Any, Any]:
@@ -77,7 +75,10 @@ def ft_transformer(arguments: dict[str, Any]) -> tuple[Any, Any]:
         ("attn_dropout", "add_norm_dropout", "ff_dropout", "embedding_dropout"), 0.0
     )
     sizes = {"input_embed_dim": 8, "num_heads": 2, "num_attn_blocks": 2}
-    settings = {"batch_size": 12, "max_epochs": 1, "checkpoints": None, "load_best": False}
+    name = "auto" if arguments["strategy"] == "auto" else "shoal"  # its config takes only a name
+    pl.strategies.StrategyRegistry.register("shoal", lambda: arguments["strategy"])
+    settings: dict[str, Any] = {"trainer_kwargs": {"strategy": name}, "progress_bar": "none"}
+    settings |= {"batch_size": 12, "max_epochs": 1, "checkpoints": None, "load_best": False}
     model = tabular.TabularModel(
         data_config=tabular.config.DataConfig(["label"], list("abc"), ["kind"], pin_memory=False),
         model_config=tabular.models.FTTransformerConfig(
@@ -86,6 +87,5 @@ def ft_transformer(arguments: dict[str, Any]) -> tuple[Any, Any]:
         optimizer_config=tabular.config.OptimizerConfig("SGD"),
         trainer_config=tabular.config.TrainerConfig(**settings, devices=arguments["devices"]),
     )
-    with mock.patch.object(pl, "Trainer", partial(pl.Trainer, strategy=arguments["strategy"])):
-        model.fit(table[:30], table[30:])
+    model.fit(table[:30], table[30:])
     return model.trainer, model.evaluate(table[30:], verbose=False)

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from shoal.strategies import compat
 from shoal.strategies.containers import Path, walk, with_items
 from shoal.strategies.data.batches import find_samples
+from shoal.strategies.data.forked import in_a_fork
 from shoal.strategies.data.sample_dims import Dims
 from shoal.strategies.data.sharded_loader import Shard, wrap_loader
 
@@ -53,12 +55,20 @@ def first_batch(loader: Any) -> FirstBatch | None:
         return FirstBatch(combined, None, find_samples(combined, None).size)
     if loader is None or _is_one_shot(loader):
         return None
+    return in_a_fork(partial(_read_first, loader, is_forked=True), partial(_read_first, loader))
+
+
+def _read_first(loader: Any, is_forked: bool = False) -> FirstBatch | None:
     owners = (loader, getattr(loader, "sampler", None))
     generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
     states = [generator.get_state() for generator in generators]
     reports: list[Shard | Dims] = [{}]
     # A copy, so that persistent workers do not outlive this call.
     own = copy.copy(loader) if isinstance(loader, DataLoader) else loader
+    if is_forked and isinstance(own, DataLoader):
+        own.multiprocessing_context = None
+        vars(own).update(num_workers=0, prefetch_factor=None, persistent_workers=False)
+        vars(own).update(timeout=0, pin_memory=False)
     try:
         batches = wrap_loader(own, lambda: (0, 1), int, reports.append)
         if (batch := next(iter(batches), None)) is None:

@@ -1,7 +1,9 @@
 """Small versions of what public Lightning projects do, each as its authors would write it."""
 
 import copy
+import itertools
 import os
+import random
 import tempfile
 import warnings
 from types import SimpleNamespace
@@ -269,8 +271,11 @@ class CallsOutsideSteps(Base):
             self.notes += self(noise).flatten().tolist()
         self.norm.eval()
 
-    def after_fit(self):
+    def after_fit(self, strategy):
+        """Another Trainer goes on with the weights as the first has left them."""
         self.notes += self(torch.ones(1, 4, dtype=torch.float64)).flatten().tolist()
+        trainer = make_trainer(strategy, stock=strategy is None)
+        self.notes.append(trainer.predict(self, DataLoader(torch.eye(4), 3)))
 
 
 @refused("every rank must make that call")
@@ -389,6 +394,35 @@ class PaddedAndFiltered(Padded):
 
 
 @project
+class StreamThatGoesOn(Base):
+    """Each epoch takes the next batches of one endless stream. Its step takes no index."""
+
+    def data(self):
+        class Epoch:
+            stream = (torch.randn(8, 6).split([4, 2], 1) for _ in itertools.count())
+
+            def __iter__(self):
+                return itertools.islice(self.stream, 3)
+
+        return Epoch()
+
+    def training_step(self, batch):
+        return super().training_step(batch, None)
+
+
+@project
+class SamplerWithState(Base):
+    def data(self):
+        class Sampler(list):
+            def __iter__(self):
+                generator.shuffle(self)
+                return super().__iter__()
+
+        generator = random.Random(0)
+        return points(sampler=Sampler(range(19)))
+
+
+@project
 class EqualLoaders(Base):
     def data(self):
         return {"real": points(), "made": points(shuffle=True)}
@@ -403,6 +437,23 @@ class EqualLoaders(Base):
 class UnequalLoaders(EqualLoaders):
     def data(self):
         return CombinedLoader([points(11, 4), points(27, 12, shuffle=True)], "max_size_cycle")
+
+
+def old_gan():
+    """For `shoal train`: the GAN as a module of `pytorch_lightning`."""
+
+    class OldGan(Regression, old.LightningModule):
+        judge, training_step = Gan.judge, Gan.training_step
+        configure_optimizers = Gan.configure_optimizers
+
+    (module := OldGan()).critic, module.automatic_optimization = mlp(2, 5, 5, 1), False
+    return module
+
+
+class OldData(old.LightningDataModule):
+    def train_dataloader(self):
+        values = torch.randn(24, 6, generator=torch.Generator().manual_seed(0))
+        return DataLoader(TensorDataset(*values.split([4, 2], 1)), 8, shuffle=True)
 
 
 def _fit(module, strategy, epochs=2, path=None):
@@ -423,10 +474,11 @@ def run(name, strategy=None):
             if name not in REFUSED:
                 raise
             return {"refusal": str(error)}
-        getattr(module, "after_fit", list)()
+        logged = dict(trainer.callback_metrics)
+        getattr(module, "after_fit", bool)(strategy)
     return {
         "weights": held_weights(trainer),
-        "notes": [module.notes, dict(trainer.callback_metrics), trainer.global_step],
+        "notes": [module.notes, logged, trainer.global_step],
         "loads": getattr(getattr(module, "samples", None), "loads", None),
         "warnings": [str(each.message) for each in said if each.category is ShoalWarning],
     }
@@ -436,9 +488,9 @@ def resume(name, strategy=None):
     """The weights after an epoch, a checkpoint of Lightning's, and another epoch."""
     with mock.patch.dict(os.environ), tempfile.TemporaryDirectory() as folder:
         L.seed_everything(1, verbose=False)
-        trainer = _fit(PROJECTS[name](), strategy, epochs=1)
+        trainer = _fit(PROJECTS[name]().double(), strategy, epochs=1)
         trainer.save_checkpoint(path := trainer.strategy.broadcast(f"{folder}/last.ckpt"))
-        trainer = _fit(PROJECTS[name](), strategy, path=path)
+        trainer = _fit(PROJECTS[name]().double(), strategy, path=path)
         trainer.strategy.barrier()
     return {"weights": held_weights(trainer)}
 

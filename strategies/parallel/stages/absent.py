@@ -5,6 +5,7 @@ it is left to its holder. So an average of the weights works unchanged, each ran
 part. `sharing.py` fetches the values where a hook needs them. Elsewhere, reading one is an error.
 """
 
+import pickle
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn
 
@@ -26,6 +27,10 @@ class Origin:
     is_gradient: bool = False
     norm: Tensor | None = None  # where the holder has told it
     is_sparse: bool = False  # likewise
+
+
+class _CannotPickle(ShoalError, pickle.PicklingError):
+    """Lightning tries to pickle hyperparameters, and leaves out those that raise this."""
 
 
 class Absent(Tensor):
@@ -63,7 +68,13 @@ class Absent(Tensor):
             "trainer.save_checkpoint(path) on every rank, and load that file."
         )
 
-    untyped_storage = __reduce_ex__ = refuse
+    untyped_storage = refuse
+
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        try:
+            self.refuse()
+        except ShoalError as error:
+            raise _CannotPickle(str(error)) from None
 
     def tolist(self) -> Any:
         return self._read(Tensor.tolist)

@@ -102,6 +102,17 @@ def test_a_lightning_module_runs_its_own_steps_and_optimizer_and_resumes():
 
 
 @pytest.mark.slow
+def test_a_gan_of_the_old_package_resumes_with_both_optimizers_under_other_strategies():
+    line = "model._target_=small_projects.old_gan data._target_=small_projects.OldData"
+    line += " trainer.precision=64-true +callbacks.timer._target_=pytorch_lightning.callbacks.Timer"
+    assert finish(f"{line} trainer.max_epochs=4", "whole")["steps"] == 4 * 3 * 2
+    finish(f"{line} trainer.max_steps=8 strategy=pipe chunks=2")
+    for more in ("strategy=fsdp trainer.max_steps=14", "strategy=ddp trainer.max_steps=24"):
+        assert (outcome := train(f"resume=run {more}")).code == 0, outcome.err
+    assert_same_weights([load_weights("run")], load_weights("whole"))
+
+
+@pytest.mark.slow
 def test_the_planner_lists_pipelines_of_a_model_with_its_own_forward():
     outcome = shoal(f"plan {REPORTING} plan.seconds=0.1 plan.top=99")
     assert (outcome.code, outcome.err) == (0, "")

@@ -345,6 +345,16 @@ def keeping_graphs(limit: int) -> Iterator[None]:
             prefer_latest(True)
 
 
+@contextmanager
+def without_checks_of_distributions() -> Iterator[None]:
+    before = private(base := torch.distributions.Distribution, "_validate_args")
+    base.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        base.set_default_validate_args(before)
+
+
 def check_input_dim(layer: BatchNormBase, input: Tensor) -> None:
     private(layer, "_check_input_dim")(input)
 

@@ -74,6 +74,11 @@ def install_step_methods(module: LightningModule, strategy: str) -> None:
                 "Make it take batch and batch_idx."
             )
         return
+    if kind == "train" and not module.automatic_optimization:
+        raise ShoalError(
+            f"{name} has no training_step, so {strategy} runs the optimizer itself.\n"
+            f"Remove automatic_optimization = False from {name}."
+        )
     if not callable(getattr(module, "loss", None)):
         raise ShoalError(
             f"{name} has no {STEPS[kind]} and no loss method, so {strategy} has nothing to run.\n"

@@ -81,7 +81,7 @@ def start_gathering(numbers: Sequence[float], group: Any) -> Callable[[], list[l
     if group is None:
         return lambda: [list(numbers)]
     own = torch.tensor([numbers] * group.size(), dtype=torch.float64, device="cpu")
-    work = group.alltoall_base(rows := torch.empty_like(own), own, [], [])
+    work: Any = dist.all_to_all_single(rows := torch.empty_like(own), own, None, None, group, True)
     return lambda: work.wait() and rows.tolist()
 
 

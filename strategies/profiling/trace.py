@@ -93,6 +93,7 @@ class Trace:
             self.as_on_device(),
             torch.set_grad_enabled(is_training),
             unsynchronised(self.module),
+            compat.without_checks_of_distributions(),  # which made-up values would fail
             self._interception.installed(self.recorder),
             replaced_attributes(self.metric_calls.changes(metrics)),
             self.recorder.recording(),

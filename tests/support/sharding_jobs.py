@@ -138,14 +138,6 @@ class Clamps(Matrices):
         return super().forward(x)
 
 
-class Anchored(Matrices):
-    def on_train_start(self):
-        self.start = self.blocks[0].weight.detach().clone()
-
-    def loss_of(self, batch):
-        return super().loss_of(batch) + (self.blocks[0].weight - self.start).square().sum()
-
-
 class LooksAhead(Matrices):
     @torch.no_grad()
     def on_train_epoch_end(self):
@@ -190,7 +182,6 @@ JOBS = {
     "muon": partial(with_optimizer, torch.optim.Muon),
     "adafactor": partial(with_optimizer, torch.optim.Adafactor),
     "normalised": partial(with_optimizer, Normalised),
-    "anchored": lambda strategy: fit(Anchored(), strategy),
     "unfreezes": lambda strategy: fit(Unfreezes(), strategy, max_epochs=2),
     "looks_ahead": lambda strategy: fit(LooksAhead(partial(torch.optim.Adam, eps=1e-2)), strategy),
     "clamps": lambda strategy: fit(Clamps(), strategy),

@@ -278,6 +278,17 @@ class CallsOutsideSteps(Base):
         self.notes.append(trainer.predict(self, DataLoader(torch.eye(4), 3)))
 
 
+@project
+class StaysNearItsStart(Base):
+    def on_train_start(self):
+        self.start = self.net[0].weight.detach().clone()
+
+    def training_step(self, batch, index):
+        return (
+            super().training_step(batch, index) + (self.net[0].weight - self.start).square().sum()
+        )
+
+
 @refused("every rank must make that call")
 class CallsOnOneRank(Base):
     def on_train_batch_end(self, *_):

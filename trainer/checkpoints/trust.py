@@ -22,7 +22,7 @@ from shoal.trainer.system.tracebacks import is_user_code
 
 _SAFE_TARGETS = re.compile(
     r"torch\.(nn|optim|optim\.lr_scheduler)\.[A-Z]\w+|torch\.nn\.functional\.\w+_(loss|entropy)"
-    r"|lightning\.pytorch\.callbacks\.[A-Z]\w+"
+    r"|(lightning\.pytorch|pytorch_lightning)\.callbacks\.[A-Z]\w+"
 )
 
 

@@ -67,6 +67,7 @@ class Sharded(DTensor):
             return _on_whole(name, func, args, kwargs)
 
     def full_tensor(self, **_: Any) -> Any:
+        meet_for_weight(Sharded.host_group, f"a weight of shape {list(self.shape)} in full_tensor")
         return whole(self).clone()
 
     def to_local(self, **_: Any) -> Any:

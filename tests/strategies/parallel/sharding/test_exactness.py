@@ -46,9 +46,7 @@ REFUSALS = {
     ("muon", "all"): "Muon needs whole tensors for its update",
     ("adafactor", "all"): "Try strategy.shard=optimizer",
     ("normalised", "optimizer"): "Normalised needs all the weights",
-    ("anchored", "all"): "Make a whole copy, with weight.full_tensor()",
     ("looks_ahead", "optimizer"): "A hook reads the optimizer's state",
-    ("called_in_a_hook", "all"): "Linear is sharded, and runs only within a step",
 }
 
 

@@ -1,5 +1,7 @@
 """A GAN with two optimizers, in a pipeline, with a stock Trainer: python examples/gan.py"""
 
+from itertools import pairwise
+
 import lightning as L
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from shoal.strategies import PipelineStrategy
 
 def network(*sizes: int) -> nn.Module:
     layers = [nn.Linear(sizes[0], sizes[1])]
-    for inputs, outputs in zip(sizes[1:], sizes[2:], strict=False):
+    for inputs, outputs in pairwise(sizes[1:]):
         layers += [nn.LeakyReLU(0.2), nn.Linear(inputs, outputs)]
     return nn.Sequential(*layers)
 

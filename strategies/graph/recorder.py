@@ -42,6 +42,7 @@ from shoal.strategies.operands import (
     operands,
     written_by,
 )
+from shoal.strategies.parallel.sharding.dtensors import Sharded
 
 _METADATA = READS_TYPE | READS_SHAPE | {"stride", "is_contiguous", "is_inference", "_version"}
 _OF_AUTOGRAD = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
@@ -187,7 +188,7 @@ class Recorder(TorchFunctionMode):
         return tensor
 
     def value_of(self, tensor: Tensor) -> Value:
-        return self.operators.value_of(self.lazily(tensor))
+        return self.operators.value_of(_whole(self.lazily(tensor)))
 
     # Torch functions
 
@@ -266,6 +267,7 @@ class Recorder(TorchFunctionMode):
         if not any(type(tensor) is Lazy for tensor in given):
             is_same = all(a is b for a, b in zip(tensors, given, strict=True))
             return func(*args, **kwargs) if is_same else call_with(func, args, kwargs, given)
+        given = list(map(_whole, given))
         if name not in _READS and (name not in _NEEDS_TENSORS or func in FUNCTIONS):
             try:
                 return self._record(func, args, kwargs, given)
@@ -385,6 +387,12 @@ class Recorder(TorchFunctionMode):
             func(real := real.detach(), *args[1:], **kwargs)
             tensor.bind(self.graph.source(real))
         return tensor if func is Tensor.requires_grad_ else None
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """Gathers a hook's copy of a sharded weight, or a node would get only this rank's rows."""
+    whole: Tensor = tensor.full_tensor() if isinstance(tensor, Sharded) else tensor
+    return whole
 
 
 def _operands_for(given: list[Value], needed: Sequence[Value]) -> list[Value]:

@@ -33,13 +33,13 @@ class AttachedStrategy(Strategy):
     accelerator: Any = _FromTrainer()
     precision_plugin: Any = _FromTrainer()
     checkpoint_io: Any = _FromTrainer()
-    _anew: Any
+    anew: Any
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        (strategy := super().__new__(cls))._anew = partial(cls, *args, **kwargs)
+        (strategy := super().__new__(cls)).anew = partial(cls, *args, **kwargs)
         packages.offer_to_old_trainer(strategy)
         return strategy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Once it has run, a copy is a new strategy with the same arguments."""
-        return (self._anew, ()) if hasattr(self, "engine") else super().__reduce_ex__(protocol)
+        return (self.anew, ()) if hasattr(self, "engine") else super().__reduce_ex__(protocol)

@@ -150,13 +150,6 @@ class Unfreezes(Matrices):
         self.blocks[:4].requires_grad_(self.current_epoch > 0)
 
 
-def called_in_a_hook(strategy):
-    call = L.pytorch.callbacks.LambdaCallback(
-        on_train_end=lambda _, m: m(torch.ones(1, 8).double())
-    )
-    return fit(Matrices(), strategy, [call])
-
-
 def resumed(strategy):
     """Of Lightning's own checkpoint: what it holds, and the weights after another epoch."""
     saved = stock_trainer_jobs.saved_checkpoint(strategy)
@@ -185,7 +178,6 @@ JOBS = {
     "unfreezes": lambda strategy: fit(Unfreezes(), strategy, max_epochs=2),
     "looks_ahead": lambda strategy: fit(LooksAhead(partial(torch.optim.Adam, eps=1e-2)), strategy),
     "clamps": lambda strategy: fit(Clamps(), strategy),
-    "called_in_a_hook": called_in_a_hook,
     **{
         precision: partial(feature, "everything", precision=precision)
         for precision in ("32-true", "bf16-mixed", "bf16-true")

@@ -36,7 +36,7 @@ def refused(words):
 
 
 def mlp(*sizes):
-    pairs = zip(sizes, sizes[1:], strict=False)
+    pairs = itertools.pairwise(sizes)
     return nn.Sequential(*(part for pair in pairs for part in (nn.Linear(*pair), nn.Tanh())))
 
 
@@ -280,6 +280,8 @@ class CallsOutsideSteps(Base):
 
 @project
 class StaysNearItsStart(Base):
+    start = 0.0
+
     def on_train_start(self):
         self.start = self.net[0].weight.detach().clone()
 

@@ -23,8 +23,11 @@ T = TypeVar("T")
 _TIMEOUT_S = 120
 
 
-def in_a_fork(work: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """`otherwise` runs here instead if that fails, as it does for data on a GPU, or off Linux."""
+def in_a_fork(work: Callable[[], T], otherwise: Callable[[], T]) -> T | None:
+    """Returns None for a result that cannot be pickled.
+
+    `otherwise` runs here instead if `work` fails, as it does for data on a GPU; and off Linux.
+    """
     if sys.platform != "linux":
         return otherwise()
     (reader, writer), files = multiprocessing.Pipe(False), psutil.Process().open_files()
@@ -34,15 +37,18 @@ def in_a_fork(work: Callable[[], T], otherwise: Callable[[], T]) -> T:
         try:
             torch.set_num_threads(1)
             with compat.replacing_default_group(lambda _: None):  # its sockets are the parent's
-                writer.send_bytes(pickle.dumps(work()))
+                result, message = work(), pickle.dumps(None)
+            with contextlib.suppress(Exception):
+                message = pickle.dumps(result)
+            writer.send_bytes(message)
         finally:
             os._exit(0)
     writer.close()
     try:
         with reader, contextlib.suppress(EOFError):
             if reader.poll(_TIMEOUT_S):
-                result: T = pickle.loads(reader.recv_bytes())
-                return result
+                sent: T | None = pickle.loads(reader.recv_bytes())
+                return sent
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)

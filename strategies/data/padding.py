@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.strategies.containers import Path, is_container, walk, with_items
+from shoal.strategies.containers import Path, is_container, tensors_in, walk, with_items
 
 _CONFIRMATIONS = 2  # batches that must show the same padding
 _MOST_TRIALS = 8  # batches
@@ -71,6 +71,10 @@ def _pads_between(part: Any, whole: Any, rows: list[int]) -> Pads:
     return pads
 
 
+def _size(batch: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(batch))
+
+
 class PaddingTrial:
     """`pads` is set once the batches so far have shown that their rows do not affect each other.
 
@@ -80,27 +84,40 @@ class PaddingTrial:
     def __init__(self, only_stacks: bool) -> None:
         self.pads: Pads | None = None
         self._found: Pads = {}
+        self.witness: Any = None  # the shortest sample so far
+        self._alone: Any = None  # its batch
         self._only_stacks, self._needed, self._left = only_stacks, _CONFIRMATIONS, _MOST_TRIALS
 
     @property
     def is_open(self) -> bool:
         return self._left > 0 and self.pads is None
 
-    def try_on(self, make: Callable[[list[int]], Any], samples: int) -> None:
+    def try_on(self, make: Callable[[list[Any]], Any], samples: list[Any]) -> None:
         """`make` collates some of a batch's samples. It raises if it has drawn random numbers."""
-        self._left, is_telling, every = self._left - 1, self._only_stacks, list(range(samples))
+        self._left, is_telling, every = self._left - 1, self._only_stacks, [*range(len(samples))]
         try:
-            whole = make(every)
+            whole = make(samples)
             for rows in (every[::-1], every[::2], *([row] for row in every)):
-                for path, pad in _pads_between(make(rows), whole, rows).items():
+                part = make([samples[row] for row in rows])
+                if not rows[1:] and (self._alone is None or _size(part) < _size(self._alone)):
+                    self.witness, self._alone = samples[rows[0]], part
+                for path, pad in _pads_between(part, whole, rows).items():
                     if self._found.setdefault(path, pad) != pad:
                         raise MoreThanPadding
                     is_telling = True
         except Exception:  # a true fault shows in the ordinary call
             self._left = 0
             return
-        self._needed -= is_telling and samples > 1
+        self._needed -= is_telling and len(samples) > 1
         self.pads = None if self._needed else self._found
+
+    def still_holds(self, make: Callable[[list[Any]], Any], samples: list[Any]) -> bool:
+        """Whether a later batch's samples only get the witness padded, and do not truncate it."""
+        try:
+            pads = _pads_between(self._alone, make([*samples, self.witness]), [len(samples)])
+        except Exception:
+            return False
+        return pads.items() <= self._found.items()
 
 
 def shapes_in(batch: Any) -> dict[Path, tuple[int, ...]]:

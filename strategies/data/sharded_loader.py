@@ -10,6 +10,7 @@ rank then loads the whole batch, unless a trial shows that it only pads.
 
 import contextlib
 import copy
+import functools
 import inspect
 import zlib
 from collections.abc import Callable, Iterator, Sequence, Sized
@@ -69,6 +70,7 @@ class Shard(NamedTuple):
     ranks: int  # 1 if the rank has loaded all of it
     dims: Dims | None = None
     pads: Pads | None = None  # if the shard is yet to be padded as the whole batch would be
+    only_pads: bool = True  # or else this shard has shown that it must be loaded whole after all
     load_whole: Callable[[], Any] | None = None
 
     @property
@@ -121,20 +123,42 @@ class _ShardDataset(Dataset[Any]):
         with preserve_rng_state(_CPU):
             if self._dims is None:
                 load = self._load if _loads_batches(self._source) else list
-                given = seeded if _loads_batches(self._source) else self._load(seeded)
-                collate = self._copy_of_collate()
-                vars(self)["_dims"] = find_dims(lambda own: collate(load(own)), given)
-            if trial is not None and shard.ranks > 1:
-                if trial.pads is None:
-                    self._try_padding(seeded)
-                    shard = shard._replace(rank=0, ranks=1)
-                else:
-                    shard = shard._replace(pads=trial.pads)
+                dims = find_dims(
+                    lambda own: self._spare_collate(load(own)), self._for_trial(seeded)
+                )
+                vars(self)["_dims"] = dims
+            if trial is not None and shard.ranks > 1 and trial.pads is None:
+                if trial.is_open:
+                    trial.try_on(self._collate_for_trial, self._for_trial(seeded))
+                shard = shard._replace(rank=0, ranks=1)
             # A rank with an empty shard loads one dummy sample, as an empty batch has no shape.
             own = seeded[shard.rank :: shard.ranks] or seeded[:1]
-            return self._collate(self._load(own)), shard._replace(dims=self._dims)
+            samples = self._load(own)
+            if trial is not None and shard.ranks > 1:
+                given = own if _loads_batches(self._source) else samples
+                only_pads = self._collate is default_collate
+                only_pads = only_pads or trial.still_holds(self._collate_for_trial, given)
+                shard = shard._replace(pads=trial.pads, only_pads=only_pads)
+            return self._collate(samples), shard._replace(dims=self._dims)
 
-    def _copy_of_collate(self) -> Any:
+    def _for_trial(self, seeded: Seeded) -> Any:
+        """A `__getitems__` is a part of what is tried."""
+        return seeded if _loads_batches(self._source) else self._load(seeded)
+
+    def _collate_for_trial(self, samples: list[Any]) -> Any:
+        with preserve_rng_state(_CPU):
+            is_seeded = _loads_batches(self._source)
+            reseed(samples[0][1] if is_seeded else 0, _CPU)
+            before = host_checksum()
+            batch = self._spare_collate(
+                self._load(samples) if is_seeded else copy.deepcopy(samples)
+            )
+            if host_checksum() != before:
+                raise MoreThanPadding
+            return batch
+
+    @functools.cached_property
+    def _spare_collate(self) -> Any:
         """For a trial, which must not move on a counter or a generator that it has."""
         source = self._source
         shared = {id(each): each for each in (source, unwrap_subsets(source))}
@@ -142,25 +166,6 @@ class _ShardDataset(Dataset[Any]):
             if not inspect.isroutine(self._collate):
                 return copy.deepcopy(self._collate, shared)
         return self._collate
-
-    def _try_padding(self, seeded: Seeded) -> None:
-        if not self._trial.is_open:
-            return
-        collate = self._copy_of_collate()
-        samples = None if _loads_batches(self._source) else self._load(seeded)
-
-        def make(rows: list[int]) -> Any:
-            reseed(seeded[rows[0]][1], _CPU)
-            before = host_checksum()
-            if samples is None:
-                batch = collate(self._load([seeded[row] for row in rows]))
-            else:
-                batch = collate(copy.deepcopy([samples[row] for row in rows]))
-            if host_checksum() != before:
-                raise MoreThanPadding
-            return batch
-
-        self._trial.try_on(make, len(seeded))
 
     def _load(self, seeded: Seeded) -> Any:
         if _loads_batches(self._source):

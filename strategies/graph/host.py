@@ -33,6 +33,9 @@ class Host(Protocol):
     def in_backward(self) -> AbstractContextManager[None]:
         """Wraps a backward pass that the step's own code starts."""
 
+    def update_statistics(self, buffers: list[Tensor]) -> None:
+        """Gives BatchNorm's running statistics the updates of the calls so far."""
+
     def dtype_of(self, weight: Tensor) -> torch.dtype:
         """The weight's type in a step."""
 

@@ -136,6 +136,9 @@ class Interception:
         )
         if settings is None or state.is_glue or has_others or has_inner_hooks(state):
             return _OPEN
+        statistics = [(norm, own) for norm in state.norms for own in norm.buffers(False)]
+        for buffer in (own for norm, own in statistics if not norm.training):
+            recorder.before_reading(buffer)
         if (found := self._values(recorder, call, tensors)) is None:
             return _OPEN
         values, stage = found
@@ -149,6 +152,7 @@ class Interception:
         ):
             return _OPEN
         node = self._calls.add(call, args, kwargs, values, placed, stage)
+        recorder.statistics |= {compat.storage_id(x): x for norm, x in statistics if norm.training}
         node.is_checkpointed = recorder.autograd.is_checkpointing
         if is_head and self.blocks.fuses_head:
             node.head = [recorder.value_of(weight) for _, _, weight in state.parameters]

@@ -1,22 +1,24 @@
 """Within a step, the job acts as a world of one rank, since every rank has the whole batch.
 
 Code that was written for DDP gathers its samples, sums its statistics, and offsets its labels by
-its rank. To give the result of one process, all of that must do nothing.
+its rank. To give the result of one process, all of that must do nothing. The same holds in
+the hooks that collect the steps' results.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
 from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.graph.lazy import Lazy
 
+_RANKS = frozenset({"rank", "_rank", "global_rank"})
 _CHANGE_NOTHING = frozenset({"all_reduce", "broadcast", "reduce"})
 
 
@@ -52,10 +54,28 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "bool", "hash", "format", "rep
     setattr(Rank, f"__{_name}__", _of_true_rank(f"__{_name}__"))
 
 
+class WorldSize(int):
+    """Marks the true world size, so that `cached_sizes` finds a module's copy under any name."""
+
+    def __reduce__(self) -> Any:
+        return int, (int(self),)
+
+
+def cached_sizes(parts: Iterable[object], world_size: int) -> list[tuple[Any, str, Any]]:
+    """The attributes that give modules one rank, where they have noted the true world."""
+    changes: list[tuple[Any, str, Any]] = []
+    for part in parts:
+        own = {name: item for name, item in vars(part).items() if isinstance(item, int)}
+        named = [name for name in own if name.endswith("world_size") and own[name] == world_size]
+        if sizes := [name for name in own if name in named or type(own[name]) is WorldSize]:
+            changes += [(part, name, 1) for name in sizes]
+            changes += [(part, name, Rank(own[name])) for name in own.keys() & _RANKS]
+    return changes
+
+
 def is_on() -> bool:
-    """Whether the step's own code is running, and not Shoal's."""
-    modes = compat.function_modes() if Lazy.record else ()
-    return _state.depth > 0 or any(hasattr(mode, "records_glue") for mode in modes)
+    """Whether the user's own code is running, and not Shoal's."""
+    return _state.depth > 0 or any(hasattr(m, "has_one_rank") for m in compat.function_modes())
 
 
 def enter(*_: Any) -> None:
@@ -96,6 +116,22 @@ def installed(alone: Any) -> Iterator[None]:
 
 def is_collective(func: Any) -> bool:
     return str(getattr(func, "__module__", "")) == dist.all_reduce.__module__
+
+
+class _InHook(TorchFunctionMode):
+    has_one_rank = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (acting()(func) if is_collective(func) else func)(*args, **kwargs or {})
+
+
+@contextmanager
+def in_hook() -> Iterator[None]:
+    """Barriers and broadcasts stay real, since a hook may pass on what one rank has done."""
+    names = "barrier", "broadcast", "broadcast_object_list"
+    real = [(dist, name, compat.without_modes()(getattr(dist, name))) for name in names]
+    with _InHook(), replaced_attributes(real):
+        yield
 
 
 def collective(name: str, func: Any, args: Any, kwargs: Any, run: Callable[..., Any]) -> Any:

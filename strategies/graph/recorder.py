@@ -76,7 +76,7 @@ def _hidden_writes(name: str, args: Any, kwargs: Any) -> list[Tensor]:
 class Recorder(TorchFunctionMode):
     """Run the step within `recording`. `replicas` is how many ranks sum a weight's gradient."""
 
-    records_glue = True
+    has_one_rank = True
 
     def __init__(self, graph: Graph, host: Host, replicas: int = 1) -> None:
         super().__init__()
@@ -86,6 +86,8 @@ class Recorder(TorchFunctionMode):
         self.autograd = AutogradCalls(host.is_immediate, self._on_real_tensors)
         self._count: Callable[[], Tensor] | None = None  # of the first class loss's targets
         self._made = Lazy.made = []
+        # BatchNorm's buffers that recorded calls are yet to update, by their storages.
+        self.statistics: dict[int, Tensor] = {}
         self._operation, self._started = "", compat.sequence_number()
 
     # Entering and leaving
@@ -172,6 +174,13 @@ class Recorder(TorchFunctionMode):
         has_grad = tensor.requires_grad and torch.is_grad_enabled() and not is_detached
         return has_grad or not self.host.holds_weights
 
+    def before_reading(self, tensor: Tensor) -> None:
+        """Running statistics are updated when the step ends, unless the step uses them itself."""
+        if self.statistics and compat.storage_id(tensor) in self.statistics:
+            pending, self.statistics = list(self.statistics.values()), {}
+            with self.suspended():
+                self.host.update_statistics(pending)
+
     def lazily(self, tensor: Tensor) -> Tensor:
         """What the step has in the tensor's place: a lazy tensor, or a real one."""
         if type(tensor) is Lazy:
@@ -179,6 +188,7 @@ class Recorder(TorchFunctionMode):
             if value.is_data and type(value.placement) is not Rows:
                 return self.force([value])[0]
             return tensor if (real := tensor.resolved) is None else real
+        self.before_reading(tensor)
         if self._is_lazy_weight(tensor):
             value = self.weight_value(tensor)
             return Lazy(value) if value.real is None else value.real
@@ -330,6 +340,7 @@ class Recorder(TorchFunctionMode):
     def _write_now(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         targets = {}
         for tensor in written:
+            self.before_reading(tensor)
             lazy = Lazy(self.weight_value(tensor)) if self._is_lazy_weight(tensor) else tensor
             if type(lazy) is Lazy:
                 self.writes.make_real(lazy)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import Strategy
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.strategies import compat, seeds
 from shoal.strategies.attributes import replaced_attributes
@@ -246,6 +246,17 @@ class MicrobatchStrategy(UpdatingStrategy):
 
     # A step
 
+    def _follow_weights(self, parameters: list[nn.Parameter]) -> bool:
+        """Splits any parameters that the module has gained since set-up. Returns whether it had."""
+        return False
+
+    def _engine_for_step(self) -> Engine:
+        self.engine.list_parts()
+        if self._follow_weights(self.engine.parameters):
+            self.engine = self._new_engine()
+            self.engine.list_parts()
+        return self.engine
+
     def _objective(self, kind: str, arguments: Sequence[Any]) -> OwnStep | LayersAndLoss:
         if module_contract.has_own_step(self.module, kind):
             return OwnStep(self.module, kind, arguments)
@@ -351,8 +362,7 @@ class MicrobatchStrategy(UpdatingStrategy):
                 warn_of_split(max(1, self._norm_samples(self.samples)), self.samples)
 
     def training_step(self, batch: Any, *arguments: int) -> Any:
-        trainer, engine = self.module.trainer, self.engine
-        engine.list_parts()
+        trainer, engine = self.module.trainer, self._engine_for_step()
         if not self.module.automatic_optimization:
             return self._step("train", batch, arguments, reduces=True)
         self._hide_gradients()
@@ -369,7 +379,7 @@ class MicrobatchStrategy(UpdatingStrategy):
         return torch.zeros(()) if output is None else output
 
     def _evaluation_step(self, kind: str, batch: Any, *arguments: int) -> Any:
-        self.engine.list_parts()
+        self._engine_for_step()
         return self._step(kind, batch, arguments)
 
     def validation_step(self, batch: Any, *arguments: int) -> Any:

@@ -25,6 +25,7 @@ from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.process_groups import group_for
 from shoal.strategies.parallel.replicas.grad_sync import GradSync
 from shoal.strategies.parallel.sharding import dtensors, partition
+from shoal.strategies.parallel.sharding.local_update import LocalUpdate
 from shoal.strategies.parallel.sharding.weights import ShardedWeights
 from shoal.strategies.runtime.clipping import squared_norm
 from shoal.strategies.runtime.engine import Engine
@@ -93,7 +94,10 @@ class DataParallelStrategy(DistributedStrategy):
         self._synchronise_loaders(trainer)
         self.mesh = Mesh(self.root_device, self._settings.timeout, replica=self.world_size)
         self._check_norms(self.world_size)
-        if not self._take_over_split(_SHARDED if self.splits_weights else None):
+        self._sharded = None
+        if self._take_over_split(_SHARDED if self.splits_weights else None):
+            self._follow_weights(list(self.module.parameters()))
+        else:
             self._shard_weights() if self.splits_weights else materialize(self.module)
         super()._set_up(trainer)
         self._shard_optimizer(trainer, dist.group.WORLD)
@@ -102,10 +106,18 @@ class DataParallelStrategy(DistributedStrategy):
         blocks = self.find_blocks()
         group = group_for("hooks", range(self.world_size), self._settings.timeout)
         dtype = dtype_of(self.precision_plugin)
-        weights = partition.shard_parameters(self.module, self.root_device, dtype, group)
+        known = self._sharded.weights if self._sharded else []
+        weights = partition.shard_parameters(self.module, self.root_device, dtype, group, known)
+        self._split_parameters = list(self.module.parameters())
         dtensors.Sharded.host_group = self.host_group
         self._sharded = ShardedWeights(weights, blocks, self.host_group, self.recorder)
-        self._leave_split(_SHARDED, "_sharded")
+        self._leave_split(_SHARDED, "_sharded", "_split_parameters")
+
+    def _follow_weights(self, parameters: list[nn.Parameter]) -> bool:
+        if has_changed := self._sharded is not None and self._has_other_weights(parameters):
+            self._shard_weights()
+            self._sharded_updates = {each: LocalUpdate(each) for each in self._sharded_updates}
+        return has_changed
 
     def _new_engine(self) -> Engine:
         blocks, settings, sync = self.find_blocks(), self._settings, None

@@ -4,7 +4,7 @@ import os
 import weakref
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,8 +21,10 @@ from shoal.strategies import compat, seeds
 from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph import one_rank
+from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.lightning import hooks
 from shoal.strategies.lightning.base import MicrobatchStrategy
+from shoal.strategies.lightning.logs import without_sync
 from shoal.strategies.messages.meeting import meet
 from shoal.strategies.messages.objects import all_gather_object, broadcast_object, gather_object
 from shoal.strategies.model.blocks import Patterns
@@ -38,6 +40,7 @@ from shoal.strategies.parallel.sharding.optimizer_state import ShardedOptimizerS
 from shoal.strategies.runtime.engine import Engine
 
 _SPLIT = "_shoal_split"
+_UNKNOWN: list[tuple[Any, str, Any]] = []
 
 
 def check_no_sync_batchnorm(model: nn.Module) -> None:
@@ -86,6 +89,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         self.sync_bn_group_size = sync_bn_group_size
         self.sync_kernel: SyncKernel | None = None
         self.host_group: Any = None
+        self._split_parameters: list[nn.Parameter] = []
         self._sharded_updates: dict[Optimizer, ShardedOptimizerState | LocalUpdate] = {}
 
     def _refuse_ddp_settings(self, name: str, arguments: Iterable[str]) -> None:
@@ -95,6 +99,10 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
             unused.append("start_method")
         if unused:
             raise ShoalError(f"{name} does not take {unused[0]}.\nLeave it out.")
+
+    def _has_other_weights(self, parameters: list[nn.Parameter]) -> bool:
+        """Than when they were split. A hook may replace a head, or make a new teacher."""
+        return list(map(id, parameters)) != list(map(id, self._split_parameters))
 
     def _leave_split(self, kind: str, *attributes: str) -> None:
         parts = {name: getattr(self, name) for name in attributes}
@@ -248,24 +256,45 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
-        if not self.splits_weights:
-            return
-        own = list(hooks.users_hooks(trainer))
-        names = [(type(owner).__name__, name) for owner, name in own]
-        by_rank = self.gather_objects(names)  # a callback may be on one rank alone
+        self._cached_sizes = _UNKNOWN
+        own = [
+            (owner, name)
+            for owner, name in hooks.users_hooks(trainer)
+            if self.splits_weights or hooks.OF_RESULTS.fullmatch(name)
+        ]
+        keys = [f"{type(owner).__name__}.{name}" for owner, name in own]
+        by_rank = self.gather_objects(keys)  # a callback may be on one rank alone
         changes = []
-        for (owner, name), key in zip(own, names, strict=True):
+        for (owner, name), key in zip(own, keys, strict=True):
             is_everywhere = len({each.count(key) for each in by_rank}) == 1
-            context = partial(self._in_hook, ".".join(key) if is_everywhere else "")
+            context = partial(self._in_hook, name, key if is_everywhere else "")
             changes.append((owner, name, hooks.wrapped(getattr(owner, name), context)))
+        saving = compat.without_modes()(trainer.save_checkpoint)  # which needs the true ranks
+        changes.append((trainer, "save_checkpoint", saving))
         self._until_teardown.enter_context(replaced_attributes(changes))
 
+    def _sharing_weights(self) -> AbstractContextManager[None]:
+        """Lets a hook use the weights of other ranks, if their tensors do not do so themselves."""
+        return nullcontext()
+
     @contextmanager
-    def _in_hook(self, name: str) -> Iterator[None]:
+    def _in_hook(self, name: str, meeting: str) -> Iterator[None]:
         """The ranks meet at its end, so that one that has used the model alone does not wait."""
-        yield
-        if name:
-            self._meet(f"the end of {name}")
+        with ExitStack() as stack:
+            stack.enter_context(self._sharing_weights())
+            if hooks.OF_RESULTS.fullmatch(name):
+                stack.enter_context(replaced_attributes(self._cached_sizes))
+                stack.enter_context(without_sync(self.module))
+                stack.enter_context(one_rank.in_hook())
+            yield
+        if meeting:
+            self._meet(f"the end of {meeting}")
+
+    def _step(self, kind: str, *args: Any, **kwargs: Any) -> Any:
+        if not compat.batch_index(self.module.trainer) or self._cached_sizes is _UNKNOWN:
+            self._cached_sizes = one_rank.cached_sizes(self.engine.parts, self.mesh.world_size)
+        with replaced_attributes(self._cached_sizes):
+            return super()._step(kind, *args, **kwargs)
 
     def _meet(self, place: str) -> None:
         if self.splits_weights and self.host_group is not None:
@@ -276,7 +305,7 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
 
     @property
     def world_size(self) -> int:
-        return 1 if one_rank.is_on() else super().world_size
+        return 1 if one_rank.is_on() else one_rank.WorldSize(super().world_size)
 
     @property
     def global_rank(self) -> int:
@@ -295,9 +324,10 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         return super().reduce(tensor, *args, **kwargs)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not one_rank.is_on():
+        if Lazy.record is None:  # within a step, one rank may be waiting for a value instead
             self._meet("a barrier")
-            super().barrier(*args, **kwargs)
+            with compat.without_modes():
+                super().barrier(*args, **kwargs)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """Lightning's would unpickle what it receives."""

@@ -1,6 +1,7 @@
-"""Wraps the user's hooks, under a strategy that splits the weights over the ranks."""
+"""Wraps the user's hooks, which on several ranks may use split weights, or gather results."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,6 +18,8 @@ _HOOKS = [
     if name.startswith(("on_", "optimizer_", "configure_gradient", "lr_scheduler_step"))
     and name not in _NOT_ON_EVERY_RANK
 ]
+# These get the steps' results, of which every rank has all.
+OF_RESULTS = re.compile(r"on_(\w+_epoch|(validation|test|predict)(_batch)?)_end")
 
 
 def users_hooks(trainer: Trainer) -> Iterator[tuple[Any, str]]:

@@ -104,7 +104,7 @@ class LoadingStrategy(AttachedStrategy):
         assert shard.load_whole is not None
         rows = len(shard.seeded[shard.rank :: shard.ranks]) or 1
         own = padding.shapes_in(batch)
-        is_usual = all(shape[:1] == (rows,) for shape in own.values())
+        is_usual = shard.only_pads and all(shape[:1] == (rows,) for shape in own.values())
         shapes = self.mesh.gather_objects(own if is_usual else None)
         if all(shapes) and (alike := padding.padded_alike(batch, pads, shapes)) is not None:
             return alike

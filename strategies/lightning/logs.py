@@ -24,6 +24,18 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1
 
 
+@contextmanager
+def without_sync(module: LightningModule) -> Iterator[None]:
+    """Within the block, a logged value is not reduced over the ranks, which all have the same."""
+    base = package_of(module).LightningModule
+    usual = base.log
+    base.log = lambda *args, **options: usual(*args, **options | {"sync_dist": False})
+    try:
+        yield
+    finally:
+        base.log = usual
+
+
 class Logs:
     """`batch_size` is that of a value that states none, if Lightning would not see the batch's."""
 

@@ -1,8 +1,8 @@
 """The Lightning side of the pipeline: its set-up, and its part in a step."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -109,6 +109,9 @@ class PipelineStrategy(GatheredCheckpoints):
             plan_layout, chunks=chunks, schedule=schedule, balance=balance, stages=stages
         )
         self._auto_balance = isinstance(balance, str)
+        cut = {"schedule": schedule, "balance": balance, "stages": stages, "blocks": blocks}
+        given = (f"{name}={value!r}" for name, value in cut.items() if value not in (None, "auto"))
+        self._kind = f"PipelineStrategy({', '.join(given)})"  # which a later one must match
         self._seconds: Sequence[float] = ()
         self._layers: Layers | None = None
 
@@ -139,12 +142,13 @@ class PipelineStrategy(GatheredCheckpoints):
 
     def _set_up(self, trainer: Trainer) -> None:
         self._synchronise_loaders(trainer)
-        if is_new := not self._take_over_split("PipelineStrategy"):
+        if is_new := not self._take_over_split(self._kind):
             self._split(trainer, self.find_blocks())
         else:  # the stages stay where they are
             self.chunks = self.chunks or self.layout.chunks
             self.layout = replace(self.layout, chunks=self.chunks)
             self._check_norms(self.layout.replicas)
+            self._follow_weights(list(self.module.parameters()))
         super()._set_up(trainer)
         if is_new:
             self._grad_sync.broadcast_parameters()
@@ -182,14 +186,24 @@ class PipelineStrategy(GatheredCheckpoints):
             )
             for stage, own in enumerate(layer_ranges(balance))
         ]
-        self._partition = partition = Partition(
-            self.module, blocks, layers, balance, layout, self.mesh
-        )
-        self._grad_sync = GradSync(partition.shared, blocks, self.mesh, self.herring)
-        self._absent_grads = AbsentGrads(self.module, partition.primary, self.root_device)
-        self._blocks, self._layers = blocks, None
-        held = "_partition", "_grad_sync", "_absent_grads", "_blocks"
-        self._leave_split("PipelineStrategy", "layout", "balance", "stage_table", "mesh", *held)
+        self._partition = Partition(self.module, blocks, layers, balance, layout, self.mesh)
+        self._layers = None
+        self._use_partition(blocks)
+
+    def _use_partition(self, blocks: Blocks) -> None:
+        self._grad_sync = GradSync(self._partition.shared, blocks, self.mesh, self.herring)
+        self._absent_grads = AbsentGrads(self.module, self._partition.primary, self.root_device)
+        self._blocks, self._split_parameters = blocks, list(self.module.parameters())
+        held = "_partition", "_grad_sync", "_absent_grads", "_blocks", "_split_parameters"
+        self._leave_split(self._kind, "layout", "balance", "stage_table", "mesh", *held)
+
+    def _follow_weights(self, parameters: list[nn.Parameter]) -> bool:
+        if has_changed := self._has_other_weights(parameters):
+            self._absent_grads.hide()
+            self._partition.follow(blocks := self.find_blocks())
+            self._use_partition(blocks)
+            self._grad_sync.broadcast_parameters()
+        return has_changed
 
     def _new_engine(self) -> Engine:
         parts = self.module, self._blocks, self.mesh, self.checkpoint, self.recorder, self.layout
@@ -282,10 +296,8 @@ class PipelineStrategy(GatheredCheckpoints):
         counted = (p.grad for p in parameters if p in self._partition.primary)
         return self._sum_over_parts(squared_norm(counted, self.root_device))
 
-    @contextmanager
-    def _in_hook(self, name: str) -> Iterator[None]:
-        with super()._in_hook(name), self._partition.sharing.in_hook():
-            yield
+    def _sharing_weights(self) -> AbstractContextManager[None]:
+        return self._partition.sharing.in_hook()
 
     def _outside_hook(self) -> AbstractContextManager[None]:
         sharing = self._partition.sharing

@@ -191,6 +191,9 @@ class Trace:
     def in_backward(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def update_statistics(self, buffers: list[Tensor]) -> None:
+        """The statistics stay as they are."""
+
     def dtype_of(self, weight: Tensor) -> torch.dtype:
         return self.meta_weights.dtype_for(weight)
 

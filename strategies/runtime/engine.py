@@ -1,6 +1,6 @@
 """The engine: what a rank keeps from step to step, to run the steps of one module."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -99,10 +99,10 @@ class Engine:
                 stack.enter_context(self.sharded.step())
             yield
 
-    def update_norms(self) -> None:
-        """Updates BatchNorm's running statistics. Stages may have called the same layer."""
+    def update_norms(self, trained: Container[nn.Module]) -> None:
+        """Updates the running statistics of the `trained` layers, which stages may share."""
         pool, mesh, partition = self.runner.pool, self.mesh, self.partition
-        shared = [n for n in self.norms if n.training and partition and partition.is_shared(n)]
+        shared = [n for n in self.norms if n in trained and partition and partition.is_shared(n)]
         if shared:
             own = map_tensors(Tensor.cpu, [pool.export(norm) for norm in shared])
             peers = set(mesh.ranks_where(replica=[mesh.index("replica")])) - {mesh.rank}

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,6 +63,23 @@ class Forcing(Holders):
 
     def in_backward(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def _calls_with_effects(self) -> list[Node]:
+        """Those that have BatchNorm layers to update, and have not run."""
+        return [
+            node for node in self.graph.nodes if node.has_effects and node.call and not node.passes
+        ]
+
+    def _trained_norms(self) -> set[Any]:
+        calls = (node.call for node in self.graph.nodes if node.has_effects and node.call)
+        return {norm for call in calls for norm in call.state.norms}
+
+    def update_statistics(self, buffers: list[Tensor]) -> None:
+        self._agree("a use of BatchNorm's statistics")
+        if effects := self._calls_with_effects():
+            self._run_segment([], [], "", effects=effects, has_grad=False)
+        with self.recorder.writes.writing(buffers):
+            self._engine.update_norms(self._trained_norms())
 
     def _agree(self, cause: str) -> None:
         self.agreement.agree(Purpose.TRIAL, cause, subject=zlib.crc32(cause.encode()))

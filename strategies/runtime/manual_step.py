@@ -25,6 +25,9 @@ class ManualStep(Step):
     @contextmanager
     def in_backward(self) -> Iterator[None]:
         """Afterwards the weights have the gradients that they would have in one process."""
+        if self.is_immediate:
+            yield
+            return
         self._agree("a backward pass")
         self._before()
         with Accumulation(1, is_first=False).batch(self._engine.parameters):
@@ -35,8 +38,7 @@ class ManualStep(Step):
     @contextmanager
     def updating(self, weights: list[Tensor]) -> Iterator[None]:
         """Wraps an optimizer's step, which is not recorded."""
-        nodes = (node for node in self.graph.nodes if node.has_effects and not node.passes)
-        live = [*self._live(), *(node.outputs[0] for node in nodes)]
+        live = [*self._live(), *(node.outputs[0] for node in self._calls_with_effects())]
         with self.recorder.suspended(), self.recorder.writes.writing(weights, live):
             Absent.in_step = False
             try:

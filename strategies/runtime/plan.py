@@ -139,6 +139,10 @@ class Plan:
         for own, nodes in zip(self.stages, self._nodes, strict=True):
             own.nodes = sorted(nodes, key=lambda node: (_layer_of(node) >= 0, node.order))
         self.nodes = sorted(set().union(*self._nodes), key=lambda node: node.order)
+        self._with_grad = {value for value in wanted if value.requires_grad}
+        for node in reversed(self.nodes):
+            if not self._with_grad.isdisjoint(node.outputs):
+                self._with_grad.update(value for value in node.inputs if value.requires_grad)
         values = [*self.sources, *(value for node in self.nodes for value in node.outputs)]
         # Whether micro-batches differ. If not, one piece does the work.
         self.is_cut = Source.KEPT in self.sources.values() or any(
@@ -172,4 +176,5 @@ class Plan:
         return plan
 
     def inputs_with_grad(self, kind: Source) -> list[Value]:
-        return [value for value, own in self.sources.items() if own is kind and value.requires_grad]
+        """Those that a gradient can reach, which one that is only used detached is not."""
+        return [v for v, own in self.sources.items() if own is kind and v in self._with_grad]

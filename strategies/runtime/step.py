@@ -115,7 +115,7 @@ class Step(Forcing):
         wanted = operands_of_joined([value, *live] if value else live)
         wanted = [each for each in wanted if not (each.is_data and self._is_local([each]))]
         unfuse_heads(wanted)
-        effects = [n for n in self.graph.nodes if n.has_effects and n.call and not n.passes]
+        effects = self._calls_with_effects()
         calls = len(self._engine.interception.called)
         subject = hash((value.key if value else loss is None, calls))
         wanted = self.agreement.agree(Purpose.END, "the end of the step", wanted, (), subject)[0]
@@ -140,7 +140,7 @@ class Step(Forcing):
             self._backward([(real, grad.to(real.dtype).expand_as(real))])
         for lazy in self.recorder.lazies():
             lazy.become(lazy.value.real)  # type: ignore[arg-type]
-        self._engine.update_norms()
+        self._engine.update_norms(self._trained_norms())
         runs = max((node.passes for node in self.graph.nodes if node.is_costly), default=1)
         self.passes = max(runs, 1 + bool(self.second_pass_cause))
         return on_host

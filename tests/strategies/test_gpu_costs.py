@@ -45,7 +45,7 @@ def test_clipping_multiplies_by_a_factor_of_the_gradients_type():
     grads = [weight.grad for weight in weights]
     norm = squared_norm(grads, torch.device("cpu")).sqrt()
     with Operations() as operations:
-        clip_gradients(lambda: weights, lambda: norm, None, 1.0)
+        clip_gradients(weights, lambda: norm, 1.0)
     products = [args for name, args in operations.calls if name == "_foreach_mul_"]
     assert [(len(grads), factor.dtype) for grads, factor in products] == [
         (4, torch.float32),

@@ -184,6 +184,18 @@ class StaleGraph(ByHand):
         self.manual_backward(loss)
 
 
+@project
+class TruncatedThroughTime(ByHand):
+    def training_step(self, batch, index):
+        state = torch.zeros_like(batch[1])
+        for part in batch[0].split(2, 1):
+            self.optimizers().zero_grad()
+            state = self(torch.cat([part, state], 1))
+            self.manual_backward(F.mse_loss(state, batch[1]))
+            self.optimizers().step()
+            state = state.detach()
+
+
 # Teachers
 
 
@@ -217,6 +229,28 @@ class TeacherInHook(Base):
 
 
 @project
+class TeacherAsVector(TeacherInHook):
+    def follow(self, form):
+        slow, fast = (nn.utils.parameters_to_vector(own) for own in zip(*self.pairs(), strict=True))
+        nn.utils.vector_to_parameters((slow + fast).detach() / 2, self.teacher.parameters())
+
+
+@project
+class NewParts(TeacherInHook):
+    """A new target network in each epoch, and a new head: in the run, and before another."""
+
+    def on_train_epoch_start(self):
+        if self.current_epoch:
+            self.net[6] = nn.Linear(6, 2).double()
+            self.trainer.optimizers[0].add_param_group({"params": self.net[6].parameters()})
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+
+    def after_fit(self, strategy):
+        self.net[4] = nn.Linear(6, 6)
+        _fit(self, strategy, epochs=1)
+
+
+@project
 class TeacherInOptimizerStep(TeacherInHook):
     on_train_batch_end = L.LightningModule.on_train_batch_end
 
@@ -232,6 +266,27 @@ class TeacherInStep(TeacherInHook):
     def training_step(self, batch, index):
         self.follow(index)
         return super().training_step(batch, index)
+
+
+@project
+class UsesItsStatistics(Base):
+    """BatchNorm is exact only in one micro-batch, so the tests give it that."""
+
+    def __init__(self):
+        super().__init__()
+        self.net[1], self.net[5] = nn.BatchNorm1d(6), nn.BatchNorm1d(6)
+
+    def training_step(self, batch, index):
+        with torch.no_grad():
+            before = self.eval()(batch[0])
+        out = self.train()(batch[0])
+        self.notes.append(self.net[5].running_mean.data.sum().item())
+        self.train()(batch[0] + 1)
+        after = self.eval()(batch[0])
+        return F.mse_loss(out + before - after / 2, batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
 
 
 # Hooks
@@ -318,6 +373,17 @@ class WrittenForDdp(Base):
     def __init__(self):
         super().__init__()
         self.register_buffer("centre", torch.zeros(2))
+        self.seen = []
+
+    def setup(self, stage):
+        self.ranks = self.trainer.world_size
+
+    def on_train_epoch_end(self):
+        count = torch.tensor(len(self.all_gather(torch.cat(self.seen)).view(-1, 2)))
+        if dist.is_initialized():
+            dist.all_reduce(count)
+            dist.barrier()
+        self.log("count", count / self.ranks, sync_dist=True, reduce_fx="sum")
 
     def training_step(self, batch, index):
         a, b = self(batch[0]), self(batch[0].sin())
@@ -330,7 +396,8 @@ class WrittenForDdp(Base):
             parts = [torch.zeros_like(targets) for _ in range(self.trainer.world_size)]
             dist.all_gather(parts, targets)
             targets = torch.cat(parts)
-        self.centre.lerp_(mean, 0.5)
+        self.centre.lerp_(mean / self.ranks, 0.5)
+        self.seen.append(a.detach())
         loss = F.cross_entropy((a - self.centre) @ torch.cat([keys, others]).T, labels)
         return (loss + F.mse_loss(others, targets)) * self.trainer.world_size
 
@@ -394,6 +461,20 @@ class Padded(Base):
 class PaddedAndSorted(Padded):
     def collate(self, rows):
         return super().collate(sorted(rows, key=len)) | {"rank": torch.arange(len(rows))}
+
+
+@project
+class PaddedAndTruncated(Padded):
+    """Only a late sample is so long that the others lose their beginnings."""
+
+    def data(self):
+        loader = super().data()
+        self.samples[17] = torch.randn(15, 4)
+        return loader
+
+    def collate(self, rows):
+        x = pad_sequence(rows, True)[:, -12:]
+        return {"x": x, "y": x[..., :2], "names": ["a"] * len(rows)}
 
 
 @project
@@ -470,6 +551,8 @@ class OldData(old.LightningDataModule):
 
 
 def _fit(module, strategy, epochs=2, path=None):
+    if strategy and isinstance(module, UsesItsStatistics):
+        strategy = strategy | {"chunks": 1}
     package = old if isinstance(module, old.LightningModule) else L
     with mock.patch.object(L, "Trainer", package.Trainer):
         trainer = make_trainer(strategy, stock=strategy is None, max_epochs=epochs)
@@ -490,7 +573,7 @@ def run(name, strategy=None):
         logged = dict(trainer.callback_metrics)
         getattr(module, "after_fit", bool)(strategy)
     return {
-        "weights": held_weights(trainer),
+        "weights": held_weights(module.trainer),
         "notes": [module.notes, logged, trainer.global_step],
         "loads": getattr(getattr(module, "samples", None), "loads", None),
         "warnings": [str(each.message) for each in said if each.category is ShoalWarning],

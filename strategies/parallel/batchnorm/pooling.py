@@ -80,3 +80,5 @@ class PendingUpdates:
             moments.update([update.running for update in group], momentum)
         if counters:
             foreach_add_(counters, batches)
+        self._updates.clear()
+        self._counted.clear()

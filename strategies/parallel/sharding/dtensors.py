@@ -182,6 +182,8 @@ def _on_whole(name: str, func: Any, args: Any, kwargs: Any) -> Any:
                 and (sharded := _source_of(tensor)) is not None
             ):
                 local(sharded).detach().copy_(_rows(sharded, all_of(tensor)))
+    if name in ("numpy", "__array__"):  # a write to this copy would be lost
+        result.flags.writeable = False
     if written_by(name, args, kwargs) and used and result is used[0][0]:
         return given[0]
     for tensor in operands([result]):

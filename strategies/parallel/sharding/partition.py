@@ -58,23 +58,40 @@ def _shard(
 
 @torch.no_grad()
 def shard_parameters(
-    module: nn.Module, device: torch.device, dtype: torch.dtype | None, group: Any
+    module: nn.Module,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    group: Any,
+    known: Sequence[Weight] = (),
 ) -> list[Weight]:
     """Gives the module `DTensor`s for parameters, on `device`. Every rank must call it.
 
     `group` has all the ranks. It is for the collectives that hooks start by using those tensors.
+    The `known` weights have been sharded before, and so have copies of them.
     """
     places, weights = _places(module), []
     named = [(name, p) for name, p in module.named_parameters() if p in places]
     for name, parameter in named:
-        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+        if (
+            type(parameter) not in (nn.Parameter, dtensors.Sharded)
+            or parameter.layout != torch.strided
+        ):
             raise ShoalError(
                 f"{name} is a {type(parameter).__name__}, and only plain, dense parameters can be "
                 "sharded.\nTry strategy.shard=optimizer."
             )
     float32 = {tensor for _, _, tensor in float32_tensors(module)}
     mesh = DeviceMesh.from_group(group, device.type)
+    by_shard = {id(weight.shard): weight for weight in known}
     for name, parameter in named:
+        if isinstance(parameter, dtensors.Sharded):
+            whole = nn.Parameter(without_values(parameter), parameter.requires_grad)
+            weight = by_shard.get(id(parameter)) or Weight(
+                name, parameter, whole, parameter.stride(), []
+            )
+            weight.places = places[parameter]
+            weights.append(weight)
+            continue
         strides, own = torch.empty_like(parameter, device="meta").stride(), places[parameter]
         shard = _shard(parameter, mesh, device, None if parameter in float32 else dtype)
         weights.append(Weight(name, shard, parameter, strides, own))

@@ -7,6 +7,7 @@ are their BatchNorm statistics. Every rank has all other buffers, which only the
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,7 +15,13 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.model.blocks import METRIC_TYPES, Blocks
-from shoal.strategies.model.deferred_init import like, materialize, own_attributes, own_tensors
+from shoal.strategies.model.deferred_init import (
+    like,
+    materialize,
+    named_tensors,
+    own_attributes,
+    own_tensors,
+)
 from shoal.strategies.parallel.layout import Layout
 from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.stages.absent import Absent, Origin
@@ -53,10 +60,37 @@ class Partition:
         for block, own in of_blocks.items():
             for part in blocks.parts[block]:
                 self._owners.setdefault(part, set()).update(positions[i] for i in own)
-        self._replace_others(where, blocks)
+        self._note_places(where, blocks)
+        self._replace_others(where)
         materialize(module)
+        self._layout, self._mesh = layout, mesh
         self.sharing = Sharing(self._origins, mesh)
-        for part in dict.fromkeys([module, *blocks.outside, *blocks.index]):
+        self._list_holders(blocks, where)
+
+    def follow(self, blocks: Blocks) -> None:
+        """Takes on new parts of the module. A tensor's holders are the ranks that have its values.
+
+        So all hold a new layer, and a copy of a layer stays with the original. For every rank.
+        """
+        tensors = [tensor for _, tensor in named_tensors(materialize(self._module))]
+        by_rank = self._mesh.gather_objects([not isinstance(x, Absent) for x in tensors])
+        where = {
+            tensor: set(compress(range(self._ranks), held))
+            for tensor, *held in zip(tensors, *by_rank[: self._ranks], strict=True)
+        }
+        self._note_places(where, blocks)
+        for block in blocks.index:
+            holders = set(range(self._ranks)).intersection(
+                *(where[x] for _, x in named_tensors(block))
+            )
+            self._owners |= {
+                part: holders for part in blocks.parts[block] if part not in self._owners
+            }
+        self._list_holders(blocks, where)
+
+    def _list_holders(self, blocks: Blocks, where: dict[Tensor, set[int]]) -> None:
+        module, layout, mesh = self._module, self._layout, self._mesh
+        for part in {module, *blocks.outside, *blocks.index}:
             if not isinstance(part, (torch.jit.ScriptModule, *METRIC_TYPES)):
                 self.sharing.watch_calls_of(part)
         self._stages = {
@@ -76,23 +110,26 @@ class Partition:
             if len(held_by) * layout.replicas > 1
         }
 
-    def _replace_others(self, where: dict[Tensor, set[int]], blocks: Blocks) -> None:
+    def _note_places(self, where: dict[Tensor, set[int]], blocks: Blocks) -> None:
         names = {part: name for name, part in self._module.named_modules()}
         names |= {part: name for name, part in blocks.model.named_modules()}
-        placeholders: dict[Tensor, Tensor] = {}
         origins: dict[Tensor, Origin] = {}
         self._places: list[tuple[nn.Module, str, Origin]] = []
         for part in self._module.modules():
             for key, tensor in own_tensors(part):
                 self._owners[part, key] = where[tensor]
                 name = f"{names[part]}.{key}".lstrip(".")
-                origins.setdefault(tensor, Origin(name, frozenset(where[tensor])))
-                self._places.append((part, key, origins[tensor]))
-            foreign = [own for own in own_tensors(part) if self._position not in where[own[1]]]
-            for key, tensor in foreign:
-                if tensor not in placeholders:
-                    origin = replace(origins[tensor])
-                    placeholders[tensor] = like(tensor, Absent(tensor, origin, "cpu"))
+                origin = origins.setdefault(tensor, Origin(name, frozenset(where[tensor])))
+                self._places.append((part, key, origin))
+                if isinstance(tensor, Absent):
+                    tensor.origin = replace(origin)
+
+    def _replace_others(self, where: dict[Tensor, set[int]]) -> None:
+        placeholders: dict[Tensor, Tensor] = {}
+        for part, key, origin in self._places:
+            if self._position not in origin.holders:
+                if (tensor := getattr(part, key)) not in placeholders:
+                    placeholders[tensor] = like(tensor, Absent(tensor, replace(origin), "cpu"))
                     vars(placeholders[tensor]).update(own_attributes(tensor))
                 setattr(part, key, placeholders[tensor])
         self.replaced = list(placeholders.items())  # the user's code may still refer to them

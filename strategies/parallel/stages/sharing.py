@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal.strategies import compat
 from shoal.strategies.attributes import replaced_attributes
@@ -41,6 +42,7 @@ class Sharing(TorchFunctionMode):
         self._origins, self._mesh = origins, mesh
         self._all = frozenset(range(mesh.size("stage")))
         self._known: Mapping[int, Origin] | None = None
+        self._made = WeakIdKeyDictionary()  # the origins of results, which may share a storage
         self._calls: list[ExitStack] = []  # of the modules that are running
 
     @contextmanager
@@ -60,6 +62,8 @@ class Sharing(TorchFunctionMode):
             yield
 
     def watch_calls_of(self, module: nn.Module) -> None:
+        if any(type(hook) is _OutsideSteps for hook in compat.hook_tables(module)[0].values()):
+            return
         module.register_forward_pre_hook(_OutsideSteps(self._begin_call), prepend=True)
         module.register_forward_hook(_OutsideSteps(self._end_call), always_call=True)
 
@@ -76,7 +80,7 @@ class Sharing(TorchFunctionMode):
             return None if tensor.origin.is_gradient else tensor.origin
         self._known = self._origins() if self._known is None else self._known
         marked = _has_memory(tensor) and getattr(tensor.untyped_storage(), _ORIGIN, None)
-        return self._known.get(id(tensor)) or marked or None
+        return self._known.get(id(tensor)) or self._made.get(tensor) or marked or None
 
     def _mark(self, result: Tensor, origin: Origin, given: list[Tensor]) -> None:
         if isinstance(result, Absent):
@@ -86,6 +90,8 @@ class Sharing(TorchFunctionMode):
             bases = (x for x in given if compat.storage_id(x) == compat.storage_id(result))
             own = origin if (base := next(bases, None)) is None else self._origin(base)
             setattr(result.untyped_storage(), _ORIGIN, own)
+            if not isinstance(result, nn.Parameter):
+                self._made[result] = own
 
     def _on_all(self, tensor: Tensor, origin: Origin, name: str) -> Tensor:
         """A copy on every rank. A rank that holds the tensor may also use it by itself."""
@@ -97,6 +103,8 @@ class Sharing(TorchFunctionMode):
         if mesh.index("stage") == source:
             copy.copy_(tensor.detach())
         broadcast_all([copy], mesh.neighbour("stage", source), mesh.group("stage"))
+        if name in READS_VALUES and not is_absent:  # NumPy may go on to write to it
+            return tensor
         return without_gradient(copy.to(tensor.device).data, tensor, origin.name)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -137,4 +137,5 @@ def test_ranks_exchange_objects_and_save_without_unpickling():
 def test_no_source_file_uses_a_collective_that_unpickles():
     unpickles = re.compile(r"dist\.\w+_object(_list)?\(|pickle\.loads\(|dcp\.(async_)?save\(")
     files = [*ROOT.glob("strategies/**/*.py"), *ROOT.glob("trainer/**/*.py")]
-    assert [file.name for file in files if unpickles.search(file.read_text())] == []
+    found = [file.name for file in files if unpickles.search(file.read_text())]
+    assert found == ["forked.py"]  # which reads its own child's pipe

@@ -3,8 +3,7 @@
 import os
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -13,34 +12,26 @@ import torch.distributed as dist
 from lightning.fabric.utilities.apply_func import move_data_to_device
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.strategies import compat, seeds
-from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.graph import one_rank
-from shoal.strategies.graph.lazy import Lazy
-from shoal.strategies.lightning import hooks
-from shoal.strategies.lightning.base import MicrobatchStrategy
-from shoal.strategies.lightning.logs import without_sync
-from shoal.strategies.messages.meeting import meet
-from shoal.strategies.messages.objects import all_gather_object, broadcast_object, gather_object
+from shoal.strategies.lightning.collectives import CollectiveStrategy
+from shoal.strategies.messages.objects import gather_object
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
 from shoal.strategies.parallel.batchnorm.convert import is_synchronised
 from shoal.strategies.parallel.batchnorm.exchange import Exchange
 from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
 from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
-from shoal.strategies.parallel.process_groups import group_for, norm_group
+from shoal.strategies.parallel.process_groups import norm_group
 from shoal.strategies.parallel.sharding.local_update import LocalUpdate
 from shoal.strategies.parallel.sharding.optimizer_scope import check_optimizer
 from shoal.strategies.parallel.sharding.optimizer_state import ShardedOptimizerState
 from shoal.strategies.runtime.engine import Engine
 
 _SPLIT = "_shoal_split"
-_UNKNOWN: list[tuple[Any, str, Any]] = []
 
 
 def check_no_sync_batchnorm(model: nn.Module) -> None:
@@ -62,7 +53,7 @@ class Split:
         return self
 
 
-class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
+class DistributedStrategy(CollectiveStrategy):
     """Uses Lightning's `DDPStrategy` for launching and the process group, but not to wrap a model.
 
     The ranks form replicas of the model, each of one rank or one pipeline. Replica r takes the
@@ -83,12 +74,10 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         super().__init__(chunks, checkpoint, blocks, logger, **kwargs)
         if sync_bn_group_size is not None and not sync_bn:
             raise ShoalError("sync_bn_group_size needs sync_bn.\nLeave out one of the two.")
-        self._settings = compat.ddp_settings(self)
         self.shard = shard
         self.sync_bn = sync_bn
         self.sync_bn_group_size = sync_bn_group_size
         self.sync_kernel: SyncKernel | None = None
-        self.host_group: Any = None
         self._split_parameters: list[nn.Parameter] = []
         self._sharded_updates: dict[Optimizer, ShardedOptimizerState | LocalUpdate] = {}
 
@@ -132,18 +121,6 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
 
     def on_train_end(self) -> None:
         self._broadcast_buffers()
-
-    def setup_distributed(self) -> None:
-        with seeds.preserve_rng_state(self.root_device):  # Lightning would seed again
-            super().setup_distributed()
-        # Small values that the host needs (metrics, checksums) use gloo, to avoid GPU syncs.
-        self.host_group = group_for("facts", range(self.world_size), self._settings.timeout, "gloo")
-
-    def setup_environment(self) -> None:
-        super().setup_environment()
-        timeout, ranks = self._settings.timeout, range(self.world_size)
-        alone = [group_for("alone", [rank], timeout, "gloo") for rank in ranks][self.global_rank]
-        self._until_teardown.enter_context(one_rank.installed(alone))
 
     def on_train_start(self) -> None:
         compat.share_sigterm_over(self.module.trainer, self.host_group)
@@ -251,91 +228,3 @@ class DistributedStrategy(MicrobatchStrategy, DDPStrategy):
         replicas = self.mesh.size("replica")
         together = (self.sync_bn_group_size or replicas) if self.sync_bn else 1
         return samples * together // (replicas * (self.chunks or 1))
-
-    # Hooks
-
-    def setup(self, trainer: Trainer) -> None:
-        super().setup(trainer)
-        self._cached_sizes = _UNKNOWN
-        own = [
-            (owner, name)
-            for owner, name in hooks.users_hooks(trainer)
-            if self.splits_weights or hooks.OF_RESULTS.fullmatch(name)
-        ]
-        keys = [f"{type(owner).__name__}.{name}" for owner, name in own]
-        by_rank = self.gather_objects(keys)  # a callback may be on one rank alone
-        changes = []
-        for (owner, name), key in zip(own, keys, strict=True):
-            is_everywhere = len({each.count(key) for each in by_rank}) == 1
-            context = partial(self._in_hook, name, key if is_everywhere else "")
-            changes.append((owner, name, hooks.wrapped(getattr(owner, name), context)))
-        saving = compat.without_modes()(trainer.save_checkpoint)  # which needs the true ranks
-        changes.append((trainer, "save_checkpoint", saving))
-        self._until_teardown.enter_context(replaced_attributes(changes))
-
-    def _sharing_weights(self) -> AbstractContextManager[None]:
-        """Lets a hook use the weights of other ranks, if their tensors do not do so themselves."""
-        return nullcontext()
-
-    @contextmanager
-    def _in_hook(self, name: str, meeting: str) -> Iterator[None]:
-        """The ranks meet at its end, so that one that has used the model alone does not wait."""
-        with ExitStack() as stack:
-            stack.enter_context(self._sharing_weights())
-            if hooks.OF_RESULTS.fullmatch(name):
-                stack.enter_context(replaced_attributes(self._cached_sizes))
-                stack.enter_context(without_sync(self.module))
-                stack.enter_context(one_rank.in_hook())
-            yield
-        if meeting:
-            self._meet(f"the end of {meeting}")
-
-    def _step(self, kind: str, *args: Any, **kwargs: Any) -> Any:
-        if not compat.batch_index(self.module.trainer) or self._cached_sizes is _UNKNOWN:
-            self._cached_sizes = one_rank.cached_sizes(self.engine.parts, self.mesh.world_size)
-        with replaced_attributes(self._cached_sizes):
-            return super()._step(kind, *args, **kwargs)
-
-    def _meet(self, place: str) -> None:
-        if self.splits_weights and self.host_group is not None:
-            with compat.without_modes():
-                meet(self.host_group, place)
-
-    # Collectives. A step has the whole batch already, so there the job acts as one rank.
-
-    @property
-    def world_size(self) -> int:
-        return 1 if one_rank.is_on() else one_rank.WorldSize(super().world_size)
-
-    @property
-    def global_rank(self) -> int:
-        return one_rank.Rank(super().global_rank) if one_rank.is_on() else super().global_rank
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if one_rank.is_on():
-            return tensor[None]
-        self._meet("all_gather")
-        return super().all_gather(tensor, group, sync_grads)
-
-    def reduce(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if one_rank.is_on():
-            return tensor
-        self._meet("a reduction")
-        return super().reduce(tensor, *args, **kwargs)
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if Lazy.record is None:  # within a step, one rank may be waiting for a value instead
-            self._meet("a barrier")
-            with compat.without_modes():
-                super().barrier(*args, **kwargs)
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        """Lightning's would unpickle what it receives."""
-        self._meet("a broadcast")
-        with compat.without_modes():
-            return broadcast_object(obj, src, dist.group.WORLD) if dist.is_initialized() else obj
-
-    def gather_objects(self, value: Any) -> list[Any]:
-        self._meet("gather_objects")
-        with compat.without_modes():
-            return all_gather_object(value, self.host_group)

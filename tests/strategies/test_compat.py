@@ -27,8 +27,8 @@ def test_a_missing_attribute_is_not_silently_created(monkeypatch):
 
 def test_the_progress_that_is_set_is_what_lightning_counts_on_from():
     trainer = make_trainer(max_epochs=3)
-    trainer.strategy.connect(module := Module(Case()))
-    trainer_compat.set_progress(trainer, step=6, epoch=2, batches=6)
+    module = Module(Case())
+    module.on_fit_start = lambda: trainer_compat.set_progress(trainer, step=6, epoch=2, batches=6)
     trainer.fit(module, loaders(Case())[0])
     assert (trainer.global_step, trainer.current_epoch) == (9, 3)
 

@@ -47,6 +47,8 @@ class CollectiveStrategy(MicrobatchStrategy, DDPStrategy):
     # Hooks
 
     def setup(self, trainer: Trainer) -> None:
+        loops = self.gather_objects(sorted(hooks.loops_with_read_batches(trainer)))
+        self._loops_with_read_batches = set().union(*loops)
         super().setup(trainer)
         self._cached_sizes = _UNKNOWN
         own = [

@@ -1,6 +1,8 @@
 """Wraps the user's hooks, which on several ranks may use split weights, or gather results."""
 
+import dis
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -30,6 +32,30 @@ def users_hooks(trainer: Trainer) -> Iterator[tuple[Any, str]]:
             is_ours = str(getattr(hook, "__module__", "")).startswith("shoal.")
             if callable(hook) and not (is_ours or is_lightnings(hook)):
                 yield owner, name
+
+
+def _reads_argument(hook: Any, index: int) -> bool:
+    try:
+        parameters = list(inspect.signature(hook).parameters.values())
+        code = list(dis.get_instructions(inspect.unwrap(hook)))
+    except (TypeError, ValueError):  # it is no function, so there is no telling
+        return True
+    rest = [each for each in parameters[:index] if each.kind is each.VAR_POSITIONAL]
+    names = {each.name for each in rest or parameters[index : index + 1]}
+    used = (each.argval for each in code if each.opcode in (*dis.haslocal, *dis.hasfree))
+    return any(names & set(own if isinstance(own, tuple) else [own]) for own in used)
+
+
+def loops_with_read_batches(trainer: Trainer) -> set[str]:
+    """The loops, as hooks' names have them, in which a hook's code uses its argument `batch`."""
+    return {
+        loop
+        for owner in (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
+        if not getattr(owner, "reads_only_totals", False)
+        for loop in ("train", "validation", "test", "predict")
+        for index, when in enumerate(("start", "end"), 2 * (owner is not trainer.lightning_module))
+        if _reads_argument(getattr(owner, f"on_{loop}_batch_{when}"), index)
+    }
 
 
 def wrapped(hook: Any, context: Callable[[], AbstractContextManager[Any]]) -> Any:

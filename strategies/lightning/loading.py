@@ -45,6 +45,7 @@ class LoadingStrategy(AttachedStrategy):
         self.loading_since: Any = None  # the `Recorder.mark` at which loading the batch began
         self.batch_arrived = 0.0  # by `time.perf_counter`, before any wait for other ranks
         self._seed = 0
+        self._loops_with_read_batches: set[str] = set()
         self._checksums = 0, 0  # of the global batch, and of what this rank has loaded
         self._loaded: Shard | None = None  # the latest that a `ShardedLoader` has yielded
         self._shard: Shard | None = None  # of the batch that is running
@@ -68,8 +69,10 @@ class LoadingStrategy(AttachedStrategy):
                 self._seed, "data", trainer.current_epoch if training else "held out"
             )
 
-        # These hooks may look at the samples together, as mixup does.
-        is_seen = module_contract.has_hook(trainer, *module_contract.BATCH_HOOKS)
+        # Hooks may look at the samples together, as mixup does, or beside the step's outputs.
+        loop = "test" if trainer.testing else "predict" if trainer.predicting else "validation"
+        is_seen = ("train" if training else loop) in self._loops_with_read_batches
+        is_seen |= module_contract.has_hook(trainer, *module_contract.BATCH_HOOKS)
 
         def share() -> tuple[int, int]:
             loaders = compat.loaders_of_a_batch(trainer)

@@ -333,6 +333,23 @@ class CallsOutsideSteps(Base):
         self.notes.append(trainer.predict(self, DataLoader(torch.eye(4), 3)))
 
 
+class Errors(L.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        module.notes.append(batch[1].std().item())
+
+    def on_predict_batch_end(self, trainer, module, outputs, *args):
+        module.notes.append((outputs - args[0][:, :2]).abs().max().item())
+
+
+@project
+class HooksReadBatches(CallsOutsideSteps):
+    def configure_callbacks(self):
+        return Errors()
+
+    def on_train_epoch_end(self):
+        pass
+
+
 @project
 class StaysNearItsStart(Base):
     start = 0.0

@@ -71,7 +71,7 @@ def main() -> None:
         ]
         found[f"{stages} stages"] = largest([*job, *split], stages * blocks, cap)
     for ranks in arguments.replicas:
-        split = [*job, "strategy=ddp", f"trainer.devices={ranks}"]
+        split = [*job, "strategy=ddp", "chunks=2", f"trainer.devices={ranks}"]
         guesses = {"none": 1, "optimizer": 2 / (1 + 1 / ranks), "all": 0.95 * ranks}
         for shard, guess in guesses.items():
             name, job_with = (

@@ -28,6 +28,7 @@ def main() -> None:
 
     for name, (model, steps) in MODELS.items():
         overrides = [*model.split(), "strategy=ddp", "trainer.limit_val_batches=0"]
+        overrides.append("strategy.sync_bn=false")  # as the others have it
         overrides += [f"trainer.max_steps={steps}", *arguments.overrides]
         job = Job.of(overrides)
         field = {"ddp": partial(job.speed, "ddp"), "Shoal": partial(own, overrides)}

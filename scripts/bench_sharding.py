@@ -1,56 +1,69 @@
-"""`strategy=fsdp` beside a hand-written `fully_shard` loop, and a sharded optimizer beside DDP."""
+"""`strategy=fsdp` beside a plain `fully_shard` loop, and each kind of sharding beside DDP."""
 
 import argparse
+import tempfile
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
+from bench.llama import Sizes
 from bench.peers import Job
-from bench.runs import describe_machine, print_table, with_interval
+from bench.probe import figures_of
+from bench.runs import describe_cpu, mib, print_table, ratio, with_interval
 from bench.step_turns import UNTIMED_STEPS, speed_ratio, step_seconds, train_in_turns
 
-MODELS = {
-    "`bench_lm`": "experiment=bench_lm",
-    "the same, 4 samples a batch": "experiment=bench_lm data.batch_size=4",
-}
-OWN = {
-    "ddp": "strategy=ddp",
-    "optimizer": "strategy=ddp strategy.shard=optimizer",
-    "fsdp": "strategy=fsdp",
-}
+OTHERS = {"ddp": "strategy=ddp", "optimizer": "strategy=ddp strategy.shard=optimizer"}
 
 
-def by_hand(job: Job, address: str) -> None:
-    """With Shoal's settings of malloc, so that only the sharding differs."""
-    replace(job, tune_allocator=True, turns=address).run("fsdp")
+def with_shoal(overrides: list[str], address: str) -> dict[str, int]:
+    train_in_turns(overrides, address, "bench.probe.Probe")
+    return figures_of(address)
+
+
+def by_hand(job: Job, sizes: Sizes, compiles: bool, address: str) -> dict[str, int]:
+    """With Shoal's settings of malloc, so that only the training differs."""
+    replace(job, tune_allocator=True).run("sharded_llama", sizes, compiles, address)
+    return figures_of(address)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="for all, such as model.dim=1024")
-    parser.add_argument("--rounds", type=int, default=40, help="of one step each")
+    usual = [16, 256, 8000, 512, 4]  # the vocabulary is as many times the width as in Llama 3 8B
+    parser.add_argument("--sizes", type=int, nargs=5, default=usual, metavar=Sizes._fields[:5])
+    parser.add_argument("--tied", action="store_true", help="the head has the embedding's weight")
+    parser.add_argument("--eager", action="store_true", help="leave out the compiled row")
+    parser.add_argument("--rounds", type=int, default=20, help="of one step each")
     arguments = parser.parse_args()
-    rows, steps = [], arguments.rounds + UNTIMED_STEPS
-    for name, model in MODELS.items():
-        job = [*model.split(), f"trainer.max_steps={steps}", "data.samples=100000"]
-        job += arguments.overrides
-        peer = Job.of([*job, "strategy=ddp"])
-        jobs = {key: partial(train_in_turns, [*job, *split.split()]) for key, split in OWN.items()}
-        spec, jobs["fully_shard"] = peer.spec, partial(by_hand, peer)
-        seconds = step_seconds(jobs, spec.placement.ranks, arguments.rounds)
-        pairs = (("optimizer", "ddp"), ("fsdp", "ddp"), ("fsdp", "fully_shard"))
-        ratios = (speed_ratio(seconds[ours], seconds[theirs]) for ours, theirs in pairs)
-        rates = [spec.config.data.batch_size / each for each in seconds["ddp"]]
-        rows.append([name, with_interval(rates, ",.1f"), *ratios])
-    gpus = [torch.cuda.get_device_name()] if spec.placement.accelerator == "cuda" else []
-    machine = describe_machine({"hardware": {"gpus": gpus}, "versions": spec.versions})
-    print(f"{machine}. {arguments.rounds} rounds.\n")
-    header = [
-        "`strategy.shard=optimizer` over `ddp`",
-        "`fsdp` over `ddp`",
-        "`fsdp` over hand-written",
-    ]
-    print_table(["", "`ddp`, samples/s", *header], rows)
+    sizes, rounds, rows = Sizes(*arguments.sizes, arguments.tied), arguments.rounds, []
+    with tempfile.TemporaryDirectory() as folder:
+        job = [*sizes.overrides(Path(folder)), f"trainer.max_steps={rounds + UNTIMED_STEPS}"]
+        peer = Job.of([*job, "strategy=ddp", "trainer.precision=32-true"])
+        for compiles in (False, True)[: 2 - arguments.eager]:
+            jobs = {
+                "fsdp": partial(with_shoal, [*job, "strategy=fsdp", f"compile={compiles}"]),
+                "loop": partial(by_hand, peer, sizes, compiles),
+            }
+            for name, split in () if compiles else OTHERS.items():
+                jobs[name] = partial(train_in_turns, [*job, *split.split()])
+            seconds = step_seconds(jobs, peer.spec.placement.ranks, rounds, found := {})
+            times = [
+                ours / theirs for ours, theirs in zip(seconds["fsdp"], seconds["loop"], strict=True)
+            ]
+            row = ["compiled" if compiles else "eager", with_interval(seconds["loop"])]
+            row.append(with_interval(times))
+            for key in ("sent", "peak"):
+                ours, theirs = found["fsdp"][key], found["loop"][key]
+                row += [mib([theirs]), ratio([ours], [theirs]).split()[0]]
+            rows.append(row)
+            if not compiles:
+                over_ddp = [speed_ratio(seconds[n], seconds["ddp"]) for n in ("optimizer", "fsdp")]
+    on_gpu = peer.spec.placement.accelerator == "cuda"
+    machine = torch.cuda.get_device_name() if on_gpu else describe_cpu()
+    print(f"{machine}; torch {torch.__version__}. {rounds} rounds.\n")
+    header = ["the loop's s a step", "its MiB sent", "its peak MiB"]
+    print_table(["", *(cell for each in header for cell in (each, "Shoal over that"))], rows)
+    print("Speed over `ddp`'s, eager: `strategy.shard=optimizer` {}, `fsdp` {}.".format(*over_ddp))
 
 
 if __name__ == "__main__":

@@ -22,30 +22,43 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from bench import small_convnet
+from bench.llama import Sizes
 from bench.runs import SCRIPTS, describe_cpu, mib, print_table
 
 from shoal.trainer.checkpoints import load_weights
 from shoal.trainer.system.hardware import usable_cores
 
-CHECKS_END, ALL_END = 0.73, 0.97  # shares of the time allowed
+CHECKS_END, ALL_END = 0.45, 0.97  # shares of the time allowed
 SHOAL = [sys.executable, "-c", "from shoal.trainer.cli import main; main()"]
 SHORT = "data.batch_size=8 trainer.max_steps=4 trainer.limit_val_batches=2 save_every_n_steps=2"
 MODELS = {
     "lm": "model.layers=2 model.dim=32 model.tie_embeddings=true data.seq_len=32",
     "convnet": small_convnet.JOB,
+    "contrastive": "model.layers=2 model.dim=32 data.seq_len=32 "
+    "task._target_=bench.two_passes.contrastive",
+    "chat": "model=hf_causal_lm model.name={folder}/llama data=chat data.tokenizer=bytes "
+    "data.path={folder}/chats.jsonl data.cache_dir={folder}/cache data.pack=true "
+    "data.seq_len=256 lora.rank=4",
 }
-SPLITS = {  # each strategy's model, and its settings
-    "pipe": ("lm", "chunks=4 checkpoint=except_last"),
-    "ddp": ("lm", "chunks=2"),
-    "ddp_herring": ("lm", "strategy.ranks_per_machine=1"),
-    "ddp_syncbn": ("convnet", ""),
-    "fsdp": ("lm", "chunks=2"),
+SPLITS = {  # each row's model, and its settings
+    "pipe": ("lm", "strategy=pipe chunks=4 checkpoint=except_last"),
+    "ddp": ("lm", "strategy=ddp chunks=2"),
+    "ddp_herring": ("lm", "strategy=ddp_herring strategy.ranks_per_machine=1"),
+    "ddp_syncbn": ("convnet", "strategy=ddp_syncbn"),
+    "fsdp": ("lm", "strategy=fsdp chunks=2"),
+    "two_passes": ("contrastive", "strategy=fsdp chunks=2"),
+    "packed_lora": ("chat", "strategy=fsdp checkpoint=selective"),
+    "compiled": ("lm", "strategy=fsdp compile=true"),
 }
+RESUMED = ("pipe", "ddp", "ddp_herring", "ddp_syncbn", "fsdp")
 PRECISIONS = ("64-true", "bf16-mixed")
 FLOAT64, BFLOAT16 = 1e-9, 0.02  # tolerances: of a weight, and relative of the validation loss
-# The timed job's layers, width, vocabulary, length, batch size and steps.
-TIMED = {"cuda": (12, 768, 32_000, 512, 16, 25), "cpu": (2, 64, 256, 32, 16, 6)}
+# The timed Llama, which on a GPU has 1.1 billion parameters.
+TIMED = {"cuda": Sizes(16, 2048, 128_256, 2048, 4, True), "cpu": Sizes(2, 64, 512, 32, 4, True)}
+TIMED_STEPS = 14
+TARGETS = {"a tuned loop": ("loop", 1.0), "transformers' `Trainer`": ("trainer", 1.3)}
 
 
 class Failed(Exception):
@@ -138,7 +151,8 @@ def run_tests(machine: Machine) -> str:
 
 
 def train_in_each_precision(machine: Machine, name: str, line: str, split: bool) -> list[Path]:
-    sweep = f"train -m {SHORT} {line} trainer.precision={','.join(PRECISIONS)}"
+    own = line.format(folder=machine.folder)
+    sweep = f"train -m {SHORT} {own} trainer.precision={','.join(PRECISIONS)}"
     machine.shoal(name, sweep, split=split)
     return [machine.folder / name / str(job) for job in range(len(PRECISIONS))]
 
@@ -146,6 +160,8 @@ def train_in_each_precision(machine: Machine, name: str, line: str, split: bool)
 def compare(runs: Future[list[Path]], references: Future[list[Path]], precision: int) -> str:
     run, reference = runs.result()[precision], references.result()[precision]
     summary_of(run), summary_of(reference)
+    passes = 1 + (run.parent.name == "two_passes")
+    require(summary_of(run)["passes"] == passes, f"not {passes} passes")
     return (weight_gap, loss_gap)[precision](run, reference)
 
 
@@ -180,59 +196,73 @@ def attempt(check: Callable[[], Any]) -> tuple[bool, Any]:
         return False, "FAILED: " + " ".join(fault.replace("|", "/").split())[:200]
 
 
+def write_chat_job(folder: Path) -> None:
+    """A tiny Llama whose files are in bfloat16, as most are, and conversations for it."""
+    model = transformers.LlamaForCausalLM(Sizes(2, 64, 512, 256, 8).config())
+    model.bfloat16().save_pretrained(folder / "llama")
+    chats = ({"prompt": f"{n} times a?", "completion": "a" * (1 + n % 40)} for n in range(300))
+    (folder / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+
+
 def check_results(machine: Machine) -> dict[str, tuple[bool, Any]]:
     """Runs the checks side by side. None waits for one that was submitted after it."""
+    write_chat_job(machine.folder)
     with ThreadPoolExecutor(max(2, usable_cores() // 2)) as pool:
         train = partial(pool.submit, train_in_each_precision, machine)
         checks = {"CUDA tests": pool.submit(run_tests, machine).result}
         single = {model: train(model, line, False) for model, line in MODELS.items()}
         runs = {
-            strategy: train(strategy, f"{MODELS[model]} strategy={strategy} {more}", True)
+            strategy: train(strategy, f"{MODELS[model]} {more}", True)
             for strategy, (model, more) in SPLITS.items()
         }
         for strategy, (model, _) in SPLITS.items():
             for index, precision in enumerate(PRECISIONS):
                 against = partial(compare, runs[strategy], single[model], index)
                 checks[f"`{strategy}` against one process, {precision}"] = against
-            resumed = pool.submit(resume, machine, strategy, runs[strategy])
-            checks[f"`{strategy}` saved and resumed"] = resumed.result
+            if strategy in RESUMED:
+                resumed = pool.submit(resume, machine, strategy, runs[strategy])
+                checks[f"`{strategy}` saved and resumed"] = resumed.result
         checks["the timeline"] = pool.submit(timeline, machine).result
         checks["the planner"] = pool.submit(plan, machine).result
         return {name: attempt(check) for name, check in checks.items()}
 
 
 def measure(machine: Machine) -> dict[str, tuple[bool, Any]]:
-    """Times one job at a time."""
-    layers, dim, vocab, length, batch, steps = sizes = TIMED[machine.accelerator]
-    job = (
-        f"model.layers={layers} model.dim={dim} model.heads={dim // 64} data=synthetic_tokens "
-        f"data.vocab_size={vocab} data.seq_len={length} data.batch_size={batch} keep_checkpoints=0 "
-        f"trainer.max_steps={steps} trainer.precision=bf16-mixed trainer.limit_val_batches=0"
-    )
+    """Times one job at a time, on one device."""
+    sizes = TIMED[machine.accelerator]
 
-    def plain() -> Any:
-        script = str(SCRIPTS / "bench/plain_loop.py")
-        output = machine.run(
-            "plain", [sys.executable, script, machine.accelerator, *map(str, sizes)]
-        )
-        require(not output[0], output[1][-200:])
-        return json.loads(output[1].splitlines()[-1])
+    def shoal() -> Any:
+        line = f"train trainer.max_steps={TIMED_STEPS} compile=true keep_checkpoints=0"
+        machine.shoal("timed", line, *sizes.overrides(machine.folder / "config"), split=False)
+        return summary_of(machine.folder / "timed")
 
-    def shoal(strategy: str) -> Any:
-        name = f"{strategy}_timed"
-        machine.shoal(name, f"train {job} strategy={strategy}", split=strategy != "single")
-        return summary_of(machine.folder / name)
+    def peer(name: str) -> Any:
+        arguments = name, json.dumps(sizes), machine.accelerator, str(TIMED_STEPS)
+        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # or `Trainer` takes all
+        command = [sys.executable, "-m", "bench.llama", *arguments]
+        status, output = machine.run(name, command, [{"CUDA_VISIBLE_DEVICES": first}])
+        require(not status, output[-200:])
+        return json.loads(re.findall(r"^{.tokens_per_s.*", output, re.MULTILINE)[-1])
 
-    jobs = {f"`{name}`": partial(shoal, name) for name in ("single", "pipe", "ddp", "ddp_herring")}
-    return {name: attempt(job) for name, job in ({"plain PyTorch": plain} | jobs).items()}
+    jobs = {"Shoal": shoal} | {title: partial(peer, name) for title, (name, _) in TARGETS.items()}
+    return {title: attempt(job) for title, job in jobs.items()}
 
 
-def speed_row(name: str, passed: bool, figures: Any) -> list[str]:
-    if not passed:
-        return [name, "", figures, "", ""]
-    peaks, share = figures["peak_memory_bytes"], figures.get("mfu")
-    speed = f"{figures['tokens_per_s']:,.0f}"
-    return [name, str(len(peaks)), speed, mib(peaks), f"{share:.0%}" if share else ""]
+def speed_rows(speeds: dict[str, tuple[bool, Any]], has_targets: bool) -> list[list[str]]:
+    """A target that is missed counts as a failure in `speeds`."""
+    rows, ours = [], speeds["Shoal"][1] if speeds["Shoal"][0] else None
+    for title, (passed, figures) in speeds.items():
+        if not passed:
+            rows.append([title, figures, "", "", ""])
+            continue
+        lead = ours and ours["tokens_per_s"] / figures["tokens_per_s"]
+        verdict = f"{lead:.2f}" if lead else ""
+        if lead and has_targets and title in TARGETS and lead < (target := TARGETS[title][1]):
+            verdict, speeds[title] = f"FAILED: {verdict}, under {target}", (False, figures)
+        share = f"{ours['mfu'] / lead:.0%}" if ours and ours.get("mfu") else ""
+        speed, peak = f"{figures['tokens_per_s']:,.0f}", mib(figures["peak_memory_bytes"])
+        rows.append([title, speed, share, peak, verdict])
+    return rows
 
 
 def main() -> None:
@@ -259,8 +289,8 @@ def main() -> None:
     print_table(["check", "result"], [(name, text) for name, (_, text) in results.items()])
     machine.deadline = start + ALL_END * arguments.minutes * 60
     speeds = measure(machine)
-    header = ["in bf16-mixed", "ranks", "tokens/s", "peak MiB by rank", "MFU"]
-    print_table(header, [speed_row(name, *result) for name, result in speeds.items()])
+    header = ["a Llama in bf16-mixed", "tokens/s", "MFU", "peak MiB", "Shoal's speed over it"]
+    print_table(header, speed_rows(speeds, has_targets=not arguments.cpu))
     passed = [each for each, _ in (*results.values(), *speeds.values())]
     print(f"{sum(passed)} of {len(passed)} passed, in {time.monotonic() - start:.0f} s.")
     sys.exit(0 if all(passed) else 1)

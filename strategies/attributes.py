@@ -35,6 +35,16 @@ def replaced_attributes(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[Non
             table.pop(name, None) if value is _ABSENT else table.update({name: value})
 
 
+@contextmanager
+def replaced_class_attribute(owner: type, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def everything_of(parts: Sequence[nn.Module]) -> list[Any]:
     """Their attributes, and their tables of weights, children and hooks."""
     tables = (t for part in parts for t in (*compat.tables_of(part), *compat.hook_tables(part)))

@@ -151,6 +151,12 @@ def with_python_dispatch() -> Iterator[None]:
         yield
 
 
+def saved_tensors_hooks() -> tuple[Any, Any]:
+    """The innermost hooks that pack and unpack what autograd saves."""
+    pack, unpack = import_private("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
+    return pack, unpack
+
+
 def in_backward_pass() -> bool:
     return bool(_graph_task_id() != -1)
 
@@ -345,6 +351,11 @@ def keeping_graphs(limit: int) -> Iterator[None]:
             prefer_latest(True)
 
 
+def recomputing_cheap_operators() -> Any:
+    """What is compiled within it saves only the results of attention and matrix products."""
+    return import_private("torch._functorch:config").patch(aggressive_recomputation=True)
+
+
 @contextmanager
 def without_checks_of_distributions() -> Iterator[None]:
     before = private(base := torch.distributions.Distribution, "_validate_args")
@@ -362,14 +373,6 @@ def check_input_dim(layer: BatchNormBase, input: Tensor) -> None:
 # torch: collectives
 
 broadcast_coalesced = import_private("torch.distributed:_broadcast_coalesced")
-# torch 2.13 has renamed these, and warns of the old names.
-all_gather_single, reduce_scatter_single = (
-    getattr(torch.distributed, new, None) or private(torch.distributed, old)
-    for new, old in (
-        ("all_gather_single", "all_gather_into_tensor"),
-        ("reduce_scatter_single", "reduce_scatter_tensor"),
-    )
-)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from shoal.strategies.errors import ShoalError, not_a_choice, plural
 
-CheckpointMode = Literal["always", "except_last", "never"]
+CheckpointMode = Literal["always", "except_last", "selective", "never"]
 Servers = Literal["per_machine", "per_device", "dedicated"]
 Reduce = Literal["allreduce", "herring"]
 ShardMode = Literal["none", "optimizer", "all"]
@@ -47,7 +47,7 @@ def checkpointed_microbatches(mode: CheckpointMode, chunks: int, exempt: int) ->
     first, and whose activations would therefore be recomputed before any other's.
     """
     every = frozenset(range(chunks))
-    return {"always": every, "except_last": every - {exempt}, "never": frozenset[int]()}[mode]
+    return {"except_last": every - {exempt}, "never": frozenset[int]()}.get(mode, every)
 
 
 def check_chunks(
@@ -78,7 +78,7 @@ def check_chunks(
 
 
 def check_group_size(size: int | None, replicas: int, key: str = "sync_bn_group_size") -> None:
-    """Refuses a SyncBatchNorm group size that does not divide the number of replicas."""
+    """Refuses a group size that does not divide the number of replicas."""
     if size is not None and (size < 1 or replicas % size):
         fits = max(n for n in range(1, max(size, 2)) if replicas % n == 0)
         raise ShoalError(

@@ -28,6 +28,11 @@ def seed_of_call(seed: int, number: tuple[int, ...]) -> int:
     return hash((seed, *number)) % 2**63
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    is_cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+
+
 def reseed(seed: int, device: torch.device, only_torch: bool = False) -> None:
     """Seeds every generator that a layer on `device` may use. NumPy's is by far the slowest.
 
@@ -35,7 +40,7 @@ def reseed(seed: int, device: torch.device, only_torch: bool = False) -> None:
     """
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+        generator_of(device).manual_seed(seed)
     if not only_torch:
         random.seed(seed)
         np.random.seed(seed % 2**32)

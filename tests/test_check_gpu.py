@@ -34,9 +34,20 @@ def test_passes_on_two_cpu_ranks(scratch, monkeypatch, capsys):
     monkeypatch.setattr(check_gpu, "ThreadPoolExecutor", lambda _: OnThisThread())
     monkeypatch.setattr(sys, "argv", ["check_gpu.py", "--cpu", "--minutes=9", "--logs=logs"])
     monkeypatch.setenv("PYTHONPATH", "")  # which the script sets
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # the C++ compiler would take minutes
     with pytest.raises(SystemExit, match="0"):
         check_gpu.main()
-    assert "23 of 23 passed" in capsys.readouterr().out
+    assert "27 of 27 passed" in capsys.readouterr().out
+
+
+def test_a_missed_target_fails_on_a_gpu():
+    rates = zip(["Shoal", *check_gpu.TARGETS], [120, 100, 100], strict=True)
+    speeds = {
+        n: (True, {"tokens_per_s": r, "peak_memory_bytes": [0], "mfu": 0.6}) for n, r in rates
+    }
+    rows = check_gpu.speed_rows(speeds, has_targets=True)
+    assert [row[2::2] for row in rows[1:]] == [["50%", "1.20"], ["50%", "FAILED: 1.20, under 1.3"]]
+    assert [passed for passed, _ in speeds.values()] == [True, True, False]
 
 
 def test_a_wrong_result_a_failed_job_and_a_hang_are_each_one_row(tmp_path):

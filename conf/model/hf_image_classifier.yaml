@@ -10,3 +10,4 @@ model:
   dropout: null # the model's own
   pretrained: true
   revision: null # a branch, tag or commit on the hub
+  attention: null # transformers' choice; or sdpa, eager, flex_attention, flash_attention_2

@@ -21,6 +21,7 @@ from shoal.models.huggingface.former_names import former_name
 
 _DROPOUT = re.compile(r"dropout|pdrop")
 _DROPPED_LAYERS = re.compile(r"drop_path|layerdrop|drop_connect")
+_ATTENTION = ("sdpa", "eager", "flex_attention", *(f"flash_attention_{n}" for n in "234"))
 _OPTIONAL_METHODS = ("config_defaults", "assets", "export_folder", "weight_aliases", "notices")
 
 
@@ -73,6 +74,7 @@ class _AutoModel:
     example: ClassVar[str]
     kept_files: ClassVar[tuple[str, ...]]  # by checkpoints, beside config.json
     saved_files: Path | None = None  # set by `from_assets`
+    attention: str | None = None
 
     @classmethod
     def from_assets(cls, folder: Path, *args: Any, **kwargs: Any) -> Any:
@@ -93,6 +95,11 @@ class _AutoModel:
             raise ValueError(f"model={self.option} needs a name. Try model.name={self.example}.")
         if dropout is not None and not 0 <= dropout < 1:
             raise ValueError(f"model.dropout={dropout} is not from 0 up to 1. Try model.dropout=0.")
+        if self.attention not in (None, *_ATTENTION):
+            raise ValueError(
+                f"model.attention={self.attention} is not one of {', '.join(_ATTENTION)}. "
+                "Try model.attention=sdpa, or leave it out."
+            )
         self.name = f"{name}@{revision}" if revision else name
         self.source = str(self.saved_files or self.name)
         config, remarks = self._load_config(name), []
@@ -113,7 +120,11 @@ class _AutoModel:
         return model.train()
 
     def _from_config(self, config: Any) -> Any:
-        return self._auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        return self._auto.from_config(config, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        chosen = {"attn_implementation": self.attention} if self.attention else {}
+        return {"dtype": torch.float32, "trust_remote_code": False, **chosen}
 
     def _load_config(self, name: str) -> Any:
         transformers, values = files.library(), files.read_config(self.source)
@@ -143,8 +154,7 @@ class _AutoModel:
                 os.path.expanduser(name),
                 config=config,
                 revision=revision,
-                dtype=torch.float32,
-                trust_remote_code=False,
+                **self._options(),
                 use_kernels=False,  # they are code from the hub
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
@@ -188,7 +198,8 @@ class AutoCausalLM(_AutoModel):
 
     `name` is a hub name or a folder. `dropout` replaces all of the model's own rates. `max_len` is
     what the data needs, and is only checked. `vocab_size` is not used: a tokenizer may have more
-    tokens than the model, so `shoal train` checks those that are in the data.
+    tokens than the model, so `shoal train` checks those that are in the data. `attention`
+    is transformers' `attn_implementation`.
     """
 
     auto_class, option, example = "AutoModelForCausalLM", "hf_causal_lm", "distilbert/distilgpt2"
@@ -204,8 +215,10 @@ class AutoCausalLM(_AutoModel):
         vocab_size: int | None = None,
         max_len: int | None = None,
         revision: str | None = None,
+        attention: str | None = None,
     ) -> Any:
         self = super().__new__(cls)
+        self.attention = attention
         self._max_len = max_len
         model = self._build(name, dropout, pretrained, revision)
         model.max_len = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -243,8 +256,10 @@ class AutoImageClassifier(_AutoModel):
         num_classes: int | None = None,
         class_names: list[str] | None = None,
         revision: str | None = None,
+        attention: str | None = None,
     ) -> Any:
         self = super().__new__(cls)
+        self.attention = attention
         self._classes = num_classes, class_names
         return self._build(name, dropout, pretrained, revision)
 

@@ -50,10 +50,11 @@ class HFCausalLM(nn.Module):
         vocab_size: int | None = None,
         max_len: int | None = None,
         revision: str | None = None,
+        attention: str | None = None,
     ) -> None:
         super().__init__()
         arguments, folder = (
-            (name, dropout, pretrained, vocab_size, max_len, revision),
+            (name, dropout, pretrained, vocab_size, max_len, revision, attention),
             self.saved_files,
         )
         model = AutoCausalLM.from_assets(folder, *arguments) if folder else AutoCausalLM(*arguments)

@@ -34,7 +34,7 @@ class History(MemoryTracker):
     def __init__(self) -> None:
         super().__init__()
         self._entries: list[tuple[int, int]] = []  # serial number, change in bytes
-        self._serials: dict[int, int] = {}  # of the live storages, by id
+        self._serials: dict[int, int] = {}  # of the live allocations, by id
 
     def note(self, change: int, key: int) -> None:
         super().note(change, key)
@@ -43,7 +43,8 @@ class History(MemoryTracker):
         self._entries.append((self._serials[key], change))
 
     def peak_without(self, tensors: list[torch.Tensor]) -> int:
-        left_out = {self._serials.get(key) for key in storages(tensors)}
+        own = (self.allocations.get(key) for key in storages(tensors))
+        left_out = {self._serials[id(each)] for each in own if each}
         changes = (change for serial, change in self._entries if serial not in left_out)
         return max(itertools.accumulate(changes, initial=0))
 

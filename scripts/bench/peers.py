@@ -25,8 +25,6 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.distributed import pipelining
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -236,12 +234,14 @@ def ddp(job: Job, rank: int, tick: Tick) -> None:
     _train_replica(job, rank, tick, nn.parallel.DistributedDataParallel(model))
 
 
-def fsdp(job: Job, rank: int, tick: Tick) -> None:
-    mesh = init_device_mesh(job.device(rank).type, (job.spec.placement.ranks,))
-    model = factory(job.spec.config.model, "model")()
-    for module in (*model.children(), model):
-        fully_shard(module, mesh=mesh)
-    _train_replica(job, rank, tick, model)
+def sharded_llama(
+    job: Job, rank: int, tick: Tick, sizes: Any, compiles: bool, address: str
+) -> None:
+    from bench.llama import sharded  # here, to add to no other rival's memory
+    from bench.probe import Probe
+
+    turn = Probe(address).on_train_batch_end
+    sharded(sizes, job.device(rank), job.spec.total_steps, compiles, lambda: (tick(), turn()))
 
 
 def lightning(job: Job, rank: int, tick: Tick) -> None:

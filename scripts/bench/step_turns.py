@@ -52,10 +52,12 @@ class Turns(Callback):
         wait_for_turn(self.address)
 
 
-def train_in_turns(overrides: Sequence[str], address: str) -> dict[str, Any]:
+def train_in_turns(
+    overrides: Sequence[str], address: str, callback: str = "bench.step_turns.Turns"
+) -> dict[str, Any]:
     """Runs a job of Shoal's, as one of the `jobs` of `step_seconds`. Returns its summary."""
     own = [f"run_dir={address}.run", "keep_checkpoints=0", f"+callbacks.turns.address={address}"]
-    own.append("+callbacks.turns._target_=bench.step_turns.Turns")
+    own.append(f"+callbacks.turns._target_={callback}")
     command = [sys.executable, SCRIPTS.parent / "train.py", *overrides, *own]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)

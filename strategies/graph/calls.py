@@ -272,6 +272,8 @@ class Calls:
             results.append((spec, rows or WHOLE, grad))
         node = Node(call.name, _unset, list(map(graph.cut, values, cuts)), graph.layer)
         node.call, node.has_effects = call, any(norm.training for norm in call.state.norms)
+        if call.autocast:
+            node.casts = {id(call.state.tensors[i][2]): call.autocast for i in outputs.only_cast}
         node.run = _runner(self._host, node, container_filler(args, kwargs), outputs)
         detail = zlib.crc32(call.name.encode(), hash(call.number) % 2**32)
         for value, examples in zip(

@@ -106,7 +106,7 @@ def fuse(ops: Operators, total: Value, options: dict[str, Any]) -> Value:
     node = Node(
         "fused head", run, [head.inputs[0], target, *(head.head or ()), *counts], head.layer
     )
-    node.unfused = loss
+    node.unfused, node.casts = loss, head.casts
     split = Split([None] * len(node.inputs), [total.placement])
     return ops.emit(node, split, [total.spec], total.key, head.outputs[0].home)[0]
 

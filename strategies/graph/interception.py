@@ -190,5 +190,6 @@ def _linear_outputs(
     shape = *input.shape_in(Piece.whole(1))[:-1], call.block.get_parameter("weight").shape[0]
     dtype = dtype if dtype == torch.float64 else call.autocast or dtype
     grad = torch.is_grad_enabled() and (input.requires_grad or any(call.state.trainable))
+    cast = list(range(len(call.state.tensors)))
     output = shape, tuple(range(len(shape))), dtype, input.spec.device.type == "cpu", grad
-    return [rows], [rows], Outputs(torch.empty(0), [output], [], False, [[]])
+    return [rows], [rows], Outputs(torch.empty(0), [output], [], False, [[]], cast)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -124,6 +124,7 @@ class Node:
 
     call: Any = None  # of a block: its `BlockCall`
     inner: Sequence["Node"] = ()  # the nodes that it runs itself, to differentiate them
+    casts: Mapping[int, torch.dtype] = {}  # the weights that it only casts to 16 bits, by id
     is_view = False  # of its first input
     is_random = False
     has_effects = False  # so it runs even if nothing reads its outputs

@@ -30,7 +30,7 @@ from shoal.strategies.graph.one_rank import is_collective
 from shoal.strategies.graph.operators import SLOT
 from shoal.strategies.graph.placements import Rows
 from shoal.strategies.model.no_dropout import without_dropout
-from shoal.strategies.operands import op_name, operands, written_by
+from shoal.strategies.operands import READS_SHAPE, READS_TYPE, op_name, operands, written_by
 from shoal.strategies.parallel.batchnorm.patching import patch_batch_norms
 from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
 from shoal.strategies.seeds import host_checksum, reseed
@@ -39,6 +39,9 @@ Cuts = Sequence[Rows | None]  # for each tensor, where it has the samples
 _TOLERANCES = {8: 1e-5, 4: 2e-3, 2: 6e-2}  # by the bytes of the coarsest floating-point type
 _CLOSED_GATE = 1e-3  # a weight with no larger value hides what it multiplies
 _DRAWS = re.compile(r"(randn?|bernoulli|uniform|normal|exponential)(_like|_)?")
+_AUTOCAST = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.multi_head_attention_forward}
+_AUTOCAST |= {torch.addmm, torch.matmul, torch.bmm, Tensor.matmul}
+_SAME_IN_16_BITS = READS_SHAPE | READS_TYPE - {"dtype", "element_size"}
 
 
 class Unfit(Exception):
@@ -58,6 +61,8 @@ class Outputs:
     written: list[int]
     draws_in_python: bool
     examples: list[list[Tensor]] = field(default_factory=list)  # of those that are not floats
+    # Which of the block's own tensors it does nothing with but round to autocast's type.
+    only_cast: list[int] = field(default_factory=list)
 
 
 class _Watch(TorchFunctionMode):
@@ -69,6 +74,15 @@ class _Watch(TorchFunctionMode):
         self._of_samples = {id(x) for x in inputs if x.dim() and x.is_floating_point()}
         self.written: set[int] = set()  # storages
         self._is_steady = is_steady
+        self._autocast = {id(weight): _autocast_of(weight) for weight in weights}
+        self.only_casts: dict[int, bool] = {}  # for each weight that it has read, by id
+
+    def _note_reads(self, func: Any, given: list[Tensor], result: Any) -> None:
+        for each in given:
+            if (dtype := self._autocast.get(id(each))) is not None:
+                is_cast = func is Tensor.to and each is given[0] and result.dtype == dtype
+                is_cast |= func in _AUTOCAST and _autocast_of(each) == dtype
+                self.only_casts[id(each)] = is_cast and self.only_casts.get(id(each), True)
 
     def _is_derived(self, tensor: Tensor) -> bool:
         return (found := self.derived.get(id(tensor))) is not None and found() is tensor
@@ -85,6 +99,8 @@ class _Watch(TorchFunctionMode):
             args, kwargs = (*args[:4], *[0.0][: len(args[4:5])], *args[5:]), dict(kwargs)
             kwargs.pop("dropout_p", None)
         result = func(*args, **kwargs)
+        if name not in _SAME_IN_16_BITS:
+            self._note_reads(func, given, result)
         if self._is_steady and _DRAWS.fullmatch(name) and isinstance(result, Tensor):
             result.detach().fill_(1 if name.startswith("bernoulli") else 0.7)
         if sources := [id(each) for each in given if self._is_derived(each)]:
@@ -95,6 +111,12 @@ class _Watch(TorchFunctionMode):
                 if is_of_samples and not each.dim() and each.is_floating_point():
                     raise Unfit("makes one number of its samples")  # which may only matter later
         return result
+
+
+def _autocast_of(tensor: Tensor) -> torch.dtype | None:
+    kind = tensor.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def _fixed_statistics(x: Tensor, weight: Tensor, bias: Tensor, eps: float, _: Any) -> Any:
@@ -230,6 +252,7 @@ class Trial:
                     [] if t.is_floating_point() else [t.detach().to("cpu", copy=True)]
                     for t in tensors
                 ],
+                [i for i, (_, copy) in enumerate(copies) if watch.only_casts.get(id(copy))],
             )
 
     def placements(self, samples: Sequence[Sequence[Tensor]], cuts: Cuts, found: Outputs) -> Cuts:

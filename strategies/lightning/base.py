@@ -31,6 +31,7 @@ from shoal.strategies.lightning.metric_sums import MetricSums
 from shoal.strategies.lightning.objectives import LayersAndLoss, OwnStep, Result
 from shoal.strategies.lightning.updates import UpdatingStrategy
 from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
+from shoal.strategies.model.compiling import check_no_cuda_graphs
 from shoal.strategies.model.deferred_init import dtype_of, named_tensors
 from shoal.strategies.model.inventory import Taken, add_gradients, take_gradients
 from shoal.strategies.options import (
@@ -88,7 +89,7 @@ class MicrobatchStrategy(UpdatingStrategy):
         if not isinstance(compile, bool | Mapping | None):
             raise ShoalError(
                 f"compile={compile!r} is neither a bool nor torch.compile's arguments.\n"
-                'Try compile=True, or compile={"mode": "max-autotune"}.'
+                'Try compile=True, or compile={"mode": "max-autotune-no-cudagraphs"}.'
             )
         super().__init__(chunks, **kwargs)
         self.checkpoint, self.blocks, self.compile = checkpoint, blocks, compile
@@ -225,6 +226,9 @@ class MicrobatchStrategy(UpdatingStrategy):
         """Subclasses make the mesh and the weights before they call this."""
         self._seed, self._accumulation = self.broadcast(torch.initial_seed()), None
         self.recorder.device = self.root_device
+        is_plain = self.chunks == 1 and self.checkpoint == "never" and not self.splits_weights
+        if isinstance(self.compile, Mapping) and self.root_device.type != "cpu" and not is_plain:
+            check_no_cuda_graphs(self.compile)
         self.loss_scale = LossScale(self.precision_plugin, self.root_device, self._sum_over_parts)
         self._set_up_lightning(trainer)
 
@@ -351,6 +355,8 @@ class MicrobatchStrategy(UpdatingStrategy):
         if kind != "train":
             return
         self.passes, self.has_fused_head = step.passes, step.has_fused_head
+        if attention := self.engine.runner.tuning.attention.description():
+            self._say(attention)
         if step.second_pass_cause:
             self._say(
                 f"Each micro-batch goes forward twice, since {step.second_pass_cause} needs the "

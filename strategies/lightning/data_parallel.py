@@ -7,7 +7,6 @@ whatever their sample counts, and counts some validation samples twice.
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
@@ -22,15 +21,13 @@ from shoal.strategies.model.deferred_init import dtype_of, materialize
 from shoal.strategies.options import CheckpointMode, Reduce, ShardMode, check_shard
 from shoal.strategies.parallel.herring.hook import Herring, as_herring
 from shoal.strategies.parallel.mesh import Mesh
-from shoal.strategies.parallel.process_groups import group_for
 from shoal.strategies.parallel.replicas.grad_sync import GradSync
 from shoal.strategies.parallel.sharding import dtensors, partition
 from shoal.strategies.parallel.sharding.local_update import LocalUpdate
+from shoal.strategies.parallel.sharding.units import device_mesh
 from shoal.strategies.parallel.sharding.weights import ShardedWeights
 from shoal.strategies.runtime.clipping import squared_norm
 from shoal.strategies.runtime.engine import Engine
-
-_SHARDED = 'DataParallelStrategy(shard="all")'
 
 
 class DataParallelStrategy(DistributedStrategy):
@@ -46,6 +43,7 @@ class DataParallelStrategy(DistributedStrategy):
         blocks: Names or patterns of the modules to checkpoint and shard. By default they are found.
         shard: What a rank has only a part of: "none"; the "optimizer"'s state; or "all", which is
             the weights and the gradients too.
+        shard_group_size: How many neighbouring ranks share out one copy. By default, all.
         reduce: How gradients are summed: "allreduce", "herring", or a `Herring` with settings.
         logger: Whether `train_loss`, `val_loss` and the metrics go to the Trainer's loggers.
         compile: Whether each block is compiled, or a dict of the arguments of `torch.compile`.
@@ -61,6 +59,7 @@ class DataParallelStrategy(DistributedStrategy):
         *,
         blocks: Patterns = None,
         shard: ShardMode = "none",
+        shard_group_size: int | None = None,
         reduce: Reduce | Herring = "allreduce",
         logger: bool = True,
         compile: Compile = False,
@@ -75,12 +74,13 @@ class DataParallelStrategy(DistributedStrategy):
             sync_bn,
             sync_bn_group_size,
             shard,
+            shard_group_size,
             compile=compile,
             **kwargs,
         )
         check_shard(shard, has_herring=(herring := as_herring(reduce)) is not None)
         if shard == "all":
-            self._refuse_ddp_settings(_SHARDED, kwargs)
+            self._refuse_ddp_settings(self._name, kwargs)
         if herring is not None and self._settings.ddp_comm_hook is not None:
             raise ShoalError("Herring is a ddp_comm_hook itself.\nLeave out one of the two.")
         self.herring = herring
@@ -90,28 +90,33 @@ class DataParallelStrategy(DistributedStrategy):
     def splits_weights(self) -> bool:
         return self.shard == "all"
 
+    @property
+    def _name(self) -> str:
+        size = f", shard_group_size={self.shard_group_size}" if self.shard_group_size else ""
+        return f'DataParallelStrategy(shard="all"{size})'
+
     def _set_up(self, trainer: Trainer) -> None:
         self._synchronise_loaders(trainer)
         self.mesh = Mesh(self.root_device, self._settings.timeout, replica=self.world_size)
-        self._check_norms(self.world_size)
+        self._check_groups(self.world_size)
         self._sharded = None
-        if self._take_over_split(_SHARDED if self.splits_weights else None):
+        if self._take_over_split(self._name if self.splits_weights else None):
             self._follow_weights(list(self.module.parameters()))
         else:
             self._shard_weights() if self.splits_weights else materialize(self.module)
         super()._set_up(trainer)
-        self._shard_optimizer(trainer, dist.group.WORLD)
+        self._shard_optimizer(trainer)
 
     def _shard_weights(self) -> None:
         blocks = self.find_blocks()
-        group = group_for("hooks", range(self.world_size), self._settings.timeout)
+        mesh = device_mesh(self.root_device, self.shard_group_size, self._settings.timeout)
         dtype = dtype_of(self.precision_plugin)
         known = self._sharded.weights if self._sharded else []
-        weights = partition.shard_parameters(self.module, self.root_device, dtype, group, known)
+        weights = partition.shard_parameters(self.module, self.root_device, dtype, mesh, known)
         self._split_parameters = list(self.module.parameters())
         dtensors.Sharded.host_group = self.host_group
-        self._sharded = ShardedWeights(weights, blocks, self.host_group, self.recorder)
-        self._leave_split(_SHARDED, "_sharded", "_split_parameters")
+        self._sharded = ShardedWeights(weights, blocks, mesh, self.host_group, self.recorder)
+        self._leave_split(self._name, "_sharded", "_split_parameters")
 
     def _follow_weights(self, parameters: list[nn.Parameter]) -> bool:
         if has_changed := self._sharded is not None and self._has_other_weights(parameters):
@@ -145,8 +150,9 @@ class DataParallelStrategy(DistributedStrategy):
     def _squared_norm(self, parameters: list[nn.Parameter]) -> Tensor:
         if self._sharded is None:
             return super()._squared_norm(parameters)
-        # Every rank has all of a scalar.
-        counted = (p.grad for p in parameters if p.dim() or self.is_global_zero)
+        # Every rank has all of a scalar, and every group all of each weight.
+        is_first = self.global_rank < (self.shard_group_size or self.world_size)
+        counted = (p.grad for p in parameters if (is_first if p.dim() else self.is_global_zero))
         return self._sum_over_parts(squared_norm(map(dtensors.local, counted), self.root_device))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:

@@ -25,7 +25,7 @@ from shoal.strategies.parallel.batchnorm.convert import is_synchronised
 from shoal.strategies.parallel.batchnorm.exchange import Exchange
 from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
 from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
-from shoal.strategies.parallel.process_groups import norm_group
+from shoal.strategies.parallel.process_groups import neighbours_group
 from shoal.strategies.parallel.sharding.local_update import LocalUpdate
 from shoal.strategies.parallel.sharding.optimizer_scope import check_optimizer
 from shoal.strategies.parallel.sharding.optimizer_state import ShardedOptimizerState
@@ -69,12 +69,15 @@ class DistributedStrategy(CollectiveStrategy):
         sync_bn: bool,
         sync_bn_group_size: int | None,
         shard: ShardMode = "none",
+        shard_group_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(chunks, checkpoint, blocks, logger, **kwargs)
         if sync_bn_group_size is not None and not sync_bn:
             raise ShoalError("sync_bn_group_size needs sync_bn.\nLeave out one of the two.")
-        self.shard = shard
+        if shard_group_size is not None and shard == "none":
+            raise ShoalError('shard_group_size needs shard.\nTry shard="optimizer" with it.')
+        self.shard, self.shard_group_size = shard, shard_group_size
         self.sync_bn = sync_bn
         self.sync_bn_group_size = sync_bn_group_size
         self.sync_kernel: SyncKernel | None = None
@@ -144,13 +147,17 @@ class DistributedStrategy(CollectiveStrategy):
         self.model_to_device()
         self.setup_precision_plugin()
 
-    def _shard_optimizer(self, trainer: Trainer, peers: Any) -> None:
-        """Checks that the optimizers allow `shard`. `peers` hold the same weights as this rank."""
+    def _shard_optimizer(self, trainer: Trainer) -> None:
+        """Checks that the optimizers allow `shard`, and shares out their state."""
         if trainer.state.fn != "fit":
             return
-        self._sharded_updates = {}
+        self._sharded_updates, size = {}, self.shard_group_size
+        peers = self.mesh.group("replica")
+        if size and self.shard == "optimizer":
+            ranks, timeout = self.mesh.size("stage"), self._settings.timeout
+            peers = neighbours_group("shards", size, ranks, timeout)
         for optimizer in self.optimizers if self.shard != "none" else ():
-            if has_peers := self.mesh.size("replica") > 1:
+            if has_peers := (size or self.mesh.size("replica")) > 1:
                 check_optimizer(optimizer, self.shard, self.root_device)
             if self.shard == "all":
                 self._sharded_updates[optimizer] = LocalUpdate(optimizer)
@@ -204,8 +211,9 @@ class DistributedStrategy(CollectiveStrategy):
             dataloader.worker_init_fn = partial(pl_worker_init_function, rank=0)
         return super().process_dataloader(dataloader)
 
-    def _check_norms(self, replicas: int) -> None:
-        """Takes over `Trainer(sync_batchnorm=True)`, and checks the SyncBatchNorm settings."""
+    def _check_groups(self, replicas: int) -> None:
+        """Takes over `Trainer(sync_batchnorm=True)`, and checks the groups of replicas."""
+        check_group_size(self.shard_group_size, replicas, "shard_group_size")
         if (plugin := compat.take_layer_sync(self)) is not None:  # Trainer(sync_batchnorm=True)
             size = getattr(plugin, "group_size", None)
             self.sync_bn_group_size = self.sync_bn_group_size or size
@@ -218,8 +226,8 @@ class DistributedStrategy(CollectiveStrategy):
         """Gives the engine SyncBatchNorm over the replicas, if it needs that."""
         if self.sync_bn and engine.norms and self.mesh.size("replica") > 1:
             if self.sync_kernel is None:
-                timeout = self._settings.timeout
-                group = norm_group(self.sync_bn_group_size, self.mesh.size("stage"), timeout)
+                timeout, ranks = self._settings.timeout, self.mesh.size("stage")
+                group = neighbours_group("norms", self.sync_bn_group_size, ranks, timeout)
                 self.sync_kernel = SyncKernel(Exchange(group, timeout))
             engine.runner.sync_kernel = self.sync_kernel
         return engine

@@ -56,6 +56,7 @@ class PipelineStrategy(GatheredCheckpoints):
         stages: Ranks in one pipeline. Further ranks form data-parallel replicas of it.
         blocks: Names or patterns of the modules to cut between. By default they are found.
         shard: With "optimizer", each replica has only a part of the optimizer's state.
+        shard_group_size: How many neighbouring replicas share out one copy. By default, all.
         reduce: How replicas sum their gradients: "allreduce", "herring", or a `Herring`.
         sync_bn: Whether BatchNorm layers take a micro-batch's statistics over the replicas.
         sync_bn_group_size: How many neighbouring replicas share statistics. By default, all.
@@ -81,6 +82,7 @@ class PipelineStrategy(GatheredCheckpoints):
         *,
         blocks: Patterns = None,
         shard: ShardMode = "none",
+        shard_group_size: int | None = None,
         reduce: Reduce | Herring = "allreduce",
         sync_bn: bool = True,
         sync_bn_group_size: int | None = None,
@@ -99,6 +101,7 @@ class PipelineStrategy(GatheredCheckpoints):
             sync_bn,
             sync_bn_group_size,
             shard,
+            shard_group_size,
             compile=compile,
             **kwargs,
         )
@@ -147,7 +150,7 @@ class PipelineStrategy(GatheredCheckpoints):
         else:  # the stages stay where they are
             self.chunks = self.chunks or self.layout.chunks
             self.layout = replace(self.layout, chunks=self.chunks)
-            self._check_norms(self.layout.replicas)
+            self._check_groups(self.layout.replicas)
             self._follow_weights(list(self.module.parameters()))
         super()._set_up(trainer)
         if is_new:
@@ -155,7 +158,7 @@ class PipelineStrategy(GatheredCheckpoints):
             self._broadcast_shared_buffers()
         if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
             raise ShoalError("LBFGS needs all the parameters in one process.\nTry Adam or SGD.")
-        self._shard_optimizer(trainer, self.mesh.group("replica"))
+        self._shard_optimizer(trainer)
 
     def _split(self, trainer: Trainer, blocks: Blocks) -> None:
         """Chooses the layout and the balance, and keeps only this rank's stages of the model."""
@@ -169,7 +172,7 @@ class PipelineStrategy(GatheredCheckpoints):
                 layers_known=blocks.in_sequence,
             )
             self.chunks = layout.chunks
-            self._check_norms(layout.replicas)
+            self._check_groups(layout.replicas)
             sizes = {"replica": layout.replicas, "stage": layout.ranks}
             self.mesh = Mesh(self.root_device, self._settings.timeout, **sizes)
             layers, costs = (self._layers, None) if self._layers else self._measure(blocks, loader)
@@ -232,7 +235,7 @@ class PipelineStrategy(GatheredCheckpoints):
                         found, profiler = trace.layers, LayerProfiler(trace, samples)
                         if not is_timed or len(found) < layout.stages:
                             return found, None
-                        return found, measure(profiler, self.checkpoint != "never")
+                        return found, measure(profiler, self.checkpoint)
             except Exception as error:  # a true fault shows again in the first step
                 cause = str(error).partition("\n")[0]
                 reason = f"The step does not run on made-up values before on_fit_start ({cause})"

@@ -22,6 +22,19 @@ from shoal.strategies.model.blocks import Blocks
 _GRAPHS_PER_FUNCTION = 64
 
 
+def check_no_cuda_graphs(settings: Mapping[str, Any]) -> None:
+    """For a step that calls a block again before its backward pass, or that moves its weights."""
+    options = settings.get("options") or {}
+    if settings.get("mode") in ("reduce-overhead", "max-autotune") or options.get(
+        "triton.cudagraphs"
+    ):
+        raise ShoalError(
+            f"compile={dict(settings)} records CUDA graphs, in which one micro-batch would "
+            "overwrite the outputs of the one before.\n"
+            'Try compile={"mode": "max-autotune-no-cudagraphs"}, or compile=True.'
+        )
+
+
 def _compiler(settings: Mapping[str, Any]) -> Callable[[Any], Any]:
     """Unless the settings say otherwise, dropout draws the masks that it does without compiling."""
     is_default = not {"backend", "mode", "options"} & settings.keys()
@@ -52,6 +65,10 @@ class CompiledBlocks:
 
     def __init__(self, blocks: Blocks) -> None:
         self._calls = {b: compat.call_of(b) for b in blocks.index if compat.compiler_of(b)}
+        # Whether a graph break is known to be allowed. Of the user's own settings, none is known.
+        self.may_break = not (blocks.compile or {}).get("fullgraph") and not any(
+            map(compat.compiler_of, blocks.model.modules())
+        )
         self._changes: list[tuple[Any, str, Any]] = []
         for holder in blocks.outside:
             if compiler := compat.compiler_of(holder):
@@ -70,13 +87,22 @@ class CompiledBlocks:
         """What a block's call runs, without its own hooks."""
         return self._in_use.get(block) or block.forward
 
+    def is_in_use(self, block: nn.Module) -> bool:
+        return block in self._in_use
+
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """A block runs as it is while it or a module within it has a hook, which must be seen."""
+    def in_use(self, is_selective: bool) -> Iterator[None]:
+        """A block runs as it is while it or a module within it has a hook, which must be seen.
+
+        If `is_selective`, the compiler recomputes all but attention and matrix products.
+        """
         calls = self._calls.items()
         self._in_use = {b: f for b, f in calls if not any(map(compat.has_hooks, self._parts[b]))}
         with (
             replaced_attributes(self._changes),
             compat.keeping_graphs(_GRAPHS_PER_FUNCTION) if self.modules else nullcontext(),
+            compat.recomputing_cheap_operators()
+            if is_selective and self.modules
+            else nullcontext(),
         ):
             yield

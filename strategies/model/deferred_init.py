@@ -22,7 +22,12 @@ from torch import Tensor, nn
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.model.imports import around_imports
-from shoal.strategies.model.init_recorder import LOADS_WEIGHTS, CannotReplay, OpRecorder
+from shoal.strategies.model.init_recorder import (
+    LOADS_WEIGHTS,
+    CannotReplay,
+    OpRecorder,
+    dtype_in_files,
+)
 from shoal.strategies.model.pretrained import mark_pretrained, watching_loads
 from shoal.strategies.seeds import preserve_rng_state, reseed
 
@@ -171,14 +176,16 @@ def record_constructor(factory: Callable[[], nn.Module], seed: int) -> nn.Module
     return model
 
 
-def materialized_copy(tensor: Tensor, draft: bool = False) -> Tensor:
-    """Returns a new parameter or buffer with `tensor`'s values, which are computed if deferred.
+def stored_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The type of the files' values that a deferred tensor is a mere copy of, if it is one."""
+    if not is_deferred(tensor) or _READ_ATTR in vars(tensor):
+        return None
+    return dtype_in_files(vars(tensor)[_INIT_ATTR].args[0])
 
-    A `draft` of a parameter is quicker to make: it has random values in place of stored ones.
-    """
+
+def materialized_copy(tensor: Tensor) -> Tensor:
+    """Returns a new parameter or buffer with `tensor`'s values, which are computed if deferred."""
     make = vars(tensor).get(_READ_ATTR) or vars(tensor).get(_INIT_ATTR)
-    if draft and isinstance(tensor, nn.Parameter) and is_deferred(tensor):
-        make = partial(vars(tensor)[_INIT_ATTR], draft=True)
     if not tensor.is_meta:
         values = tensor.detach().clone()
     elif make is None:

@@ -1,4 +1,4 @@
-"""Temporarily replaces modules' `forward`, without changing their classes or names."""
+"""Replaces modules' `forward`, without changing their classes or names."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +15,11 @@ class _Override(partial[Any]):
 def has_own_forward(module: nn.Module) -> bool:
     """Whether the instance has a `forward` that may compute something else than its class's."""
     return not isinstance(vars(module).get("forward", _Override(print)), _Override)
+
+
+def override_for_good(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Gives the module a `forward(module, ...)` that computes what its class's does."""
+    vars(module)["forward"] = _Override(forward, module)
 
 
 class ForwardOverride:

@@ -22,7 +22,7 @@ from shoal.strategies.seeds import derive_seed
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _MAX_CONSTANTS = 1 << 24  # elements, in all; more are likely pretrained weights
 LOADS_WEIGHTS = "loads weights, where a method pretrained_weights() could read each on demand"
-_DRAFT_SPREAD = 0.02
+_COPIES = ("_to_copy", "clone", "cat", "stack", "copy_", "empty", "empty_like", "empty_strided")
 _EMPTY_LIKE, _EMPTY_STRIDED = (
     torch.ops.aten.empty_like.default,
     torch.ops.aten.empty_strided.default,
@@ -66,7 +66,7 @@ class _RecordedOp:
     outputs: set[int]
     seed: int | None = None
 
-    def replay(self, storages: dict[int, torch.UntypedStorage], draft: bool) -> None:
+    def replay(self, storages: dict[int, torch.UntypedStorage]) -> None:
         def restore(item: Any) -> Any:
             if isinstance(item, _View):
                 return item.open(storages)
@@ -75,8 +75,7 @@ class _RecordedOp:
         args, kwargs = tree_map(restore, self.arguments)
         if self.seed is not None:
             torch.default_generator.manual_seed(self.seed)
-        is_file = isinstance(self.op, _FromFile)
-        results = tree_leaves(self.op(draft) if is_file else self.op(*args, **kwargs))
+        results = tree_leaves(self.op(*args, **kwargs))
         for position, (view, nbytes) in self.made.items():
             result = results[position]
             if (result.stride(), result.storage_offset()) == (view.stride, view.offset):
@@ -88,22 +87,27 @@ class _RecordedOp:
 
 @dataclass
 class _FromFile:
-    """Reads a stored tensor. For a draft, a matrix is drawn instead."""
-
     read: Callable[[], Tensor]
-    like: Tensor
+    dtype: torch.dtype
 
-    def __call__(self, draft: bool = False) -> Tensor:
-        if draft and self.like.dim() > 1 and self.like.is_floating_point():
-            return torch.empty_like(self.like, device=_CPU).normal_(std=_DRAFT_SPREAD)
+    def __call__(self) -> Tensor:
         return self.read()
 
 
-def replay(steps: list[_RecordedOp], view: _View, draft: bool = False) -> Tensor:
+def dtype_in_files(steps: list[_RecordedOp]) -> torch.dtype | None:
+    """The one type that the steps read from files, if they only copy what they read."""
+    ops = [step.op for step in steps]
+    dtypes = {op.dtype for op in ops if isinstance(op, _FromFile)}
+    names = (getattr(op, "__name__", "") for op in ops if not isinstance(op, _FromFile))
+    is_copy = all(name.partition(".")[0] in _COPIES for name in names)
+    return dtypes.pop() if is_copy and len(dtypes) == 1 else None
+
+
+def replay(steps: list[_RecordedOp], view: _View) -> Tensor:
     storages: dict[int, torch.UntypedStorage] = {}
     with torch.random.fork_rng(devices=[]):
         for step in steps:
-            step.replay(storages, draft)
+            step.replay(storages)
     return view.open(storages)
 
 
@@ -166,8 +170,8 @@ class OpRecorder(TorchDispatchMode):
 
     def from_file(self, read: Callable[[], Tensor], like: Tensor) -> Tensor:
         """Returns a meta tensor for what `read` will give. Call it with the modes suspended."""
-        like = torch.empty(like.shape, dtype=like.dtype, device="meta")
-        self._record(_FromFile(read, like), ((), {}), tensor := torch.empty_like(like), [])
+        tensor = torch.empty(like.shape, dtype=like.dtype, device="meta")
+        self._record(_FromFile(read, like.dtype), ((), {}), tensor, [])
         return tensor
 
     def give_up(self, reason: str) -> CannotReplay:

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function, has_torch_function
 
 from shoal.strategies import compat
 from shoal.strategies.data.batches import IGNORED, even_ranges
@@ -160,7 +159,4 @@ def linear_cross_entropy(
     dtype: torch.dtype,
 ) -> Tensor:
     """Sums the loss of `F.linear(hidden, weight, bias)` against `target`, as a `dtype`."""
-    tensors = hidden, weight, bias, target
-    if has_torch_function(tensors):  # a sharded weight is then gathered once
-        return handle_torch_function(linear_cross_entropy, tensors, *tensors, options, dtype)
-    return _Fused.apply(*tensors, options, dtype)
+    return _Fused.apply(hidden, weight, bias, target, options, dtype)

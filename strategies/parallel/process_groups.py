@@ -9,7 +9,7 @@ import atexit
 import contextlib
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -35,17 +35,23 @@ def group_for(
     return groups[key]
 
 
-def norm_group(replicas: int | None, ranks: int, timeout: timedelta | None) -> Any:
-    """Returns this rank's SyncBatchNorm group.
+def own_group(purpose: str, parts: Iterable[Sequence[int]], timeout: timedelta | None) -> Any:
+    """Makes a group of each of the `parts`, and returns the one that has this rank."""
+    groups = [(part, group_for(purpose, part, timeout)) for part in parts]
+    return next(group for part, group in groups if dist.get_rank() in part)
 
-    It spans `replicas` neighbouring replicas (None for all) of `ranks` ranks each, and has the rank
-    at this rank's position in each of them.
+
+def neighbours_group(
+    purpose: str, replicas: int | None, ranks: int, timeout: timedelta | None
+) -> Any:
+    """Returns the group of this rank's peers in `replicas` neighbouring replicas, or in all.
+
+    Each replica has `ranks` ranks, and a peer is the one at this rank's position.
     """
     world = dist.get_world_size()
     span = replicas * ranks if replicas else world
     parts = (range(i + j, i + span, ranks) for i in range(0, world, span) for j in range(ranks))
-    groups = {part: group_for("norms", part, timeout) for part in parts}
-    return next(group for part, group in groups.items() if dist.get_rank() in part)
+    return own_group(purpose, parts, timeout)
 
 
 def _gloo_is_busy() -> bool:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from shoal.strategies.profiling.link import clock
 from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.runtime.plan import Source
-from shoal.strategies.runtime.stage import run_checkpointed, run_nodes
+from shoal.strategies.runtime.stage import run_checkpointed, run_nodes, suits_selective
 from shoal.strategies.runtime.weight_grads import (
     DeferredGrad,
     WeightGrads,
@@ -56,8 +57,13 @@ class TracedLayer:
             v: own.detach().requires_grad_(v.requires_grad) for v, own in self._examples.items()
         }
 
-    def run(self, inputs: dict[Value, Tensor], recomputing: Callable[[], Any] | None = None) -> Any:
-        """Returns the outputs. A context for `recomputing` turns on activation checkpointing."""
+    def run(
+        self,
+        inputs: dict[Value, Tensor],
+        mode: str = "never",
+        recomputing: Callable[[], Any] = nullcontext,
+    ) -> Any:
+        """Returns the outputs. `mode` is that of activation checkpointing."""
         plan, trace, env = self._plan, self._trace, dict(inputs)
         env |= {v: trace.meta_weights.current[id(v.weight)] for v in plan.sources if v not in env}
         trace.runner.pool = PendingUpdates()
@@ -68,20 +74,22 @@ class TracedLayer:
             node.on_loss = lambda: None
         plan.find_lifetimes()
         for nodes in plan.layers():
-            if recomputing is not None and not nodes[0].outputs[0].is_data:
-                run_checkpointed(plan, nodes, env, self._piece, recomputing)
-            else:
+            is_selective = mode == "selective"
+            is_unsuited = is_selective and not suits_selective(nodes, lambda _: False)
+            if mode == "never" or is_unsuited or nodes[0].outputs[0].is_data:
                 run_nodes(plan, nodes, env, self._piece, grad=True)
+            else:
+                run_checkpointed(plan, nodes, env, self._piece, recomputing, is_selective)
         return [env[value] for value in (*plan.sent, *plan.outputs)]
 
 
-def time_passes(layer: TracedLayer, recompute: bool = False) -> Cost:
+def time_passes(layer: TracedLayer, mode: str = "never") -> Cost:
     """Times one forward and backward pass."""
     weight_grads, rows, marks = WeightGrads(), PendingEmbeddingGrads(), [0.0] * 5
     products: list[DeferredGrad] = []
     with weight_grads.intercepting(layer.eager_parts):
         marks[0] = clock(layer.device)
-        outputs = layer.run(layer.inputs(), weight_grads.deferring if recompute else None)
+        outputs = layer.run(layer.inputs(), mode, weight_grads.deferring)
         marks[1] = clock(layer.device)
         roots = [root for root in outputs if root.grad_fn is not None]  # not inputs passed through
         grads = [torch.ones_like(root) for root in roots]
@@ -120,9 +128,9 @@ class LayerProfiler:
         return results
 
     def time_round(
-        self, modes: Sequence[bool], before: Callable[[], Any] = lambda: None
+        self, modes: Sequence[str], before: Callable[[], Any] = lambda: None
     ) -> list[Cost]:
-        """Times every layer once for each of `modes`, which say whether to checkpoint activations.
+        """Times every layer once for each of the `modes` of activation checkpointing.
 
         Returns all the layers' costs for the first mode, then for the next.
         """
@@ -153,10 +161,10 @@ def median_costs(rounds: Sequence[Sequence[Cost]]) -> list[Cost]:
     return [Cost._make([*times, *cost[3:]]) for times, cost in zip(parts, rounds[0], strict=True)]
 
 
-def measure(profiler: LayerProfiler, recomputes: bool) -> list[Cost]:
+def measure(profiler: LayerProfiler, mode: str) -> list[Cost]:
     """Times each layer in training, over up to `MAX_ROUNDS` rounds or about `TIME_BUDGET_S`."""
     rounds: list[list[Cost]] = []
     deadline = time.perf_counter() + TIME_BUDGET_S
     while len(rounds) < MAX_ROUNDS and (not rounds or time.perf_counter() < deadline):
-        rounds.append(profiler.time_round([recomputes]))
+        rounds.append(profiler.time_round([mode]))
     return median_costs(rounds)

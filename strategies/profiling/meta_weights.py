@@ -8,20 +8,25 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.attributes import replaced_items
-from shoal.strategies.model.deferred_init import like, materialized_copy
+from shoal.strategies.model.deferred_init import is_deferred, like, materialized_copy
 from shoal.strategies.model.pretrained import float32_tensors
+from shoal.strategies.seeds import preserve_torch_state, reseed
+
+_LARGE, _SPREAD = 1 << 14, 0.02
 
 
 class MetaWeights:
     """Makes copies of the module's tensors, as they would be on `device`.
 
-    A deferred matrix is drawn at random, and never read from a file.
+    A large deferred matrix is drawn at random on the device, and never read from a file.
     """
 
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
         self.device, self.dtype, self._module = device, dtype, module
         self._float32 = {id(tensor) for _, _, tensor in float32_tensors(module)}
-        self._moved = set(map(id, (*module.parameters(), *module.buffers())))
+        self._moved = {
+            id(own): i for i, own in enumerate((*module.parameters(), *module.buffers()))
+        }
         self.current: dict[int, Tensor] = {}  # by the id of the weight that each stands for
 
     def dtype_for(self, tensor: Tensor) -> torch.dtype:
@@ -29,7 +34,13 @@ class MetaWeights:
         return self.dtype if self.dtype and is_cast else tensor.dtype
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        values = materialized_copy(tensor, draft=True).detach()
+        is_large = tensor.dim() > 1 and tensor.numel() >= _LARGE and tensor.is_floating_point()
+        if is_large and isinstance(tensor, nn.Parameter) and is_deferred(tensor):
+            values = torch.empty_like(tensor, dtype=self.dtype_for(tensor), device=self.device)
+            with preserve_torch_state(self.device):
+                reseed(self._moved.get(id(tensor), 0), self.device, only_torch=True)
+                return like(tensor, values.normal_(std=_SPREAD))
+        values = materialized_copy(tensor).detach()
         is_moved = id(tensor) in self._moved
         return like(tensor, values.to(self.device, self.dtype_for(tensor)) if is_moved else values)
 

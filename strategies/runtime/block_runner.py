@@ -4,14 +4,14 @@ Each call has a seed of its own, so its dropout masks are the same under every s
 recomputation and in a second pass.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal.strategies.attributes import replaced_attributes, replaced_items
+from shoal.strategies.attributes import replaced_items
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.calls import BlockCall
 from shoal.strategies.graph.nodes import Node
@@ -20,7 +20,7 @@ from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.compiling import CompiledBlocks
 from shoal.strategies.model.depthwise import convolve, depthwise_in
 from shoal.strategies.model.forward_override import ForwardOverride
-from shoal.strategies.model.transformers_tuning import tuned_attributes
+from shoal.strategies.model.transformers_tuning import TransformersTuning
 from shoal.strategies.parallel.batchnorm.patching import local_kernel, patch_batch_norms
 from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
 from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
@@ -35,28 +35,26 @@ def as_before(now: Tensor, before: Tensor) -> Tensor:
 class BlockRunner:
     """Record a step and run it within `running`.
 
-    `holding` wraps each call, given the block and whether it is compiled. `pool` collects the
-    updates of BatchNorm's running statistics.
+    `pool` collects the updates of BatchNorm's running statistics.
     """
 
     def __init__(self, blocks: Blocks, device: torch.device) -> None:
         self.blocks, self.device = blocks, device
         self.compiled = CompiledBlocks(blocks)
-        self.holding: Callable[[nn.Module, bool], Any] | None = None
         self.sync_kernel: SyncKernel | None = None
         self.pool = PendingUpdates()
         is_tuned = device.type == "cpu" and blocks.compile is None
         self._depthwise = depthwise_in(blocks.model) if is_tuned else []
         self._depthwise_override = ForwardOverride(convolve)
-        self._tuned = tuned_attributes(blocks.model)
+        self.tuning = TransformersTuning(blocks.model, self.compiled.may_break)
         self.stale: set[Node] = set()  # the calls whose blocks have changed since
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, is_selective: bool = False) -> Iterator[None]:
         self.pool = PendingUpdates()
         with (
-            self.compiled.in_use(),
-            replaced_attributes(self._tuned),
+            self.compiled.in_use(is_selective),
+            self.tuning.in_use(),
             self._depthwise_override.on(self._depthwise),
         ):
             yield
@@ -71,13 +69,11 @@ class BlockRunner:
         call: BlockCall = node.call
         reseed(seed_of_call(piece.seed, call.number), self.device, not call.draws_in_python)
         is_stale = node in self.stale
-        if not (is_stale or call.autocast or call.state.norms or self.holding):
+        if not (is_stale or call.autocast or call.state.norms):
             return self.compiled.call_of(call.block)(*args, **kwargs)
         with ExitStack() as stack:
             if call.autocast:  # with its cache, a pass would hold a copy of every weight
                 stack.enter_context(torch.autocast(self.device.type, call.autocast, True, False))
-            if self.holding:
-                stack.enter_context(self.holding(call.block, call.block in self.compiled.modules))
             if is_stale:
                 self._go_back(call, stack)
             if norms := [norm for norm in call.state.norms if norm.training]:

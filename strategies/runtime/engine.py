@@ -46,7 +46,6 @@ class Engine:
         self.layout = layout or Layout("1f1b", 1, 1, mesh.size("replica"), 1)
         self.partition, self.sharded, self.grad_sync = partition, sharded, grad_sync
         self.runner, self.interception = BlockRunner(blocks, mesh.device), Interception(blocks)
-        self.runner.holding = sharded.holding if sharded else None
         self.norms = batch_norms_in(module)
         self.weight_grads = WeightGrads()
         self._deferring = ForwardOverride(self.weight_grads.forward)
@@ -70,12 +69,12 @@ class Engine:
             self.weights |= {id(own): own for norm in self.norms for own in norm.buffers(False)}
             self.weights |= {id(old): new for old, new in self.partition.replaced}
         if self.sharded is not None:
-            self.weights |= {id(own.whole): own.shard for own in self.sharded.weights}
+            self.weights |= {id(own.original): own.shard for own in self.sharded.weights}
 
     @contextmanager
     def in_step(self, is_training: bool) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self.runner.running())
+            stack.enter_context(self.runner.running(self.checkpoint == "selective"))
             if is_training and self.partition is not None:
                 compiled = {
                     part for block in self.runner.compiled.modules for part in block.modules()
@@ -96,7 +95,7 @@ class Engine:
             if self.runner.compiled.modules:
                 stack.enter_context(torch.compiler.set_stance("default"))
             if self.sharded is not None:
-                stack.enter_context(self.sharded.step())
+                stack.enter_context(self.sharded.in_pass())
             yield
 
     def update_norms(self, trained: Container[nn.Module]) -> None:

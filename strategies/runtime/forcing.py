@@ -46,7 +46,7 @@ class Forcing(Holders):
     ) -> None:
         super().__init__(engine, own_samples)
         self._kind, self._pieces, self._scale, self._reduces = kind, pieces, scale, reduces
-        recomputes = scale is not None and engine.checkpoint == "always"
+        recomputes = scale is not None and engine.checkpoint in ("always", "selective")
         is_uncut = engine.mesh.world_size == engine.layout.stages == len(pieces) == 1
         self.is_immediate = is_uncut and not recomputes and engine.sharded is None
         self.weights: Mapping[int, Tensor] = {} if self.is_immediate else engine.weights

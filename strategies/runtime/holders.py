@@ -62,9 +62,7 @@ class Holders:
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(torch.set_grad_enabled(has_grad))
                 if (sharded := engine.sharded) is not None:
-                    stack.enter_context(sharded.step())
-                    stack.enter_context(sharded.one_pass(("trial", block), is_dummy=True))
-                    stack.enter_context(sharded.holding(block, True))
+                    stack.enter_context(sharded.whole(block))
                 try:
                     result = work()
                 except ShoalError as error:

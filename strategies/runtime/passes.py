@@ -13,7 +13,6 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Value
 from shoal.strategies.graph.placements import PARTIAL, WHOLE, Piece
 from shoal.strategies.options import checkpointed_microbatches
-from shoal.strategies.runtime.block_runner import as_before
 from shoal.strategies.runtime.p2p import Channel
 from shoal.strategies.runtime.plan import Plan, Source
 from shoal.strategies.runtime.schedules import (
@@ -23,7 +22,7 @@ from shoal.strategies.runtime.schedules import (
     order_for,
     with_messages,
 )
-from shoal.strategies.runtime.stage import Stage, wait_for
+from shoal.strategies.runtime.stage import Stage, wait_for, weight_piece
 from shoal.strategies.runtime.totals import Totals
 from shoal.strategies.runtime.weight_grads import (
     DeferredGrad,
@@ -55,7 +54,9 @@ class Pass:
         self.grads: dict[Value, Tensor] = {}
         self.kept_grads: dict[Value, dict[int, Tensor]] = {}  # of those that an earlier pass kept
         self.input_grads = Totals(plan.inputs_with_grad(Source.REAL), engine.mesh, are_grads=True)
-        self.has_grad = False
+        self.has_grad, self.sharded = False, engine.sharded
+        self.is_selective = engine.checkpoint == "selective"
+        self.is_compiled = engine.runner.compiled.is_in_use
         self.root: Value | None = None  # the only value with a gradient, if that is known
         self.is_repeated = False  # whether a second pass is to follow
         self._stages: dict[int, Stage] = {}
@@ -66,10 +67,7 @@ class Pass:
     def source_piece(self, value: Value, kind: Source, piece: Piece) -> Tensor:
         if kind is Source.WEIGHT:
             assert value.weight is not None
-            sharded = self._engine.sharded
-            weight = sharded.whole_of(value.weight) if sharded else value.weight
-            weight = weight.detach() if weight.requires_grad and not value.requires_grad else weight
-            return weight if value.weight_before is None else as_before(weight, value.weight_before)
+            return weight_piece(value, value.weight)
         tensor = value.source_piece(piece)
         return tensor.detach().requires_grad_(self.has_grad) if value.requires_grad else tensor
 
@@ -155,8 +153,7 @@ class Pass:
         self._backward_passes = dict.fromkeys(self._stages, len(self._pieces))
         last = self._last_passes(actions) if reduces and engine.grad_sync else {}
         nodes = [node for stage in self._stages.values() for node in stage.plan.nodes]
-        with engine.in_pass(nodes), ExitStack() as self._microbatch:
-            self._kind = forward, backward, len(nodes)
+        with engine.in_pass(nodes):
             for action in actions:
                 if action in last:
                     self._perform_last(action, last[action])
@@ -200,19 +197,12 @@ class Pass:
         stage = index if self._engine.partition else None
         return self._engine.spans.span(kind, chunk, stage)  # type: ignore[return-value]
 
-    def _begin_microbatch(self, piece: Piece) -> None:
-        if (sharded := self._engine.sharded) is not None:
-            self._microbatch.close()
-            kind = *self._kind, piece.chunk == len(self._pieces) - 1
-            self._microbatch.enter_context(sharded.one_pass(kind, piece.is_dummy))
-
     def _forward(self, stage: Stage, index: int, chunk: int) -> None:
         own = stage.microbatches[chunk]
         wait_for(own.receives)
         if self._acknowledges and stage.plan.received:
             for earlier in acknowledged_grads(self._order, index).get(chunk, ()):
                 wait_for(stage.microbatches[earlier].sends)
-        self._begin_microbatch(own.piece)
         with self._span(
             "first pass" if self.is_repeated and not self.has_grad else "forward", chunk, index
         ):
@@ -229,8 +219,6 @@ class Pass:
             wait_for(own.sends)
         if own.output_grads and index + 1 not in self._stages:
             own.output_grads = stage.next.existing(own.output_grads)
-        if not self._kind[0]:
-            self._begin_microbatch(own.piece)
         queue = self._add_product if with_weights else own.products.append
         with (
             self._span("backward", chunk, index),

@@ -67,7 +67,7 @@ class StagePlan:
 
     def layers(self) -> list[list[Node]]:
         """The nodes, in runs of one block's call with the glue after it."""
-        return [list(own) for _, own in groupby(self.nodes, _layer_of)]
+        return [list(own) for _, own in groupby(self.nodes, layer_of)]
 
     def after_fused_heads(self, root: Value | None) -> tuple[list[Node], list[Node]]:
         """The fused losses whose values can wait for the backward pass, and the nodes after them.
@@ -102,7 +102,7 @@ def _is_on_path(root: Value, fused: list[Node]) -> bool:
     return set(fused) <= set(nodes_for([root], lambda value: not value.requires_grad))
 
 
-def _layer_of(node: Node) -> int:
+def layer_of(node: Node) -> int:
     """What follows from the batch alone comes first, and belongs to no layer."""
     return -1 if node.outputs[0].is_data else node.layer
 
@@ -137,7 +137,7 @@ class Plan:
                 self.stages[stage].sent.append(value)
                 self.stages[stage + 1].received.append(value)
         for own, nodes in zip(self.stages, self._nodes, strict=True):
-            own.nodes = sorted(nodes, key=lambda node: (_layer_of(node) >= 0, node.order))
+            own.nodes = sorted(nodes, key=lambda node: (layer_of(node) >= 0, node.order))
         self.nodes = sorted(set().union(*self._nodes), key=lambda node: node.order)
         self._with_grad = {value for value in wanted if value.requires_grad}
         for node in reversed(self.nodes):

@@ -6,7 +6,7 @@ backward pass, and no longer.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -17,12 +17,14 @@ from torch.utils.checkpoint import checkpoint
 
 from shoal.strategies.graph.nodes import Node, Value
 from shoal.strategies.graph.placements import Piece
+from shoal.strategies.parallel.sharding.weights import ShardedWeights
+from shoal.strategies.runtime.block_runner import as_before
 from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
+from shoal.strategies.runtime.gathers import Env, Gathers
 from shoal.strategies.runtime.p2p import Channel
 from shoal.strategies.runtime.plan import Source, StagePlan
+from shoal.strategies.runtime.selective import Products
 from shoal.strategies.runtime.weight_grads import DeferredGrad
-
-Env = dict[Value, Any]
 
 
 def run_nodes(plan: StagePlan, nodes: Iterable[Node], env: Env, piece: Piece, grad: bool) -> None:
@@ -41,15 +43,39 @@ def run_nodes(plan: StagePlan, nodes: Iterable[Node], env: Env, piece: Piece, gr
             del results
 
 
+def weight_piece(value: Value, weight: Tensor) -> Tensor:
+    """A weight, as it was when the glue used it."""
+    weight = weight.detach() if weight.requires_grad and not value.requires_grad else weight
+    return weight if value.weight_before is None else as_before(weight, value.weight_before)
+
+
+def suits_selective(nodes: list[Node], is_compiled: Callable[[Any], bool]) -> bool:
+    """A fused head saves nothing but its input, and a compiled block makes its own choice."""
+    calls = (node.call for node in nodes if node.call)
+    return not any(n.unfused for n in nodes) and not any(is_compiled(c.block) for c in calls)
+
+
 def run_checkpointed(
-    plan: StagePlan, nodes: list[Node], env: Env, piece: Piece, recomputing: Callable[[], Any]
+    plan: StagePlan,
+    nodes: list[Node],
+    env: Env,
+    piece: Piece,
+    recomputing: Callable[[], Any],
+    is_selective: bool = False,
 ) -> None:
-    """Keeps only the inputs of a layer's nodes. The backward pass computes the rest again."""
+    """Keeps only the inputs of a layer's nodes, and if `is_selective` their costly results.
+
+    The backward pass computes the rest again.
+    """
     inputs = {value: env[value] for node in nodes for value in node.inputs if value in env}
-    is_first = [True]
+    is_first, products = [True], Products() if is_selective else None
 
     def run() -> Env:
-        with nullcontext() if is_first else recomputing():
+        with ExitStack() as stack:
+            if not is_first:
+                stack.enter_context(recomputing())
+            if products is not None:
+                stack.enter_context(products.keeping() if is_first else products.replaying())
             is_first.clear()
             run_nodes(plan, nodes, own := dict(inputs), piece, grad=True)
         return own
@@ -64,6 +90,9 @@ class Owner(Protocol):
 
     has_grad: bool
     root: Value | None
+    sharded: ShardedWeights | None
+    is_selective: bool
+    is_compiled: Callable[[Any], bool]
 
     def source_piece(self, value: Value, kind: Source, piece: Piece) -> Tensor: ...
     def collect(self, piece: Piece, outputs: Mapping[Value, Tensor]) -> None: ...
@@ -82,6 +111,7 @@ class Microbatch:
     sent: list[Tensor] = field(default_factory=list)
     outputs: Env = field(default_factory=dict)  # that may get a gradient
     leaves: Env = field(default_factory=dict)  # the sources that may get one
+    token: Tensor | None = None  # with which the backward pass gathers sharded weights
     output_grads: list[Tensor | None] = field(default_factory=list)
     input_grads: list[Tensor | None] = field(default_factory=list)
     products: list[DeferredGrad] = field(default_factory=list)
@@ -117,7 +147,11 @@ class Stage:
             None  # a micro-batch, and whom to tell
         )
         self._fused, self._after = plan.after_fused_heads(owner.root) if is_one_pass else ([], [])
-        plan.find_lifetimes(value for node in self._after for value in node.inputs)
+        plan.find_lifetimes(later := [value for node in self._after for value in node.inputs])
+        self._sources, self._gathers = plan.sources, None
+        if owner.sharded is not None:
+            self._gathers = Gathers(plan, owner.sharded, {*later, *plan.outputs}, weight_piece)
+            self._sources = {v: own for v, own in plan.sources.items() if own is not Source.WEIGHT}
         self._layers = plan.layers()
         self._has_own_checkpoints = any(node.is_checkpointed for node in plan.nodes)
 
@@ -125,7 +159,7 @@ class Stage:
         own, plan, owner = self.microbatches[chunk], self.plan, self._owner
         piece, has_grad = own.piece, owner.has_grad
         with torch.set_grad_enabled(has_grad):  # a second pass runs within a backward pass
-            env: Env = {v: owner.source_piece(v, kind, piece) for v, kind in plan.sources.items()}
+            env: Env = {v: owner.source_piece(v, kind, piece) for v, kind in self._sources.items()}
         for value, tensor in zip(plan.received, own.received, strict=True):
             env.setdefault(value, tensor.requires_grad_(has_grad and value.requires_grad))
         if has_grad:
@@ -139,15 +173,15 @@ class Stage:
             node.on_loss = partial(self._on_loss, waiting, env, piece)
         reports = self.on_layer is not None and self.on_layer[0] == chunk
         is_recomputed = has_grad and chunk in self._recomputed
-        if not (is_recomputed or reports or (has_grad and self._has_own_checkpoints)):
+        run = partial(self._run_layer, env, piece, is_recomputed)
+        if self._gathers is not None:
+            is_last = own is self.microbatches[-1]
+            own.token = self._gathers.forward(env, piece, has_grad, is_last, run)
+        elif not (is_recomputed or reports or (has_grad and self._has_own_checkpoints)):
             run_nodes(plan, plan.nodes, env, piece, has_grad)
         else:
             for nodes in self._layers:
-                is_asked = is_recomputed or any(node.is_checkpointed for node in nodes)
-                if is_asked and any(v.requires_grad for node in nodes for v in node.outputs):
-                    run_checkpointed(plan, nodes, env, piece, owner.recomputing)
-                else:
-                    run_nodes(plan, nodes, env, piece, has_grad)
+                run(nodes, True)
                 if reports:
                     self._report_layer(nodes, env)
         for node in self._fused:
@@ -163,6 +197,19 @@ class Stage:
             owner.collect(piece, outputs)
         if not has_grad:
             own.received = []
+
+    def _run_layer(
+        self, env: Env, piece: Piece, is_recomputed: bool, nodes: list[Node], may_recompute: bool
+    ) -> None:
+        owner, is_own = self._owner, any(node.is_checkpointed for node in nodes)
+        is_selective = owner.is_selective and not is_own
+        if is_selective and not suits_selective(nodes, owner.is_compiled):
+            is_recomputed = False
+        is_asked = may_recompute and owner.has_grad and (is_recomputed or is_own)
+        if is_asked and any(value.requires_grad for node in nodes for value in node.outputs):
+            run_checkpointed(self.plan, nodes, env, piece, owner.recomputing, is_selective)
+        else:
+            run_nodes(self.plan, nodes, env, piece, owner.has_grad)
 
     def _on_loss(self, waiting: list[Node], env: Env, piece: Piece) -> None:
         """Computes again what follows from the fused losses, now that they have their values."""
@@ -192,10 +239,12 @@ class Stage:
         roots = [pair for pair in pairs if pair[1] is not None and pair[0].requires_grad]
         own.sent, own.outputs, own.output_grads = [], {}, []
         del pairs
+        if own.token is not None:
+            roots.append((own.token, torch.zeros_like(own.token)))
         if roots:
             torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
         own.input_grads = [tensor.grad for tensor in own.received]
         for value, leaf in own.leaves.items():
             if leaf.grad is not None:
                 owner.collect_grad(value, self.plan.sources[value], own.piece, leaf.grad)
-        own.received, own.leaves = [], {}
+        own.received, own.leaves, own.token = [], {}, None

@@ -146,7 +146,7 @@ class Comparison:
             recomputed = self._alone(SingleStrategy(chunks, mode, blocks=blocks))
             causes, before = causes + self._cause("checkpoint", recomputed, before), recomputed
         if strategy.shard != "none":
-            (unsharded := self._job.new_strategy()).shard = "none"
+            vars(unsharded := self._job.new_strategy()).update(shard="none", shard_group_size=None)
             sharded, found = found, self._runs.together(unsharded)
             causes += self._cause("sharding", sharded, found)
         if not isinstance(strategy, PipelineStrategy):

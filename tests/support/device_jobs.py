@@ -1,5 +1,6 @@
 """Jobs that run on the simulated device, and alike on the CPU."""
 
+import copy
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -8,9 +9,11 @@ import any_models
 import batchnorm_jobs
 import cases
 import lightning as L
+import llamas
 import simulated_device as sim
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -140,6 +143,38 @@ def run_all(jobs):
     with mock.patch.object(layer_timing, "MAX_ROUNDS", 1), _herring_as_on_nccl():
         results = [run(name, strategy, True, **options) for name, strategy, options in jobs]
     return results if dist.is_initialized() else [*results, saved_and_read()]
+
+
+def _plain_waits(model, batch):
+    """Of a step of a plain loop, which reads its loss as any trainer does."""
+    module = llamas.Module(copy.deepcopy(model)).to(sim.NAME)
+    sim.waits.clear()
+    loss = module.training_step({k: v.to(sim.NAME, non_blocking=True) for k, v in batch.items()})
+    loss.backward()
+    module.configure_optimizers().step()
+    loss.item()
+    return sim.waits[:]
+
+
+def _noting_heads(heads, attend, query, key, *args, **kwargs):
+    heads.add(key.shape[1])
+    return attend(query, key, *args, **kwargs)
+
+
+def language_model_waits(jobs):
+    """For each job, the waits of a plain loop's step and of Shoal's, and its keys' heads."""
+    sim.install()
+    if dist.get_world_size() == 1:
+        dist.destroy_process_group()
+    found = []
+    for kind, form, strategy in jobs:
+        model, batch, waits = llamas.build(kind), llamas.batch(form), Waits()
+        options = {"accelerator": sim.SimulatedAccelerator(), "precision": "32-true"}
+        noting = partial(_noting_heads, heads := set(), F.scaled_dot_product_attention)
+        with mock.patch.object(F, "scaled_dot_product_attention", noting), cases.even_balance():
+            llamas.fit(model, [batch] * 3, strategy, [waits], **options)
+        found.append((_plain_waits(model, batch), waits.steps[-1], heads))
+    return found
 
 
 def mistakes():

@@ -5,6 +5,7 @@ import os
 import warnings
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import any_model_jobs
@@ -12,6 +13,7 @@ import any_models
 import cases
 import ddp_jobs
 import lightning as L
+import llamas
 import stock_trainer_jobs
 import torch
 import torch.nn.functional as F
@@ -21,7 +23,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from shoal.strategies import ShoalError, build_deferred
+from shoal.strategies.parallel.sharding.dtensors import local, unwatched
 from shoal.strategies.profiling.memory_tracker import MemoryTracker
+from shoal.trainer.checkpoints import tensor_store
 
 
 def feature(name, strategy, **options):
@@ -185,6 +189,13 @@ JOBS = {
 }
 
 
+class Layer(nn.Linear):
+    """torch's own single layers are not compiled."""
+
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias)
+
+
 class Deep(any_models.Ordinary):
     """Its weights are nearly all of its memory: 24 blocks of 64 KiB."""
 
@@ -192,9 +203,7 @@ class Deep(any_models.Ordinary):
 
     def __init__(self, is_frozen):
         super().__init__()
-        self.blocks = build_deferred(
-            lambda: nn.Sequential(*(nn.Linear(128, 128) for _ in range(24)))
-        )
+        self.blocks = build_deferred(lambda: nn.Sequential(*(Layer(128, 128) for _ in range(24))))
         for block in self.blocks:
             block.weight.requires_grad_(not is_frozen)
 
@@ -226,6 +235,81 @@ def copies_in_models(strategy):
     return tracker.level / sum(4 * copy.numel() for copy in copies)
 
 
+def llama_costs(strategy):
+    """The bytes that a mixed-precision step gathers and reduces for each parameter."""
+    model, batches = llamas.build(hidden_size=128, num_hidden_layers=6), [llamas.batch()] * 2
+    calls = llamas.last_step(
+        llamas.Operators, model, batches, strategy, precision="bf16-mixed"
+    ).calls
+    moved = dict.fromkeys(["allgather", "reduce_scatter"], 0)
+    for kind, own in ((kind, own) for name, own in calls for kind in moved if kind in name):
+        moved[kind] += max(dtype.itemsize * shape.numel() for dtype, shape in own)
+    return {kind: size / model.num_parameters() for kind, size in moved.items()}
+
+
+class Router(nn.Linear):
+    """Reads its weight in float32, and keeps what 16 bits would have lost of it."""
+
+    def forward(self, x):
+        return super().forward(x) + 1e3 * (self.weight - self.weight.bfloat16()).sum(1)
+
+
+class Routed(Matrices):
+    def __init__(self):
+        super().__init__()
+        self.blocks[7] = Router(8, 8, bias=False)
+
+    def forward(self, x):
+        return super().forward(x.float())
+
+    def on_train_batch_end(self, outputs, _, index):
+        self.first = getattr(self, "first", outputs["loss"].item())
+
+
+def first_loss(strategy):
+    fit(module := Routed(), strategy, precision="bf16-mixed")
+    return module.first
+
+
+class Skips(nn.Linear):
+    """A rank whose samples are all small has no gradient for the weights."""
+
+    def forward(self, x):
+        rows = (x[:, 0] > 0.4).nonzero()[:, 0]
+        return x.index_add(0, rows, super().forward(x[rows])) if len(rows) else x
+
+
+class Skipping(Matrices):
+    def __init__(self):
+        super().__init__(partial(torch.optim.AdamW, eps=1e-2, weight_decay=0.5))
+        self.blocks[2], self.blocks[1].unused = Skips(8, 8), nn.Parameter(torch.ones(3, 3))
+
+
+class Complex(Matrices):
+    def __init__(self):
+        super().__init__()
+        self.filter = nn.Parameter(torch.randn(5, 1, dtype=torch.complex128))
+        self.empty = nn.Parameter(torch.empty(0))
+
+    def forward(self, x):
+        return torch.fft.irfft(torch.fft.rfft(super().forward(x)) * self.filter.T)
+
+
+def own_rows(strategy):
+    """The share of a stored matrix that a rank reads on resuming, and whether it is its own."""
+    cases.make_trainer(strategy).fit(module := Matrices(), DataLoader([*module.batches(0)], None))
+    shard, gather = module.blocks[0].weight, module.trainer.strategy.gather_objects
+    share = tensor_store.own_share({"w": unwatched(shard)}, (), False, gather)
+    tensor_store.write(share, Path(), module.trainer.strategy.host_group)
+    gather(None)
+    with mock.patch.object(torch, "load", wraps=torch.load) as load:
+        read = tensor_store.Reader(Path()).read("w", shard)
+    return load.call_count, len(share), torch.equal(local(read), local(shard))
+
+
+JOBS |= {"llama_costs": llama_costs, "first_loss": first_loss, "own_rows": own_rows}
+JOBS["skipping"] = lambda strategy: fit(Skipping(), strategy)
+JOBS["complex"] = lambda strategy: fit(Complex(), strategy)
 JOBS["copies"] = copies_in_models
 JOBS["peak"] = peak_in_models
 JOBS["frozen_peak"] = partial(peak_in_models, precision="bf16-mixed", is_frozen=True)

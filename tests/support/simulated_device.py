@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from lightning.pytorch.accelerators import Accelerator
 from torch import Tensor
+from torch.distributed.fsdp._fully_shard import _fsdp_param
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -171,6 +172,10 @@ class _Module(backend_registration._DummyBackendModule):
     def device(self, device):
         return nullcontext()
 
+    # For `fully_shard`. Like the CPU, the device has one queue.
+    Stream, Event = torch.cpu.Stream, torch.cpu.Event
+    stream, current_stream = staticmethod(torch.cpu.stream), staticmethod(torch.cpu.current_stream)
+
 
 def install():
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
@@ -187,6 +192,7 @@ def install():
     with warnings.catch_warnings(action="ignore"):
         _pretend_to_pin(operators)
         _copy_on_write(operators)
+    _fsdp_param.alloc_storage = _fsdp_param.free_storage = lambda _: None  # it cannot be resized
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::") and has_kernel(name, _KEY):

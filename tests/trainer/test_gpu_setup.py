@@ -1,5 +1,6 @@
 """How the trainer chooses and sets up GPUs, and what it says of their peak."""
 
+import os
 from dataclasses import replace
 from unittest import mock
 
@@ -8,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from commands import TINY, finish, scalars, train
 from configs import parsed, run_spec
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shoal.strategies.errors import ShoalError
+from shoal.trainer.launcher import processes
 from shoal.trainer.launcher.cluster import gpus
 from shoal.trainer.placement import place
 from shoal.trainer.system import cuda_tuning
@@ -28,16 +29,17 @@ def test_convolutions_follow_matmul_precision(request):
         assert torch.backends.cudnn.allow_tf32 is allowed
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_grouped_heads_in_float32_reach_a_fused_kernel(device):
-    query, key, value = (torch.randn(2, heads, 8, 16, device=device) for heads in (6, 2, 2))
-    expected = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-    attention = mock.Mock(wraps=F.scaled_dot_product_attention)
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION]):
-        attend = cuda_tuning.with_repeated_heads(attention)
-        output = attend(query, key, value, is_causal=True, enable_gqa=True)
-    torch.testing.assert_close(output, expected, atol=1e-4, rtol=0)
-    assert attention.call_args.kwargs == {"is_causal": True}
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [
+        ({}, "expandable_segments:True"),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"}, "max_split_size_mb:64"),
+        ({"PYTORCH_ALLOC_CONF": "expandable_segments:False"}, None),
+    ],
+)
+def test_a_rank_starts_with_expandable_segments_unless_the_user_has_chosen(chosen, expected):
+    with mock.patch.dict(os.environ, chosen, clear=True), processes._start_up_environment():
+        assert os.environ.get("PYTORCH_CUDA_ALLOC_CONF") == expected
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from shoal.strategies.containers import Path, walk, with_items
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.lightning.base import strategy_of
-from shoal.strategies.parallel.sharding.dtensors import local, shard_like
+from shoal.strategies.parallel.sharding.dtensors import local
 from shoal.strategies.parallel.stages.absent import Absent
 from shoal.trainer.checkpoints import json_codec
 from shoal.trainer.checkpoints.json_codec import Stored
@@ -135,7 +135,7 @@ def _saved_states(trainer: Trainer, fetch: Fetch, values: dict[str, Any]) -> dic
         p: each.clone() for p, each in like.items() if isinstance(each, Absent)
     }
     paths = {str(key): p for p, key in saved.items() if isinstance(key, Stored) and p not in items}
-    items |= {paths[key]: shard_like(like[paths[key]], t) for key, t in fetch(list(paths))}
+    items |= {paths[key]: t for key, t in fetch({key: like[path] for key, path in paths.items()})}
     return with_items(states, items)
 
 

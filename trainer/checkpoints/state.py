@@ -14,7 +14,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -23,11 +23,11 @@ from torch.optim import Optimizer
 
 from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.lightning.base import strategy_of
-from shoal.strategies.parallel.sharding.dtensors import local, shard_like, unwatched
+from shoal.strategies.parallel.sharding.dtensors import local, unwatched
 from shoal.trainer.checkpoints import json_codec
 from shoal.trainer.tuning import lora
 
-Fetch = Callable[[list[str]], Iterable[tuple[str, Tensor]]]
+Fetch = Callable[[Mapping[str, Any]], Iterable[tuple[str, Tensor]]]
 
 OPTIMIZER, _GROUPS = "optimizer/", "optimizer_groups"
 
@@ -105,20 +105,18 @@ def load_model(
     own = strategy_of(trainer).local_state_dict()
     names = {key_for(trainer, name): name for name in own}
     state = {names[key]: json_codec.unpack(values[key]) for key in names if key in values}
-    for key, tensor in fetch([key for key in names if key in keys and key not in values]):
-        state[names[key]] = shard_like(own[names[key]], tensor)
+    wanted = {key: own[name] for key, name in names.items() if key in keys and key not in values}
+    state |= {names[key]: tensor for key, tensor in fetch(wanted)}
     trainer.lightning_module.load_state_dict(state, strict=False)  # it lacks other ranks' layers
 
 
 def _laid_out_as(parameter: nn.Parameter, tensor: Tensor) -> Tensor:
-    """Returns an optimizer state tensor in its parameter's memory format, or as its shard.
+    """Returns an optimizer state tensor in its parameter's memory format.
 
     Fused optimizers assume that the two match, without checking.
     """
-    if tensor.shape != parameter.shape or not tensor.dim():
+    if tensor.shape != parameter.shape or not tensor.dim() or local(tensor) is not tensor:
         return tensor
-    if (shard := shard_like(parameter, tensor)) is not tensor:
-        return cast(Tensor, shard)
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
 
 
@@ -157,7 +155,8 @@ def _saved_state(
         return [key for key in own if "".join(re.findall(r"#\d+$", key)) == end]
 
     state: dict[int, dict[str, Any]] = defaultdict(dict)
-    for key, tensor in fetch(local_keys(keys)):
+    wanted = {key: owners[key.rpartition("/")[0]] for key in local_keys(keys)}
+    for key, tensor in fetch({key: p if p.dim() else None for key, p in wanted.items()}):
         owner, _, field = key.removesuffix(end).rpartition("/")
         state[indices[owners[owner]]][field] = _laid_out_as(owners[owner], tensor)
     for key in local_keys(values):

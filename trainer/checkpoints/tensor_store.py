@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.serialization import config as serialization_config
 
 from shoal.strategies.messages.objects import gather_object
-from shoal.strategies.parallel.sharding.dtensors import local
+from shoal.strategies.parallel.sharding.dtensors import local, unwatched, with_local, with_rows
 from shoal.trainer.checkpoints.catalog import CheckpointDamaged
 from shoal.trainer.protocol.checkpoint import TENSORS
 
@@ -62,14 +62,13 @@ def own_share(
 ) -> dict[str, Tensor]:
     """Picks the tensors that this rank writes. Every rank must call it, and `gather` joins them.
 
-    Each writes its own shards. A tensor that is `equal` on the ranks that hold it goes to the one
-    with the least to write, unless that would have to send it on. Replicas' buffers can differ, and
-    there the lowest rank's count.
+    Each of rank 0's group writes its own shards. A tensor that is `equal` on the ranks that hold it
+    goes to the one with the least to write, unless that would have to send it on. Replicas' buffers
+    can differ, and there the lowest rank's count.
     """
-    share: dict[str, Tensor] = {
-        k: t for k, t in tensors.items() if isinstance(t, DTensor) and t.dim()
-    }
-    whole = {key: local(tensor) for key, tensor in tensors.items() if key not in share}
+    sharded = {key: t for key, t in tensors.items() if isinstance(t, DTensor) and t.dim()}
+    share: dict[str, Tensor] = {key: t for key, t in sharded.items() if 0 in t.device_mesh.mesh}
+    whole = {key: local(tensor) for key, tensor in tensors.items() if key not in sharded}
     own = {key: (t.numel() * t.element_size(), key in equal) for key, t in whole.items()}
     listings, remote = zip(*gather((own, is_remote)), strict=True)
     holders, facts = defaultdict(list), dict[str, tuple[int, bool]]()
@@ -171,11 +170,23 @@ class Reader(Mapping[str, Tensor]):
         return len(self.meta_tensors)
 
     def __getitem__(self, key: str) -> Tensor:
-        wanted = {key: torch.empty_like(self.meta_tensors[key], device="cpu")}
+        return self.read(key)
+
+    def read(self, key: str, like: Any = None) -> Tensor:
+        """Reads only this rank's rows, if `like` is a sharded tensor of that shape."""
+        stored = self.meta_tensors[key]
+        is_sharded = isinstance(like, DTensor) and like.dim() and like.shape == stored.shape
+        if is_sharded and like.dtype == stored.dtype:
+            rows = torch.empty(local(like).shape, dtype=stored.dtype, device="cpu")
+            wanted = {key: with_local(unwatched(like), rows)}
+        else:
+            wanted = {key: torch.empty_like(stored, device="cpu")}
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # threads share it
         try:
             dcp.load(wanted, storage_reader=self._files, planner=planner, no_dist=True)
         except dcp.CheckpointException:
             raise CheckpointDamaged(self._folder, f"{key} cannot be read as a tensor") from None
+        if isinstance(wanted[key], DTensor):
+            return with_rows(like, local(wanted[key]).to(like.device))
         return wanted[key]

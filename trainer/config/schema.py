@@ -37,6 +37,7 @@ class StrategyConfig(OpenSection):
         None, "Names or patterns of the modules to cut, checkpoint and shard at; by default found."
     )
     shard: ShardMode = key("none", "What the replicas share out: none, optimizer or all.")
+    shard_group_size: Count | None = key(None, "How many share out one copy; by default all.")
     fixed_shapes: bool = key(True, "Either value works for any model: each step finds its shapes.")
     sync_bn: bool = key(True, "BatchNorm takes its statistics over the replicas.")
     sync_bn_group_size: Count | None = key(None, "Over how many replicas; by default all.")
@@ -179,7 +180,7 @@ class Config(Section):
         None, "Micro-batches in a batch, or auto; 1, or in a pipeline 4 for each rank.", _SPLIT
     )
     checkpoint: Literal[CheckpointMode, "auto"] = key(
-        "never", "Activation checkpointing: always, except_last, never or auto.", _SPLIT
+        "never", "Activation checkpointing: always, except_last, selective, never or auto.", _SPLIT
     )
     schedule: Schedule = key(
         "auto", "Of a pipeline: auto, gpipe, 1f1b, interleaved, zero_bubble or zbv.", _SPLIT

@@ -88,6 +88,8 @@ def _start_up_environment() -> Iterator[None]:
     own = {"GLIBC_TUNABLES": _TUNABLES}
     if os.getcwd() not in sys.path:  # `python -c` would put it first
         own[_SAFE_PATH] = "1"
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # so that changing shapes do not fragment a GPU
+        own["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     added = own.keys() - os.environ.keys()
     os.environ.update({name: own[name] for name in added})
     try:

@@ -23,6 +23,7 @@ def used_keys(settings: StrategyConfig) -> list[str]:
     return [
         *("shard", "reduce", "sync_bn"),
         *(_HERRING_KEYS if settings.reduce == "herring" else ()),
+        *(["shard_group_size"] if settings.shard != "none" else ()),
         *(["sync_bn_group_size"] if settings.sync_bn else ()),
     ]
 
@@ -33,6 +34,8 @@ def check(
     check_shard(settings.shard, in_pipeline, settings.reduce == "herring", "strategy.")
     if settings.reduce == "herring" and settings.ranks_per_machine is not None:
         assign_machines(settings.ranks_per_machine, ranks, "strategy.ranks_per_machine")
+    if settings.shard != "none":
+        check_group_size(settings.shard_group_size, replicas, "strategy.shard_group_size")
     if settings.sync_bn:
         check_group_size(settings.sync_bn_group_size, replicas, "strategy.sync_bn_group_size")
     else:
@@ -90,6 +93,7 @@ def arguments(run: RunSpec) -> dict[str, Any]:
     settings = run.config.strategy
     return {
         "shard": settings.shard,
+        "shard_group_size": settings.shard_group_size if settings.shard != "none" else None,
         "reduce": _reduce(run),
         "sync_bn": settings.sync_bn,
         "sync_bn_group_size": settings.sync_bn_group_size if settings.sync_bn else None,

@@ -38,6 +38,7 @@ class Footprint(NamedTuple):
     full_peak: float  # of the backward pass in a pipeline, weight gradients included
     split_peak: float  # the same, with the weight gradients deferred
     weights_peak: float  # of computing the deferred ones, which takes copies under autocast
+    selected: float = 0.0  # `inner` under selective checkpointing
 
 
 class _Sink(torch.autograd.Function):
@@ -121,7 +122,16 @@ def _measure_passes(
         return list(map(float, kept)), forward_peak, tracker.peak
 
 
-def footprint(layer: TracedLayer) -> Footprint:
+def _kept_selectively(layer: TracedLayer) -> int:
+    given = layer.inputs()
+    with WeightGrads().intercepting(layer.eager_parts), MemoryTracker() as tracker:
+        passed = _sizes(output := layer.run(given, "selective"))
+        level = tracker.level
+    del output
+    return max(0, level - _total(passed, passed.keys() - _sizes(given).keys()))
+
+
+def footprint(layer: TracedLayer, is_selective: bool = False) -> Footprint:
     products: list[DeferredGrad] = []
     kept, forward_peak, split_peak = _measure_passes(layer, products.append)
     queued = sum(_sizes([product[1:] for product in products]).values())
@@ -134,5 +144,6 @@ def footprint(layer: TracedLayer) -> Footprint:
         full_peak = _measure_passes(layer, accumulate_weight_grad)[2]
         unpipelined, unpipelined_forward, unpipelined_peak = _measure_passes(layer, None)
         forward_peak = max(forward_peak, unpipelined_forward)
+    selected = _kept_selectively(layer) if is_selective else 0
     peaks = (forward_peak, unpipelined_peak, full_peak, split_peak, weights_peak)
-    return Footprint._make([*kept, queued, unpipelined[1], *peaks])
+    return Footprint._make([*kept, queued, unpipelined[1], *peaks, selected])

@@ -49,7 +49,7 @@ def _pinned(layers: Sequence[Layer]) -> list[float]:
 
 
 def _stage_memory(
-    layers: Sequence[Layer], input_bytes: float, peak_name: str, recompute: bool
+    layers: Sequence[Layer], input_bytes: float, peak_name: str, mode: str
 ) -> _StageMemory:
     """Combines the footprints of a stage's layers.
 
@@ -62,8 +62,11 @@ def _stage_memory(
         own.unpipelined_inner if peak_name == "unpipelined_peak" else own.inner
         for own in footprints
     ]
+    recompute, is_selective = mode != "never", mode == "selective"
     kept = [
-        own.new_output if recompute else inner + min(own.new_output, own.saved_output + later)
+        own.new_output + own.selected * is_selective
+        if recompute
+        else inner + min(own.new_output, own.saved_output + later)
         for own, inner, later in zip(footprints, inners, wanted, strict=True)
     ]
     levels = list(itertools.accumulate(kept, initial=0.0))
@@ -106,7 +109,7 @@ def peak_of_passes(
     level = 0.0
     for stage, (layers, input_bytes) in stages.items():
         needs[stage] = [
-            _stage_memory(layers, input_bytes, name, recompute) for recompute in (False, True)
+            _stage_memory(layers, input_bytes, name, mode) for mode in ("never", checkpoint)
         ]
         exempt = first_backward((events,), stage) if in_pipeline else chunks - 1
         recomputed[stage] = checkpointed_microbatches(checkpoint, chunks, exempt)

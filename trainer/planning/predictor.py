@@ -99,8 +99,10 @@ class Predictor:
     def costs(self, choice: Choice) -> list[Cost]:
         """Returns each layer's cost per micro-batch, with activation checkpointing and SyncBN."""
         replicas, chunks = self.space.ranks // choice.stages, choice.chunks
-        share = {"always": 1, "except_last": 1 - 1 / chunks, "never": 0}[choice.checkpoint]
-        costs = self._costs(self.batch / (replicas * chunks), share)
+        share = {"except_last": 1 - 1 / chunks, "never": 0}.get(choice.checkpoint, 1)
+        costs = self._costs(
+            self.batch / (replicas * chunks), share, choice.checkpoint == "selective"
+        )
         if not self.sync_bn or replicas == 1:
             return costs
         exchange = self._link(0, self.space.ranks - 1).latency

@@ -1,6 +1,7 @@
 """Profiles a model one layer at a time, to give its costs at any micro-batch size."""
 
 import contextlib
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -22,6 +23,7 @@ from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.weight_grads import is_linear
 from shoal.trainer.planning.footprints import Footprint, footprint
 
+TIMED_MODES = ("never", "always", "selective")  # of activation checkpointing
 _MAX_ROUNDS = 15
 _CACHE_BYTES = 24 << 20
 _MIN_SLOPE = 0.9  # extrapolated times change at least this fast, where 1 is proportional
@@ -70,8 +72,7 @@ class Profile:
     norms: list[int]  # BatchNorm layers within each layer
     sample_bytes: float
     optimizer: Optimizer
-    # By micro-batch size. `times` lists the layers twice: without activation checkpointing,
-    # then with it.
+    # By micro-batch size. `times` lists the layers once for each of `TIMED_MODES`.
     times: dict[int, list[Cost]] = field(default_factory=dict)
     sizes: dict[int, list[Footprint]] = field(default_factory=dict)
     fused_head: int = 0  # the bytes of its weight's gradient
@@ -83,7 +84,7 @@ class Profile:
     linears: Sequence[int] = ()  # and of its linear layers' weights
     passes: int = 1  # how often a micro-batch goes forward, recomputation aside
 
-    def costs(self, samples: float, recomputed: float) -> list[Cost]:
+    def costs(self, samples: float, recomputed: float, is_selective: bool = False) -> list[Cost]:
         """Returns each layer's cost for a micro-batch of `samples`.
 
         `recomputed` is the fraction of the micro-batches that use activation checkpointing.
@@ -95,8 +96,8 @@ class Profile:
         low, high = sorted((growth, 1 + _MIN_SLOPE * (growth - 1)))
         table[:, :3] *= min(max(line, low), high)
         table[:, 3] *= growth
-        stored, checkpointed = np.split(table, 2)
-        checkpointed = np.maximum(checkpointed, stored)
+        stored, *others = np.split(table, len(TIMED_MODES))
+        checkpointed = np.maximum(others[is_selective], stored)
         return list(map(Cost._make, (stored + recomputed * (checkpointed - stored)).tolist()))
 
     def footprints(self, samples: int) -> list[Footprint]:
@@ -193,16 +194,17 @@ def measure_model(
     build_optimizer: Callable[[list[nn.Parameter]], Any],
     limit: int,
     seconds: float,
-    modes: Sequence[bool],
+    modes: Sequence[str],
     gather: Callable[[Any], list[Any]],
 ) -> Profile:
     """Profiles the `wanted` micro-batch sizes, within `limit` bytes and about `seconds`.
 
-    `modes` says whether to time with activation checkpointing: [False], [True] or both. `gather`
+    `modes` are those of `TIMED_MODES` to time. The first stands for any other. `gather`
     collects a value from every rank that is profiling.
     """
     to_profile = _sizes_to_profile(wanted)
     profiler_for = partial(LayerProfiler, trace)
+    measure = partial(footprint, is_selective="selective" in modes)
     dtype, device = trace.meta_weights.dtype, trace.device
     tensors, weights = _tensors(trace), dict[tuple[int, ...], Weights]()
     for layers, own in tensors:
@@ -216,7 +218,7 @@ def measure_model(
         _measure_optimizer(build_optimizer, trained, dtype, device),
     )
     deadline, took = time.perf_counter() + seconds, 0.0
-    profile.sizes[to_profile[0]] = profiler_for(to_profile[0]).map_layers(footprint)
+    profile.sizes[to_profile[0]] = profiler_for(to_profile[0]).map_layers(measure)
     profile.copy_s, profile.passes = _copy_seconds(trained, device), trace.passes
     profile.lookups = {i for i, block in enumerate(trace.called) if _only_looks_up(block)}
     profile.tables, profile.linears = (
@@ -246,11 +248,12 @@ def measure_model(
         took = max(gather(time.perf_counter() - start))
         sizes.append(size)
     if sizes[1:]:
-        profile.sizes[sizes[-1]] = profiler_for(sizes[-1]).map_layers(footprint)
+        profile.sizes[sizes[-1]] = profiler_for(sizes[-1]).map_layers(measure)
     # The sizes take turns, so that drift in the machine's speed favours none of them.
     while len(rounds) < _MAX_ROUNDS and all(gather(time.perf_counter() < deadline)):
         rounds.append([cost for size in sizes for cost in time_round(size)])
-    costs, count = median_costs(rounds), len(trace.layers) * len(modes)
-    for i, size in enumerate(sizes):
-        profile.times[size] = costs[i * count : (i + 1) * count] * (2 // len(modes))
+    costs = iter(median_costs(rounds))
+    for size in sizes:
+        own = {mode: list(itertools.islice(costs, len(trace.layers))) for mode in modes}
+        profile.times[size] = [cost for m in TIMED_MODES for cost in own.get(m, own[modes[0]])]
     return profile

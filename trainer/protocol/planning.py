@@ -56,7 +56,7 @@ class Choice:
 
     @property
     def recomputes(self) -> bool:
-        return self.checkpoint == "always" or (self.checkpoint != "never" and self.chunks > 1)
+        return self.checkpoint != "never" and (self.checkpoint != "except_last" or self.chunks > 1)
 
     def overrides(self) -> list[str]:
         """Returns the command-line overrides that select this choice."""

@@ -13,6 +13,7 @@ from shoal.trainer.config.schema import Config
 from shoal.trainer.config.units import size
 from shoal.trainer.protocol.run_spec import MemoryHints, Placement, RunSpec
 from shoal.trainer.system.hardware import free_memory, usable_memory
+from shoal.trainer.tuning.narrow_base import narrow_dtypes
 from shoal.trainer.worker import builders, module_checks
 
 _BYTES = {"64-true": 8, "bf16-true": 2}  # of a weight, where the precision sets its type
@@ -33,12 +34,14 @@ def _optimizer_copies(config: Config) -> int:
 def _least_bytes(spec: RunSpec, model: nn.Module, shard: str = "none", replicas: int = 1) -> int:
     """Of one replica of the model, with its gradients and its optimizer's state."""
     config, copies = spec.config, 0.0
+    replicas = min(replicas, config.strategy.shard_group_size or replicas)
     if spec.trains:
         state = 0 if module_checks.has_own_optimizer(model) else _optimizer_copies(config)
         copies = 1 + state / (replicas if shard == "optimizer" else 1)
     width = _BYTES.get(config.trainer.precision)
+    narrow = narrow_dtypes(model, config.trainer.precision)
     sizes = (
-        p.numel() * (width or p.element_size()) * (1 + copies * p.requires_grad)
+        p.numel() * (width or narrow.get(p, p.dtype).itemsize) * (1 + copies * p.requires_grad)
         for p in model.parameters()
     )
     return int(sum(sizes) / (replicas if shard == "all" else 1))

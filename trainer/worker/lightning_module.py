@@ -14,6 +14,7 @@ from shoal.strategies.model.deferred_init import record_constructor
 from shoal.strategies.seeds import derive_seed
 from shoal.trainer import compat, outputs
 from shoal.trainer.protocol.run_spec import RunSpec
+from shoal.trainer.tuning.narrow_base import narrow
 from shoal.trainer.worker import balancing, builders, model_inputs
 
 
@@ -113,6 +114,7 @@ def build_module(
 ) -> tuple[LightningModule, nn.Module]:
     """Returns the LightningModule to run, and the config's model, which may be the same."""
     model = builders.build_model(spec.config, spec.classes, spec.checkpoint, construct)
+    narrow(model, spec.config.trainer.precision)
     if not (isinstance(model, LightningModule) and has_own_steps(model)):
         task = builders.build_task(spec.config.task)
         kind = (

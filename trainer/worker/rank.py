@@ -88,7 +88,6 @@ def set_up_process(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: 
     cuda_tuning.set_float32_precision(config.matmul_precision)
     if placement.accelerator == "cuda":
         torch.cuda.set_device(placement.devices[index])
-        cuda_tuning.use_fused_attention()
     elif not config.in_process:  # these last as long as the process
         cpu_tuning.keep_freed_memory()
         if spec.layout is not None or spec.plan_only or config.strategy.shard == "all":

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 from torch.optim import Optimizer
 
 from shoal.strategies import compat
@@ -93,8 +93,9 @@ class _View(Tensor):
 
 def used_in_step() -> ShoalError:
     return ShoalError(
-        "A block uses a copy that a hook has made of a sharded weight.\nMake a whole copy, with "
-        "weight.full_tensor(), or make it in __init__ or setup; or try strategy.shard=optimizer."
+        "A block uses a hook's copy of a sharded weight, or for only some samples another block's "
+        "weight.\nMake a whole copy, with weight.full_tensor(), or pass that weight as an "
+        "argument; or try strategy.shard=optimizer."
     )
 
 
@@ -192,10 +193,15 @@ def _on_whole(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def scatter(tensor: Tensor, mesh: DeviceMesh) -> Any:
-    """Shards rank 0's tensor. Each rank must pass one of that shape. A scalar stays whole."""
-    placement = Shard(0) if tensor.dim() else Replicate()
-    return _as_sharded(distribute_tensor(tensor.contiguous(), mesh, [placement]))
+def from_run(run: Tensor, shape: torch.Size, mesh: DeviceMesh) -> Any:
+    """A sharded tensor, of which this rank's rows start a flat `run`. A scalar stays whole."""
+    if not shape:
+        return _as_sharded(DTensor.from_local(run.view(()), mesh, [Replicate()]))
+    most = -(-shape[0] // mesh.size())
+    own = torch.Size([min(most, max(0, shape[0] - most * mesh.get_local_rank())), *shape[1:]])
+    layout: dict[str, Any] = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
+    rows = run[: own.numel()].view(own)
+    return _as_sharded(DTensor.from_local(rows, mesh, [Shard(0)], **layout))
 
 
 def local(value: Any) -> Any:

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shoal.strategies.parallel.sharding import dtensors, stand_ins
+from shoal.strategies.parallel.sharding import dtensors
 from shoal.strategies.parallel.sharding.optimizer_scope import is_shardable_state, refusal
+from shoal.strategies.parallel.sharding.partition import as_sharded
 
 
 class LocalUpdate:
@@ -23,7 +24,7 @@ class LocalUpdate:
         self._replaced: list[tuple[list[Tensor], int, DTensor, dict[str, Any]]] = []
         for group in optimizer.param_groups:  # they may date from before the sharding
             for index, parameter in enumerate(group["params"]):
-                shard = group["params"][index] = stand_ins.as_sharded(parameter)
+                shard = group["params"][index] = as_sharded(parameter)
                 if state := optimizer.state.pop(parameter, None):
                     optimizer.state[shard] = dtensors.shard_state(shard, state)
         optimizer.register_load_state_dict_pre_hook(dtensors.shard_state_on_load)

@@ -1,16 +1,24 @@
-"""Shards a module's parameters, one at a time, and sorts them into buckets by block."""
+"""Shards a module's parameters, one at a time, as `fully_shard` lays them out.
 
+rank 0   a a a   b b   c        Each rank has an equal run of a weight's rows, and the
+rank 1   a a a   b b   c        last runs are padded. Every rank has the scalar c.
+rank 2   a . .   b .   c
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.model.blocks import METRIC_TYPES, Blocks
+from shoal.strategies.model.blocks import METRIC_TYPES
 from shoal.strategies.model.deferred_init import (
     materialize,
     materialized_copy,
@@ -18,14 +26,65 @@ from shoal.strategies.model.deferred_init import (
     replace_contents,
 )
 from shoal.strategies.model.pretrained import float32_tensors
+from shoal.strategies.operands import map_operands, op_name
 from shoal.strategies.parallel.sharding import dtensors
-from shoal.strategies.parallel.sharding.buckets import Bucket, Weight
+
+_SHARD = "_shoal_shard"
 
 
-def without_values(like: Tensor) -> Tensor:
-    """A tensor of that shape and no memory. As NaN, a mistake cannot pass for a result."""
-    value = torch.nan if like.is_floating_point() else 0
-    return torch.full((), value, dtype=like.dtype, device=like.device).expand(like.shape)
+@dataclass(eq=False)
+class Weight:
+    """One sharded parameter. `places` are the modules that have it, with its key there."""
+
+    name: str
+    shard: Any  # a `DTensor`, which the modules have unless the weight is gathered
+    original: Tensor  # the parameter that they had before, which has no values now
+    strides: tuple[int, ...]  # of that one
+    places: list[tuple[nn.Module, str]]
+
+    def __post_init__(self) -> None:
+        self.shape, self.ranks = self.shard.shape, self.shard.device_mesh.size()
+        self.width = _width(self.shape, self.ranks)
+
+    def run_of(self, sharded: Tensor) -> Tensor:
+        """This rank's padded run of the weight or its gradient. It is a view, if there is room."""
+        rows: Tensor = dtensors.local(sharded).detach()
+        room = rows.untyped_storage().nbytes() // rows.element_size() - int(rows.storage_offset())
+        if rows.is_contiguous() and room >= self.width:
+            return rows.as_strided((self.width,), (1,))
+        return F.pad(rows.reshape(-1), (0, self.width - rows.numel()))
+
+    def put(self, parameter: Tensor) -> None:
+        for part, key in self.places:
+            setattr(part, key, parameter)
+
+
+def _width(shape: torch.Size, ranks: int) -> int:
+    return max(1, math.ceil(shape[0] / ranks) * math.prod(shape[1:])) if shape else 1
+
+
+def as_runs(whole: Tensor, ranks: int) -> Tensor:
+    """The runs of all the ranks, one after another."""
+    if not whole.dim():
+        return whole.repeat(ranks)
+    padding = ranks * _width(whole.shape, ranks) - whole.numel()
+    return F.pad(whole.reshape(-1), (0, padding)) if padding else whole.reshape(-1)
+
+
+class _Original(nn.Parameter):
+    """The class that a parameter gets once it is sharded, so that a kept reference still works."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op_name(func) == "__hash__":
+            return id(args[0])
+        args, kwargs = map_operands(as_sharded, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def as_sharded(tensor: Tensor) -> Tensor:
+    sharded: Tensor = vars(tensor)[_SHARD] if type(tensor) is _Original else tensor
+    return sharded
 
 
 def _places(module: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
@@ -44,15 +103,22 @@ def _shard(
 ) -> nn.Parameter:
     """Returns rank 0's values, sharded, and frees the parameter's own."""
     dtype = dtype if dtype and parameter.is_floating_point() else parameter.dtype
+    shape, shards, runs = parameter.shape, mesh["shard"], None
+    run = torch.empty(_width(shape, shards.size()), dtype=dtype, device=device)
     if dist.get_rank() == 0:
         values = materialized_copy(parameter).detach().to(device, dtype)
-    else:
-        values = torch.empty(parameter.shape, dtype=dtype, device=device)
-    shard = nn.Parameter(dtensors.scatter(values, mesh), parameter.requires_grad)
+        runs = list(as_runs(values, shards.size()).chunk(shards.size()))
+    if dist.get_rank() < shards.size():
+        dist.scatter(run, runs, 0, shards.get_group())
+    if mesh.ndim > 1:
+        dist.broadcast(run, group=mesh.get_group("replicate"), group_src=0)
+    shard = nn.Parameter(dtensors.from_run(run, shape, shards), parameter.requires_grad)
     vars(shard).update(own_attributes(parameter))
+    no_values = run.new_zeros(()).expand(shape)
     if parameter.is_meta:
-        replace_contents(parameter, nn.Parameter(without_values(values), parameter.requires_grad))
-    parameter.grad, parameter.data = None, without_values(values)
+        replace_contents(parameter, nn.Parameter(no_values, parameter.requires_grad))
+    parameter.grad, parameter.data = None, no_values
+    vars(parameter)[_SHARD], parameter.__class__ = shard, _Original
     return shard
 
 
@@ -61,12 +127,11 @@ def shard_parameters(
     module: nn.Module,
     device: torch.device,
     dtype: torch.dtype | None,
-    group: Any,
+    mesh: DeviceMesh,
     known: Sequence[Weight] = (),
 ) -> list[Weight]:
     """Gives the module `DTensor`s for parameters, on `device`. Every rank must call it.
 
-    `group` has all the ranks. It is for the collectives that hooks start by using those tensors.
     The `known` weights have been sharded before, and so have copies of them.
     """
     places, weights = _places(module), []
@@ -81,37 +146,16 @@ def shard_parameters(
                 "sharded.\nTry strategy.shard=optimizer."
             )
     float32 = {tensor for _, _, tensor in float32_tensors(module)}
-    mesh = DeviceMesh.from_group(group, device.type)
     by_shard = {id(weight.shard): weight for weight in known}
     for name, parameter in named:
         if isinstance(parameter, dtensors.Sharded):
-            whole = nn.Parameter(without_values(parameter), parameter.requires_grad)
-            weight = by_shard.get(id(parameter)) or Weight(
-                name, parameter, whole, parameter.stride(), []
-            )
-            weight.places = places[parameter]
-            weights.append(weight)
+            copy = Weight(name, parameter, parameter, parameter.stride(), [])
+            weights.append(by_shard.get(id(parameter), copy))
+            weights[-1].places = places[parameter]
             continue
         strides, own = torch.empty_like(parameter, device="meta").stride(), places[parameter]
         shard = _shard(parameter, mesh, device, None if parameter in float32 else dtype)
         weights.append(Weight(name, shard, parameter, strides, own))
-        for part, key in own:
-            setattr(part, key, weights[-1].shard)
+        weights[-1].put(shard)
     materialize(module)
     return weights
-
-
-def into_buckets(weights: Sequence[Weight], blocks: Blocks) -> list[Bucket]:
-    """Weights that the same blocks have share a bucket. Outside blocks, a module's weights do."""
-    blocks_of = defaultdict(set)
-    for block, parts in blocks.parts.items():
-        for part in parts:
-            blocks_of[part].add(block)
-    members: dict[tuple[frozenset[nn.Module], Hashable], list[Weight]] = defaultdict(list)
-    for weight in weights:
-        owners = frozenset(each for part, _ in weight.places for each in blocks_of[part] or [part])
-        members[owners, weight.shard.dtype].append(weight)
-    buckets = [(owners, Bucket(own)) for (owners, _), own in members.items()]
-    for owners, bucket in buckets:
-        bucket.siblings = {other for theirs, other in buckets if theirs & owners}
-    return [bucket for _, bucket in buckets]

@@ -1,185 +1,185 @@
 """Fully sharded data parallelism: a rank has a block's whole weights only while it needs them.
 
-    forward    gather 0   gather 1   gather 2
-    backward                         reduce 2   gather 1, reduce 1   gather 0, reduce 0
+`fully_shard` does the collectives. It would time them by the gradients of a block's own inputs and
+outputs, which a rank lacks if its samples have skipped a branch. Here it gets an empty tensor, the
+token, that goes through every window in which weights are gathered:
 
-Each all-gather is started one ahead, and each reduce-scatter is awaited one behind.
+    forward     token -> gather 0 -> block 0 -> free 0 -> gather 1 -> block 1 -> ...
+    backward    token <- reduce 0 <- block 0 <- gather 0 <- reduce 1 <- block 1 <- ...
+
+On one thread, autograd runs its nodes in the exact reverse of the order in which they were made. So
+every rank makes the same collectives in the same order, each just round the nodes that need it.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DeviceMesh
 
 from shoal.strategies import compat
+from shoal.strategies.attributes import replaced_class_attribute
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import Blocks
-from shoal.strategies.parallel.sharding import dtensors, stand_ins
-from shoal.strategies.parallel.sharding.buckets import Bucket, Weight
-from shoal.strategies.parallel.sharding.order import Collective, CollectiveOrder
-from shoal.strategies.parallel.sharding.partition import into_buckets, without_values
+from shoal.strategies.parallel.sharding import dtensors
+from shoal.strategies.parallel.sharding.partition import Weight
+from shoal.strategies.parallel.sharding.units import Root, Unit
+from shoal.strategies.parallel.sharding.window import Window
 from shoal.strategies.spans import Recorder
 
-
-@contextmanager
-def _unobserved() -> Iterator[None]:
-    with compat.no_torch_function(), torch.inference_mode(False), torch.no_grad():
-        yield
+# The block, or the module outside the blocks, whose weights are gathered together.
+Bucket = nn.Module | None
+RESIDENT: Bucket = None  # tied weights and small vectors: they stay for a whole micro-batch
+SMALL_VECTOR = 1 << 16  # values
 
 
 class ShardedWeights:
-    """Gathers and frees a module's weights, and reduces their gradients.
-
-    Every rank must enter `step`, and within it `one_pass` for each micro-batch, even an empty one.
-    """
+    """Every rank must run the same windows, within `forward`, and all that within `in_pass`."""
 
     def __init__(
-        self, weights: Sequence[Weight], blocks: Blocks, host_group: Any, recorder: Recorder
+        self,
+        weights: Sequence[Weight],
+        blocks: Blocks,
+        mesh: DeviceMesh,
+        host_group: Any,
+        recorder: Recorder,
     ) -> None:
-        self._index = {weight: index for index, weight in enumerate(weights)}
-        self._buckets = into_buckets(weights, blocks)
-        self._order = CollectiveOrder(self._buckets, host_group, recorder)
-        self._bucket_of = {weight: bucket for bucket in self._buckets for weight in bucket.weights}
-        self.weights, self._by_shard = weights, {id(weight.shard): weight for weight in weights}
-        self._in_block: dict[nn.Module, list[Weight]] = {}
-        self._empty = {weight: without_values(weight.whole) for weight in weights}
-        self._running: list[Bucket] = []  # of the blocks that are being called
-        self._gathered: dict[Bucket, list[tuple[int, Tensor]]] = {}  # versions, and values
-        self._arrived: list[Weight] = []  # one bucket's, whose gradients wait to be reduced
-        self._is_dummy = False
-        self._flags = bytearray()  # for each weight, whether it has a gradient; then, has changed
+        self.weights, self.by_shard = weights, {id(weight.shard): weight for weight in weights}
+        self._mesh, self._host_group, self._recorder = mesh, host_group, recorder
+        blocks_of = defaultdict(set)
+        for block, parts in blocks.parts.items():
+            for part in parts:
+                blocks_of[part].add(block)
+        self.bucket_of: dict[Weight, Bucket] = {}
         for weight in weights:
-            stand_ins.make_on_demand(weight, self.gather)
+            owner, *others = {b for part, _ in weight.places for b in blocks_of[part] or [part]}
+            is_small = len(weight.shape) < 2 and weight.shape.numel() <= SMALL_VECTOR
+            self.bucket_of[weight] = RESIDENT if others or is_small else owner
+        self._dtypes: dict[Weight, torch.dtype] = {}  # in which they are gathered
+        self._root: Any = None
+        self._windows: list[Window] = []  # whose backward pass has run
+        self._changed: set[Weight] = set()
 
-    def whole_of(self, shard: Tensor) -> Tensor:
-        return self._by_shard[id(shard)].whole
+    def note_use(self, weight: Weight, dtype: torch.dtype | None) -> None:
+        """A matrix is gathered in 16 bits for as long as all its uses cast it to that `dtype`."""
+        own = weight.shard.dtype
+        dtype = dtype if dtype and own == torch.float32 and len(weight.shape) > 1 else own
+        before = self._dtypes.get(weight)
+        self._dtypes[weight] = dtype if before in (None, dtype) else own
+        if self._dtypes[weight] != (before or own):
+            self._root = None
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        """Gives the modules their whole weights. Afterwards the shards have the summed gradients.
-
-        A block that changes a weight is opened, so any change here is one that its trial missed.
-        """
-        self._flags = bytearray(2 * len(self._index))
-        with ExitStack() as stack:
-            stack.callback(self._end_step)
-            dtensors.Sharded.in_pass = True
-            with _unobserved():
-                for weight in self._index:
-                    self._put_whole_in_place(weight, stack)
-            yield
-        with _unobserved():
-            for weight, index in self._index.items():
-                (rows, weight.summed), grad = (weight.summed, None), weight.shard.grad
-                if rows is not None and grad is not None:
-                    dtensors.local(grad).add_(rows)
-                elif rows is not None and self._flags[index]:  # or else no rank has used it
-                    weight.shard.grad = dtensors.with_rows(weight.shard, rows)
-
-    def _put_whole_in_place(self, weight: Weight, stack: ExitStack) -> None:
-        if not all(getattr(part, key, None) is weight.shard for part, key in weight.places):
-            raise ShoalError(
-                f"{weight.name} has been replaced since it was sharded, which would have no effect."
-                "\nTry strategy.shard=optimizer."
-            )
-        if weight.whole.requires_grad_(weight.shard.requires_grad).requires_grad:
-            own = partial(self._on_gradient, weight)
-            stack.enter_context(weight.whole.register_post_accumulate_grad_hook(own))
-        for part, key in weight.places:
-            setattr(part, key, weight.whole)
-
-    def _end_step(self) -> None:
-        dtensors.Sharded.in_pass = False
-        for weight in self._index:
-            for part, key in weight.places:
-                if getattr(part, key, None) is weight.whole:
-                    setattr(part, key, weight.shard)
+    def _make_units(self) -> None:
+        members = defaultdict(list)
+        for weight, bucket in self.bucket_of.items():
+            own = weight.shard.dtype
+            members[bucket, own, self._dtypes.get(weight, own)].append(weight)
+        self._units: dict[Bucket, list[Unit]] = defaultdict(list)
+        for (bucket, _, dtype), weights in members.items():
+            self._units[bucket].append(Unit(weights, dtype, self._mesh))
+        root = Root(unit for units in self._units.values() for unit in units)
+        self._root = fully_shard(root, mesh=self._mesh)
 
     @contextmanager
-    def one_pass(self, kind: Hashable, is_dummy: bool) -> Iterator[None]:
-        """Wraps a forward pass and its backward pass. A dummy's gradients do not count."""
-        self._is_dummy = is_dummy
-        self._order.begin(kind, self._flags)
-        with stand_ins.saving_no_weights(self.gather):
-            yield
-        with _unobserved():
-            self._reduce_arrived()
-            self._free(list(self._gathered))
-            self._order.end()
-        if (index := self._flags.find(1, len(self._index))) >= 0:
-            raise ShoalError(
-                f"The forward pass changes {list(self._index)[index - len(self._index)].name}, of "
-                "which a rank has only a short-lived copy.\nTry strategy.shard=optimizer."
-            )
-
-    @contextmanager
-    def holding(self, block: nn.Module, is_compiled: bool) -> Iterator[None]:
-        """Keeps a block's weights gathered for its call, and as plain parameters where it can."""
-        if block not in self._in_block:
-            parts = set(block.modules())
-            own = (w for w in self.weights if any(part in parts for part, _ in w.places))
-            self._in_block[block] = list(own)
-        weights, outer = self._in_block[block], self._running
-        self.gather(weights)
-        self._running = outer + [self._bucket_of[weight] for weight in weights]
-        is_cast = bool(weights) and torch.is_autocast_enabled(weights[0].shard.device.type)
-        plain = [] if is_cast and not is_compiled else [weight.whole for weight in weights]
-        for parameter in plain:
-            parameter.__class__ = nn.Parameter
+    def whole(self, block: nn.Module) -> Iterator[None]:
+        """Gives a block copies of its whole weights, for a trial."""
+        own = [self.by_shard[id(p)] for p in block.parameters() if id(p) in self.by_shard]
         try:
-            yield
+            for weight in own:
+                values = dtensors.local(weight.shard).new_empty_strided(
+                    weight.shape, weight.strides
+                )
+                values.copy_(dtensors.whole(weight.shard))
+                weight.put(nn.Parameter(values, weight.shard.requires_grad))
+            with replaced_class_attribute(dtensors.Sharded, "in_pass", True):
+                yield
         finally:
-            self._running = outer
-            for parameter in plain:
-                parameter.__class__ = stand_ins.OnDemand
+            for weight in own:
+                weight.put(weight.shard)
 
-    def gather(self, weights: list[Weight]) -> None:
-        """Gives the weights their values, in place of those that are no longer in use."""
-        wanted = dict.fromkeys(self._bucket_of[weight] for weight in weights)
-        if not (missing := [bucket for bucket in wanted if bucket not in self._gathered]):
-            return
-        kept = set(self._running).union(*(bucket.siblings for bucket in wanted))
-        with _unobserved():
-            self._free([bucket for bucket in self._gathered if bucket not in kept])
-            for bucket in missing:
-                gathered = self._order.run(Collective(bucket, gathers=True))
-                self._gathered[bucket] = list(map(self._fill, bucket.weights, gathered))
+    @contextmanager
+    def in_pass(self) -> Iterator[None]:
+        """Afterwards no weight is gathered, and the shards have the summed gradients."""
+        self._check_places()
+        with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+            if self._root is None:
+                self._make_units()
+            for unit in self._root:
+                unit.follow_shards()
+            try:
+                with replaced_class_attribute(dtensors.Sharded, "in_pass", True):
+                    yield
+                for unit in self._root:
+                    unit.reshard()
+                self._finish()
+            except BaseException:
+                self._root = None  # it may be in the middle of a gather
+                for weight in self.weights:
+                    weight.put(weight.shard)
+                raise
+            finally:
+                self._windows, self._changed = [], set()
 
-    def _fill(self, weight: Weight, values: Tensor) -> tuple[int, Tensor]:
-        stand_ins.mark_storage(values, weight)
-        weight.whole.data = values
-        return compat.version_counter(weight.whole), values
+    def _check_places(self) -> None:
+        for weight in self.weights:
+            if any(compat.parameters_table(p).get(k) is not weight.shard for p, k in weight.places):
+                raise ShoalError(
+                    f"{weight.name} has been replaced since it was sharded, which would have no "
+                    "effect.\nTry strategy.shard=optimizer."
+                )
 
-    def _free(self, buckets: list[Bucket]) -> None:
-        for bucket in buckets:
-            for weight, state in zip(bucket.weights, self._gathered.pop(bucket), strict=True):
-                self._flags[len(self._index) + self._index[weight]] |= _has_changed(weight, *state)
-                weight.whole.data = self._empty[weight]
+    def _finish(self) -> None:
+        """A weight that no rank has used keeps no gradient, as in one process."""
+        used = {weight for window in self._windows for weight in window.used}
+        own = [[weight in used, weight in self._changed] for weight in self.weights]
+        flags = torch.tensor(own, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(flags, dist.ReduceOp.MAX, self._host_group)
+        found = dict(zip(self.weights, flags.tolist(), strict=True))
+        for unit in {unit for window in self._windows for unit in window.units}:
+            for index, weight in enumerate(unit.weights):
+                if (grad := unit.take_gradient(index)) is not None and found[weight][0]:
+                    weight.shard.grad = grad
+        for weight in (weight for weight in self.weights if found[weight][1]):
+            raise ShoalError(
+                f"The forward pass changes {weight.name}, of which a rank has only a short-lived "
+                "copy.\nTry strategy.shard=optimizer."
+            )
 
-    def _on_gradient(self, weight: Weight, _: Tensor) -> None:
-        """Reduces a bucket once it has all its gradients, or the backward pass has moved on."""
-        bucket = self._bucket_of[weight]
-        with _unobserved():
-            if self._is_dummy:
-                weight.whole.grad = None
-            self._flags[self._index[weight]] |= weight.whole.grad is not None
-            if self._arrived and self._bucket_of[self._arrived[0]] is not bucket:
-                self._reduce_arrived()
-            self._arrived.append(weight)
-            if len(self._arrived) == len(bucket.trained()):
-                self._reduce_arrived()
+    def forward(self, work: Callable[[], None], is_dummy: bool, is_last: bool) -> Tensor:
+        """Wraps a micro-batch's forward pass. Its backward pass must include the returned token.
 
-    def _reduce_arrived(self) -> None:
-        if self._arrived:
-            bucket, self._arrived = self._bucket_of[self._arrived[0]], []
-            self._order.run(Collective(bucket, gathers=False))
+        A dummy's gradients do not count. Groups of shards sum theirs only in the last micro-batch.
+        """
+        self._token = torch.zeros(0, device=self._mesh.device_type, requires_grad=True)
+        self._new_window = partial(Window, self._recorder, is_dummy, is_last)
+        self._ahead: list[Unit] = []
+        self._root(work)
+        return self._token
 
+    @contextmanager
+    def gathered(
+        self, buckets: Sequence[Bucket], has_grad: bool, only_looks_up: bool, stays: bool
+    ) -> Iterator[dict[Weight, nn.Parameter]]:
+        """A window, in which the modules have these buckets' whole weights. Yields them.
 
-def _has_changed(weight: Weight, version: int, values: Tensor) -> bool:
-    if isinstance(weight.places[0][0], nn.RNNBase):  # `flatten_parameters` only moves them
-        return False
-    now = weight.whole
-    return compat.version_counter(now) != version or not compat.is_unwritten(now, values)
+        The backward pass of one that `only_looks_up` rows needs no weights. One that `stays`
+        keeps its memory, since its backward pass comes next.
+        """
+        window = self._new_window([unit for bucket in buckets for unit in self._units[bucket]])
+        if has_grad:
+            self._token = window.open_with_grad(self._token, lambda w: self._windows.append(w))
+        else:
+            window.open()
+        ahead = self._ahead
+        yield window.wholes
+        self._changed.update(window.changed())
+        if has_grad:
+            ahead, self._ahead = self._ahead, ahead if only_looks_up else window.units
+            self._token = window.again_in_backward(self._token, ahead, not only_looks_up)
+        window.close(frees=not stays)

@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import llamas
 import peft
 import pytest
 import safetensors.torch
@@ -18,7 +19,8 @@ from shoal.models import AutoCausalLM
 from shoal.strategies import ShoalError, build_deferred
 from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.model import pretrained
-from shoal.strategies.model.deferred_init import materialize, materialized_copy, named_tensors
+from shoal.strategies.model.deferred_init import materialize, named_tensors
+from shoal.strategies.profiling.meta_weights import MetaWeights
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -47,11 +49,14 @@ def test_every_parameter_and_buffer_is_that_of_transformers(kind, options):
     assert pretrained.pretrained_parameters(model) == set(model.parameters())
 
 
-def test_a_draft_reads_no_matrix(monkeypatch):
-    make_model()
+def test_a_measurement_draws_a_large_matrix_on_the_device_and_reads_none(monkeypatch):
+    llamas.build(vocab_size=1024).save_pretrained("base")
     monkeypatch.setattr(pretrained, "read_tensor", lambda *_: pytest.fail("It was read."))
-    draft = materialized_copy(deferred(lambda: load("base")).lm_head.weight, draft=True)
-    assert draft.std().item() == pytest.approx(0.02, rel=0.1)
+    model = deferred(lambda: load("base"))
+    with llamas.Operators() as seen:
+        drawn = MetaWeights(model, torch.device("cpu"), None).copy_of(model.lm_head.weight)
+    assert drawn.std().item() == pytest.approx(0.02, rel=0.1)
+    assert {"aten::_to_copy", "aten::copy_"}.isdisjoint(seen.counts())
 
 
 def test_a_new_head_is_drawn_as_transformers_draws_it():

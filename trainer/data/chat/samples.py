@@ -17,7 +17,7 @@ from shoal.strategies.errors import plural
 from shoal.trainer.data.chat.store import Store
 from shoal.trainer.data.chat.template import ChatTemplate
 
-_PAD_TO = 8  # a multiple that suits GPUs, and leaves a pipeline fewer shapes to describe
+_SHORTEST = 16  # tokens: every bucket is a multiple of it
 _PACKED_TOGETHER = 2048
 _SHOWN = 300  # characters of each part of the example
 
@@ -38,6 +38,12 @@ def pack(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
             rows[row].append(index)
             bisect.insort(rooms, (room - lengths[index], row))
     return rows
+
+
+def bucket_of(length: int) -> int:
+    """Rounds up to one of four lengths for each doubling, since cuDNN plans anew for each."""
+    step = max(_SHORTEST, 1 << max(0, length.bit_length() - 3))
+    return -(-length // step) * step
 
 
 class Conversations(Dataset[Sample]):
@@ -99,9 +105,7 @@ class Conversations(Dataset[Sample]):
 
     def collate_fn(self, samples: list[Sample]) -> tuple[Any, Tensor]:
         longest = max(len(tokens) for tokens, _, _ in samples)
-        length = (
-            self.max_len if self.is_packed else min(self.max_len, -(-longest // _PAD_TO) * _PAD_TO)
-        )
+        length = self.max_len if self.is_packed else min(self.max_len, bucket_of(longest))
         # Padding has position 0: some models scale all their positions by the batch's largest.
         padding = torch.tensor([[0], [0], [IGNORED]]).expand(3, length)
         rows = [torch.cat([torch.stack(s), padding[:, : length - len(s[0])]], 1) for s in samples]

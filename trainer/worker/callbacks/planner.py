@@ -27,7 +27,7 @@ from shoal.strategies.profiling.layer_timing import TIME_BUDGET_S
 from shoal.strategies.profiling.trace import Trace
 from shoal.trainer.planning.links import find_links
 from shoal.trainer.planning.predictor import Predictor
-from shoal.trainer.planning.profile import Profile, measure_model
+from shoal.trainer.planning.profile import TIMED_MODES, Profile, measure_model
 from shoal.trainer.planning.search import candidates, search
 from shoal.trainer.protocol.events import Chosen, Notice, Planned, Send
 from shoal.trainer.protocol.planning import Choice, PlanResult, nothing_fits_message
@@ -119,7 +119,8 @@ class Planner(Callback):
     ) -> Profile:
         config, strategy = self._spec.config, strategy_of(trainer)
         usual = _THOROUGH_SECONDS if sizes[1:] or self._spec.plan_only else TIME_BUDGET_S
-        modes = {"never": [False], "always": [True]}.get(self._space.checkpoint or "")
+        fixed = self._space.checkpoint
+        modes = ["never", "always"] if fixed == "except_last" else fixed and [fixed]
         seconds = config.plan.seconds or usual
         gather = strategy.gather_objects if self._spec.plan_only else lambda value: [value]
         return measure_model(
@@ -128,7 +129,7 @@ class Planner(Callback):
             self._optimizer_builder(trainer),
             limit,
             seconds,
-            modes or [False, True],
+            modes or TIMED_MODES,
             gather,
         )
 

@@ -4,7 +4,7 @@ Lightning's own restoring needs the whole state on every rank, and restarts the 
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.lightning.base import strategy_of
+from shoal.strategies.parallel.sharding.dtensors import shard_like
 from shoal.trainer import compat
 from shoal.trainer.checkpoints import extra_state, resume_config, state
 from shoal.trainer.checkpoints.catalog import is_here
@@ -34,20 +35,23 @@ class _TensorSource:
     meta_tensors: dict[str, Tensor]
     stored_keys: dict[str, str]  # the checkpoint's key for each of today's
 
-    def fetch(self, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
-        """Yields the tensors that `keys` name. Every rank must call it, with its own keys."""
-        requests = self.strategy.gather_objects([] if self.reader is not None else keys)
+    def fetch(self, keys: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the tensors that `keys` name, each sharded as the tensor beside its key is.
+
+        Every rank must call it, with its own keys.
+        """
+        requests = self.strategy.gather_objects([] if self.reader is not None else list(keys))
         for rank, wanted in enumerate(requests if self.strategy.is_global_zero else ()):
             assert self.reader is not None
             for key in wanted:
                 dist.send(self.reader[self.stored_keys[key]], rank, self.strategy.host_group)
-        for key in keys:
+        for key, like in keys.items():
             if self.reader is not None:
-                yield key, self.reader[self.stored_keys[key]]
+                yield key, shard_like(like, self.reader.read(self.stored_keys[key], like))
             else:
                 tensor = torch.empty_like(self.meta_tensors[key], device="cpu")
                 dist.recv(tensor, 0, self.strategy.host_group)
-                yield key, tensor
+                yield key, shard_like(like, tensor)
 
 
 def _forget_best_scores(trainer: Trainer) -> None:

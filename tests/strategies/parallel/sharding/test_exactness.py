@@ -37,6 +37,8 @@ EXACT = {
         "siamese",
         "gradient_penalty",
         "reporting",
+        "skipping",
+        "complex",
         "clamps",
     ],
 }
@@ -72,15 +74,22 @@ def jobs(world):
             split = {"stages": 2, "chunks": 2, "schedule": schedule, "shard": "optimizer"}
             found[f"everything {schedule}"] = "everything", split
         found["resumed pipeline"] = "resumed", split
+        found["everything stage groups"] = "everything", split | {"shard_group_size": 1}
+        for i, name in enumerate(("everything", "unusual", "hooks", "resumed", "skipping")):
+            found[f"{name} 2 x 2"] = name, replicas("all", i + 1, shard_group_size=2)
+        found["resumed optimizer 2 x 2"] = "resumed", replicas("optimizer", shard_group_size=2)
         found["everything herring"] = "everything", replicas("optimizer", reduce="herring")
     return found
 
 
 OTHERS = {
-    2: {key: (key[0], replicas(key[1])) for key in REFUSALS},
+    2: {key: (key[0], replicas(key[1])) for key in REFUSALS}
+    | {name: (name, replicas("all", checkpoint="never")) for name in ("llama_costs", "first_loss")},
     3: {shard: ("random", replicas(shard, 1)) for shard in ("none", "all")},
     4: {shard: ("peak", replicas(shard, 2)) for shard in ("none", "optimizer", "all")}
-    | {"frozen": ("frozen_peak", replicas("all", 2)), "copies": ("copies", replicas("all"))},
+    | {"frozen": ("frozen_peak", replicas("all", 2)), "copies": ("copies", replicas("all"))}
+    | {"compiled": ("frozen_peak", replicas("all", 2, compile={"backend": "aot_eager"}))}
+    | {"own_rows": ("own_rows", replicas("all", shard_group_size=2))},
 }
 
 
@@ -145,4 +154,19 @@ def test_a_rank_holds_only_its_share_from_building_to_the_last_step():
     assert peaks["none"] - peaks["optimizer"] > 1  # 1.5, less the buckets that it sends
     assert peaks["all"] < 1.3
     assert peaks["frozen"] < 0.5  # so the graph keeps neither the weights nor autocast's copies
+    assert peaks["compiled"] < 0.5
     assert peaks["copies"] == 0.25
+
+
+def test_mixed_precision_gathers_16_bits_in_each_pass_and_reduces_32():
+    for rank in results(2)["llama_costs"]:
+        assert 3.5 < rank["allgather"] < 4
+        assert rank["reduce_scatter"] == 4
+
+
+def test_a_weight_that_is_read_in_float32_is_gathered_so():
+    assert results(2)["first_loss"] == pytest.approx([one_process("first_loss")] * 2, rel=2e-3)
+
+
+def test_one_group_saves_the_shards_and_each_rank_reads_only_its_own():
+    assert results(4)["own_rows"] == ((1, 1, True),) * 2 + ((1, 0, True),) * 2

@@ -1,0 +1,40 @@
+"""What a step of transformers' models costs beyond its result."""
+
+import llamas
+import pytest
+import torch
+
+from shoal.strategies import ShoalError
+from shoal.strategies.model.compiling import check_no_cuda_graphs
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("32-true", torch.float32)]
+)
+def test_experts_multiply_in_the_type_of_autocast(precision, dtype):
+    model, batches = llamas.build("mixtral"), [llamas.batch()] * 2
+    calls = llamas.last_step(llamas.Operators, model, batches, precision=precision).calls
+    assert {own[1][0] for name, own in calls if name == "aten::_grouped_mm"} == {dtype}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "form"), [("llama", "plain"), ("qwen3", "packed")])
+def test_more_blocks_are_no_more_to_compile(kind, form):
+    def backend(graph, inputs):
+        counts[-1] += 1
+        return graph
+
+    counts = []
+    for layers in (1, 3):
+        torch.compiler.reset()
+        counts.append(0)
+        batches = [llamas.batch(form, seed=seed) for seed in range(layers)]
+        split = {"chunks": 2, "compile": {"backend": backend}}
+        llamas.fit(llamas.build(kind, num_hidden_layers=layers), batches, split)
+    assert counts[0] == counts[1] > 0
+
+
+def test_cuda_graphs_are_refused_with_a_mode_that_has_none():
+    with pytest.raises(ShoalError, match="max-autotune-no-cudagraphs"):
+        check_no_cuda_graphs({"mode": "max-autotune"})
+    check_no_cuda_graphs({"mode": "max-autotune-no-cudagraphs"})

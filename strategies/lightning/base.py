@@ -147,7 +147,9 @@ class MicrobatchStrategy(UpdatingStrategy):
         blocks = find_blocks(module_contract.model_of(self.module), self.blocks, keep_compiled)
         settings = self.compile if isinstance(self.compile, Mapping) else None
         settings = {} if self.compile is True else settings
-        return replace(blocks, fuses_head=getattr(self.module, "fuse_head", True), compile=settings)
+        fuses, precision = getattr(self.module, "fuse_head", True), self.precision_plugin.precision
+        is_mixed = precision.endswith("-mixed")
+        return replace(blocks, fuses_head=fuses, compile=settings, is_mixed=is_mixed)
 
     def trace(self, blocks: Blocks, first: FirstBatch) -> Trace:
         """Records the step on the first batch, before the weights are made."""

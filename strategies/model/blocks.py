@@ -33,6 +33,7 @@ class Blocks:
     in_sequence: bool = False
     fuses_head: bool = False  # with the loss, if it is a language model's
     compile: Mapping[str, Any] | None = None  # the arguments of `torch.compile`, for each block
+    is_mixed: bool = False  # whether the steps run under autocast
 
     def __len__(self) -> int:
         return len(self.modules)

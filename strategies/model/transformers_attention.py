@@ -27,8 +27,8 @@ _kernels: dict[str, str] = {}
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    """A step's lazy tensor is forced first, so that there is one copy for all the micro-batches."""
-    return tensor.as_subclass(Tensor).cpu()
+    """`cpu` of a step's lazy tensor would be recorded, and wait for each micro-batch."""
+    return torch.from_numpy(tensor.numpy(force=True))
 
 
 def _sequences_in(positions: Tensor) -> Tensor:

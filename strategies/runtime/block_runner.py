@@ -16,6 +16,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.calls import BlockCall
 from shoal.strategies.graph.nodes import Node
 from shoal.strategies.graph.placements import Piece
+from shoal.strategies.model import shared_casts
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.compiling import CompiledBlocks
 from shoal.strategies.model.depthwise import convolve, depthwise_in
@@ -46,6 +47,10 @@ class BlockRunner:
         is_tuned = device.type == "cpu" and blocks.compile is None
         self._depthwise = depthwise_in(blocks.model) if is_tuned else []
         self._depthwise_override = ForwardOverride(convolve)
+        compiled = {part for block in self.compiled.modules for part in block.modules()}
+        linears = (part for part in blocks.model.modules() if type(part) is nn.Linear)
+        self._linears = [part for part in linears if blocks.is_mixed and part not in compiled]
+        self._linear_override = ForwardOverride(shared_casts.linear, gives_way=True)
         self.tuning = TransformersTuning(blocks.model, self.compiled.may_break)
         self.stale: set[Node] = set()  # the calls whose blocks have changed since
 
@@ -56,6 +61,7 @@ class BlockRunner:
             self.compiled.in_use(is_selective),
             self.tuning.in_use(),
             self._depthwise_override.on(self._depthwise),
+            self._linear_override.on(self._linears),
         ):
             yield
 

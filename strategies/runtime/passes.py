@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ class Pass:
         self.input_grads = Totals(plan.inputs_with_grad(Source.REAL), engine.mesh, are_grads=True)
         self.has_grad, self.sharded = False, engine.sharded
         self.is_selective = engine.checkpoint == "selective"
-        self.is_compiled = engine.runner.compiled.is_in_use
+        self.is_compiled: Callable[[Any], bool] = engine.runner.compiled.is_in_use
         self.root: Value | None = None  # the only value with a gradient, if that is known
         self.is_repeated = False  # whether a second pass is to follow
         self._stages: dict[int, Stage] = {}

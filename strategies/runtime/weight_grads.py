@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from shoal.strategies import compat
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.model.forward_override import ForwardOverride
+from shoal.strategies.model.shared_casts import as_autocast
 from shoal.strategies.runtime.embedding_grads import DeferredEmbedding, PendingEmbeddingGrads
 
 DeferredGrad = tuple[nn.Parameter, Tensor, Tensor]  # a weight, whose gradient is `[1].t() @ [2]`
@@ -130,7 +131,7 @@ class WeightGrads:
             return type(linear).forward(linear, input)
         device = "cpu" if input.is_cpu else input.device.type
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
-            input = input.to(torch.get_autocast_dtype(device))
+            input = as_autocast(input).to(torch.get_autocast_dtype(device))
         return _Linear.apply(input, weight, linear.bias, self, type(linear) is not nn.Linear)
 
     @contextmanager

@@ -66,8 +66,10 @@ def test_a_step_waits_at_most_once_and_not_after_its_backward_pass(results, worl
 
 @pytest.mark.parametrize(("world", "split"), [(1, {"chunks": 2}), (2, DDP | {"shard": "all"})])
 def test_transformers_models_wait_no_more_often_than_in_a_plain_loop(world, split):
-    jobs = [("llama", "plain"), ("llama", "packed"), ("qwen3", "right"), ("mixtral", "plain")]
-    for rank in run_on(world, device_jobs.language_model_waits, [(*job, split) for job in jobs]):
+    jobs = [("llama", "plain"), ("llama", "packed"), ("qwen3", "right")]
+    # In float32, torch's grouped product waits for each micro-batch.
+    jobs = [*((*job, split) for job in jobs), ("mixtral", "plain", split | {"chunks": 1})]
+    for rank in run_on(world, device_jobs.language_model_waits, jobs):
         for plain, own, heads in rank:
             assert 0 < len(own) <= len(plain), (plain, own)
             assert heads == {4}  # in float32, only repeated keys reach a fused kernel

@@ -130,6 +130,11 @@ def _to_copy(source, non_blocking=False, memory_format=None, pin_memory=None, **
     return _copy(torch.empty_like(source, memory_format=form, **options), source, non_blocking)
 
 
+def _histogram(values, *args):
+    """CUDA's takes integers."""
+    return _run(aten.histc.default, values.float(), *args).to(values.dtype)
+
+
 def _copy_on_write(operators):
     """As CUDA has it, and memory that torch's allocators did not give has not."""
     operators.impl("_lazy_clone", partial(_run, aten._lazy_clone.default), _KEY)
@@ -204,7 +209,7 @@ def install():
             op = _overload(name)
             is_view = op._opname in _ONLY_METADATA or name.startswith("aten::set_.source")
             kernel = partial(op.redispatch, _CPU_KERNEL) if is_view else partial(_run, op)
-            operators.impl(name, kernel, _KEY)
+            operators.impl(name, _histogram if name == "aten::histc" else kernel, _KEY)
 
 
 class SimulatedAccelerator(Accelerator):

@@ -254,6 +254,6 @@ def measure_model(
         rounds.append([cost for size in sizes for cost in time_round(size)])
     costs = iter(median_costs(rounds))
     for size in sizes:
-        own = {mode: list(itertools.islice(costs, len(trace.layers))) for mode in modes}
-        profile.times[size] = [cost for m in TIMED_MODES for cost in own.get(m, own[modes[0]])]
+        timed = {mode: list(itertools.islice(costs, len(trace.layers))) for mode in modes}
+        profile.times[size] = [cost for m in TIMED_MODES for cost in timed.get(m, timed[modes[0]])]
     return profile

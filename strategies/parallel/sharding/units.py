@@ -57,8 +57,8 @@ class Unit(nn.Module):
         for index, weight in enumerate(weights):
             flat = _real(torch.empty(weight.ranks * weight.width, dtype=own, device="meta"))
             self.register_parameter(str(index), nn.Parameter(flat, flat.is_floating_point()))
-        types = (dtype, own) if dtype != own else (None, None)
-        policy = MixedPrecisionPolicy(*types, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy(dtype, own, cast_forward_inputs=False)
+        policy = policy if dtype != own else MixedPrecisionPolicy()
         unit: Any = fully_shard(self, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
         unit.set_gradient_divide_factor(1.0)  # each rank's gradient is already its part of the mean
         unit.set_force_sum_reduction_for_comms(True)

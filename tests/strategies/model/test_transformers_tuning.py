@@ -1,10 +1,13 @@
 """What a step of transformers' models costs beyond its result."""
 
+from unittest import mock
+
 import llamas
 import pytest
 import torch
 
 from shoal.strategies import ShoalError
+from shoal.strategies.model import shared_casts
 from shoal.strategies.model.compiling import check_no_cuda_graphs
 
 
@@ -17,6 +20,20 @@ def test_experts_multiply_in_the_type_of_autocast(precision, dtype):
     assert {own[1][0] for name, own in calls if name == "aten::_grouped_mm"} == {dtype}
 
 
+def test_projections_share_one_copy_of_their_input_for_the_same_bits():
+    model, batches = llamas.build(), [llamas.batch(length=64)] * 2
+
+    def run():
+        watch = llamas.LastStep(llamas.Kept)
+        return llamas.fit(model, batches, {}, [watch], precision="bf16-mixed"), watch.mode.kept
+
+    weights, kept = run()
+    with mock.patch.object(shared_casts, "as_autocast", lambda input: input):
+        expected, kept_by_torch = run()
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+    assert kept_by_torch - kept == 3 * 2 * (4 * 64 * 32 * 2)  # three copies in each of two blocks
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "form"), [("llama", "plain"), ("qwen3", "packed")])
 def test_more_blocks_are_no_more_to_compile(kind, form):
@@ -25,7 +42,7 @@ def test_more_blocks_are_no_more_to_compile(kind, form):
         return graph
 
     counts = []
-    for layers in (1, 3):
+    for layers in (2, 4):
         torch.compiler.reset()
         counts.append(0)
         batches = [llamas.batch(form, seed=seed) for seed in range(layers)]

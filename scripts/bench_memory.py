@@ -28,7 +28,7 @@ def by_mode(schedule: str, overrides: list[str]) -> None:
     job = [*MODELS["bench_lm"], *JOB, "trainer.devices=2", f"schedule={schedule}", *overrides]
     balance = as_override(run_shoal([*job, "trainer.max_steps=1"])["balance"])
     job.append(f"strategy.balance={balance}")
-    modes = ("never", "except_last", "always")
+    modes = ("never", "selective", "except_last", "always")
     peaks = {mode: activations([*job, f"checkpoint={mode}"]) for mode in modes}
     rows = [
         (mode, mib(peak), f"{max(peak) / max(peaks['never']):.2f}") for mode, peak in peaks.items()

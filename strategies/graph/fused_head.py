@@ -75,6 +75,7 @@ def fuse(ops: Operators, total: Value, options: dict[str, Any]) -> Value:
     assert loss is not None
     head, *path = _path_from_head(loss.inputs[0]) or []
     target, dtype = loss.inputs[1], head.outputs[0].spec.dtype
+    compiled = head.compiled_loss
     ignored, smoothing = options.get("ignore_index", IGNORED), options.get("label_smoothing", 0.0)
     steps = [(each.name, each.run, each.outputs[0].shape_in) for each in path]
 
@@ -90,7 +91,8 @@ def fuse(ops: Operators, total: Value, options: dict[str, Any]) -> Value:
             elif name != "_to_copy":
                 hidden = hidden.reshape(*shape_in(piece)[:-1], hidden.shape[-1])
         labels = labels if ignored == IGNORED else labels.masked_fill(labels == ignored, IGNORED)
-        settings = Options(dtype, smoothing, given[-1] if counts else lambda: None, node.on_loss)
+        counted = given[-1] if counts else lambda: None
+        settings = Options(dtype, smoothing, counted, node.on_loss, compiled)
         return [
             linear_cross_entropy(
                 hidden, weight, (*bias, None)[0], labels, settings, total.spec.dtype

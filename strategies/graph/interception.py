@@ -26,7 +26,9 @@ from shoal.strategies.graph.placements import WHOLE, Piece, Rows
 from shoal.strategies.graph.recorder import Recorder
 from shoal.strategies.graph.trial import Cuts, Outputs
 from shoal.strategies.model.blocks import Blocks, blocks_within
+from shoal.strategies.model.compiling import compiled
 from shoal.strategies.model.forward_override import has_own_forward
+from shoal.strategies.model.linear_cross_entropy import differentiate
 
 _OPEN: Any = object()
 
@@ -37,6 +39,8 @@ class Interception:
     def __init__(self, blocks: Blocks, trials: Trials | None = None) -> None:
         self.blocks, self.trials = blocks, trials or Trials()
         self._heads = set(fused_head.heads_in(blocks.model))
+        compiles = self._heads and blocks.compile is not None
+        self._compiled_loss = compiled(differentiate, "the loss", blocks) if compiles else None
         self._holds_head = {
             part
             for part in blocks.model.modules()
@@ -156,6 +160,7 @@ class Interception:
         node.is_checkpointed = recorder.autograd.is_checkpointing
         if is_head and self.blocks.fuses_head:
             node.head = [recorder.value_of(weight) for _, _, weight in state.parameters]
+            node.compiled_loss = None if host.is_tracing else self._compiled_loss
         outputs = iter(node.outputs)
         result = map_tensors(lambda _: Lazy(next(outputs)), placed[2].template)
         for lazy, value in zip(written, outputs, strict=True):

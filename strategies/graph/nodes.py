@@ -132,6 +132,7 @@ class Node:
     passes = 0  # how many of the step's passes have run it
     cause = ""  # of a `JOINED` node: the operation, and the user's line
     head: "list[Value] | None" = None  # of a language model's head: its weight, and any bias
+    compiled_loss: Any = None  # and what differentiates its logits, if the blocks are compiled
     # Of a fused head: if it is set, the backward pass computes the value, and then calls this.
     on_loss: Callable[[], None] | None = None
     unfused: "Node | None" = None  # of a fused head and loss: the loss alone, on the logits

@@ -56,6 +56,11 @@ def _explaining_failure(name: str, compiled: Callable[..., Any], /, *args: Any, 
         ) from error
 
 
+def compiled(function: Callable[..., Any], name: str, blocks: Blocks) -> Callable[..., Any]:
+    """Compiles a function as the blocks are. A failure has its `name`."""
+    return partial(_explaining_failure, name, _compiler(blocks.compile or {})(function))
+
+
 class CompiledBlocks:
     """`modules` has the blocks that are compiled.
 
@@ -77,8 +82,7 @@ class CompiledBlocks:
                 self._changes += compat.uncompiled(holder)
         for block in blocks.index if blocks.compile is not None else ():
             if block not in self._calls and not _is_one_operation(block):
-                compiled = _compiler(blocks.compile or {})(block.forward)
-                self._calls[block] = partial(_explaining_failure, blocks.name_of(block), compiled)
+                self._calls[block] = compiled(block.forward, blocks.name_of(block), blocks)
         self.modules = set(self._calls)
         self._parts = blocks.parts
         self._in_use = self._calls

@@ -19,6 +19,7 @@ from shoal.strategies import compat
 from shoal.strategies.data.batches import IGNORED, even_ranges
 
 _SMALLEST_TILE = 1 << 23  # logits
+_FLOAT32_PARTS = 4  # in which 16-bit logits are widened, to take less memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Options:
     counted: Callable[[], int | None] = lambda: None
     # With this, the forward pass gives 0. The backward pass writes the loss there, and calls it.
     on_loss: Callable[[], None] | None = None
+    compiled: Callable[..., Tensor] | None = None  # `differentiate`, under `torch.compile`
 
 
 def _tiles(rows: int, weight: Tensor) -> list[slice]:
@@ -56,39 +58,63 @@ class _Rows:
             # `nonzero` would wait for the device.
             self.kept = (self.target == IGNORED).byte().argsort(stable=True)[:counted]
             self.x, self.target = self.x[self.kept], self.target[self.kept]
-        self.counts = None if counted is not None else self.target != IGNORED
+        self._all_count, self._compiled = counted is not None, options.compiled
         self.x, self.weight = self.x.to(dtype), weight.to(dtype)
         self.bias = None if bias is None else bias.to(dtype)
         self._smoothing = options.label_smoothing
 
-    def _score(self, tile: slice) -> tuple[Tensor, Tensor]:
-        """The tile's summed loss, and its log-probabilities."""
-        logits = F.linear(self.x[tile], self.weight, self.bias)
+    def _logits(self, tile: slice) -> Tensor:
+        return F.linear(self.x[tile], self.weight, self.bias)
+
+    def _score(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the log-probabilities."""
         if logits.element_size() < 4:
             logs = logits.log_softmax(1, dtype=torch.float32)
         else:
             logs = torch.log_softmax(logits, 1, out=logits)
-        loss = F.nll_loss(logs, self.target[tile], reduction="sum")
+        loss = F.nll_loss(logs, target, reduction="sum")
         if self._smoothing:
-            means = logs.mean(1) if self.counts is None else logs.mean(1) * self.counts[tile]
+            means = logs.mean(1) if self._all_count else logs.mean(1) * (target != IGNORED)
             loss = (1 - self._smoothing) * loss - self._smoothing * means.sum()
         return loss, logs
 
     def loss(self, tile: slice) -> Tensor:
-        return self._score(tile)[0]
+        return self._score(self._logits(tile), self.target[tile])[0]
 
-    def loss_and_gradient(self, tile: slice, scale: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient is of `scale` times the loss, with respect to the tile's logits."""
-        loss, logs = self._score(tile)
-        grad, target = logs.exp_(), self.target[tile, None]
+    def _differentiate(self, logits: Tensor, target: Tensor, scale: Tensor) -> Tensor:
+        loss, logs = self._score(logits, target)
+        grad, target = logs.exp_(), target[:, None]
         if self._smoothing:
             grad.sub_(self._smoothing / len(self.weight))
-        if self.counts is not None:
-            target, scale = target.clamp(min=0), torch.where(self.counts[tile, None], scale, 0)
+        if not self._all_count:
+            target, scale = target.clamp(min=0), torch.where(target != IGNORED, scale, 0)
         grad.scatter_add_(1, target, grad.new_full(target.shape, self._smoothing - 1))
         if not (scale.is_cpu and not scale.dim() and scale.item() == 1):
             grad.mul_(scale)
-        return loss, grad.to(self.x.dtype)
+        grad is logits or logits.copy_(grad)
+        return loss
+
+    def loss_and_gradient(self, tile: slice, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient is of `scale` times the loss. It takes the place of the tile's logits."""
+        logits, target = self._logits(tile), self.target[tile]
+        if self._compiled is not None and len(logits):
+            return self._compiled(logits, target[:, None], scale, self._smoothing), logits
+        parts = _FLOAT32_PARTS if logits.element_size() < 4 else 1
+        pairs = zip(logits.chunk(parts), target.chunk(parts), strict=True)
+        first, *others = (self._differentiate(*pair, scale) for pair in pairs)
+        return sum(others, first), logits
+
+
+def differentiate(logits: Tensor, target: Tensor, scale: Tensor, smoothing: float) -> Tensor:
+    """As `_Rows` does it, in a form that a compiler makes one kernel of."""
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    total, classes = wide.logsumexp(1, keepdim=True), logits.shape[1]
+    is_target, counts = torch.arange(classes, device=target.device) == target, target != IGNORED
+    losses = total - (1 - smoothing) * wide.gather(1, target.where(counts, 0))
+    losses = losses - smoothing * wide.mean(1, keepdim=True) if smoothing else losses
+    grad = (wide - total).exp() - smoothing / classes - (1 - smoothing) * is_target.to(wide.dtype)
+    logits.copy_(grad * torch.where(counts, scale, 0))
+    return losses.where(counts, 0).sum()
 
 
 def _gradient_so_far(weight: Tensor) -> Tensor | None:

@@ -50,6 +50,7 @@ class Predictor:
     accumulated: int  # batches in one optimizer step
     on_cpu: bool  # where the cores that compute also move the bytes within a machine
     sync_bn: bool = False
+    shard_group_size: int | None = None
 
     def __post_init__(self) -> None:
         self._layers = functools.cache(self._layers_at)
@@ -61,6 +62,11 @@ class Predictor:
         per_rank = len(choice.balance) // choice.stages if choice.balance else 1
         replicas = self.space.ranks // choice.stages
         return Layout(choice.schedule or "1f1b", choice.stages, per_rank, replicas, choice.chunks)
+
+    def _sharers(self, choice: Choice) -> int:
+        """How many replicas share out one copy."""
+        replicas = self.space.ranks // choice.stages
+        return min(replicas, self.shard_group_size or replicas)
 
     def _layers_at(self, parts: int) -> list[Layer]:
         """Returns each layer's memory for the largest of `parts` micro-batches of the batch."""
@@ -131,7 +137,7 @@ class Predictor:
         sizes = [
             w.trained for own, w in self.profile.tensors if w.trained and not layers.isdisjoint(own)
         ]
-        replicas = self.space.ranks // choice.stages
+        replicas = self._sharers(choice)
         if choice.shard == "optimizer":
             return self._largest_share(tuple(sizes), replicas)
         return sum(sizes) / (replicas if choice.shard == "all" else 1)
@@ -146,6 +152,9 @@ class Predictor:
                 sum(w.trained for own, w in held if place in own) for place in range(layout.ranks)
             ]
         return [self._updated(choice, own) for own in _layers_by_rank(layout, ranges)]
+
+    def _trained(self) -> int:
+        return sum(weights.trained for weights in self.profile.weights.values())
 
     def _untimed_s(self, choice: Choice, layers: frozenset[int]) -> float:
         """The seconds in which a rank with these layers fills and adds gradients."""
@@ -179,17 +188,19 @@ class Predictor:
         batch += _LOOP_S + self.profile.loading_s / layout.replicas
         batch += _SMALL_COLLECTIVES * widest.latency * (self.space.ranks > 1)
         overlaps, ranges = not (self.on_cpu and widest is self.inside), layer_ranges(balance)
+        sharers = self._sharers(choice)
+        in_group = self._link(0, sharers * choice.stages - 1)
         if choice.shard == "all" and layout.replicas > 1:
-            each = sharding.seconds_per_pass(
-                self.profile, stages[0], widest, layout.replicas, choice.recomputes, overlaps
-            )
-            batch += choice.chunks * each
+            arguments = self.profile, stages[0], in_group, sharers, self.on_cpu
+            batch += choice.chunks * sharding.seconds_per_pass(*arguments)
+            if (groups := layout.replicas // sharers) > 1:  # a machine's shards share its link
+                batch += widest.all_reduce(self._trained(), groups)
         updated = self._updated_by_rank(choice, layout, ranges)
         update_s = [
             size * optimizer.byte_s + self._untimed_s(choice, own)
             for size, own in zip(updated, _layers_by_rank(layout, ranges), strict=True)
         ]
-        for places, (_, size, tensors, _) in self._weights_by_rank(layout, ranges).items():
+        for places, (_, size, tensors, *_) in self._weights_by_rank(layout, ranges).items():
             exchange = 0.0 if choice.shard == "all" else self._all_reduce_s(choice, places, size)
             if overlaps and size and not choice.balance and self.profile.passes == 1:
                 hidden = stages[0].backward + stages[0].weights  # overlaps all but the last bucket
@@ -197,7 +208,7 @@ class Predictor:
             if choice.shard != "all" and layout.replicas > 1:  # into buckets
                 exchange += size * self.profile.copy_s
             if choice.shard == "optimizer":  # sending the weights on is half of an all-reduce
-                exchange += widest.all_reduce(size, layout.replicas) / 2
+                exchange += in_group.all_reduce(size, sharers) / 2
             for place in places:
                 update_s[place] += exchange + tensors * optimizer.tensor_s
         return self.accumulated * batch + max(update_s)
@@ -206,17 +217,18 @@ class Predictor:
         """Predicts the most bytes that a rank sends in an optimizer step, with ring collectives."""
         layout, costs = self.layout(choice), self.costs(choice)
         passes, replicas = self.accumulated * choice.chunks, layout.replicas
+        sharers = self._sharers(choice)
         if choice.shard == "all":
-            return round(
-                passes * sharding.bytes_per_pass(self.profile, replicas, choice.recomputes)
-            )
+            across = self._trained() / sharers * (2 - 2 * sharers / replicas)
+            inside = sharding.bytes_per_pass(self.profile, sharers)
+            return round(passes * inside + self.accumulated * across)
         ranges, sent = layer_ranges(choice.balance or (len(costs),)), [0.0] * layout.ranks
         for stage, layers in enumerate(ranges[:-1]):
             if len(ends := {layout.rank_of(stage), layout.rank_of(stage + 1)}) > 1:
                 for place in ends:
                     sent[place] += passes * costs[layers[-1]].sent
         for places, weights in self._weights_by_rank(layout, ranges).items():
-            times = 2 - 2 / (len(places) * replicas) + (choice.shard != "none") * (1 - 1 / replicas)
+            times = 2 - 2 / (len(places) * replicas) + (choice.shard != "none") * (1 - 1 / sharers)
             for place in places:
                 sent[place] += times * weights.trained
         return round(max(sent))
@@ -234,11 +246,11 @@ class Predictor:
             parts = {i: part for i, part in enumerate(ranges) if layout.rank_of(i) == place}
             layers = self._with_tied_gradients(every, list(parts.values()), choice)
             if choice.shard == "all":
-                layers = sharding.with_gathered_weights(
-                    layers, self.profile, layout.replicas, choice.recomputes, self.on_cpu
-                )
-                size -= round(sum(w.parameters for w in own) * (1 - 1 / layout.replicas))
-                trained //= layout.replicas
+                sharers, profile = self._sharers(choice), self.profile
+                layers = sharding.with_gathered_weights(layers, profile, sharers, choice.recomputes)
+                size -= round(sum(w.parameters for w in own) * (1 - 1 / sharers))
+                size += sharding.tied_bytes(profile)
+                trained //= sharers
             stages = {
                 stage: (layers[part.start : part.stop], layers[part.start - 1].sent if stage else 0)
                 for stage, part in parts.items()

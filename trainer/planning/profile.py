@@ -38,6 +38,7 @@ class Weights(NamedTuple):
     trained: int = 0  # bytes that require gradients
     tensors: int = 0  # how many tensors require gradients
     parameters: int = 0  # bytes that are not buffers
+    gathered: int = 0  # the bytes in which `shard=all` gathers those
 
     def plus(self, other: "Weights") -> "Weights":
         return Weights._make(map(sum, zip(self, other, strict=True)))
@@ -105,10 +106,13 @@ class Profile:
 
 
 def _tensors(trace: Trace) -> list[tuple[tuple[int, ...], Weights]]:
-    found = []
+    found, cast = [], {key for node in trace.plan.nodes for key in node.casts}
     for tensor, layers in trace.layers.holders(trace.module, trace.blocks).items():
         size, trains = tensor.numel() * trace.dtype_of(tensor).itemsize, tensor.requires_grad
-        own = Weights(size, size * trains, trains, size * isinstance(tensor, nn.Parameter))
+        parameters = size * isinstance(tensor, nn.Parameter)
+        is_cast = id(tensor) in cast and tensor.dim() > 1 and len(layers) == 1
+        gathered = min(parameters, 2 * tensor.numel()) if is_cast else parameters
+        own = Weights(size, size * trains, trains, parameters, gathered)
         found.append((tuple(sorted(layers)), own))
     return found
 

@@ -226,6 +226,8 @@ def unwatched(tensor: Tensor) -> Tensor:
 
 def with_rows(like: DTensor, rows: Tensor) -> Any:
     """A tensor that is sharded as `like`, of which this rank has `rows`."""
+    if rows.dtype == local(like).dtype and not rows.requires_grad:  # in a tenth of the time
+        return _as_sharded(DTensor(rows, compat.private(like, "_spec"), requires_grad=False))
     layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
     return _as_sharded(DTensor.from_local(rows, like.device_mesh, like.placements, **layout))
 

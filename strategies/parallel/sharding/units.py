@@ -85,11 +85,11 @@ class Unit(nn.Module):
 
     def gathered(self) -> list[Tensor]:
         """Each weight's values, over memory that `reshard` frees and a gather fills again."""
-        found = []
-        for weight, flat in zip(self.weights, self.parameters(), strict=True):
-            dtype = weight.shard.dtype if weight.shard.is_complex() else flat.dtype
+        found, self._flat = [], list(compat.parameters_table(self).values())
+        for weight, flat in zip(self.weights, self._flat, strict=True):
+            own = dtensors.local(weight.shard).dtype
+            dtype = own if own.is_complex else flat.dtype
             found.append(flat.detach().view(dtype)[: weight.shape.numel()].view(weight.shape))
-        self._flat = list(self.parameters())
         return found
 
     def give_gradient(self, index: int, grad: Tensor) -> None:
@@ -105,8 +105,9 @@ class Unit(nn.Module):
         grad, own.grad = own.grad, None
         if grad is None:
             return None
-        run = dtensors.local(grad).view(shard.dtype)
-        return dtensors.from_run(run, shard.shape, shard.device_mesh)
+        rows = dtensors.local(shard)
+        run = dtensors.local(grad).view(rows.dtype)
+        return dtensors.with_rows(shard, run[: rows.numel()].view(rows.shape))
 
 
 def _is_same_memory(first: Tensor, second: Tensor) -> bool:

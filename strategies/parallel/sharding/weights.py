@@ -176,10 +176,9 @@ class ShardedWeights:
             self._token = window.open_with_grad(self._token, lambda w: self._windows.append(w))
         else:
             window.open()
-        ahead = self._ahead
         yield window.wholes
         self._changed.update(window.changed())
         if has_grad:
-            ahead, self._ahead = self._ahead, ahead if only_looks_up else window.units
+            ahead, self._ahead = self._ahead, self._ahead if only_looks_up else window.units
             self._token = window.again_in_backward(self._token, ahead, not only_looks_up)
         window.close(frees=not stays)

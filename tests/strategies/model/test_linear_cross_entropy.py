@@ -58,7 +58,8 @@ def test_the_loss_and_the_gradients_of_two_passes_are_torchs(
             if is_fused:
                 wide = torch.promote_types(dtype, torch.float32)
                 for on_loss in (None, lambda: None):
-                    options = Options(product, smoothing, counted, on_loss)
+                    formula = fused.differentiate if len(losses) > 1 else None  # in the second pass
+                    options = Options(product, smoothing, counted, on_loss, formula)
                     losses.append(root := linear_cross_entropy(*arguments, options, wide))
             else:
                 logits = layer(spread * x).to(torch.promote_types(dtype, torch.float32))

@@ -51,6 +51,12 @@ def test_more_blocks_are_no_more_to_compile(kind, form):
     assert counts[0] == counts[1] > 0
 
 
+def test_the_compiled_loss_has_the_same_result():
+    model, batches = llamas.build(num_hidden_layers=2), [llamas.batch("right")] * 2
+    found = llamas.fit(model, batches, {"chunks": 2, "compile": {"backend": "eager"}})
+    torch.testing.assert_close(found, llamas.fit_plainly(model, batches), rtol=0, atol=1e-6)
+
+
 def test_cuda_graphs_are_refused_with_a_mode_that_has_none():
     with pytest.raises(ShoalError, match="max-autotune-no-cudagraphs"):
         check_no_cuda_graphs({"mode": "max-autotune"})

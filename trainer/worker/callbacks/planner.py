@@ -217,9 +217,10 @@ class Planner(Callback):
         if rank == last:
             measured = time.perf_counter()
             on_cpu = spec.placement.accelerator == "cpu"
-            accumulated, sync_bn = config.trainer.accumulate_grad_batches, config.strategy.sync_bn
+            accumulated = config.trainer.accumulate_grad_batches
+            groups = config.strategy.sync_bn, config.strategy.shard_group_size
             predictor = Predictor(
-                profile, space, inside, between, samples, accumulated, on_cpu, sync_bn
+                profile, space, inside, between, samples, accumulated, on_cpu, *groups
             )
             if not spec.plan_only and any(layers[1:] for layers in profile.weights):
                 # zbv puts tied weights on one rank, which sums their gradient in another order.

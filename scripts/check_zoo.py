@@ -26,7 +26,7 @@ from bench.runs import print_table
 from shoal.strategies.profiling import layer_timing
 
 SCHEDULES = ("1f1b", "zero_bubble", "gpipe", "zbv", "interleaved")
-MODES = ("never", "always", "except_last")
+MODES = ("never", "always", "except_last", "selective")
 VERDICTS = ("exact", "one pass", "two passes", "rounding", "refused", "random", "wrong", "crashed")
 RANKS, PATIENCE_S = 2, 180
 
@@ -86,7 +86,7 @@ def main() -> None:
     chosen, names = parser.parse_args().names, zoo.names()
     turns = enumerate([*names, *(n + zoo.BALANCED for n in names if zoo.has_balancing_loss(n))])
     jobs = [
-        (name, SCHEDULES[i % 5], MODES[i % 3]) for i, name in turns if name in (chosen or [name])
+        (name, SCHEDULES[i % 5], MODES[i % 4]) for i, name in turns if name in (chosen or [name])
     ]
     counts: dict[str, Counter[str]] = {kind: Counter() for kind in zoo.KINDS}
     balanced: Counter[str] = Counter()

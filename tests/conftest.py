@@ -10,6 +10,15 @@ if hasattr(os, "SCHED_BATCH"):
 
 import pytest
 
+from shoal.trainer.launcher import processes
+
+# Hundreds of workers would each take seconds to import these. Tests of imports start new commands.
+processes.PRELOADED[:0] = [
+    "peft",
+    "transformers.models.auto.tokenization_auto",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")),
+]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):

@@ -35,7 +35,7 @@ def draw(seed, world):
         names = list(table)
         return names[seed % len(names)] if usual is None or rng.random() < 0.5 else usual
 
-    strategy = {"chunks": rng.randint(1, 4), "checkpoint": rng.choice(MODES)}
+    strategy = {"chunks": rng.randint(1, 4), "checkpoint": rng.choice([*MODES, "selective"])}
     if world > 1 and rng.random() < 0.4:
         ways = [{}, {"find_unused_parameters": False}, {"shard": "all"}, {"reduce": "herring"}]
         strategy |= {"ddp": True} | rng.choice(ways)

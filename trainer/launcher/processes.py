@@ -40,6 +40,7 @@ _STOP, _LOCATE = "stop", "where"  # the launcher's commands to a worker
 # block, once freed, is just too small for the next tensor of its size, so the heap grows by a
 # third. glibc reads this at start-up only.
 _TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+PRELOADED = ["shoal.trainer.launcher.forkserver_preload"]  # by the fork server
 _SAFE_PATH = "PYTHONSAFEPATH"
 
 
@@ -108,7 +109,7 @@ def process_context(spawn: bool = False) -> Any:
     if spawn or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["shoal.trainer.launcher.forkserver_preload"])
+    context.set_forkserver_preload(PRELOADED)
     with _start_up_environment():
         multiprocessing.forkserver.ensure_running()
     return context

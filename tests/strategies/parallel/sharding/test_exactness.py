@@ -57,7 +57,7 @@ def replicas(shard, turn=0, **more):
         "ddp": True,
         "shard": shard,
         "chunks": 1 + turn % 2,
-        "checkpoint": MODES[turn % 3],
+        "checkpoint": (*MODES, "selective")[turn % 4],
     } | more
 
 

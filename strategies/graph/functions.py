@@ -19,6 +19,7 @@ from shoal.strategies.graph.nodes import Node, Spec, Value, evaluate, nodes_for
 from shoal.strategies.graph.operators import Operators, filler
 from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE, Piece, Rows
 from shoal.strategies.graph.rules import Split
+from shoal.strategies.model.attention import cut_like
 from shoal.strategies.operands import operands
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -133,6 +134,12 @@ def _set_to_number(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
     return x.masked_fill_(mask, number)
 
 
+def _cut_like(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
+    rows = ops.value_of(args[1]).placement
+    is_cut = type(rows) is Rows and not rows.dim
+    return Lazy(ops.graph.source(args[0], rows)) if is_cut else args[0]
+
+
 def _gradient(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
     """`torch.autograd.grad`, as in a gradient penalty. Each piece differentiates its samples."""
     outputs, inputs = ([ops.value_of(tensor) for tensor in own] for own in args[:2])
@@ -183,6 +190,7 @@ def _gradient(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 FUNCTIONS |= {
+    cut_like: _cut_like,
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
     F.cross_entropy: _cross_entropy,

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen
+from torch.overrides import handle_torch_function, has_torch_function
 
 from shoal.strategies import compat
 
@@ -71,6 +72,14 @@ def _attend(
             output = F.scaled_dot_product_attention(*batch, **options | groups | band)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if outputs[1:] else outputs[0]
+
+
+def cut_like(rows: Tensor, source: Tensor) -> Tensor:
+    """Tells a step that `rows` has a row for each of `source`, and so is cut as that is."""
+    if has_torch_function((source,)):
+        cut: Tensor = handle_torch_function(cut_like, (source,), rows, source)
+        return cut
+    return rows
 
 
 @dataclass

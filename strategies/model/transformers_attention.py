@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies.attributes import replaced_attributes
-from shoal.strategies.model.attention import Lengths, with_heads_of
+from shoal.strategies.model.attention import Lengths, cut_like, with_heads_of
 
 _ON_HOST = "_shoal_on_host"
 _KERNEL = re.compile(r"ScaledDotProduct(Flash|Efficient|Cudnn)|(varlen)")
@@ -39,7 +39,7 @@ def _find_packed(position_ids: Tensor) -> Tensor | None:
     """As transformers' own, whose one wait for the device also gets the lengths."""
     if not (on_host := _sequences_in(_on_host(position_ids))).any():
         return None
-    vars(sequences := _sequences_in(position_ids))[_ON_HOST] = on_host
+    vars(sequences := _sequences_in(position_ids))[_ON_HOST] = cut_like(on_host, position_ids)
     return sequences
 
 
@@ -77,9 +77,9 @@ def _lengths_for(given: dict[str, Any]) -> Lengths | bool:
         return not window or lengths(rows, False)
     if padding.shape != (given["batch_size"], length):
         return False
-    counts = (padding := _on_host(padding)).sum(1, keepdim=True)
-    is_right = counts.all() and padding.equal(torch.arange(length, device="cpu") < counts)
-    return bool(padding.all()) or (bool(is_right) and lengths(counts, True))
+    counts = (on_host := _on_host(padding)).sum(1, keepdim=True)
+    is_right = counts.all() and on_host.equal(torch.arange(length, device="cpu") < counts)
+    return bool(on_host.all()) or (bool(is_right) and lengths(cut_like(counts, padding), True))
 
 
 def _mask(configs: set[int], usual: Any, *args: Any, **given: Any) -> Any:

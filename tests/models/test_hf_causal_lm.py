@@ -257,3 +257,14 @@ def test_a_mixture_of_experts_keeps_its_auxiliary_loss():
     assert summary["train_loss"] == pytest.approx(
         (entropy + 0.05 * output.aux_loss).item(), abs=1e-5
     )
+
+
+def test_attention_is_transformers_choice_unless_one_is_given(tmp_path):
+    transformers.LlamaConfig(hidden_size=32, num_hidden_layers=1, vocab_size=9).save_pretrained(
+        tmp_path
+    )
+    for chosen, expected in [(None, "sdpa"), ("eager", "eager")]:
+        model = HFCausalLM(str(tmp_path), pretrained=False, attention=chosen)
+        assert model.config._attn_implementation == expected
+    with pytest.raises(ValueError, match="is not one of sdpa"):  # which would be code from the hub
+        HFCausalLM(str(tmp_path), attention="kernels-community/flash-attn")

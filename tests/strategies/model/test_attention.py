@@ -127,6 +127,24 @@ def test_the_memory_of_packed_rows_is_linear_in_their_length():
     assert peaks[1] <= 8 * peaks[0]
 
 
+class Pairs(llamas.Module):
+    """Calls the model on two batches in one, as DPO does with chosen and rejected texts."""
+
+    def training_step(self, batch):
+        both = {key: torch.cat([rows, rows]) for key, rows in batch.items()}
+        return super().training_step(both)
+
+
+@pytest.mark.parametrize("form", ["packed", "right"])
+def test_lengths_are_cut_as_their_rows_are(form, monkeypatch):
+    monkeypatch.setattr(llamas, "Module", Pairs)
+    model, batches = llamas.build(), [llamas.batch(form, length=13)] * 2
+    watch = llamas.LastStep(llamas.Operators)
+    found = llamas.fit(model, batches, {"chunks": 3}, [watch])
+    cases.assert_same_weights([found], llamas.fit_plainly(model, batches), TOLERANCE)
+    assert not any(shape[-2:] == (13, 13) for _, own in watch.mode.calls for _, shape in own)
+
+
 class LowerRight(llamas.Module):
     def training_step(self, batch):
         self.output = F.scaled_dot_product_attention(*self.parts, causal_lower_right(3, 5))

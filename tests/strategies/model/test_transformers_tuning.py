@@ -57,6 +57,20 @@ def test_the_compiled_loss_has_the_same_result():
     torch.testing.assert_close(found, llamas.fit_plainly(model, batches), rtol=0, atol=1e-6)
 
 
+def test_a_kernel_that_asks_for_writable_weights_gets_no_copy(monkeypatch):
+    """Triton's kernels do. A copy-on-write clone that outlived a trial would then become real."""
+    usual, addresses = torch.nn.Linear.forward, []
+
+    def forward(layer, input):
+        before = torch._C._data_address(layer.weight)
+        addresses.append(layer.weight.data_ptr() == before)
+        return usual(layer, input)
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", forward)
+    llamas.fit(llamas.build(), [llamas.batch()] * 2, {"chunks": 2})
+    assert addresses[-2 * 2 * 2 * 7 :] == [True] * 56  # steps, micro-batches, blocks and layers
+
+
 def test_cuda_graphs_are_refused_with_a_mode_that_has_none():
     with pytest.raises(ShoalError, match="max-autotune-no-cudagraphs"):
         check_no_cuda_graphs({"mode": "max-autotune"})

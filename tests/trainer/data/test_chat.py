@@ -14,7 +14,7 @@ from pyarrow import parquet
 
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.trainer.data.chat.formats import Conversation, read_conversations
-from shoal.trainer.data.chat.samples import pack
+from shoal.trainer.data.chat.samples import bucket_of, pack
 from shoal.trainer.data.chat.source import load_chat
 from shoal.trainer.data.chat.template import ChatTemplate
 from shoal.trainer.data.reading import Reading
@@ -408,3 +408,9 @@ def test_the_ids_are_those_of_the_tokenizers_class_and_not_only_of_its_file():
         Path(name).write_text(text)
     again = load_chat("a.jsonl", tokenizer="tokenizer.json", val_fraction=0)[0]
     assert again[0][0].tolist() == [1, 5, 2, 1, 4]
+
+
+def test_lengths_fall_into_a_few_buckets_that_waste_little():
+    buckets = {length: bucket_of(length) for length in range(1, 1025)}
+    assert len(set(buckets.values())) == 20
+    assert all(n <= size <= max(n + 15, 1.25 * n) for n, size in buckets.items())

@@ -11,19 +11,18 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 
 from shoal.strategies import compat, seeds
 from shoal.strategies.attributes import replaced_attributes
-from shoal.strategies.data import batches
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.metric_calls import unsynchronised
-from shoal.strategies.lightning import module_contract, setup_hooks
+from shoal.strategies.lightning import first_step, module_contract, setup_hooks
 from shoal.strategies.lightning.lazy_layers import size_lazy_layers
 from shoal.strategies.lightning.loading import Loaded
 from shoal.strategies.lightning.logs import Logs
@@ -32,7 +31,7 @@ from shoal.strategies.lightning.objectives import LayersAndLoss, OwnStep, Result
 from shoal.strategies.lightning.updates import UpdatingStrategy
 from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
 from shoal.strategies.model.compiling import check_no_cuda_graphs
-from shoal.strategies.model.deferred_init import dtype_of, named_tensors
+from shoal.strategies.model.deferred_init import named_tensors
 from shoal.strategies.model.inventory import Taken, add_gradients, take_gradients
 from shoal.strategies.options import (
     CheckpointMode,
@@ -42,7 +41,7 @@ from shoal.strategies.options import (
     check_precision,
 )
 from shoal.strategies.parallel.batchnorm.patching import warn_of_split
-from shoal.strategies.profiling.sample_batch import FirstBatch, first_batch, first_loader
+from shoal.strategies.profiling.sample_batch import FirstBatch
 from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.accumulation import Accumulation
 from shoal.strategies.runtime.engine import Engine
@@ -153,31 +152,7 @@ class MicrobatchStrategy(UpdatingStrategy):
 
     def trace(self, blocks: Blocks, first: FirstBatch) -> Trace:
         """Records the step on the first batch, before the weights are made."""
-        module, precision = self.module, self.precision_plugin
-        kind = module_contract.kind_of_run(module.trainer)
-        if kind == "train" and not module.automatic_optimization:
-            raise ShoalError(
-                "A step of manual optimisation cannot be traced, since it calls its optimizers.\n"
-                "Choose the strategy, chunks and checkpoint yourself."
-            )
-        batch = compat.before_batch_transfer(module, precision.convert_input(first.batch))
-        found = batches.find_samples(batch := Strategy.batch_to_device(self, batch), first.dims)
-        if found.axes and found.size < first.samples:
-            found = batches.find_samples(
-                batch := batches.resized(batch, found, first.samples), first.dims
-            )
-        trace = Trace(module, blocks, found, self.root_device, dtype_of(precision))
-        with (
-            Logs(module, None).holding_back(),
-            setup_hooks.with_an_optimizer(self),
-            precision.forward_context(),
-            trace.recording(kind == "train"),
-        ):
-            result = self._objective(kind, module_contract.first_arguments(module, kind)).run(
-                trace.lazy_batch(batch), found.size, trace
-            )
-            trace.finish(result.loss, result.scores["loss"].targets if result.scores else 0)
-        return trace
+        return first_step.trace(self, self._objective, blocks, first)
 
     def connect(self, model: LightningModule) -> None:
         check_precision(self.precision_plugin.precision)
@@ -200,29 +175,12 @@ class MicrobatchStrategy(UpdatingStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         self._until_setup.close()
-        size_lazy_layers(self.module, self._try_step)
+        size_lazy_layers(self.module, partial(first_step.run_copy, self))
         self._set_up(trainer)
         self.engine = self._new_engine()
         hook = compat.before_update(self.precision_plugin, self._before_update)
         self._until_teardown.enter_context(replaced_attributes(hook))
         setup_hooks.set_up_averaging(self.module)
-
-    def _try_step(self, module: LightningModule) -> None:
-        """Runs a copy of the module on the first batch, as one process would, on the CPU."""
-        trainer, precision, cpu = self.module.trainer, self.precision_plugin, torch.device("cpu")
-        kind, module.trainer = module_contract.kind_of_run(trainer), trainer
-        precision.convert_module(module)
-        with seeds.preserve_rng_state(cpu), Logs(module, None).holding_back():
-            first: Any = first_batch(first_loader(trainer))
-            batch = compat.before_batch_transfer(module, precision.convert_input(first.batch))
-            batch = compat.transfer_batch(module, batch, cpu)
-            with setup_hooks.with_an_optimizer(self), precision.forward_context():
-                if module_contract.has_own_step(module, kind):
-                    arguments = module_contract.first_arguments(module, kind)
-                    getattr(module, module_contract.STEPS[kind])(batch, *arguments)
-                else:
-                    input, _ = getattr(module, "split_batch", batches.split_batch)(batch)
-                    module_contract.call_model(module_contract.model_of(module), input)
 
     def _set_up(self, trainer: Trainer) -> None:
         """Subclasses make the mesh and the weights before they call this."""

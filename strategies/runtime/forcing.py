@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +31,12 @@ _SMALL = 1 << 20  # bytes: a value that the step may yet read is always kept if 
 
 
 class Forcing(Holders):
-    """The part of a `Step` that is the recorder's host. `Step` describes the arguments."""
+    """The part of a `Step` that is the recorder's host.
+
+    `pieces` are this rank's micro-batches, and `own_samples` all of them together. In training,
+    `scale` is about what the loss's gradient will be. With `reduces`, the replicas are to sum
+    their gradients after this step.
+    """
 
     def __init__(
         self,
@@ -70,16 +74,16 @@ class Forcing(Holders):
             node for node in self.graph.nodes if node.has_effects and node.call and not node.passes
         ]
 
-    def _trained_norms(self) -> set[Any]:
+    def _update_norms(self) -> None:
         calls = (node.call for node in self.graph.nodes if node.has_effects and node.call)
-        return {norm for call in calls for norm in call.state.norms}
+        self._engine.update_norms({norm for call in calls for norm in call.state.norms})
 
     def update_statistics(self, buffers: list[Tensor]) -> None:
         self._agree("a use of BatchNorm's statistics")
         if effects := self._calls_with_effects():
             self._run_segment([], [], "", effects=effects, has_grad=False)
         with self.recorder.writes.writing(buffers):
-            self._engine.update_norms(self._trained_norms())
+            self._update_norms()
 
     def _agree(self, cause: str) -> None:
         self.agreement.agree(Purpose.TRIAL, cause, subject=zlib.crc32(cause.encode()))

@@ -11,7 +11,7 @@ from shoal.strategies.attributes import default_dtype, replaced_attributes
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.metric_calls import MetricCalls
 from shoal.strategies.graph.nodes import Node, Value, nodes_for
-from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE, Piece
+from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE
 from shoal.strategies.model.inventory import add_gradients, take_gradients
 from shoal.strategies.parallel.batchnorm.patching import patch_batch_norms
 from shoal.strategies.parallel.stages.absent import Absent
@@ -28,22 +28,11 @@ from shoal.strategies.runtime.totals import check_memory
 class Step(Forcing):
     """Use it as a context manager. Call the user's code within `recording`, and then `finish`.
 
-    `pieces` are this rank's micro-batches, and `own_samples` all of them together. In training,
-    `scale` is about what the loss's gradient will be. With `reduces`, the replicas are to sum
-    their gradients after this step.
+    It takes the arguments of `Forcing`.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        kind: str,
-        pieces: list[Piece],
-        own_samples: Piece,
-        checksums: tuple[int, int] = (0, 0),
-        scale: Tensor | None = None,
-        reduces: bool = False,
-    ) -> None:
-        super().__init__(engine, kind, pieces, own_samples, checksums, scale, reduces)
+    def __init__(self, engine: Engine, *arguments: Any) -> None:
+        super().__init__(engine, *arguments)
         self.metric_calls = MetricCalls(self.recorder, engine.metric_results, self._unless_none)
         self.passes = 1
         self._has_run_backward = False  # in a last segment
@@ -140,7 +129,7 @@ class Step(Forcing):
             self._backward([(real, grad.to(real.dtype).expand_as(real))])
         for lazy in self.recorder.lazies():
             lazy.become(lazy.value.real)  # type: ignore[arg-type]
-        self._engine.update_norms(self._trained_norms())
+        self._update_norms()
         runs = max((node.passes for node in self.graph.nodes if node.is_costly), default=1)
         self.passes = max(runs, 1 + bool(self.second_pass_cause))
         return on_host

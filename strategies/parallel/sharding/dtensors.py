@@ -40,6 +40,8 @@ _NATIVE = re.compile(
     r"|__repr__|__reduce_ex__|__setstate__|" + "|".join(READS_TYPE | READS_SHAPE)
 )
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
+# A step asks for these thousands of times.
+_FREQUENT_READS = {getattr(Tensor, n).__get__ for n in ("grad", "requires_grad", "shape", "dtype")}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _SOURCE = "_shoal_source"
 
@@ -50,8 +52,10 @@ class Sharded(DTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op_name(func), kwargs or {}
         with compat.no_torch_function():
+            if func in _FREQUENT_READS:
+                return _as_sharded(func(*args))
+            name, kwargs = op_name(func), kwargs or {}
             if name == "__set__":
                 return _assign(func, *args)
             is_attribute = getattr(func, "__name__", "") == "__get__"

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh
 
+from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import METRIC_TYPES
 from shoal.strategies.model.deferred_init import (
@@ -56,7 +57,10 @@ class Weight:
 
     def put(self, parameter: Tensor) -> None:
         for part, key in self.places:
-            setattr(part, key, parameter)
+            if isinstance(part, nn.RNNBase):  # which also has a list of its weights
+                setattr(part, key, parameter)
+            else:  # several times as fast
+                compat.parameters_table(part)[key] = parameter
 
 
 def _width(shape: torch.Size, ranks: int) -> int:

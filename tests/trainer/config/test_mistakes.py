@@ -22,6 +22,7 @@ MISTAKES = {
     "strategy=pipe strategy.balance=[4,4]": "Try strategy.balance=[5,5]",
     "strategy=pipe strategy.balance=[4, 6]": "without spaces",
     "strategy=pipe schedule=zbv strategy.balance=[5,5]": "Try strategy.balance=[3,3,2,2]",
+    "strategy=fsdp strategy.shard_group_size=3": "Try strategy.shard_group_size=2",
     "chunk=8": "Try chunks=8",
     "--chunks=8": "Try chunks=8",
     "+chunkz=8": "Try chunks=8",

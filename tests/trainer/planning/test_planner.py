@@ -45,7 +45,8 @@ SKIPS = f"model=unet data.image_size=96 data.batch_size=4 {QUICK}"
         (f"{TIED} {ACCUMULATING} strategy.balance=[5,1] chunks=2", [("1f1b", 2, "never")]),
         (f"{TIED} model.tie_embeddings=false data.seq_len=64 strategy=ddp", [(None, 1, "never")]),
         (f"{SKIPS} strategy=fsdp chunks=2", [(None, 2, "always")]),
-        (f"{LM} strategy=fsdp", [(None, 1, "never")]),
+        (f"{LM} strategy=fsdp", [(None, 1, "never"), (None, 1, "selective")]),
+        (f"{BF16} strategy=fsdp", [(None, 1, "never")]),
         (f"{TIED} strategy=fsdp chunks=2", [(None, 2, "always")]),
         (
             f"{BF16} strategy=ddp strategy.shard=optimizer".replace("sgd", "adamw"),

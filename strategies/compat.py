@@ -97,7 +97,8 @@ _storage_id, _has_storage = (
 _excluding = import_private("torch._C:_SetExcludeDispatchKeyGuard")
 _VIEW_TRACKING = import_private("torch._C:DispatchKey.ADInplaceOrView")
 _next_number = import_private("torch._C._autograd:_get_sequence_nr")
-_grad_hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_GRAD_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_grad_hook_tables = attrgetter(*_GRAD_HOOKS)
 _grad_hook_tables(torch.empty(0))
 # `Function.apply` calls this class's, so a replacement here is reached by every reference to it.
 FUNCTION_BASE = import_private("torch.autograd.function:_SingleLevelFunction")
@@ -259,6 +260,13 @@ def version_counter(tensor: Tensor) -> int:
 def grad_hook_tables(weight: Tensor) -> tuple[Any, Any]:
     """The hooks that are called with a new gradient, and those that follow its accumulation."""
     return _grad_hook_tables(weight)
+
+
+def share_grad_hooks(weight: Tensor, other: Tensor) -> None:
+    """Gives `other` the weight's hooks, which their handles then still remove."""
+    with no_torch_function():
+        for name, table in zip(_GRAD_HOOKS, grad_hook_tables(weight), strict=True):
+            table is None or setattr(other, name, table)
 
 
 def after_unscaling(scaler: Any, callback: Callable[[Any], Any]) -> list[tuple[Any, str, Any]]:

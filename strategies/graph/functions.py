@@ -156,7 +156,8 @@ def _gradient(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
         return None
     if sorted(map(id, stands_for.values())) != sorted(map(id, inputs)):
         return None
-    if any(v.placement in (JOINED, WHOLE) for v in outputs) or any(
+    is_whole = all(value.placement is WHOLE for value in outputs)  # as in a batch of one sample
+    if any(v.placement in (JOINED, WHOLE) and not is_whole for v in outputs) or any(
         v is not None
         and v.placement not in (WHOLE, out.placement if type(out.placement) is Rows else WHOLE)
         for v, out in zip(weights, outputs, strict=True)
@@ -183,7 +184,8 @@ def _gradient(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
     node = Node("grad", run, [*sources, *(value for value, _ in seeds)], ops.graph.layer)
     node.grad_enabled, node.inner = keeps, between
     cuts = [None] * len(sources) + [rows if type(rows) is Rows else None for _, rows in seeds]
-    split = Split(cuts, [PARTIAL if v.placement is WHOLE else v.placement for v in varied])
+    summed = WHOLE if is_whole else PARTIAL
+    split = Split(cuts, [summed if v.placement is WHOLE else v.placement for v in varied])
     specs = [Spec.dense(value.spec.shape, *value.spec[2:]) for value in varied]
     values: list[Value] = ops.emit(node, split, specs, outputs[0].key, max(stages, default=0))
     return tuple(map(Lazy, values))

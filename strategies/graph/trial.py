@@ -30,7 +30,14 @@ from shoal.strategies.graph.one_rank import is_collective
 from shoal.strategies.graph.operators import SLOT
 from shoal.strategies.graph.placements import Rows
 from shoal.strategies.model.no_dropout import without_dropout
-from shoal.strategies.operands import READS_SHAPE, READS_TYPE, op_name, operands, written_by
+from shoal.strategies.operands import (
+    READS_SHAPE,
+    READS_TYPE,
+    READS_VALUES,
+    op_name,
+    operands,
+    written_by,
+)
 from shoal.strategies.parallel.batchnorm.patching import patch_batch_norms
 from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
 from shoal.strategies.seeds import host_checksum, reseed
@@ -41,6 +48,7 @@ _CLOSED_GATE = 1e-3  # a weight with no larger value hides what it multiplies
 _DRAWS = re.compile(r"(randn?|bernoulli|uniform|normal|exponential)(_like|_)?")
 _AUTOCAST = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.multi_head_attention_forward}
 _AUTOCAST |= {torch.addmm, torch.matmul, torch.bmm, Tensor.matmul}
+_SHOWS_VALUES = READS_VALUES | {"nonzero", "argwhere", "masked_select", "bincount", "unique"}
 _SAME_IN_16_BITS = READS_SHAPE | READS_TYPE - {"dtype", "element_size"}
 
 
@@ -76,6 +84,7 @@ class _Watch(TorchFunctionMode):
         self._is_steady = is_steady
         self._autocast = {id(weight): _autocast_of(weight) for weight in weights}
         self.only_casts: dict[int, bool] = {}  # for each weight that it has read, by id
+        self.may_branch = False  # on values, so that other samples could use a weight otherwise
 
     def _note_reads(self, func: Any, given: list[Tensor], result: Any) -> None:
         for each in given:
@@ -99,6 +108,8 @@ class _Watch(TorchFunctionMode):
             args, kwargs = (*args[:4], *[0.0][: len(args[4:5])], *args[5:]), dict(kwargs)
             kwargs.pop("dropout_p", None)
         result = func(*args, **kwargs)
+        is_masked = name == "__getitem__" and any(t.dtype == torch.bool for t in given[1:])
+        self.may_branch |= is_masked or name in _SHOWS_VALUES or (name, len(args)) == ("where", 1)
         if name not in _SAME_IN_16_BITS:
             self._note_reads(func, given, result)
         if self._is_steady and _DRAWS.fullmatch(name) and isinstance(result, Tensor):
@@ -243,16 +254,18 @@ class Trial:
                 raise Unfit("changes its own state", may_pass=True)
             written = [i for i, each in enumerate(given) if compat.version_counter(each)]
             tensors = [*tensors_in(result), *(given[i] for i in written)]
+            draws = host_checksum(only_python=True) != unused
+            casts = {} if watch.may_branch or draws else watch.only_casts
             return Outputs(
                 map_tensors(lambda _: SLOT, result),
                 list(map(_described, tensors)),
                 written,
-                host_checksum(only_python=True) != unused,
+                draws,
                 [
                     [] if t.is_floating_point() else [t.detach().to("cpu", copy=True)]
                     for t in tensors
                 ],
-                [i for i, (_, copy) in enumerate(copies) if watch.only_casts.get(id(copy))],
+                [i for i, (_, copy) in enumerate(copies) if casts.get(id(copy))],
             )
 
     def placements(self, samples: Sequence[Sequence[Tensor]], cuts: Cuts, found: Outputs) -> Cuts:

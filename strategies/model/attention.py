@@ -43,6 +43,12 @@ def _on_device(numbers: Any, device: torch.device) -> Tensor:
     return torch.as_tensor(numbers, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
 
 
+def _list(lengths: Tensor) -> list[int]:
+    """Out of a trial's sight, which would take the block for one that branches on its samples."""
+    with compat.no_torch_function():
+        return lengths.tolist()
+
+
 def _attend(
     parts: list[Tensor], lengths: tuple[list[int], list[int]], window: int | None, **options: Any
 ) -> Tensor:
@@ -129,13 +135,13 @@ class Lengths:
         if self.is_padded:
             output = self._attend_padded(parts, options)
         else:
-            own = [n for row in self.rows for n in row.unique_consecutive(False, True)[1].tolist()]
+            own = [n for row in self.rows for n in _list(row.unique_consecutive(False, True)[1])]
             output = _attend(parts, (own, own), self.window, is_causal=True, **options)
         return output.unflatten(0, (-1, self.length))
 
     def _attend_padded(self, parts: list[Tensor], options: dict[str, Any]) -> Tensor:
         """Padding sees the real tokens of its row, as under the mask, since a loss may read it."""
-        real = self.rows.flatten().tolist()
+        real = _list(self.rows.flatten())
         padding, total = [self.length - count for count in real], sum(real)
         is_padding = torch.arange(self.length, device="cpu") >= self.rows
         order = is_padding.flatten().byte().argsort(stable=True)

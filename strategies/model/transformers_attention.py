@@ -116,7 +116,9 @@ def _attention(
     if type(mask) is Lengths:
         is_plain = options.get("position_bias") is None and options.get("softcap") is None
         fits = (len(query), query.shape[2], key.shape[2]) == (len(mask.rows), *[mask.length] * 2)
-        mask = mask if is_plain and fits and type(query) is Tensor else mask.dense()
+        mask = (
+            mask if is_plain and fits and type(query) is type(mask.rows) is Tensor else mask.dense()
+        )
     if type(mask) is Lengths:
         output = mask.attend([query, key, value], dropout, scaling)
     else:

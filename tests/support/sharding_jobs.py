@@ -254,10 +254,18 @@ class Router(nn.Linear):
         return super().forward(x) + 1e3 * (self.weight - self.weight.bfloat16()).sum(1)
 
 
+class RareRouter(Router):
+    """Does so only for samples that a trial does not have."""
+
+    def forward(self, x):
+        is_own = bool((x.abs() < 1).all())
+        return super().forward(x) if is_own else nn.Linear.forward(self, x).float()
+
+
 class Routed(Matrices):
     def __init__(self):
         super().__init__()
-        self.blocks[7] = Router(8, 8, bias=False)
+        self.blocks[6], self.blocks[7] = RareRouter(8, 8, bias=False), Router(8, 8, bias=False)
 
     def forward(self, x):
         return super().forward(x.float())
@@ -285,6 +293,33 @@ class Skipping(Matrices):
         self.blocks[2], self.blocks[1].unused = Skips(8, 8), nn.Parameter(torch.ones(3, 3))
 
 
+class ScaledSGD(torch.optim.SGD):
+    def step(self, closure):
+        closure()
+        for p in self.param_groups[0]["params"]:
+            p.grad.mul_(getattr(p, "scale", 1))
+        super().step()
+
+
+class Marked(Matrices):
+    """Its constructor gives weights hooks and attributes."""
+
+    def __init__(self):
+        super().__init__(ScaledSGD)
+        self.blocks[0].weight.register_hook(torch.triu)
+        self.blocks[1].weight.register_post_accumulate_grad_hook(self.reverse)
+        self.blocks[2].weight.scale = 0.25
+
+    def reverse(self, weight):
+        weight.grad.neg_()
+
+
+class KeepsView(Matrices):
+    def __init__(self):
+        super().__init__()
+        self.row = self.double().blocks[0].weight.detach()[0]
+
+
 class Complex(Matrices):
     def __init__(self):
         super().__init__()
@@ -309,6 +344,8 @@ def own_rows(strategy):
 
 JOBS |= {"llama_costs": llama_costs, "first_loss": first_loss, "own_rows": own_rows}
 JOBS["skipping"] = lambda strategy: fit(Skipping(), strategy)
+JOBS["marked"] = lambda strategy: fit(Marked(), strategy)
+JOBS["keeps_view"] = lambda strategy: fit(KeepsView(), strategy)
 JOBS["complex"] = lambda strategy: fit(Complex(), strategy)
 JOBS["copies"] = copies_in_models
 JOBS["peak"] = peak_in_models

@@ -28,8 +28,8 @@ def _multiply(layer: Any, input: Tensor) -> Any:
         return type(layer).forward(layer, input)
 
 
-def _look_up(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    return type(layer).forward(layer, *args, **kwargs).float()
+def _look_up(layer: nn.Embedding, input: Tensor) -> Tensor:
+    return nn.Embedding.forward(layer, input).float()
 
 
 def narrow_dtypes(model: nn.Module, precision: str) -> dict[nn.Parameter, torch.dtype]:
@@ -37,7 +37,7 @@ def narrow_dtypes(model: nn.Module, precision: str) -> dict[nn.Parameter, torch.
     names = base_names(model) if precision.endswith("-mixed") else frozenset()
     found, others = {}, set()
     for path, part in model.named_modules(remove_duplicate=False) if names else ():
-        is_layer = _is_linear(part) or isinstance(part, nn.Embedding)
+        is_layer = _is_linear(part) or type(part) is nn.Embedding  # Gemma's would round its scale
         dims = 2 if is_layer and "forward" not in vars(part) else 3 * hasattr(part, "has_gate")
         for name, weight in part.named_parameters(path, recurse=False):
             dtype = stored_dtype(weight) if name in names and weight.dim() == dims > 0 else None

@@ -35,7 +35,7 @@ _BY_VALUE = re.compile(
 )
 # What is left to `DTensor`: it reads no value, or makes a copy of the rows.
 _NATIVE = re.compile(
-    r"detach|clone|contiguous|to|type|cpu|cuda|float|double|half|bfloat16|(zeros|ones|empty|full)_like"
+    r"clone|contiguous|to|type|cpu|cuda|float|double|half|bfloat16|(zeros|ones|empty|full)_like"
     r"|stride|storage_offset|untyped_storage|data_ptr|requires_grad_|register_\w*hook|_?(is|has)_\w+"
     r"|__repr__|__reduce_ex__|__setstate__|" + "|".join(READS_TYPE | READS_SHAPE)
 )
@@ -58,6 +58,8 @@ class Sharded(DTensor):
             name, kwargs = op_name(func), kwargs or {}
             if name == "__set__":
                 return _assign(func, *args)
+            if name == "detach":  # `Module.to` swaps a parameter for this, attributes and all
+                return with_marks(_as_sharded(func(*args)), args[0])
             is_attribute = getattr(func, "__name__", "") == "__get__"
             if (is_attribute and name not in _VIEW_ATTRIBUTES) or _NATIVE.fullmatch(name):
                 return _as_sharded(func(*args, **kwargs))
@@ -107,6 +109,12 @@ def _as_sharded(value: Any) -> Any:
     if type(value) is DTensor:
         value.__class__ = Sharded
     return value
+
+
+def with_marks(tensor: Any, source: Tensor) -> Any:
+    """Copies what the user's code has set on a weight, such as a factor for its rate."""
+    vars(tensor).update(mark for mark in vars(source).items() if mark[0] != "_is_param")
+    return tensor
 
 
 def _assign(setter: Any, tensor: Sharded, value: Any) -> None:

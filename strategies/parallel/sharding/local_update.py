@@ -43,7 +43,7 @@ class LocalUpdate:
                 if not isinstance(shard, DTensor):
                     continue
                 rows = parameters[index] = dtensors.local(shard).detach()
-                rows.requires_grad_(shard.requires_grad)
+                dtensors.with_marks(rows, shard).requires_grad_(shard.requires_grad)
                 rows.grad = None if shard.grad is None else dtensors.local(shard.grad)
                 if state := states.pop(shard, {}):
                     states[rows] = {name: dtensors.local(value) for name, value in state.items()}

@@ -102,6 +102,22 @@ def _places(module: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]
     return places
 
 
+def _check_no_views(
+    module: nn.Module, named: list[tuple[str, nn.Parameter]], dtype: torch.dtype | None
+) -> None:
+    """In one process a view follows its weight, unless that is moved or cast."""
+    plain = (pair for pair in named if compat.has_values(pair[1]))
+    names = {compat.storage_id(p): name for name, p in plain if dtype in (None, p.dtype)}
+    for part in module.modules():
+        for key, item in (vars(part) | compat.buffers_table(part)).items():
+            if type(item) is Tensor and (name := names.get(compat.storage_id(item))):
+                raise ShoalError(
+                    f"{type(part).__name__}.{key} is a view of {name}, which would not follow the "
+                    "sharded weight.\nMake the view where it is used, keep a clone, or try "
+                    "strategy.shard=optimizer."
+                )
+
+
 def _shard(
     parameter: nn.Parameter, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None
 ) -> nn.Parameter:
@@ -118,6 +134,7 @@ def _shard(
         dist.broadcast(run, group=mesh.get_group("replicate"), group_src=0)
     shard = nn.Parameter(dtensors.from_run(run, shape, shards), parameter.requires_grad)
     vars(shard).update(own_attributes(parameter))
+    compat.share_grad_hooks(parameter, shard)
     no_values = run.new_zeros(()).expand(shape)
     if parameter.is_meta:
         replace_contents(parameter, nn.Parameter(no_values, parameter.requires_grad))
@@ -149,6 +166,7 @@ def shard_parameters(
                 f"{name} is a {type(parameter).__name__}, and only plain, dense parameters can be "
                 "sharded.\nTry strategy.shard=optimizer."
             )
+    _check_no_views(module, [(name, p) for name, p in named if p.device == device], dtype)
     float32 = {tensor for _, _, tensor in float32_tensors(module)}
     by_shard = {id(weight.shard): weight for weight in known}
     for name, parameter in named:

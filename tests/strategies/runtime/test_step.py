@@ -3,10 +3,11 @@
 import functools
 import inspect
 
+import any_models
 import pytest
 import torch
 import whole_steps
-from cases import assert_same_weights
+from cases import assert_same_weights, held_weights, make_trainer
 from ranks import run_on
 from whole_steps import PASSES, REFUSED, run, run_all
 
@@ -59,3 +60,16 @@ def test_every_rank_refuses_before_a_weight_changes(on_two_ranks, name):
     for rank in on_two_ranks[name, "pipe"]:
         assert REFUSED[name] in rank["refusal"]
         assert rank["steps"] == 0
+
+
+def test_a_gradient_penalty_takes_a_batch_of_one_sample():
+    results, batches = (
+        [],
+        [(torch.randn(n, 8, dtype=torch.float64), torch.zeros(n)) for n in (4, 1)],
+    )
+    for options in ({"stock": True}, {"strategy": {"chunks": 2, "checkpoint": "always"}}):
+        torch.manual_seed(0)
+        trainer = make_trainer(**options, limit_val_batches=0)
+        trainer.fit(any_models.GradientPenalty(), torch.utils.data.DataLoader(batches, None))
+        results.append(held_weights(trainer))
+    assert_same_weights(results[1:], results[0])

@@ -39,6 +39,7 @@ EXACT = {
         "reporting",
         "skipping",
         "complex",
+        "marked",
         "clamps",
     ],
 }
@@ -47,6 +48,7 @@ TOLERANCES = {"32-true": 1e-5, "bf16-mixed": 1e-2, "bf16-true": 4e-2}
 REFUSALS = {
     ("muon", "all"): "Muon needs whole tensors for its update",
     ("adafactor", "all"): "Try strategy.shard=optimizer",
+    ("keeps_view", "all"): "KeepsView.row is a view of blocks.0.weight",
     ("normalised", "optimizer"): "Normalised needs all the weights",
     ("looks_ahead", "optimizer"): "A hook reads the optimizer's state",
 }

@@ -80,7 +80,8 @@ def run_checkpointed(
             run_nodes(plan, nodes, own := dict(inputs), piece, grad=True)
         return own
 
-    env.update(checkpoint(run, use_reentrant=False, preserve_rng_state=False))
+    with torch.enable_grad():  # it is off in a second pass, and torch would then keep everything
+        env.update(checkpoint(run, use_reentrant=False, preserve_rng_state=False))
     for value in (value for node in nodes for value in plan.frees[node]):
         env.pop(value, None)
 

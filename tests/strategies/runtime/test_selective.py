@@ -56,7 +56,9 @@ class Net(L.LightningModule):
         self.blocks = nn.Sequential(nn.Linear(16, 16), kind(16, 16), kind(16, 16))
 
     def training_step(self, batch):
-        return self.blocks(batch).flatten(1).sort(0).values[:2].square().mean()  # two passes
+        output = self.blocks(batch)
+        has_two_passes = isinstance(self.blocks[1], Drops)
+        return (output.sort(0).values[:2] if has_two_passes else output).square().mean()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.5)

@@ -10,7 +10,7 @@ import torch
 from bench.llama import Sizes
 from bench.peers import Job
 from bench.probe import figures_of
-from bench.runs import describe_cpu, mib, print_table, ratio, with_interval
+from bench.runs import describe_cpu, mib, print_table, with_interval
 from bench.step_turns import UNTIMED_STEPS, speed_ratio, step_seconds, train_in_turns
 
 OTHERS = {"ddp": "strategy=ddp", "optimizer": "strategy=ddp strategy.shard=optimizer"}
@@ -54,7 +54,7 @@ def main() -> None:
             row.append(with_interval(times))
             for key in ("sent", "peak"):
                 ours, theirs = found["fsdp"][key], found["loop"][key]
-                row += [mib([theirs]), ratio([ours], [theirs]).split()[0]]
+                row += [mib([theirs]), f"{ours / theirs:.3f}"]
             rows.append(row)
             if not compiles:
                 over_ddp = [speed_ratio(seconds[n], seconds["ddp"]) for n in ("optimizer", "fsdp")]

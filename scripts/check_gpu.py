@@ -36,11 +36,11 @@ SHORT = "data.batch_size=8 trainer.max_steps=4 trainer.limit_val_batches=2 save_
 MODELS = {
     "lm": "model.layers=2 model.dim=32 model.tie_embeddings=true data.seq_len=32",
     "convnet": small_convnet.JOB,
-    "contrastive": "model.layers=2 model.dim=32 data.seq_len=32 "
+    "contrastive": "model.layers=2 model.dim=32 data.seq_len=32 optimizer=sgd "
     "task._target_=bench.two_passes.contrastive",
     "chat": "model=hf_causal_lm model.name={folder}/llama data=chat data.tokenizer=bytes "
     "data.path={folder}/chats.jsonl data.cache_dir={folder}/cache data.pack=true "
-    "data.seq_len=256 lora.rank=4",
+    "data.seq_len=256 lora.rank=4 optimizer=sgd",
 }
 SPLITS = {  # each row's model, and its settings
     "pipe": ("lm", "strategy=pipe chunks=4 checkpoint=except_last"),
@@ -55,6 +55,7 @@ SPLITS = {  # each row's model, and its settings
 RESUMED = ("pipe", "ddp", "ddp_herring", "ddp_syncbn", "fsdp")
 PRECISIONS = ("64-true", "bf16-mixed")
 FLOAT64, BFLOAT16 = 1e-9, 0.02  # tolerances: of a weight, and relative of the validation loss
+FLOAT32_NORMS = 1e-6  # of a weight of Llama, whose norms compute in float32
 # The timed Llama, which on a GPU has 1.1 billion parameters.
 TIMED = {"cuda": Sizes(16, 2048, 128_256, 2048, 4, True), "cpu": Sizes(2, 64, 512, 32, 4, True)}
 TIMED_STEPS = 14
@@ -80,8 +81,9 @@ def summary_of(run: Path) -> dict[str, Any]:
 def weight_gap(run: Path, reference: Path) -> str:
     ours, theirs = load_weights(run), load_weights(reference)
     gaps = {name: (ours[name] - theirs[name]).abs().max().item() for name in theirs}
+    tolerance = FLOAT32_NORMS if run.parent.name == "packed_lora" else FLOAT64
     for name, gap in gaps.items():
-        require(gap <= FLOAT64, f"{name} differs by {gap:.1e}")
+        require(gap <= tolerance, f"{name} differs by {gap:.1e}")
     return f"weights within {max(gaps.values()):.0e}"
 
 
@@ -199,6 +201,7 @@ def attempt(check: Callable[[], Any]) -> tuple[bool, Any]:
 def write_chat_job(folder: Path) -> None:
     """A tiny Llama whose files are in bfloat16, as most are, and conversations for it."""
     model = transformers.LlamaForCausalLM(Sizes(2, 64, 512, 256, 8).config())
+    transformers.logging.disable_progress_bar()
     model.bfloat16().save_pretrained(folder / "llama")
     chats = ({"prompt": f"{n} times a?", "completion": "a" * (1 + n % 40)} for n in range(300))
     (folder / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
@@ -269,7 +272,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="rehearse on two CPU ranks")
     parser.add_argument("--logs", type=Path, help="a new folder, for the runs and their output")
-    parser.add_argument("--minutes", type=float, default=8, help="the time allowed")
+    parser.add_argument("--minutes", type=float, help="the time allowed: 8, or with --cpu 20")
     arguments, start = parser.parse_args(), time.monotonic()
     if not arguments.cpu and not torch.cuda.is_available():
         sys.exit("torch can use no CUDA GPU here.\nTry --cpu, which rehearses the checks.")
@@ -284,10 +287,11 @@ def main() -> None:
     shared = ", which two ranks share" * (machine.gpus == 1)
     print(f"{' and '.join(names) or describe_cpu()}{shared}; torch {torch.__version__}\n")
 
-    machine.deadline = start + CHECKS_END * arguments.minutes * 60
+    seconds = 60 * (arguments.minutes or (20 if arguments.cpu else 8))
+    machine.deadline = start + CHECKS_END * seconds
     results = check_results(machine)
     print_table(["check", "result"], [(name, text) for name, (_, text) in results.items()])
-    machine.deadline = start + ALL_END * arguments.minutes * 60
+    machine.deadline = start + ALL_END * seconds
     speeds = measure(machine)
     header = ["a Llama in bf16-mixed", "tokens/s", "MFU", "peak MiB", "Shoal's speed over it"]
     print_table(header, speed_rows(speeds, has_targets=not arguments.cpu))

@@ -7,5 +7,6 @@ from torch import Tensor
 
 def contrastive(logits: Tensor, targets: Tensor) -> Tensor:
     """Each sample's first position must pick out its own last one, among all the samples'."""
-    similarities = logits[:, 0] @ logits[:, -1].T
+    first, last = (F.normalize(logits[:, place]) for place in (0, -1))
+    similarities = first @ last.T
     return F.cross_entropy(similarities, torch.arange(len(targets), device=targets.device))

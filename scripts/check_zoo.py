@@ -49,8 +49,9 @@ def results_of(jobs: list[tuple[str, str, str]]) -> Iterator[tuple[str, dict[str
     """Yields each job's result. After one that leaves the ranks out of step, it starts new ones."""
     context = multiprocessing.get_context("fork")
     while jobs:
-        with tempfile.TemporaryDirectory() as folder:
-            results = context.Queue()
+        with tempfile.TemporaryDirectory() as folder, context.Manager() as manager:
+            # Its `put` returns once the result is in the queue, so none overtakes an earlier job's.
+            results = manager.Queue()
             arguments = (f"{folder}/store", jobs, results)
             ranks = [context.Process(target=work, args=(r, *arguments)) for r in range(RANKS)]
             for process in ranks:

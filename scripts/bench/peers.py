@@ -79,7 +79,7 @@ class Job:
         spec = launch("bench.peers:check", [job], _show)[0]
         settings = dict(dotted(spec.config.model_dump()))
         for key, value in _ONLY.items():
-            if settings[key] != value:
+            if (settings[key] or None) != value:  # a limit of 0 is no clipping
                 sys.exit(f"The other trainers here cannot follow {key}.\nLeave it out.")
         batch, ranks = spec.config.data.batch_size, spec.placement.ranks
         if spec.layout is None and batch % ranks:

@@ -266,7 +266,8 @@ def share_grad_hooks(weight: Tensor, other: Tensor) -> None:
     """Gives `other` the weight's hooks, which their handles then still remove."""
     with no_torch_function():
         for name, table in zip(_GRAD_HOOKS, grad_hook_tables(weight), strict=True):
-            table is None or setattr(other, name, table)
+            if table is not None:
+                setattr(other, name, table)
 
 
 def after_unscaling(scaler: Any, callback: Callable[[Any], Any]) -> list[tuple[Any, str, Any]]:

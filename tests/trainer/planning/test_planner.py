@@ -62,7 +62,8 @@ def test_predicted_memory_is_what_a_run_has_and_never_much_less(job, ways):
     for way in ways:
         run = run_counting([*job.split(), *found[way]["overrides"], "trainer.max_steps=2"])
         predicted = max(found[way]["peak_tensor_bytes"])
-        assert 0.97 < predicted / max(run["peak_tensor_bytes"]) < 1.1, way
+        most = 1.2 if job == f"{BF16} strategy=fsdp" else 1.1  # as docs/planner.md says
+        assert 0.97 < predicted / max(run["peak_tensor_bytes"]) < most, way
 
 
 @pytest.mark.parametrize(

@@ -48,11 +48,13 @@ SPLITS = {  # each row's model, and its settings
     "ddp_herring": ("lm", "strategy=ddp_herring strategy.ranks_per_machine=1"),
     "ddp_syncbn": ("convnet", "strategy=ddp_syncbn"),
     "fsdp": ("lm", "strategy=fsdp chunks=2"),
+    "tensor_parallel": ("lm", "strategy=ddp strategy.tensor_parallel=2 chunks=2"),
+    "context_parallel": ("chat", "strategy=ddp strategy.context_parallel=2"),
     "two_passes": ("contrastive", "strategy=fsdp chunks=2"),
     "packed_lora": ("chat", "strategy=fsdp checkpoint=selective"),
     "compiled": ("lm", "strategy=fsdp compile=true"),
 }
-RESUMED = ("pipe", "ddp", "ddp_herring", "ddp_syncbn", "fsdp")
+RESUMED = ("pipe", "ddp", "ddp_herring", "ddp_syncbn", "fsdp", "tensor_parallel")
 PRECISIONS = ("64-true", "bf16-mixed")
 FLOAT64, BFLOAT16 = 1e-9, 0.02  # tolerances: of a weight, and relative of the validation loss
 FLOAT32_NORMS = 1e-6  # of a weight of Llama, whose norms compute in float32
@@ -81,7 +83,7 @@ def summary_of(run: Path) -> dict[str, Any]:
 def weight_gap(run: Path, reference: Path) -> str:
     ours, theirs = load_weights(run), load_weights(reference)
     gaps = {name: (ours[name] - theirs[name]).abs().max().item() for name in theirs}
-    tolerance = FLOAT32_NORMS if run.parent.name == "packed_lora" else FLOAT64
+    tolerance = FLOAT32_NORMS if reference.parent.name == "chat" else FLOAT64
     for name, gap in gaps.items():
         require(gap <= tolerance, f"{name} differs by {gap:.1e}")
     return f"weights within {max(gaps.values()):.0e}"

@@ -3,7 +3,7 @@
 Each is tiny, and takes two steps in float64 with uneven micro-batches and padded labels. The loop
 has the whole batch at once. Mixtures of experts run again with their balancing loss. The schedules
 and the modes of activation checkpointing take turns. It fails if any model is wrong, crashes or
-hangs.
+hangs. With `--axis`, the two ranks split each causal language model's weights or tokens instead.
 """
 
 import argparse
@@ -29,9 +29,10 @@ SCHEDULES = ("1f1b", "zero_bubble", "gpipe", "zbv", "interleaved")
 MODES = ("never", "always", "except_last", "selective")
 VERDICTS = ("exact", "one pass", "two passes", "rounding", "refused", "random", "wrong", "crashed")
 RANKS, PATIENCE_S = 2, 180
+Job = tuple[str, str, str, str]  # the arguments of `zoo.compare`
 
 
-def work(rank: int, store: str, jobs: list[tuple[str, str, str]], results: Any) -> None:
+def work(rank: int, store: str, jobs: list[Job], results: Any) -> None:
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     layer_timing.MAX_ROUNDS = 1  # any balance will do
@@ -45,7 +46,7 @@ def work(rank: int, store: str, jobs: list[tuple[str, str, str]], results: Any) 
         dist.barrier()
 
 
-def results_of(jobs: list[tuple[str, str, str]]) -> Iterator[tuple[str, dict[str, Any]]]:
+def results_of(jobs: list[Job]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each job's result. After one that leaves the ranks out of step, it starts new ones."""
     context = multiprocessing.get_context("fork")
     while jobs:
@@ -81,14 +82,42 @@ def _next_result(results: Any) -> tuple[dict[str, Any], bool]:
     return other, other["verdict"] != "crashed"
 
 
+def check_axis(axis: str, jobs: list[Job]) -> None:
+    """Counts what is split among the models that have the plain loop's result."""
+    counts: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
+    verdicts, others = Counter[str](), []
+    for name, result in results_of(jobs):
+        print(name, result, file=sys.stderr, flush=True)
+        verdicts[verdict := result["verdict"]] += 1
+        if verdict in ("exact", "rounding"):
+            kind = ("neither", "one of them", "attention and feed-forward")[len(result["split"])]
+            by_tokens = "some gathered" if result["gathers"] else "only attention exchanges"
+            counts[result["has_plan"]][kind if axis == "tensor" else by_tokens] += 1
+        if verdict not in ("exact", "unbuilt"):
+            others.append(f"`{name}` ({verdict})")
+    every = counts[True] + counts[False]
+    print(f"transformers {transformers.__version__}; torch {torch.__version__}.\n")
+    header = "split" if axis == "tensor" else "tokens", "models", "with no `tp_plan`"
+    print_table(header, [(kind, count, counts[False][kind]) for kind, count in every.most_common()])
+    print(f"{verdicts['exact']} are within 1e-9. The others: {', '.join(others) or 'none'}.")
+    sys.exit(bool(verdicts["wrong"] + verdicts["crashed"]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="such as causal_lm/llama; by default, all")
-    chosen, names = parser.parse_args().names, zoo.names()
+    parser.add_argument("--axis", choices=("tensor", "context"), default="")
+    arguments, names = parser.parse_args(), zoo.names()
     turns = enumerate([*names, *(n + zoo.BALANCED for n in names if zoo.has_balancing_loss(n))])
+    causal = [name for name in names if name.startswith("causal_lm/")]
+    chosen = arguments.names or (causal if arguments.axis else None)
     jobs = [
-        (name, SCHEDULES[i % 5], MODES[i % 4]) for i, name in turns if name in (chosen or [name])
+        (name, SCHEDULES[i % 5], MODES[i % 4], arguments.axis)
+        for i, name in turns
+        if name in (chosen or [name])
     ]
+    if arguments.axis:
+        return check_axis(arguments.axis, jobs)
     counts: dict[str, Counter[str]] = {kind: Counter() for kind in zoo.KINDS}
     balanced: Counter[str] = Counter()
     others, worst = [], 0.0

@@ -37,12 +37,12 @@ def replaced_attributes(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[Non
 
 @contextmanager
 def replaced_class_attribute(owner: type, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
+    before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
 
 
 def everything_of(parts: Sequence[nn.Module]) -> list[Any]:

@@ -89,6 +89,7 @@ NO_TORCH_FUNCTION = import_private("torch._C:_disabled_torch_function_impl")
 TRUNCATED_NORMAL = (nn.init, "_no_grad_trunc_normal_")
 private(*TRUNCATED_NORMAL)
 no_torch_function = import_private("torch._C:DisableTorchFunction")
+StridedShard = import_private("torch.distributed.tensor.placement_types:_StridedShard")
 swap_contents = import_private("torch._C:_swap_tensor_impl")
 _make_wrapper = private(Tensor, "_make_wrapper_subclass")
 _storage_id, _has_storage = (
@@ -108,6 +109,7 @@ _graph_task_id = import_private("torch._C:_current_graph_task_id")
 private(torch.ops.aten.add.Tensor, "_schema")  # checked here: `build_deferred` would hide the error
 
 
+dispatch_modes = import_private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 function_modes = import_private("torch.overrides:_get_current_function_mode_stack")
 
 
@@ -181,9 +183,13 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return own
 
 
-def without_autocast(device: torch.device) -> Any:
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
+def without_autocast(device: torch.device) -> Any:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
 
 
 def storage_id(tensor: Tensor) -> int:

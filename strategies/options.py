@@ -1,6 +1,7 @@
 """The settings that every strategy has, and their checks. Imports no torch."""
 
-from typing import Literal, get_args
+import math
+from typing import Any, Literal, get_args
 
 from shoal.strategies.errors import ShoalError, not_a_choice, plural
 
@@ -85,6 +86,27 @@ def check_group_size(size: int | None, replicas: int, key: str = "sync_bn_group_
             f"{key}={size} does not divide the {plural(replicas, 'replica')} of this job.\n"
             f"Try {key}={fits}, or leave it out for one group of all."
         )
+
+
+def check_axes(tensor: object, context: object, ranks: int | None = None, prefix: str = "") -> int:
+    """Returns how many ranks share each stage of a replica. `ranks` are those of the job."""
+    sizes: dict[str, Any] = {
+        f"{prefix}tensor_parallel": tensor,
+        f"{prefix}context_parallel": context,
+    }
+    for key, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ShoalError(f"{key}={size} is not a whole number of 1 or more.\nTry {key}=2.")
+    if ranks is not None and ranks % (together := math.prod(sizes.values())):
+        given = {key: size for key, size in sizes.items() if size > 1}
+        key, size = max(given.items(), key=lambda item: item[1])
+        fewer = [n for n in range(1, size) if ranks % (together // size * n) == 0][-1:]
+        fixes = [f"{'trainer.' * bool(prefix)}devices={together}", *(f"{key}={n}" for n in fewer)]
+        raise ShoalError(
+            f"{' with '.join(f'{key}={size}' for key, size in given.items())} needs a multiple of "
+            f"{together} ranks, and this job has {ranks}.\nTry {', or '.join(fixes)}."
+        )
+    return int(math.prod(sizes.values()))
 
 
 def check_precision(precision: object, key: str = "precision") -> None:

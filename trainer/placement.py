@@ -97,7 +97,7 @@ def place_for_planning(config: Config) -> tuple[Placement, int, int]:
     usual = present if on_cuda else config.strategy.stages or DEFAULT_CPU_RANKS
     count = len(wanted) if isinstance(wanted, list) else wanted or usual
     devices = _gpus(wanted) if isinstance(wanted, list) else list(range(min(count, present)))
-    devices = devices[: min(2, config.data.batch_size)]
+    devices = devices[: min(1 if config.plan.device else 2, config.data.batch_size)]
     kind, ranks = "cuda" if on_cuda else "cpu", len(devices)
     return Placement(kind, devices, _threads(count), ranks, ranks), count, present
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from shoal.strategies.compat import local_tensor
+from shoal.strategies.containers import map_tensors
 from shoal.strategies.profiling.memory_tracker import MemoryTracker, storages
 from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
 
@@ -28,6 +30,16 @@ class PeakTensors(Callback):
         if trainer.global_step == WARMUP_STEPS:
             self.tracker = self.tracker.__exit__(None, None, None)
             Path(trainer.default_root_dir, f"tensors_{trainer.global_rank}").write_text(str(peak))
+
+
+class HeldState(Callback):
+    """Writes, for each rank, the bytes of its weights and its optimizer's state."""
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        state = [list(own.values()) for own in trainer.optimizers[0].state.values()]
+        held = map_tensors(local_tensor, [*module.parameters(), state])
+        size = sum(storage.nbytes() for storage in storages(held).values())
+        Path(trainer.default_root_dir, f"held_{trainer.global_rank}").write_text(str(size))
 
 
 class History(MemoryTracker):

@@ -3,6 +3,7 @@
 `python -m bench.llama TRAINER SIZES DEVICE STEPS` trains it on one device, and prints JSON.
 """
 
+import itertools
 import json
 import statistics
 import sys
@@ -20,6 +21,13 @@ import transformers
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
 
 from shoal.trainer.system.memory import peak_memory
 from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
@@ -71,8 +79,13 @@ def _loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
+def _is_split(weight: Tensor) -> bool:
+    return isinstance(weight, DTensor)
+
+
 def _loop(model: Any, batches: Iterator[Tensor], compiles: bool, casts: bool, tick: Tick) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    kinds = itertools.groupby(sorted(model.parameters(), key=_is_split), _is_split)
+    optimizer = torch.optim.AdamW([{"params": list(own)} for _, own in kinds], fused=True)
     loss_of = torch.compile(_loss) if compiles else _loss
     for tokens in batches:
         optimizer.zero_grad()
@@ -102,6 +115,22 @@ def sharded(sizes: Sizes, device: torch.device, steps: int, compiles: bool, tick
     fully_shard(first * sizes.is_tied + last, reshard_after_forward=False, **options)
     fully_shard(model, **options)
     _loop(model, _batches(sizes, sizes.batch // ranks, steps, device), compiles, False, tick)
+
+
+def parallelized(sizes: Sizes, device: torch.device, steps: int, tick: Tick) -> None:
+    """torch's tensor parallelism with Megatron's plan, and its loss over the split vocabulary."""
+    model = _model(sizes, device, compiles=False)
+    columns = "self_attn.q_proj self_attn.k_proj self_attn.v_proj mlp.gate_proj mlp.up_proj"
+    plan: dict[str, Any] = {f"model.layers.*.{n}": ColwiseParallel() for n in columns.split()}
+    plan |= {
+        f"model.layers.*.{n}": RowwiseParallel() for n in ("self_attn.o_proj", "mlp.down_proj")
+    }
+    plan["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate())
+    plan["lm_head"] = ColwiseParallel(use_local_output=False)
+    parallelize_module(model, init_device_mesh(device.type, (dist.get_world_size(),)), plan)
+    torch.manual_seed(0)  # every rank needs the same batches
+    with loss_parallel():
+        _loop(model, _batches(sizes, sizes.batch, steps, device), False, False, tick)
 
 
 def loop(sizes: Sizes, device: torch.device, steps: int, tick: Tick) -> None:

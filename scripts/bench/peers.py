@@ -244,6 +244,14 @@ def sharded_llama(
     sharded(sizes, job.device(rank), job.spec.total_steps, compiles, lambda: (tick(), turn()))
 
 
+def parallelized_llama(job: Job, rank: int, tick: Tick, sizes: Any, address: str) -> None:
+    from bench.llama import parallelized
+    from bench.probe import Probe
+
+    turn = Probe(address).on_train_batch_end
+    parallelized(sizes, job.device(rank), job.spec.total_steps, lambda: (tick(), turn()))
+
+
 def lightning(job: Job, rank: int, tick: Tick) -> None:
     config, placement = job.spec.config, job.spec.placement
 

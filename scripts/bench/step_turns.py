@@ -53,13 +53,17 @@ class Turns(Callback):
 
 
 def train_in_turns(
-    overrides: Sequence[str], address: str, callback: str = "bench.step_turns.Turns"
+    overrides: Sequence[str],
+    address: str,
+    callback: str = "bench.step_turns.Turns",
+    threads: int | None = None,
 ) -> dict[str, Any]:
     """Runs a job of Shoal's, as one of the `jobs` of `step_seconds`. Returns its summary."""
     own = [f"run_dir={address}.run", "keep_checkpoints=0", f"+callbacks.turns.address={address}"]
     own.append(f"+callbacks.turns._target_={callback}")
     command = [sys.executable, SCRIPTS.parent / "train.py", *overrides, *own]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
     subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
     return json.loads(Path(f"{address}.run", "summary.json").read_text())
 

@@ -7,6 +7,7 @@ import copy
 import logging
 import re
 import warnings
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -15,12 +16,15 @@ import torch.distributed as dist
 import transformers
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from transformers.models.auto import modeling_auto
 
-from shoal.strategies import PipelineStrategy, ShoalError
+from shoal.strategies import DataParallelStrategy, PipelineStrategy, ShoalError
 from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
+from shoal.strategies.parallel.sharding.dtensors import whole
+from shoal.strategies.parallel.split.tensor import SplitTensor
 from shoal.strategies.parallel.stages.absent import Absent
 
 VOCAB, SAMPLES, LENGTH, PIXELS = 128, 5, 12, 64
@@ -52,6 +56,7 @@ _SIZES = {
     r"vocab_size|max_position_embeddings|n_positions": VOCAB,
     r"image_size": PIXELS,
 }
+_ATTENTION = re.compile(r"att(entio)?n|\.att\.|mha")
 _RANDOM = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
 
 
@@ -147,8 +152,47 @@ class Module(L.LightningModule):
         return torch.optim.SGD(self.parameters(), RATE)
 
 
-def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
-    """Trains a model in a pipeline over the job's ranks, and without. Every rank must call it.
+def has_plan(model: Any) -> bool:
+    """Whether transformers has a plan for its tensor parallelism."""
+    return bool(getattr(model.config.get_text_config(), "base_model_tp_plan", None))
+
+
+def _split_parts(model: Any) -> list[str]:
+    """Of attention and feed-forward, those in which tensor parallelism has split a matrix.
+
+    Their names tell them apart. A feed-forward counts only with any stack of experts.
+    """
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    others = {id(p) for part in ends if part is not None for p in part.parameters()}
+    named = [(n, p) for n, p in model.named_parameters() if p.dim() > 1 and id(p) not in others]
+    names = [name for name, p in named if isinstance(p, DTensor)]
+    stacks = (p for name, p in named if "experts." in name and p.dim() == 3)
+    found = {
+        "attention": any(map(_ATTENTION.search, names)),
+        "feed-forward": not all(map(_ATTENTION.search, names))
+        and all(isinstance(p, DTensor) for p in stacks),
+    }
+    return [part for part, is_split in found.items() if is_split]
+
+
+class _Gathers(L.Callback):
+    """Counts, over the last step, the activations that blocks have had to gather."""
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        axis, self.sizes = trainer.strategy.engine.axes.context, []
+
+        def gather(part: Tensor, cut: Any) -> Tensor:
+            is_in_block = SplitTensor.viewed is not None and not axis.is_simulated
+            self.sizes += [part.numel()] * (is_in_block and part.is_floating_point())
+            return type(axis).gather(axis, part, cut)
+
+        axis.gather = gather
+
+
+def compare(name: str, schedule: str, checkpoint: str, axis: str = "") -> dict[str, Any]:
+    """Trains a model over the job's ranks, and without. Every rank must call it.
+
+    They form a pipeline, or else the `axis` "tensor" or "context".
 
     Returns the `verdict`: "exact", "rounding" or "wrong", with the largest `error` and the last
     step's `passes`; or "refused", "random" or "unbuilt", with the `reason`.
@@ -162,11 +206,14 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
             raise ValueError("Its gradients are not finite.")
     except Exception as error:
         return {"verdict": "unbuilt", "reason": repr(error)[:200]}
-    strategy = PipelineStrategy(
-        CHUNKS, checkpoint, schedule, cluster_environment=LightningEnvironment()
-    )
+    options: dict[str, Any] = {"cluster_environment": LightningEnvironment()}
+    if axis:
+        options[f"{axis}_parallel"] = dist.get_world_size()
+    kind = DataParallelStrategy if axis else partial(PipelineStrategy, schedule=schedule)
+    strategy, gathers = kind(CHUNKS, checkpoint, **options), _Gathers()
     trainer = L.Trainer(
         strategy=strategy,
+        callbacks=[gathers] * (axis == "context"),
         accelerator="cpu",
         devices=dist.get_world_size(),
         precision="64-true",
@@ -185,7 +232,7 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
             trainer.fit(Module(model), loader, loader)
     except ShoalError as error:
         return {"verdict": "refused", "reason": str(error)}
-    held = {key: p for key, p in model.named_parameters() if not isinstance(p, Absent)}
+    held = {key: whole(p) for key, p in model.named_parameters() if not isinstance(p, Absent)}
     errors = [
         (p - expected[key]).abs().nan_to_num(1).max().item() for key, p in held.items() if p.numel()
     ]
@@ -208,5 +255,8 @@ def compare(name: str, schedule: str, checkpoint: str) -> dict[str, Any]:
         "error": error,
         "passes": strategy.passes,
         "shares": shares,
+        "has_plan": has_plan(model),
+        "split": _split_parts(model),
+        "gathers": len(getattr(gathers, "sizes", ())),
         "said": strategy.gather_objects(said)[0],
     }

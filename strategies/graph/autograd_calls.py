@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.checkpoint import CheckpointFunction
 
 from shoal.strategies import compat
-from shoal.strategies.attributes import replaced_attributes
+from shoal.strategies.attributes import replaced_attributes, replaced_class_attribute
 from shoal.strategies.graph import one_rank
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.operands import operands
@@ -37,13 +37,9 @@ class AutogradCalls:
         finally:
             self.is_checkpointing = outer
 
-    @contextmanager
-    def watching_functions(self) -> Iterator[None]:
-        compat.FUNCTION_BASE.apply = classmethod(lambda cls, *a, **kw: self._apply(cls, a, kw))
-        try:
-            yield
-        finally:
-            del compat.FUNCTION_BASE.apply
+    def watching_functions(self) -> AbstractContextManager[None]:
+        apply: Any = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
+        return replaced_class_attribute(compat.FUNCTION_BASE, "apply", apply)
 
     def _apply(self, function: Any, args: Any, kwargs: Any) -> Any:
         """An autograd function has its own backward pass, so it gets the whole batch."""

@@ -10,6 +10,7 @@ import logging
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,10 +23,12 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.block_state import PLAIN, BlockState, plain_keys
 from shoal.strategies.graph.examples import example_of, two_samples
 from shoal.strategies.graph.host import Host
-from shoal.strategies.graph.nodes import Graph, Node, Run, Spec, Value
-from shoal.strategies.graph.operators import SLOT
-from shoal.strategies.graph.placements import WHOLE, Piece, Rows
-from shoal.strategies.graph.trial import Cuts, Outputs, Trial, Unfit
+from shoal.strategies.graph.nodes import Graph, Node, Spec, Value
+from shoal.strategies.graph.trial import Cuts, Outputs, Trial
+from shoal.strategies.graph.watch import Unfit
+from shoal.strategies.parallel.split.axes import Axes
+from shoal.strategies.rules.operators import SLOT, Run
+from shoal.strategies.rules.placements import WHOLE, Piece, Rows
 
 _CPU = torch.device("cpu")
 _GUESSES = 12  # of where a call's real arguments have the samples
@@ -212,9 +215,8 @@ class Calls:
     ) -> tuple[Verdict, Any]:
         """Runs the whole trial or, if the `cuts` are known, only finds the outputs' shapes."""
         grads = [value.requires_grad and torch.is_grad_enabled() for value in values]
-        trial = Trial(
-            call.block, call.state, container_filler(args, kwargs), grads, self._host.device
-        )
+        host, fill = self._host, container_filler(args, kwargs)
+        trial = Trial(call.block, call.state, fill, grads, host.device, host.axes)
 
         def work() -> tuple[Verdict, Any]:
             failure = Unfit("")
@@ -252,7 +254,8 @@ class Calls:
                 is_float = column[1].is_floating_point()
                 column[1] = column[1] * 0.75 if is_float else column[1].roll(1, -1)
             columns.append(column)
-        return [[column[i] for column in columns] for i in range(count)]
+        samples = ([column[i] for column in columns] for i in range(count))
+        return [_with_split_tokens(self._host.axes, own, cuts) for own in samples]
 
     def add(
         self,
@@ -283,6 +286,11 @@ class Calls:
         return node
 
 
+def _with_split_tokens(axes: Axes | None, given: list[Tensor], places: Any) -> list[Tensor]:
+    """Splits a block's first tensor. The others are cut wherever they meet a split one."""
+    return [axes.with_split_tokens(given[0], places[0]), *given[1:]] if axes and given else given
+
+
 def _unset(piece: Piece, given: list[Any]) -> Sequence[Any]:
     raise AssertionError("A node has run before it was complete.")
 
@@ -297,9 +305,12 @@ def _runner(host: Host, node: Node, fill: Any, outputs: Outputs) -> Run:
     is_dense = [order == tuple(sorted(order)) for _, order, *_ in outputs.tensors]
 
     def run(piece: Piece, given: list[Tensor]) -> Sequence[Tensor]:
+        if (axes := host.axes) is not None:
+            given = _with_split_tokens(axes, given, [value.placement for value in node.inputs])
         if written:
             given = [each.clone() if i in written else each for i, each in enumerate(given)]
-        result = host.run_block(node, piece, *fill(given))
+        with axes.in_block() if axes else nullcontext():
+            result = host.run_block(node, piece, *fill(given))
         if plain and isinstance(result, Tensor):
             tensors, is_alike = [result], True
         else:
@@ -322,11 +333,6 @@ def _runner(host: Host, node: Node, fill: Any, outputs: Outputs) -> Run:
         return tensors
 
     return run
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 def has_inner_hooks(state: BlockState) -> bool:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from shoal.strategies.graph.nodes import Value, evaluate
-from shoal.strategies.graph.placements import JOINED, Piece
+from shoal.strategies.rules.placements import JOINED, Piece
 
 
 def random_like(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

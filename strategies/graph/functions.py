@@ -12,15 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.strategies.compat import autocast_dtype
 from shoal.strategies.graph import fused_head
-from shoal.strategies.graph.calls import autocast_dtype
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.nodes import Node, Spec, Value, evaluate, nodes_for
-from shoal.strategies.graph.operators import Operators, filler
-from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE, Piece, Rows
-from shoal.strategies.graph.rules import Split
+from shoal.strategies.graph.operators import Operators
 from shoal.strategies.model.attention import cut_like
 from shoal.strategies.operands import operands
+from shoal.strategies.parallel.split.tensor import HANDLERS
+from shoal.strategies.parallel.split.vocabulary import summed_loss
+from shoal.strategies.rules.operators import filler
+from shoal.strategies.rules.placements import JOINED, PARTIAL, WHOLE, Piece, Rows
+from shoal.strategies.rules.table import Split
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[[Operators, Any, Any, Any], Any]] = {}
@@ -112,7 +115,7 @@ def _summed_loss(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
 
 def sums_cross_entropy(function: Function) -> Function:
     """Marks a function of logits (N, classes) and labels (N) that gives their summed loss."""
-    FUNCTIONS[function] = _summed_loss
+    FUNCTIONS[function], HANDLERS[function] = _summed_loss, summed_loss
     return function
 
 

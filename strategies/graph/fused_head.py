@@ -14,9 +14,10 @@ from shoal.strategies.data.batches import IGNORED
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.nodes import Node, Spec, Value
 from shoal.strategies.graph.operators import Operators
-from shoal.strategies.graph.placements import WHOLE, Piece, Rows
-from shoal.strategies.graph.rules import Split
-from shoal.strategies.model.linear_cross_entropy import Options, linear_cross_entropy
+from shoal.strategies.model.linear_cross_entropy import Options
+from shoal.strategies.parallel.split.vocabulary import fused_loss
+from shoal.strategies.rules.placements import WHOLE, Piece, Rows
+from shoal.strategies.rules.table import Split
 
 _FEED_FORWARD = 4  # times the width: logits that are no wider take little of a model's memory
 _RESHAPES = frozenset({"view", "_unsafe_view", "clone", "alias"})
@@ -93,11 +94,7 @@ def fuse(ops: Operators, total: Value, options: dict[str, Any]) -> Value:
         labels = labels if ignored == IGNORED else labels.masked_fill(labels == ignored, IGNORED)
         counted = given[-1] if counts else lambda: None
         settings = Options(dtype, smoothing, counted, node.on_loss, compiled)
-        return [
-            linear_cross_entropy(
-                hidden, weight, (*bias, None)[0], labels, settings, total.spec.dtype
-            )
-        ]
+        return [fused_loss(hidden, weight, (*bias, None)[0], labels, settings, total.spec.dtype)]
 
     counts: list[Value] = []
     if target.is_data:

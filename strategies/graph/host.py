@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies.graph.nodes import Node, Stages, Value
-from shoal.strategies.graph.placements import Piece
+from shoal.strategies.parallel.split.axes import Axes
+from shoal.strategies.rules.placements import Piece
 
 T = TypeVar("T")
 # What the step does with a forced tensor: reads its numbers, computes with it, hooks it, or starts
@@ -19,6 +20,7 @@ Use = Literal["read", "compute", "hook", "backward"]
 class Host(Protocol):
     device: torch.device
     seed: int
+    axes: Axes | None  # if each block's weights or tokens are split
     # The tensors that ranks may lack, or whose gradients they sum. Each is listed under its own id,
     # and under that of any placeholder for it.
     weights: Mapping[int, Tensor]

@@ -16,19 +16,18 @@ from shoal.strategies.graph.calls import (
     BlockCall,
     Calls,
     Trials,
-    autocast_dtype,
     has_inner_hooks,
     settings_among,
 )
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.nodes import Value
-from shoal.strategies.graph.placements import WHOLE, Piece, Rows
 from shoal.strategies.graph.recorder import Recorder
 from shoal.strategies.graph.trial import Cuts, Outputs
 from shoal.strategies.model.blocks import Blocks, blocks_within
 from shoal.strategies.model.compiling import compiled
 from shoal.strategies.model.forward_override import has_own_forward
 from shoal.strategies.model.linear_cross_entropy import differentiate
+from shoal.strategies.rules.placements import WHOLE, Piece, Rows
 
 _OPEN: Any = object()
 
@@ -133,7 +132,7 @@ class Interception:
                 args, kwargs = map_tensors(recorder.lazily, (args, kwargs))
             return host.run_now(block, number, args, kwargs)
         state = self.trials.state_of(block)
-        call = BlockCall(block, name, state, number, autocast_dtype(host.device))
+        call = BlockCall(block, name, state, number, compat.autocast_dtype(host.device))
         settings = settings_among(args, kwargs, graph.samples)
         has_others = not host.is_immediate and any(
             id(p[2]) not in host.weights for p in state.parameters

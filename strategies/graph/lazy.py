@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Value
-from shoal.strategies.graph.placements import Rows
+from shoal.strategies.rules.placements import Rows
 
 
 class NeedsValues(ShoalError):

@@ -22,9 +22,9 @@ from shoal.strategies.graph.calls import container_filler
 from shoal.strategies.graph.examples import example_of
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.nodes import Node, Spec, Value
-from shoal.strategies.graph.placements import JOINED, WHOLE
 from shoal.strategies.graph.recorder import Recorder
-from shoal.strategies.graph.rules import Split
+from shoal.strategies.rules.placements import JOINED, WHOLE
+from shoal.strategies.rules.table import Split
 from shoal.strategies.seeds import preserve_rng_state
 
 _TOKEN = Spec.dense((0,), torch.bool, torch.device("cpu"))  # puts the calls in order

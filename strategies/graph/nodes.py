@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from shoal.strategies import compat
-from shoal.strategies.graph.placements import PARTIAL, WHOLE, Piece, Placement, Rows, term_of
+from shoal.strategies.rules.operators import Run
+from shoal.strategies.rules.placements import PARTIAL, WHOLE, Piece, Placement, Rows, term_of
 
 Stages = frozenset[int] | None  # None stands for all of them
-Run = Callable[[Piece, list[Any]], Sequence[Any]]
 
 
 class Spec(NamedTuple):

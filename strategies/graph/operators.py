@@ -1,110 +1,24 @@
 """Records ATen operators on lazy tensors: looks up the rule, and adds a node."""
 
-import functools
 import zlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal.strategies import compat
-from shoal.strategies.graph import rules
 from shoal.strategies.graph.lazy import Lazy, NeedsValues
-from shoal.strategies.graph.nodes import Graph, Node, Run, Spec, Value
-from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE, Piece, Rows
+from shoal.strategies.graph.nodes import Graph, Node, Spec, Value
 from shoal.strategies.graph.rewrites import REWRITES
-from shoal.strategies.graph.rules import Call, Split
-from shoal.strategies.operands import map_operands, operands
+from shoal.strategies.operands import operands
+from shoal.strategies.rules.operators import Run, describe, filler, frozen, on_meta, runner
+from shoal.strategies.rules.placements import JOINED, PARTIAL, WHOLE, Piece, Rows
+from shoal.strategies.rules.table import Call, Split, linear
 from shoal.strategies.seeds import derive_seed, reseed
 
-aten = torch.ops.aten
-SLOT = torch.empty(0)  # marks a tensor's place among the arguments that a node keeps
 _MEMORY = 4096  # how many distinct calls' outputs are remembered
 _CONSTANTS = frozenset({"zeros_like", "ones_like", "full_like", "empty_like"})
-_RESHAPES = frozenset({"view", "_unsafe_view", "squeeze"})
-_ORDINARY = {torch.Tag.core, torch.Tag.pointwise}
-
-
-class Operator(NamedTuple):
-    name: str  # without the underscore of an in-place form
-    rule: rules.Rule | None
-    is_in_place: bool  # on its first argument
-    is_view: bool
-    is_random: bool
-    # Whether it may run later. torch picks some kernels by whether an operand needs a gradient,
-    # which lazy tensors hide, so an operator that is not known runs at once, on real tensors.
-    can_wait: bool
-
-
-@functools.cache
-def describe(op: Any) -> Operator:
-    name, tags = op.overloadpacket.__name__, set(op.tags)
-    is_in_place = name.endswith("_") and torch.Tag.inplace_view not in tags
-    name = name.removesuffix("_") if is_in_place else name
-    rule = rules.RULES.get(name, rules.pointwise if torch.Tag.pointwise in tags else None)
-    is_plain = is_in_place or not compat.is_mutable(op)
-    can_wait = (
-        is_plain and bool(rule or op.is_view or tags & _ORDINARY) and "batch_norm" not in name
-    )
-    is_random = torch.Tag.nondeterministic_seeded in tags
-    return Operator(name, rule, is_in_place, op.is_view, is_random, can_wait)
-
-
-def _frozen(item: Any) -> Any:
-    if isinstance(item, Tensor):
-        return None
-    return tuple(map(_frozen, item)) if isinstance(item, list | tuple) else (type(item), item)
-
-
-def filler(args: Any, kwargs: Any) -> Callable[[Sequence[Any]], tuple[Any, Any]]:
-    """Returns a function that puts other tensors in the places of those among the arguments."""
-    count = len(operands(args, kwargs))
-    template = map_operands(lambda _: SLOT, (args, kwargs))
-    if all(item is SLOT for item in template[0][:count]) and len(args) >= count:
-        rest, named = template[0][count:], template[1]
-        return lambda tensors: ((*tensors, *rest), named)
-
-    def fill(tensors: Sequence[Any]) -> Any:
-        given = iter(tensors)
-        return map_operands(lambda _: next(given), template)
-
-    return fill
-
-
-def _scaled(size: Any, piece: Piece) -> Any:
-    if isinstance(size, list):
-        return [_scaled(each, piece) for each in size]
-    return size and size * len(piece.rows) // piece.samples
-
-
-def _runner(op: Any, args: Any, kwargs: Any, split: Split, first: Value) -> Run:
-    """`first` has the shape and the placement of the first output."""
-    info = describe(op)
-    if info.name in _RESHAPES and op is not aten.view.dtype:  # a piece may have other strides
-        return lambda piece, given: [given[0].reshape(first.shape_in(piece))]
-    if info.name == "expand":
-        return lambda piece, given: [given[0].expand(first.shape_in(piece))]
-    fill, names = filler(args, kwargs), compat.argument_names(op)
-    varying = [(i, n) for i, n in enumerate(names[: len(args)]) if n in split.sizes + split.once]
-    varying = [(i, name) for i, name in varying if not isinstance(args[i], Tensor)]
-    rows = next((cut for cut in split.cuts if type(cut) is Rows), None)
-    is_mean = split.is_mean and split.outputs[0] is PARTIAL
-
-    def run(piece: Piece, given: list[Any]) -> Any:
-        args, kwargs = fill(given)
-        for place, name in varying:
-            own = (
-                _scaled(args[place], piece) if name in split.sizes else args[place] * piece.is_first
-            )
-            args = *args[:place], own, *args[place + 1 :]
-        result = op(*args, **kwargs)
-        if is_mean and rows is not None:
-            share = rows.size(piece.rows) / max(1, rows.size(range(piece.samples)))
-            return [result * share if share else torch.zeros_like(result)]
-        return [result] if isinstance(result, Tensor) else result
-
-    return run
 
 
 def _on_a_copy(run: Run, has_grad: bool) -> Run:
@@ -171,15 +85,14 @@ class Operators:
     def infer(self, op: Any, args: Any, kwargs: Any, values: list[Value]) -> tuple[Hashable, Any]:
         """Runs the operator on meta tensors, once for each kind of call."""
         specs = [value.spec for value in values]
-        key = op, _frozen(args), _frozen(list(kwargs.items())), *specs
+        key = op, frozen(args), frozen(list(kwargs.items())), *specs
         if (known := self._outputs.get(key)) is None:
             metas = [torch.empty_strided(*s[:2], dtype=s.dtype, device="meta") for s in specs]
-            given, named = filler(args, kwargs)(metas)
             devices = (spec.device for spec in specs if spec.device.type != "cpu")
-            device = named.get("device") or next(devices, specs[0].device)
+            device = kwargs.get("device") or next(devices, specs[0].device)
             device = self._device if device.type == self._device.type else device
             try:
-                result = op(*given, **named | ({"device": "meta"} if "device" in named else {}))
+                result = on_meta(op, args, kwargs, metas)
             except Exception as error:  # as when the output's shape depends on the values
                 raise NeedsValues(op) from error
             results = result if isinstance(result, tuple | list) else [result]
@@ -189,7 +102,7 @@ class Operators:
                 self._outputs.clear()
                 self._splits.clear()
             detail = zlib.crc32(repr((*key[:3], [spec.shape for spec in specs])).encode())
-            detail = zlib.crc32(str(op).encode()) if "device" in named else detail
+            detail = zlib.crc32(str(op).encode()) if "device" in kwargs else detail
             form = type(result) if results is result else None
             known = self._outputs[key] = form, [Spec.of(each, device) for each in results], detail
         return key, known
@@ -205,7 +118,7 @@ class Operators:
             if JOINED in placements:
                 return None
             if PARTIAL in placements:
-                return rules.linear(info.name, call, specs[0].dtype)
+                return linear(info.name, call, specs[0].dtype)
             return Split([None] * len(values), [WHOLE] * len(specs))
         unknown = [value for value in values if value.placement in (PARTIAL, JOINED)]
         call.placements = [each if type(each) is Rows else WHOLE for each in placements]
@@ -274,7 +187,7 @@ class Operators:
             split = Split([None] * len(values), [JOINED] * len(specs))
             earlier = (v.node.cause for v in values if v.node and v.placement is JOINED)
             cause = next(earlier, None) or self._cause()
-        run = _runner(op, args, kwargs, split, Value(specs[0], split.outputs[0], False, 0))
+        run = runner(op, args, kwargs, split, specs[0].shape)
         node = Node(info.name, run, values, self.graph.layer)
         if info.is_in_place:
             node.run = _on_a_copy(run, node.grad_enabled)

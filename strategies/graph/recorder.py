@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +31,6 @@ from shoal.strategies.graph.host import Host, Use
 from shoal.strategies.graph.lazy import Lazy, NeedsValues
 from shoal.strategies.graph.nodes import Graph, Spec, Value, nodes_for
 from shoal.strategies.graph.operators import Operators
-from shoal.strategies.graph.placements import WHOLE, Rows
 from shoal.strategies.graph.writes import Writes
 from shoal.strategies.operands import (
     READS_SHAPE,
@@ -43,6 +43,7 @@ from shoal.strategies.operands import (
     written_by,
 )
 from shoal.strategies.parallel.sharding.dtensors import Sharded
+from shoal.strategies.rules.placements import WHOLE, Rows
 
 _METADATA = READS_TYPE | READS_SHAPE | {"stride", "is_contiguous", "is_inference", "_version"}
 _OF_AUTOGRAD = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
@@ -60,6 +61,7 @@ _NOT_THE_USERS = (
     str(Path(__file__).parents[1]),
     sysconfig.get_path("stdlib") + "/contextlib",
 )
+_former_views: WeakValueDictionary[int, Any] = WeakValueDictionary()  # storages, by their ids
 _SOME_NODE = torch.ones((), requires_grad=True).clone().grad_fn
 
 
@@ -181,6 +183,10 @@ class Recorder(TorchFunctionMode):
             with self.suspended():
                 self.host.update_statistics(pending)
 
+    def note_former_view(self, real: Tensor) -> None:
+        """A lazy view of a weight is to become this copy, which will not follow the weight."""
+        _former_views[compat.storage_id(real)] = real.untyped_storage()
+
     def lazily(self, tensor: Tensor) -> Tensor:
         """What the step has in the tensor's place: a lazy tensor, or a real one."""
         if type(tensor) is Lazy:
@@ -189,6 +195,12 @@ class Recorder(TorchFunctionMode):
                 return self.force([value])[0]
             return tensor if (real := tensor.resolved) is None else real
         self.before_reading(tensor)
+        if _former_views and compat.storage_id(tensor) in _former_views:
+            raise ShoalError(
+                f"The step calls {self.cause()} on a view of a weight that an earlier step has "
+                "kept, and that has not followed the weight since.\nMake the view where it is "
+                "used, or keep a clone."
+            )
         if self._is_lazy_weight(tensor):
             value = self.weight_value(tensor)
             return Lazy(value) if value.real is None else value.real
@@ -223,6 +235,11 @@ class Recorder(TorchFunctionMode):
         if name == "backward":
             with self.suspended(), self.host.in_backward():
                 return self._backward(func, args, kwargs)
+        if func is torch.autograd.grad and self.host.axes is not None:
+            raise ShoalError(
+                f"The step calls {self.cause('torch.autograd.grad')}, and under tensor_parallel or "
+                "context_parallel a rank has only a term of that gradient.\nTry strategy=fsdp."
+            )
         if name in _HOOKS:
             return self._hook(func, *args, *kwargs.values())
         if func in (F.cross_entropy, F.nll_loss) and self._count is None:

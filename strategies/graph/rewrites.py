@@ -13,9 +13,9 @@ from torch import Tensor
 from shoal.strategies import compat
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.nodes import Node, Spec, Value
-from shoal.strategies.graph.placements import Piece, Rows
-from shoal.strategies.graph.rules import Split
 from shoal.strategies.operands import operands
+from shoal.strategies.rules.placements import Piece, Rows
+from shoal.strategies.rules.table import Split
 
 if TYPE_CHECKING:
     from shoal.strategies.graph.operators import Operators

@@ -18,7 +18,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.host import Host
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.nodes import Graph, Value, evaluate, nodes_for
-from shoal.strategies.graph.placements import Piece
+from shoal.strategies.rules.placements import Piece
 
 
 def _storages_for(values: list[Value]) -> set[int]:

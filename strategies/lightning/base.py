@@ -41,6 +41,7 @@ from shoal.strategies.options import (
     check_precision,
 )
 from shoal.strategies.parallel.batchnorm.patching import warn_of_split
+from shoal.strategies.parallel.split.axes import Axes
 from shoal.strategies.profiling.sample_batch import FirstBatch
 from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.accumulation import Accumulation
@@ -61,6 +62,7 @@ class StageInfo:
     layers: tuple[str, ...]
     parameters: int
     seconds: float | None = None  # forward and backward of one micro-batch, if measured
+    split: int | None = None  # how many of the parameters tensor parallelism splits
 
 
 class MicrobatchStrategy(UpdatingStrategy):
@@ -73,6 +75,7 @@ class MicrobatchStrategy(UpdatingStrategy):
 
     cuts_model = False  # into stages
     shard: ShardMode = "none"
+    tensor_parallel = context_parallel = 1
     engine: Engine
 
     def __init__(
@@ -137,7 +140,7 @@ class MicrobatchStrategy(UpdatingStrategy):
     @property
     def splits_weights(self) -> bool:
         """Whether no rank has them all."""
-        return self.cuts_model
+        return self.cuts_model or self.shard == "all" or self.tensor_parallel > 1
 
     # Set-up
 
@@ -150,9 +153,13 @@ class MicrobatchStrategy(UpdatingStrategy):
         is_mixed = precision.endswith("-mixed")
         return replace(blocks, fuses_head=fuses, compile=settings, is_mixed=is_mixed)
 
-    def trace(self, blocks: Blocks, first: FirstBatch) -> Trace:
-        """Records the step on the first batch, before the weights are made."""
-        return first_step.trace(self, self._objective, blocks, first)
+    def trace(self, blocks: Blocks, first: FirstBatch, axes: Axes | None = None) -> Trace:
+        """Records the step on the first batch, before the weights are made.
+
+        By default its blocks have their whole weights, and a rank's share of the tokens.
+        """
+        axes = axes or (Axes(context=self.context_parallel) if self.context_parallel > 1 else None)
+        return first_step.trace(self, self._objective, blocks, first, axes)
 
     def connect(self, model: LightningModule) -> None:
         check_precision(self.precision_plugin.precision)
@@ -281,6 +288,7 @@ class MicrobatchStrategy(UpdatingStrategy):
                 own = self._accumulation if kind == "train" else None
                 grad = None if own is None else self._loss_gradient(step, result, scale, own)
                 del lazy
+            self._check_recorded(step)
             step.agreement.wants_to_stop, step.agreement.has_hooks = self.wants_to_stop(), has_hooks
             parts = [part for score in result.scores.values() for part in score]
             scalars = [*(part for part in parts if isinstance(part, Tensor)), *logs.scalars]
@@ -295,6 +303,9 @@ class MicrobatchStrategy(UpdatingStrategy):
         self._note(step, loaded, kind)
         with self.precision_plugin.forward_context():  # which sets the type of what is logged
             return objective.report(result, self.tally, logs.release(list(on_host)), samples)
+
+    def _check_recorded(self, step: Step) -> None:
+        """Refuses a step that the strategy's settings would do nothing for."""
 
     def _loss_gradient(
         self, step: Step, result: Result, scale: Any, accumulation: Accumulation
@@ -317,6 +328,11 @@ class MicrobatchStrategy(UpdatingStrategy):
         self.passes, self.has_fused_head = step.passes, step.has_fused_head
         if attention := self.engine.runner.tuning.attention.description():
             self._say(attention)
+        if (graphs := self.engine.runner.split_graphs) and graphs.left_out:
+            self._say(
+                f"{next(iter(graphs.left_out))} is split and not compiled, since it reads values, "
+                "draws random numbers, has an autograd function, or has had too many shapes."
+            )
         if step.second_pass_cause:
             self._say(
                 f"Each micro-batch goes forward twice, since {step.second_pass_cause} needs the "

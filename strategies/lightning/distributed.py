@@ -1,7 +1,6 @@
 """The base of the multi-rank strategies: their process groups, loaders and optimizers."""
 
 import os
-import weakref
 from abc import abstractmethod
 from collections.abc import Iterable
 from functools import partial
@@ -16,8 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.strategies import compat, seeds
+from shoal.strategies.containers import walk, with_items
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.lightning.collectives import CollectiveStrategy
+from shoal.strategies.lightning.splitting import SplittingStrategy
 from shoal.strategies.messages.objects import gather_object
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
@@ -25,13 +25,11 @@ from shoal.strategies.parallel.batchnorm.convert import is_synchronised
 from shoal.strategies.parallel.batchnorm.exchange import Exchange
 from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
 from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
-from shoal.strategies.parallel.process_groups import neighbours_group
+from shoal.strategies.parallel.sharding import dtensors
 from shoal.strategies.parallel.sharding.local_update import LocalUpdate
 from shoal.strategies.parallel.sharding.optimizer_scope import check_optimizer
 from shoal.strategies.parallel.sharding.optimizer_state import ShardedOptimizerState
 from shoal.strategies.runtime.engine import Engine
-
-_SPLIT = "_shoal_split"
 
 
 def check_no_sync_batchnorm(model: nn.Module) -> None:
@@ -43,21 +41,11 @@ def check_no_sync_batchnorm(model: nn.Module) -> None:
         )
 
 
-class Split:
-    """What a strategy has made of a module's weights. The module keeps it for a later strategy."""
-
-    def __init__(self, module: nn.Module, kind: str, parts: dict[str, Any]) -> None:
-        self.module, self.kind, self.parts = weakref.ref(module), kind, parts
-
-    def __deepcopy__(self, memo: Any) -> "Split":
-        return self
-
-
-class DistributedStrategy(CollectiveStrategy):
+class DistributedStrategy(SplittingStrategy):
     """Uses Lightning's `DDPStrategy` for launching and the process group, but not to wrap a model.
 
-    The ranks form replicas of the model, each of one rank or one pipeline. Replica r takes the
-    samples r, r + replicas, and so on of each batch.
+    The ranks form replicas of the model. Replica r takes the samples r, r + replicas, and so on of
+    each batch.
     """
 
     def __init__(
@@ -81,8 +69,7 @@ class DistributedStrategy(CollectiveStrategy):
         self.sync_bn = sync_bn
         self.sync_bn_group_size = sync_bn_group_size
         self.sync_kernel: SyncKernel | None = None
-        self._split_parameters: list[nn.Parameter] = []
-        self._sharded_updates: dict[Optimizer, ShardedOptimizerState | LocalUpdate] = {}
+        self._sharded_updates: dict[Optimizer, list[ShardedOptimizerState | LocalUpdate]] = {}
 
     def _refuse_ddp_settings(self, name: str, arguments: Iterable[str]) -> None:
         unused = [*self._settings.ddp_kwargs, *(key for key in arguments if key.startswith("ddp_"))]
@@ -91,26 +78,6 @@ class DistributedStrategy(CollectiveStrategy):
             unused.append("start_method")
         if unused:
             raise ShoalError(f"{name} does not take {unused[0]}.\nLeave it out.")
-
-    def _has_other_weights(self, parameters: list[nn.Parameter]) -> bool:
-        """Than when they were split. A hook may replace a head, or make a new teacher."""
-        return list(map(id, parameters)) != list(map(id, self._split_parameters))
-
-    def _leave_split(self, kind: str, *attributes: str) -> None:
-        parts = {name: getattr(self, name) for name in attributes}
-        vars(self.module)[_SPLIT] = Split(self.module, kind, parts)
-
-    def _take_over_split(self, kind: str | None) -> bool:
-        """Goes on with the weights as an earlier Trainer has left them, if it has split them."""
-        if (split := vars(self.module).get(_SPLIT)) is None:
-            return False
-        if split.kind != kind or split.module() is not self.module:
-            raise ShoalError(
-                f"This module's weights are already split, by {split.kind}.\nUse that again, or "
-                "save a checkpoint and load it into a new module."
-            )
-        vars(self).update(split.parts)
-        return True
 
     @abstractmethod
     def _broadcast_buffers(self) -> None:
@@ -148,47 +115,63 @@ class DistributedStrategy(CollectiveStrategy):
         self.setup_precision_plugin()
 
     def _shard_optimizer(self, trainer: Trainer) -> None:
-        """Checks that the optimizers allow `shard`, and shares out their state."""
+        """Checks that the optimizers allow what is split, and shares out their state."""
         if trainer.state.fn != "fit":
             return
-        self._sharded_updates, size = {}, self.shard_group_size
-        peers = self.mesh.group("replica")
-        if size and self.shard == "optimizer":
-            ranks, timeout = self.mesh.size("stage"), self._settings.timeout
-            peers = neighbours_group("shards", size, ranks, timeout)
-        for optimizer in self.optimizers if self.shard != "none" else ():
-            if has_peers := (size or self.mesh.size("replica")) > 1:
+        self._sharded_updates, size, mesh = {}, self.shard_group_size, self.mesh
+        has_peers = (
+            self.shard != "none" and (size or mesh.size("replica")) * mesh.size("context") > 1
+        )
+        for optimizer in self.optimizers:
+            updates = self._sharded_updates[optimizer] = []
+            if has_peers:
                 check_optimizer(optimizer, self.shard, self.root_device)
-            if self.shard == "all":
-                self._sharded_updates[optimizer] = LocalUpdate(optimizer)
-            elif has_peers:
-                self._sharded_updates[optimizer] = ShardedOptimizerState(optimizer, peers)
+            if self.tensor_parallel > 1:
+                check_optimizer(optimizer, "all", self.root_device, self.tensor_parallel)
+            if self.shard == "all" or self.tensor_parallel > 1:
+                updates.append(LocalUpdate(optimizer))
+            if self.shard == "optimizer" and has_peers:
+                peers = mesh.along("shards", "replica", "context", replicas=size)
+                updates.insert(0, ShardedOptimizerState(optimizer, peers))
 
     def updates(self, optimizer: Optimizer, parameter: Tensor) -> bool:
-        state = self._sharded_updates.get(optimizer)
-        return super().updates(optimizer, parameter) if state is None else state.owns(parameter)
+        is_own = all(each.owns(parameter) for each in self._sharded_updates.get(optimizer, ()))
+        return is_own and super().updates(optimizer, parameter)
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        if (state := self._sharded_updates.get(optimizer)) is not None:
-            state.before_update()
+        for each in self._sharded_updates.get(optimizer, ()):
+            each.before_update()
 
     def _after_update(self, optimizer: Optimizer) -> None:
-        if (state := self._sharded_updates.get(optimizer)) is not None and state.is_updating:
-            with self.recorder.span("optimizer" if self.shard == "all" else "weight exchange"):
-                state.after_update()
+        for each in reversed(self._sharded_updates.get(optimizer, ())):
+            if each.is_updating:
+                kind = "optimizer" if isinstance(each, LocalUpdate) else "weight exchange"
+                with self.recorder.span(kind):
+                    each.after_update()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Rank 0 gets the state that a single process would have."""
-        saved = optimizer.state_dict()
-        is_shared_out = isinstance(self._sharded_updates.get(optimizer), ShardedOptimizerState)
+        saved, updates = optimizer.state_dict(), self._sharded_updates.get(optimizer, ())
+        is_shared_out = any(isinstance(each, ShardedOptimizerState) for each in updates)
         if not (is_shared_out or self.cuts_model):
             return saved
-        speaks = is_shared_out or self.mesh.index("replica") == 0
-        whole = self._gather_on_rank_zero(saved["state"] if speaks else {})
+        whole = self._gather_on_rank_zero(saved["state"], from_every_copy=is_shared_out)
         return saved | {"state": dict(sorted(whole.items()))}
 
-    def _gather_on_rank_zero(self, entries: dict[Any, Any]) -> dict[Any, Any]:
-        on_host = move_data_to_device(entries, torch.device("cpu"))
+    def _with_whole_tensors(self, value: Any, keeps: bool) -> Any:
+        """Gathers the `DTensor`s, one at a time, into the host's memory of a rank that `keeps`."""
+        gathered = {}
+        for path, item in walk(value):
+            if (whole := dtensors.whole(item)) is not item and keeps:
+                gathered[path] = whole.cpu()
+        return with_items(value, gathered)
+
+    def _gather_on_rank_zero(
+        self, entries: dict[Any, Any], from_every_copy: bool = False
+    ) -> dict[Any, Any]:
+        speaks = self.mesh.is_first("tensor", *() if from_every_copy else ("replica", "context"))
+        entries = self._with_whole_tensors(entries, speaks)
+        on_host = move_data_to_device(entries if speaks else {}, torch.device("cpu"))
         parts = gather_object(on_host, self.host_group)
         return {key: value for part in parts for key, value in part.items()}
 
@@ -226,9 +209,8 @@ class DistributedStrategy(CollectiveStrategy):
         """Gives the engine SyncBatchNorm over the replicas, if it needs that."""
         if self.sync_bn and engine.norms and self.mesh.size("replica") > 1:
             if self.sync_kernel is None:
-                timeout, ranks = self._settings.timeout, self.mesh.size("stage")
-                group = neighbours_group("norms", self.sync_bn_group_size, ranks, timeout)
-                self.sync_kernel = SyncKernel(Exchange(group, timeout))
+                group = self.mesh.along("norms", "replica", replicas=self.sync_bn_group_size)
+                self.sync_kernel = SyncKernel(Exchange(group, self._settings.timeout))
             engine.runner.sync_kernel = self.sync_kernel
         return engine
 

@@ -15,6 +15,7 @@ from shoal.strategies.lightning.logs import Logs
 from shoal.strategies.lightning.objectives import LayersAndLoss, OwnStep
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.deferred_init import dtype_of
+from shoal.strategies.parallel.split.axes import Axes
 from shoal.strategies.profiling.sample_batch import FirstBatch, first_batch, first_loader
 from shoal.strategies.profiling.trace import Trace
 
@@ -27,7 +28,9 @@ def _prepared(strategy: Any, module: LightningModule, first: Any) -> Any:
     )
 
 
-def trace(strategy: Any, objective: Objective, blocks: Blocks, first: FirstBatch) -> Trace:
+def trace(
+    strategy: Any, objective: Objective, blocks: Blocks, first: FirstBatch, axes: Axes | None
+) -> Trace:
     """Records the step, before the weights are made."""
     module, precision = strategy.module, strategy.precision_plugin
     kind = module_contract.kind_of_run(module.trainer)
@@ -41,7 +44,7 @@ def trace(strategy: Any, objective: Objective, blocks: Blocks, first: FirstBatch
     if found.axes and found.size < first.samples:
         batch = batches.resized(batch, found, first.samples)
         found = batches.find_samples(batch, first.dims)
-    traced = Trace(module, blocks, found, strategy.root_device, dtype_of(precision))
+    traced = Trace(module, blocks, found, strategy.root_device, dtype_of(precision), axes)
     with (
         Logs(module, None).holding_back(),
         setup_hooks.with_an_optimizer(strategy),

@@ -12,11 +12,11 @@ from shoal.strategies.data import batches, padding
 from shoal.strategies.data.sample_dims import Dims
 from shoal.strategies.data.sharded_loader import Shard, have_equal_shards, wrap_loader
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.graph.placements import Piece
 from shoal.strategies.lightning import module_contract
 from shoal.strategies.lightning.attachment import AttachedStrategy
 from shoal.strategies.options import check_chunks
 from shoal.strategies.parallel.mesh import Mesh
+from shoal.strategies.rules.placements import Piece
 from shoal.strategies.seeds import derive_seed
 from shoal.strategies.spans import Recorder
 
@@ -95,7 +95,7 @@ class LoadingStrategy(AttachedStrategy):
         self.recorder.add("data", self.loading_since)
         self._shard, self._loaded = self._loaded, None
         if self.mesh.world_size > 1:
-            is_read = self._shard is None or self.mesh.size("stage") > 1
+            is_read = self._shard is None or self.mesh.per_replica > 1
             own = batches.fingerprint(batch) if is_read else 0
             self._checksums = own if self._shard is None else self._shard.checksum, own
         if self._shard is not None and self._shard.pads is not None:
@@ -155,7 +155,7 @@ class LoadingStrategy(AttachedStrategy):
         mesh, replicas = self.mesh, self.mesh.size("replica")
 
         def gathered(items: Any) -> list[Any]:
-            by_replica = mesh.gather_objects(items)[:: mesh.world_size // replicas]
+            by_replica = mesh.gather_objects(items)[:: mesh.per_replica]
             return [by_replica[i % replicas][i // replicas] for i in range(self.samples)]
 
         return batches.map_lists(gathered, batch, loaded)

@@ -21,11 +21,11 @@ from shoal.strategies.model.blocks import Blocks, Patterns
 from shoal.strategies.options import CheckpointMode, Reduce, ShardMode, check_shard
 from shoal.strategies.parallel.herring.hook import Herring, as_herring
 from shoal.strategies.parallel.layout import Balance, Layout, Schedule, check_settings, plan_layout
-from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.replicas.grad_sync import GradSync
 from shoal.strategies.parallel.stages.absent_grads import AbsentGrads
 from shoal.strategies.parallel.stages.layers import Layers
 from shoal.strategies.parallel.stages.partition import Partition
+from shoal.strategies.parallel.tensor.weights import SplitWeights
 from shoal.strategies.profiling import sample_batch
 from shoal.strategies.profiling.balance import Cost, best_balance, layer_ranges, stage_costs
 from shoal.strategies.profiling.layer_timing import LayerProfiler, measure
@@ -57,6 +57,8 @@ class PipelineStrategy(GatheredCheckpoints):
         blocks: Names or patterns of the modules to cut between. By default they are found.
         shard: With "optimizer", each replica has only a part of the optimizer's state.
         shard_group_size: How many neighbouring replicas share out one copy. By default, all.
+        tensor_parallel: How many ranks split each block's weights.
+        context_parallel: How many ranks split each sample's tokens.
         reduce: How replicas sum their gradients: "allreduce", "herring", or a `Herring`.
         sync_bn: Whether BatchNorm layers take a micro-batch's statistics over the replicas.
         sync_bn_group_size: How many neighbouring replicas share statistics. By default, all.
@@ -83,6 +85,8 @@ class PipelineStrategy(GatheredCheckpoints):
         blocks: Patterns = None,
         shard: ShardMode = "none",
         shard_group_size: int | None = None,
+        tensor_parallel: int = 1,
+        context_parallel: int = 1,
         reduce: Reduce | Herring = "allreduce",
         sync_bn: bool = True,
         sync_bn_group_size: int | None = None,
@@ -103,6 +107,8 @@ class PipelineStrategy(GatheredCheckpoints):
             shard,
             shard_group_size,
             compile=compile,
+            tensor_parallel=tensor_parallel,
+            context_parallel=context_parallel,
             **kwargs,
         )
         self.herring = as_herring(reduce)
@@ -112,9 +118,9 @@ class PipelineStrategy(GatheredCheckpoints):
             plan_layout, chunks=chunks, schedule=schedule, balance=balance, stages=stages
         )
         self._auto_balance = isinstance(balance, str)
-        cut = {"schedule": schedule, "balance": balance, "stages": stages, "blocks": blocks}
-        given = (f"{name}={value!r}" for name, value in cut.items() if value not in (None, "auto"))
-        self._kind = f"PipelineStrategy({', '.join(given)})"  # which a later one must match
+        self._kind = self._kind_of_split(
+            schedule=schedule, balance=balance, stages=stages, blocks=blocks
+        )
         self._seconds: Sequence[float] = ()
         self._layers: Layers | None = None
 
@@ -170,39 +176,41 @@ class PipelineStrategy(GatheredCheckpoints):
                 layers=len(blocks),
                 batch_size=getattr(loader, "batch_size", None) if fitting else None,
                 layers_known=blocks.in_sequence,
+                per_stage=self.ranks_per_stage,
             )
             self.chunks = layout.chunks
             self._check_groups(layout.replicas)
-            sizes = {"replica": layout.replicas, "stage": layout.ranks}
-            self.mesh = Mesh(self.root_device, self._settings.timeout, **sizes)
+            self._make_mesh(layout.ranks)
             layers, costs = (self._layers, None) if self._layers else self._measure(blocks, loader)
         holders = layers.holders(self.module, blocks)
         layers_of = {p: holders[p] for p in self.module.parameters()}
         self.balance = balance = self._choose_balance(blocks, layers, costs, layers_of)
         names = layers.names(blocks)
-        self.stage_table = [
-            StageInfo(
-                layout.rank_of(stage),
-                tuple(names[i] for i in own),
-                sum(p.numel() for p, users in layers_of.items() if not users.isdisjoint(own)),
-                self._seconds[stage] if self._seconds else None,
+        self.stage_table = []
+        for stage, own in enumerate(layer_ranges(balance)):
+            held = [p for p, users in layers_of.items() if not users.isdisjoint(own)]
+            seconds = self._seconds[stage] if self._seconds else None
+            counts = sum(p.numel() for p in held), seconds, self._split_among(held)
+            self.stage_table.append(
+                StageInfo(layout.rank_of(stage), tuple(names[i] for i in own), *counts)
             )
-            for stage, own in enumerate(layer_ranges(balance))
-        ]
-        self._partition = Partition(self.module, blocks, layers, balance, layout, self.mesh)
-        self._layers = None
+        arguments = self.module, blocks, layers, balance, layout, self.mesh, self._make_weights
+        self._partition, self._layers = Partition(*arguments), None
         self._use_partition(blocks)
 
     def _use_partition(self, blocks: Blocks) -> None:
-        self._grad_sync = GradSync(self._partition.shared, blocks, self.mesh, self.herring)
+        shared, self._blocks = self._partition.shared, blocks
+        self._parts = SplitWeights(self._weights) if self.tensor_parallel > 1 else None
+        self._grad_sync = GradSync(shared, blocks, self.mesh, self.herring, split=self._parts)
         self._absent_grads = AbsentGrads(self.module, self._partition.primary, self.root_device)
-        self._blocks, self._split_parameters = blocks, list(self.module.parameters())
-        held = "_partition", "_grad_sync", "_absent_grads", "_blocks", "_split_parameters"
-        self._leave_split(self._kind, "layout", "balance", "stage_table", "mesh", *held)
+        held = "_partition", "_parts", "_grad_sync", "_absent_grads", "_blocks"
+        self._leave_split(self._kind, "layout", "balance", "stage_table", *held)
 
     def _follow_weights(self, parameters: list[nn.Parameter]) -> bool:
         if has_changed := self._has_other_weights(parameters):
             self._absent_grads.hide()
+            self._forget_replaced_cuts()
+            self._make_weights()
             self._partition.follow(blocks := self.find_blocks())
             self._use_partition(blocks)
             self._grad_sync.broadcast_parameters()
@@ -211,7 +219,8 @@ class PipelineStrategy(GatheredCheckpoints):
     def _new_engine(self) -> Engine:
         parts = self.module, self._blocks, self.mesh, self.checkpoint, self.recorder, self.layout
         sync = self._grad_sync if self._partition.shared else None
-        return self._synchronise_norms(Engine(*parts, self._partition, grad_sync=sync))
+        engine = Engine(*parts, self._partition, None, sync, self._axes, self._parts)
+        return self._synchronise_norms(engine)
 
     def _measure(self, blocks: Blocks, loader: Any) -> tuple[Layers, list[Cost] | None]:
         """Traces the step on the first batch, if there is one to spare. Times it for `auto`."""
@@ -243,7 +252,7 @@ class PipelineStrategy(GatheredCheckpoints):
                 warnings.warn(f"{reason}, {_BY_COUNTS}", ShoalWarning, stacklevel=1)
             return found, None
 
-        return self.on_rank(layout.rank_of(layout.stages - 1), work)
+        return self.on_rank(layout.rank_of(layout.stages - 1) * self.ranks_per_stage, work)
 
     def _choose_balance(
         self,
@@ -262,7 +271,8 @@ class PipelineStrategy(GatheredCheckpoints):
             for layer in users:
                 sizes[layer] += parameter.numel()
         if costs and layout.ranks > 1:
-            link = measure_link(0, layout.ranks - 1, self.root_device, self.host_group)
+            last = (layout.ranks - 1) * self.ranks_per_stage
+            link = measure_link(0, last, self.root_device, self.host_group)
         known, order = costs or [Cost(size, 0) for size in sizes], order_for(layout, layout.chunks)
         balance = best_balance(known, order, layout.stages, link)
         self._seconds = [cost.seconds for cost in stage_costs(costs, balance)] if costs else ()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shoal.strategies.containers import walk, with_items
@@ -22,9 +23,7 @@ class GatheredCheckpoints(DistributedStrategy):
         return {key: value for key, value in state.items() if self._partition.holds_key(key)}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        whole = self._gather_on_rank_zero(
-            {} if self.mesh.index("replica") else self.local_state_dict()
-        )
+        whole = self._gather_on_rank_zero(self.local_state_dict())
         state = self.module.state_dict()  # for the order of its keys, and its metadata
         state.update(whole)
         return state
@@ -36,11 +35,10 @@ class GatheredCheckpoints(DistributedStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Also gathers what rank 0 lacks of the callbacks' state, such as averaged weights."""
         found = {path: item for path, item in walk(checkpoint) if isinstance(item, Tensor)}
-        lacking = self.gather_objects([p for p, t in found.items() if isinstance(t, Absent)])[0]
+        lacking = [p for p, t in found.items() if isinstance(t, Absent | DTensor)]
+        lacking = self.gather_objects(lacking)[0]
         own = {p: found[p] for p in lacking if p in found and not isinstance(found[p], Absent)}
-        whole = with_items(
-            checkpoint, self._gather_on_rank_zero({} if self.mesh.index("replica") else own)
-        )
+        whole = with_items(checkpoint, self._gather_on_rank_zero(own))
         super().save_checkpoint(whole, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

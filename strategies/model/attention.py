@@ -88,6 +88,16 @@ def cut_like(rows: Tensor, source: Tensor) -> Tensor:
     return rows
 
 
+def by_heads(attend: Any, parts: list[Tensor], mask: Any, is_random: bool) -> Tensor:
+    """Calls `attend(parts, mask)`, and tells split tensors that it treats the heads apart.
+
+    The query, key and value, and the result, are (samples, heads, length, width).
+    """
+    if not any(hasattr(part, "cut") for part in parts):
+        return attend(parts, mask)
+    return handle_torch_function(by_heads, parts, attend, parts, mask, is_random)
+
+
 @dataclass
 class Lengths:
     """A causal mask of (samples, 1, `length`, `length`), as a few numbers on the host.

@@ -69,7 +69,8 @@ class CompiledBlocks:
     """
 
     def __init__(self, blocks: Blocks) -> None:
-        self._calls = {b: compat.call_of(b) for b in blocks.index if compat.compiler_of(b)}
+        self._compilers = {b: own for b in blocks.index if (own := compat.compiler_of(b))}
+        self._calls = {block: compat.call_of(block) for block in self._compilers}
         # Whether a graph break is known to be allowed. Of the user's own settings, none is known.
         self.may_break = not (blocks.compile or {}).get("fullgraph") and not any(
             map(compat.compiler_of, blocks.model.modules())
@@ -78,18 +79,26 @@ class CompiledBlocks:
         for holder in blocks.outside:
             if compiler := compat.compiler_of(holder):
                 for block in blocks.index.keys() & set(holder.modules()) - self._calls.keys():
-                    self._calls[block] = compiler(block.forward)
+                    self._compilers[block], self._calls[block] = compiler, compiler(block.forward)
                 self._changes += compat.uncompiled(holder)
         for block in blocks.index if blocks.compile is not None else ():
             if block not in self._calls and not _is_one_operation(block):
-                self._calls[block] = compiled(block.forward, blocks.name_of(block), blocks)
+                self._compilers[block] = partial(
+                    compiled, name=blocks.name_of(block), blocks=blocks
+                )
+                self._calls[block] = self._compilers[block](block.forward)
         self.modules = set(self._calls)
+        self.parts = {part for block in self.modules for part in block.modules()}
         self._parts = blocks.parts
         self._in_use = self._calls
 
     def call_of(self, block: nn.Module) -> Any:
         """What a block's call runs, without its own hooks."""
         return self._in_use.get(block) or block.forward
+
+    def compiler_of(self, block: nn.Module) -> Any:
+        """What compiles a function as the block is compiled, or None."""
+        return self._compilers[block] if block in self._in_use else None
 
     def is_in_use(self, block: nn.Module) -> bool:
         return block in self._in_use

@@ -9,7 +9,7 @@ the forward pass, and so holds a gradient of the weight's size for each micro-ba
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,15 @@ _SMALLEST_TILE = 1 << 23  # logits
 _FLOAT32_PARTS = 4  # in which 16-bit logits are widened, to take less memory
 
 
+class Classes(NamedTuple):
+    """The classes of which this rank has the logits, where several ranks share them out."""
+
+    own: range
+    count: int  # of all
+    most: int  # on one rank
+    gather: Callable[[Tensor], Tensor]  # gives each rank's column, side by side
+
+
 @dataclass(frozen=True, eq=False)
 class Options:
     dtype: torch.dtype  # of the products
@@ -31,12 +40,16 @@ class Options:
     # With this, the forward pass gives 0. The backward pass writes the loss there, and calls it.
     on_loss: Callable[[], None] | None = None
     compiled: Callable[..., Tensor] | None = None  # `differentiate`, under `torch.compile`
+    classes: Classes | None = None
+    # Sums a number over the ranks that have other classes or other rows.
+    total: Callable[[Tensor], Tensor] = lambda term: term
 
 
-def _tiles(rows: int, weight: Tensor) -> list[slice]:
+def _tiles(rows: int, weight: Tensor, options: Options) -> list[slice]:
     """A tile has half as many values as the weight, so that reading the weight takes little of
     its time."""
-    most = math.ceil(max(_SMALLEST_TILE, weight.numel() / 2) / len(weight))
+    classes = options.classes.most if options.classes else len(weight)
+    most = math.ceil(max(_SMALLEST_TILE, classes * weight.shape[1] / 2) / classes)
     parts = even_ranges(range(rows), max(1, math.ceil(rows / most)))
     return [slice(part.start, part.stop) for part in parts]
 
@@ -61,21 +74,38 @@ class _Rows:
         self._all_count, self._compiled = counted is not None, options.compiled
         self.x, self.weight = self.x.to(dtype), weight.to(dtype)
         self.bias = None if bias is None else bias.to(dtype)
-        self._smoothing = options.label_smoothing
+        self._smoothing, self._classes = options.label_smoothing, options.classes
+        self._count = options.classes.count if options.classes else len(weight)
 
     def _logits(self, tile: slice) -> Tensor:
         return F.linear(self.x[tile], self.weight, self.bias)
 
-    def _score(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss, and the log-probabilities."""
+    def _log_probabilities(self, logits: Tensor) -> Tensor:
+        some = logits.max(1, keepdim=True) if self._classes else None
         if logits.element_size() < 4:
             logs = logits.log_softmax(1, dtype=torch.float32)
         else:
             logs = torch.log_softmax(logits, 1, out=logits)
-        loss = F.nll_loss(logs, target, reduction="sum")
+        if self._classes is None or some is None:
+            return logs
+        own = some.values - logs.gather(1, some.indices)  # the log of this rank's sum
+        return logs.add_(own - self._classes.gather(own).logsumexp(1, keepdim=True))
+
+    def _among_own(self, target: Tensor) -> Tensor:
+        """Ignores the other ranks' classes. One that no rank has is left for torch to refuse."""
+        if self._classes is None:
+            return target
+        own, is_class = self._classes.own, (target >= 0) & (target < self._count)
+        is_other = is_class & ((target < own.start) | (target >= own.stop))
+        return (target - own.start).masked_fill_(is_other | (target == IGNORED), IGNORED)
+
+    def _score(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the log-probabilities."""
+        logs = self._log_probabilities(logits)
+        loss = F.nll_loss(logs, self._among_own(target), reduction="sum")
         if self._smoothing:
-            means = logs.mean(1) if self._all_count else logs.mean(1) * (target != IGNORED)
-            loss = (1 - self._smoothing) * loss - self._smoothing * means.sum()
+            sums = logs.sum(1) if self._all_count else logs.sum(1) * (target != IGNORED)
+            loss = (1 - self._smoothing) * loss - self._smoothing * sums.sum() / self._count
         return loss, logs
 
     def loss(self, tile: slice) -> Tensor:
@@ -83,12 +113,12 @@ class _Rows:
 
     def _differentiate(self, logits: Tensor, target: Tensor, scale: Tensor) -> Tensor:
         loss, logs = self._score(logits, target)
-        grad, target = logs.exp_(), target[:, None]
+        grad, own = logs.exp_(), self._among_own(target)[:, None]
         if self._smoothing:
-            grad.sub_(self._smoothing / len(self.weight))
+            grad.sub_(self._smoothing / self._count)
         if not self._all_count:
-            target, scale = target.clamp(min=0), torch.where(target != IGNORED, scale, 0)
-        grad.scatter_add_(1, target, grad.new_full(target.shape, self._smoothing - 1))
+            scale = torch.where(target[:, None] != IGNORED, scale, 0)
+        grad.scatter_add_(1, own.clamp(min=0), (own >= 0).to(grad.dtype) * (self._smoothing - 1))
         if not (scale.is_cpu and not scale.dim() and scale.item() == 1):
             grad.mul_(scale)
         grad is logits or logits.copy_(grad)
@@ -141,7 +171,8 @@ class _Fused(torch.autograd.Function):
         ctx.total = total.data
         if ctx.options.on_loss is None:
             rows = _Rows(hidden, weight, bias, target, ctx.options)
-            total += sum(map(rows.loss, _tiles(len(rows.x), weight)))
+            first, *others = map(rows.loss, _tiles(len(rows.x), weight, ctx.options))
+            total += ctx.options.total(sum(others, first))
         return total
 
     @staticmethod
@@ -152,7 +183,8 @@ class _Fused(torch.autograd.Function):
         rows = _Rows(hidden, weight, bias, target, ctx.options)
         grad_weight = so_far = _gradient_so_far(ctx.weight)
         losses, of_x, of_bias = [], [], []
-        for tile in _tiles(len(rows.x), weight):
+        scale = ctx.options.total(scale)  # each rank has only a term of it
+        for tile in _tiles(len(rows.x), weight, ctx.options):
             loss, grad = rows.loss_and_gradient(tile, scale)
             losses.append(loss)
             of_x += [grad.mm(rows.weight)] if needs_x else []
@@ -161,7 +193,7 @@ class _Fused(torch.autograd.Function):
                 grad_weight = _add_product(grad_weight, grad.t(), rows.x[tile], weight.dtype)
             del grad
         if ctx.options.on_loss is not None:
-            ctx.total.copy_(sum(losses[1:], losses[0]))
+            ctx.total.copy_(ctx.options.total(sum(losses[1:], losses[0])))
             ctx.options.on_loss()
         grad_x = None if not needs_x else torch.cat(of_x) if of_x[1:] else of_x[0]
         if grad_x is not None and rows.kept is not None:

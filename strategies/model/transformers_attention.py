@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies.attributes import replaced_attributes
-from shoal.strategies.model.attention import Lengths, cut_like, with_heads_of
+from shoal.strategies.model.attention import Lengths, by_heads, cut_like, with_heads_of
 
 _ON_HOST = "_shoal_on_host"
 _KERNEL = re.compile(r"ScaledDotProduct(Flash|Efficient|Cudnn)|(varlen)")
@@ -91,6 +91,8 @@ def _mask(configs: set[int], usual: Any, *args: Any, **given: Any) -> Any:
 
 def _note_kernel(mask: Any, output: Tensor) -> None:
     kind = "lengths" if type(mask) is Lengths else "no mask" if mask is None else "a dense mask"
+    while hasattr(output, "part"):  # it is split
+        output = output.part
     nodes: list[Any] = [output.grad_fn] if kind not in _kernels and type(output) is Tensor else []
     while nodes and nodes[-1] is not None and nodes[-1].next_functions and len(nodes) < 12:
         nodes.append(nodes[-1].next_functions[0][0])
@@ -116,11 +118,14 @@ def _attention(
     if type(mask) is Lengths:
         is_plain = options.get("position_bias") is None and options.get("softcap") is None
         fits = (len(query), query.shape[2], key.shape[2]) == (len(mask.rows), *[mask.length] * 2)
-        mask = (
-            mask if is_plain and fits and type(query) is type(mask.rows) is Tensor else mask.dense()
-        )
+        is_real = type(mask.rows) is Tensor and not hasattr(query, "aliases")  # and not lazy
+        mask = mask if is_plain and fits and is_real else mask.dense()
     if type(mask) is Lengths:
-        output = mask.attend([query, key, value], dropout, scaling)
+
+        def attend(parts: list[Tensor], _: None) -> Any:
+            return mask.attend(parts, dropout, scaling).transpose(1, 2)
+
+        output = by_heads(attend, [query, key, value], None, bool(dropout)).transpose(1, 2)
     else:
         kind = query.device.type
         if kind != "cpu" and query.element_size() > 2 and not torch.is_autocast_enabled(kind):

@@ -79,17 +79,19 @@ def plan_layout(
     stages: int | None,
     in_config: bool = False,
     layers_known: bool = True,
+    per_stage: int = 1,
 ) -> Layout:
     """Fills in the defaults, or raises an error that says which settings conflict.
 
     `in_config` words the messages with the config's keys instead of the arguments' names. Unless
     `layers_known`, `layers` is only the number of blocks, and their calls are checked later.
+    `per_stage` ranks share each stage's weights and tokens, and count as one here.
     """
     prefix, devices, batch_key = ("", "devices", "batch_size")
     if in_config:
         prefix, devices, batch_key = ("strategy.", "trainer.devices", "data.batch_size")
     check_settings(schedule, balance, stages, prefix)
-    least, most = _STAGES_PER_RANK[schedule]
+    (least, most), world_size = _STAGES_PER_RANK[schedule], world_size // per_stage
     divisors = [n for n in range(world_size, 0, -1) if world_size % n == 0]
     possible = [n for n in divisors if n * least <= layers]
 
@@ -101,7 +103,7 @@ def plan_layout(
                 f"schedule={schedule} puts {least} stages on each of {plural(ranks, 'rank')}: that"
             )
         fit = layers // least
-        fixes = [f"{prefix}stages={fit} {devices}={fit}"] if fit else []
+        fixes = [f"{prefix}stages={fit} {devices}={fit * per_stage}"] if fit else []
         fixes += ["schedule=1f1b"] if least > 1 and ranks <= layers else []
         raise ShoalError(
             f"{need} is more than the {plural(layers, 'layer')} of the model.\n"
@@ -109,9 +111,10 @@ def plan_layout(
         )
     if world_size % ranks:
         fewer = next(n for n in divisors if n < ranks)
+        unit = "rank" if per_stage == 1 else f"{per_stage}-rank group"
         raise ShoalError(
-            f"{prefix}stages={ranks} does not divide the {plural(world_size, 'rank')} of this job."
-            f"\nTry {devices}={ranks}, or {prefix}stages={fewer}."
+            f"{prefix}stages={ranks} does not divide the {plural(world_size, unit)} of this job."
+            f"\nTry {devices}={ranks * per_stage}, or {prefix}stages={fewer}."
         )
 
     per_rank = least

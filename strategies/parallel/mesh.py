@@ -6,6 +6,7 @@ that share a tied weight.
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,11 +16,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal.strategies.messages.objects import all_gather_object, start_gathering
-from shoal.strategies.parallel.process_groups import group_for
+from shoal.strategies.parallel.process_groups import group_for, own_group
 
 
 class Mesh:
-    """`Mesh(device, replica=2, stage=4)`. The last axis has neighbouring ranks.
+    """`Mesh(device, replica=2, stage=4, tensor=8)`. The last axis has neighbouring ranks.
 
     An axis that is not named has one rank, so `Mesh(device)` is a single process. Every rank must
     ask for the same groups in the same order. `host` has all the ranks, over gloo.
@@ -33,6 +34,7 @@ class Mesh:
         self.rank = dist.get_rank() if self.world_size > 1 else 0
         self._places = list(itertools.product(*map(range, sizes.values())))
         self._index = dict(zip(sizes, self._places[self.rank], strict=True))
+        self.per_replica = self.world_size // self.size("replica")  # ranks
         self._groups: dict[str, Any] = {}
         self.host: Any = None
         if self.world_size > 1:
@@ -41,14 +43,31 @@ class Mesh:
                 self._connect(axis)
 
     def _connect(self, axis: str) -> None:
-        others = [name for name in self._sizes if name != axis]
-        for place in itertools.product(*(range(self._sizes[name]) for name in others)):
-            ranks = self.ranks_where(**{name: [i] for name, i in zip(others, place, strict=True)})
-            group = self.group_of(ranks) if len(ranks) > 1 else None
-            if self.rank in ranks and group is not None:
-                self._groups[axis] = group
+        if self.size(axis) > 1:
+            groups = [(own, self.group_of(own)) for own in self._lines([axis])]
+            self._groups[axis] = next(group for own, group in groups if self.rank in own)
         if axis in self._groups:  # NCCL connects on first use, which must involve the whole group
             dist.all_reduce(torch.zeros(1, device=self.device), group=self._groups[axis])
+
+    def _lines(self, axes: Sequence[str], replicas: int | None = None) -> list[list[int]]:
+        """The sets of ranks that differ only along the axes, within so many replicas."""
+        found = defaultdict(list)
+        for rank, place in enumerate(self._places):
+            others = (i for name, i in zip(self._sizes, place, strict=True) if name not in axes)
+            found[replicas and rank // self.per_replica // replicas, *others].append(rank)
+        return list(found.values())
+
+    def along(
+        self, purpose: str, *axes: str, replicas: int | None = None, backend: str | None = None
+    ) -> Any:
+        """A group of its own, of this rank's peers along the axes. Every rank must call it."""
+        return own_group(purpose, self._lines(axes, replicas), self._timeout, backend)
+
+    def group_among(self, purpose: str, parts: Iterable[Sequence[int]]) -> Any:
+        return own_group(purpose, parts, self._timeout)
+
+    def is_first(self, *axes: str) -> bool:
+        return not any(map(self.index, axes))
 
     def size(self, axis: str) -> int:
         return self._sizes.get(axis, 1)

@@ -35,23 +35,15 @@ def group_for(
     return groups[key]
 
 
-def own_group(purpose: str, parts: Iterable[Sequence[int]], timeout: timedelta | None) -> Any:
-    """Makes a group of each of the `parts`, and returns the one that has this rank."""
-    groups = [(part, group_for(purpose, part, timeout)) for part in parts]
-    return next(group for part, group in groups if dist.get_rank() in part)
-
-
-def neighbours_group(
-    purpose: str, replicas: int | None, ranks: int, timeout: timedelta | None
+def own_group(
+    purpose: str,
+    parts: Iterable[Sequence[int]],
+    timeout: timedelta | None,
+    backend: str | None = None,
 ) -> Any:
-    """Returns the group of this rank's peers in `replicas` neighbouring replicas, or in all.
-
-    Each replica has `ranks` ranks, and a peer is the one at this rank's position.
-    """
-    world = dist.get_world_size()
-    span = replicas * ranks if replicas else world
-    parts = (range(i + j, i + span, ranks) for i in range(0, world, span) for j in range(ranks))
-    return own_group(purpose, parts, timeout)
+    """Makes a group of each of the `parts`, and returns the one that has this rank."""
+    groups = [(part, group_for(purpose, part, timeout, backend)) for part in parts]
+    return next(group for part, group in groups if dist.get_rank() in part)
 
 
 def _gloo_is_busy() -> bool:

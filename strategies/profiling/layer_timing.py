@@ -13,10 +13,12 @@ from shoal.strategies.attributes import default_dtype
 from shoal.strategies.graph.examples import example_of
 from shoal.strategies.graph.nodes import Value
 from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
+from shoal.strategies.parallel.split.tensor import SplitTensor, innermost
 from shoal.strategies.profiling.balance import Cost
 from shoal.strategies.profiling.link import clock
 from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
+from shoal.strategies.runtime.p2p import token_cut
 from shoal.strategies.runtime.plan import Source
 from shoal.strategies.runtime.stage import run_checkpointed, run_nodes, suits_selective
 from shoal.strategies.runtime.weight_grads import (
@@ -47,12 +49,15 @@ class TracedLayer:
             for node in nodes
         )
         self._examples: dict[Value, Tensor] = {}
+        received = self._plan.received if trace.axes else ()
+        self._cuts = {v: cut for v in received if (cut := token_cut(trace.axes, v, self._piece))}  # type: ignore[arg-type]
 
     def inputs(self) -> dict[Value, Tensor]:
         """New leaves for the layer's inputs, apart from any weights that the glue uses."""
         for value in (*self._plan.received, *(v for v in self._plan.sources if v.weight is None)):
             if value not in self._examples:
-                self._examples[value] = example_of(value, self._piece)
+                example, cut = example_of(value, self._piece), self._cuts.get(value)
+                self._examples[value] = cut.take(example, 0).clone() if cut else example
         return {
             v: own.detach().requires_grad_(v.requires_grad) for v, own in self._examples.items()
         }
@@ -66,6 +71,7 @@ class TracedLayer:
         """Returns the outputs. `mode` is that of activation checkpointing."""
         plan, trace, env = self._plan, self._trace, dict(inputs)
         env |= {v: trace.meta_weights.current[id(v.weight)] for v in plan.sources if v not in env}
+        env |= {v: SplitTensor(env[v], trace.axes.context, cut) for v, cut in self._cuts.items()}  # type: ignore[union-attr]
         trace.runner.pool = PendingUpdates()
         trace.runner.stale = {
             node for node in plan.nodes if node.call and not node.call.state.is_as_then()
@@ -80,7 +86,7 @@ class TracedLayer:
                 run_nodes(plan, nodes, env, self._piece, grad=True)
             else:
                 run_checkpointed(plan, nodes, env, self._piece, recomputing, is_selective)
-        return [env[value] for value in (*plan.sent, *plan.outputs)]
+        return [innermost(env[value]) for value in (*plan.sent, *plan.outputs)]
 
 
 def time_passes(layer: TracedLayer, mode: str = "never") -> Cost:
@@ -121,7 +127,7 @@ class LayerProfiler:
         with trace.as_on_device(), torch.enable_grad(), default_dtype(trace.default_dtype):
             for index in range(len(trace.layers)):
                 if (layer := TracedLayer(trace, index, self.samples)).key not in known:
-                    with trace.meta_weights.in_place_of(layer.weights):
+                    with trace.with_weights(layer.weights):
                         time_passes(layer)
                         known[layer.key] = probe(layer)
                 results.append(known[layer.key])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from shoal.strategies import compat
 from shoal.strategies.messages.objects import broadcast_object
 from shoal.strategies.parallel.process_groups import group_for
 
@@ -38,7 +39,13 @@ class Link(NamedTuple):
 
 
 def clock(device: torch.device) -> float:
-    """Returns `time.perf_counter()`, after waiting for the device's queued work."""
+    """Returns `time.perf_counter()`, after waiting for the device's queued work.
+
+    Within a dispatch mode that only counts the `estimated_seconds` of operators, it returns those.
+    """
+    for mode in compat.dispatch_modes():
+        if hasattr(mode, "estimated_seconds"):
+            return float(mode.estimated_seconds)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()

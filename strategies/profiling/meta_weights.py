@@ -1,5 +1,6 @@
 """Short-lived copies of a module's weights, for tracing and timing it before it is built."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,9 @@ from shoal.strategies import compat
 from shoal.strategies.attributes import replaced_items
 from shoal.strategies.model.deferred_init import is_deferred, like, materialized_copy
 from shoal.strategies.model.pretrained import float32_tensors
+from shoal.strategies.parallel.split.axis import Axis
+from shoal.strategies.parallel.split.cuts import Cut
+from shoal.strategies.parallel.split.tensor import SplitTensor, as_parameter
 from shoal.strategies.seeds import preserve_torch_state, reseed
 
 _LARGE, _SPREAD = 1 << 14, 0.02
@@ -27,6 +31,7 @@ class MetaWeights:
         self._moved = {
             id(own): i for i, own in enumerate((*module.parameters(), *module.buffers()))
         }
+        self.cuts: dict[int, tuple[Axis, Cut]] = {}  # of tensor parallelism, by the weights' ids
         self.current: dict[int, Tensor] = {}  # by the id of the weight that each stands for
 
     def dtype_for(self, tensor: Tensor) -> torch.dtype:
@@ -44,10 +49,22 @@ class MetaWeights:
         is_moved = id(tensor) in self._moved
         return like(tensor, values.to(self.device, self.dtype_for(tensor)) if is_moved else values)
 
+    def numel(self, tensor: Tensor) -> int:
+        """On the rank that has most of it."""
+        _, cut = self.cuts.get(id(tensor), (None, None))
+        return math.prod(cut.shape(tensor.shape, 0) if cut else tensor.shape)
+
+    def _as_used(self, weight: Tensor) -> Tensor:
+        if id(weight) not in self.cuts:
+            return self.copy_of(weight)
+        axis, cut = self.cuts[id(weight)]
+        part = cut.take(self.copy_of(weight).detach(), axis.index).clone()
+        return as_parameter(SplitTensor(like(weight, part), axis, cut))
+
     @contextmanager
     def in_place_of(self, weights: Iterable[Tensor]) -> Iterator[None]:
         """Gives the modules copies instead of these parameters, within the block."""
-        self.current = {id(own): self.copy_of(own) for own in dict.fromkeys(weights)}
+        self.current = {id(own): self._as_used(own) for own in dict.fromkeys(weights)}
         tables = map(compat.parameters_table, self._module.modules())
         places = [
             (t, key, id(own)) for t in tables for key, own in t.items() if id(own) in self.current

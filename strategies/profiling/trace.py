@@ -4,8 +4,9 @@ The step is recorded as in training, with each layer as a stage of its own. Noth
 blocks' trials, each on short-lived weights. Where the step needs values, it gets made-up ones.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -22,12 +23,14 @@ from shoal.strategies.graph.interception import Interception
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.metric_calls import MetricCalls, unsynchronised
 from shoal.strategies.graph.nodes import Graph, Node, Stages, Value, evaluate, nodes_for
-from shoal.strategies.graph.placements import PARTIAL, Piece, Rows
 from shoal.strategies.graph.recorder import Recorder
 from shoal.strategies.model.blocks import METRIC_TYPES, Blocks, find_blocks
+from shoal.strategies.parallel.split.axes import Axes
 from shoal.strategies.parallel.stages.layers import Layers
 from shoal.strategies.profiling.meta_weights import MetaWeights
+from shoal.strategies.rules.placements import PARTIAL, Piece, Rows
 from shoal.strategies.runtime.block_runner import BlockRunner
+from shoal.strategies.runtime.p2p import token_cut
 from shoal.strategies.runtime.plan import Plan, Source, unfuse_heads
 from shoal.strategies.runtime.segments import operands_of_joined
 from shoal.strategies.seeds import preserve_rng_state
@@ -53,7 +56,9 @@ class Trace:
         samples: Samples,
         device: torch.device,
         dtype: torch.dtype | None,
+        axes: Axes | None = None,
     ) -> None:
+        self.axes = axes  # simulated ones
         self.module, self.blocks, self.device, self._samples = module, blocks, device, samples
         self.meta_weights, self.runner = (
             MetaWeights(module, device, dtype),
@@ -83,6 +88,13 @@ class Trace:
             torch.inference_mode(False),
             self.runner.running(),
         ):
+            yield
+
+    @contextmanager
+    def with_weights(self, weights: Iterable[Tensor]) -> Iterator[None]:
+        """Lets the blocks that have these weights run."""
+        watching = self.axes.watching_functions() if self.axes else nullcontext()
+        with self.meta_weights.in_place_of(weights), watching:
             yield
 
     @contextmanager
@@ -133,14 +145,13 @@ class Trace:
 
     def sent(self, samples: int) -> list[tuple[int, int]]:
         """The bytes and the tensors that cross each cut, or leave the last layer."""
-        piece = self.piece(samples)
-        return [
-            (
-                sum(torch.Size(v.shape_in(piece)).numel() * v.spec.dtype.itemsize for v in own),
-                len(own),
-            )
-            for own in (stage.sent for stage in self.plan.stages)
-        ]
+        piece, axes = self.piece(samples), self.axes
+
+        def size(value: Value) -> int:
+            shape, cut = value.shape_in(piece), axes and token_cut(axes, value, piece)
+            return math.prod(cut.shape(shape, 0) if cut else shape) * value.spec.dtype.itemsize
+
+        return [(sum(map(size, stage.sent)), len(stage.sent)) for stage in self.plan.stages]
 
     def piece(self, samples: int) -> Piece:
         rows = range(min(samples, self.graph.samples))
@@ -207,7 +218,7 @@ class Trace:
         return self.graph.layer
 
     def on_holder(self, block: nn.Module, stage: int, work: Callable[[], T]) -> T:
-        with preserve_rng_state(self.device), self.meta_weights.in_place_of(block.parameters()):
+        with preserve_rng_state(self.device), self.with_weights(block.parameters()):
             return work()
 
     def run_block(self, node: Node, piece: Piece, args: Any, kwargs: Any) -> Any:

@@ -93,7 +93,7 @@ class Agreement:
         rows = meet(self._mesh.host, "a step", own)
         keys, batches, contents, draws, *set_by = zip(*rows, strict=True)
         check_same_batches(batches)
-        for first in range(0, self._mesh.world_size, size := self._mesh.size("stage")):
+        for first in range(0, self._mesh.world_size, size := self._mesh.per_replica):
             check_same_batches(contents[first : first + size], first)
         self.wants_to_stop, self.has_hooks = map(any, set_by)
         if min(draws) >= 0 and len(set(draws)) > 1:

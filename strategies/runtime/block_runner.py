@@ -15,7 +15,6 @@ from shoal.strategies.attributes import replaced_items
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.calls import BlockCall
 from shoal.strategies.graph.nodes import Node
-from shoal.strategies.graph.placements import Piece
 from shoal.strategies.model import shared_casts
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.compiling import CompiledBlocks
@@ -25,6 +24,8 @@ from shoal.strategies.model.transformers_tuning import TransformersTuning
 from shoal.strategies.parallel.batchnorm.patching import local_kernel, patch_batch_norms
 from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
 from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
+from shoal.strategies.rules.placements import Piece
+from shoal.strategies.runtime.split_graphs import SplitGraphs
 from shoal.strategies.seeds import preserve_torch_state, reseed, seed_of_call
 
 
@@ -39,15 +40,16 @@ class BlockRunner:
     `pool` collects the updates of BatchNorm's running statistics.
     """
 
-    def __init__(self, blocks: Blocks, device: torch.device) -> None:
+    def __init__(self, blocks: Blocks, device: torch.device, is_split: bool = False) -> None:
         self.blocks, self.device = blocks, device
+        self.split_graphs = SplitGraphs() if is_split else None
         self.compiled = CompiledBlocks(blocks)
         self.sync_kernel: SyncKernel | None = None
         self.pool = PendingUpdates()
         is_tuned = device.type == "cpu" and blocks.compile is None
         self._depthwise = depthwise_in(blocks.model) if is_tuned else []
         self._depthwise_override = ForwardOverride(convolve)
-        compiled = {part for block in self.compiled.modules for part in block.modules()}
+        compiled = self.compiled.parts
         linears = (part for part in blocks.model.modules() if type(part) is nn.Linear)
         self._linears = [part for part in linears if blocks.is_mixed and part not in compiled]
         self._linear_override = ForwardOverride(shared_casts.linear, gives_way=True)
@@ -76,7 +78,7 @@ class BlockRunner:
         reseed(seed_of_call(piece.seed, call.number), self.device, not call.draws_in_python)
         is_stale = node in self.stale
         if not (is_stale or call.autocast or call.state.norms):
-            return self.compiled.call_of(call.block)(*args, **kwargs)
+            return self._call(call, args, kwargs)
         with ExitStack() as stack:
             if call.autocast:  # with its cache, a pass would hold a copy of every weight
                 stack.enter_context(torch.autocast(self.device.type, call.autocast, True, False))
@@ -84,7 +86,12 @@ class BlockRunner:
                 self._go_back(call, stack)
             if norms := [norm for norm in call.state.norms if norm.training]:
                 stack.enter_context(self._batch_norms(norms, node, piece))
+            return self._call(call, args, kwargs)
+
+    def _call(self, call: BlockCall, args: Any, kwargs: Any) -> Any:
+        if self.split_graphs is None:
             return self.compiled.call_of(call.block)(*args, **kwargs)
+        return self.split_graphs.call(call, self.compiled.compiler_of(call.block), args, kwargs)
 
     def _go_back(self, call: BlockCall, stack: ExitStack) -> None:
         stack.enter_context(call.state.attributes.restored())

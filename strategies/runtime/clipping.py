@@ -7,9 +7,11 @@ import torch
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 
+from shoal.strategies.compat import local_tensor
+
 
 def squared_norm(grads: Iterable[Any], device: torch.device) -> Tensor:
-    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    dense = [grad.coalesce().values() if grad.is_sparse else local_tensor(grad) for grad in grads]
     return nn.utils.get_total_norm(dense).to(device, torch.float64).square()
 
 

@@ -20,7 +20,9 @@ from shoal.strategies.parallel.layout import Layout
 from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.replicas.grad_sync import GradSync
 from shoal.strategies.parallel.sharding.weights import ShardedWeights
+from shoal.strategies.parallel.split.axes import Axes
 from shoal.strategies.parallel.stages.partition import Partition
+from shoal.strategies.parallel.tensor.weights import SplitWeights
 from shoal.strategies.runtime.block_runner import BlockRunner
 from shoal.strategies.runtime.weight_grads import DeferredGrad, WeightGrads
 from shoal.strategies.seeds import preserve_rng_state, preserve_torch_state
@@ -28,7 +30,7 @@ from shoal.strategies.spans import Recorder
 
 
 class Engine:
-    """A strategy gives it a `partition`, `sharded` weights or a `grad_sync`, as its mesh needs."""
+    """A strategy gives it those of the last five arguments that its mesh needs."""
 
     def __init__(
         self,
@@ -41,11 +43,17 @@ class Engine:
         partition: Partition | None = None,
         sharded: ShardedWeights | None = None,
         grad_sync: GradSync | None = None,
+        axes: Axes | None = None,
+        split: SplitWeights | None = None,
     ) -> None:
         self.module, self.mesh, self.checkpoint, self.spans = module, mesh, checkpoint, spans
         self.layout = layout or Layout("1f1b", 1, 1, mesh.size("replica"), 1)
         self.partition, self.sharded, self.grad_sync = partition, sharded, grad_sync
-        self.runner, self.interception = BlockRunner(blocks, mesh.device), Interception(blocks)
+        self.axes, self.split = axes, split
+        for axis in axes.all if axes else ():
+            axis.spans = spans
+        self.runner = BlockRunner(blocks, mesh.device, axes is not None)
+        self.interception = Interception(blocks)
         self.norms = batch_norms_in(module)
         self.weight_grads = WeightGrads()
         self._deferring = ForwardOverride(self.weight_grads.forward)
@@ -68,18 +76,15 @@ class Engine:
         if self.partition is not None:
             self.weights |= {id(own): own for norm in self.norms for own in norm.buffers(False)}
             self.weights |= {id(old): new for old, new in self.partition.replaced}
-        if self.sharded is not None:
-            self.weights |= {id(own.original): own.shard for own in self.sharded.weights}
+        if (held := self.sharded or self.split) is not None:
+            self.weights |= {id(own.original): own.shard for own in held.weights}
 
     @contextmanager
     def in_step(self, is_training: bool) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self.runner.running(self.checkpoint == "selective"))
             if is_training and self.partition is not None:
-                compiled = {
-                    part for block in self.runner.compiled.modules for part in block.modules()
-                }
-                eager = (part for part in self.parts if part not in compiled)
+                eager = (part for part in self.parts if part not in self.runner.compiled.parts)
                 stack.enter_context(self.weight_grads.intercepting(eager, self._deferring))
             yield
 
@@ -94,8 +99,10 @@ class Engine:
             stack.enter_context(self.runner.watching(nodes))
             if self.runner.compiled.modules:
                 stack.enter_context(torch.compiler.set_stance("default"))
-            if self.sharded is not None:
-                stack.enter_context(self.sharded.in_pass())
+            if (held := self.sharded or self.split) is not None:
+                stack.enter_context(held.in_pass())
+            if self.axes is not None:
+                stack.enter_context(self.axes.watching_functions())
             yield
 
     def update_norms(self, trained: Container[nn.Module]) -> None:
@@ -104,7 +111,7 @@ class Engine:
         shared = [n for n in self.norms if n in trained and partition and partition.is_shared(n)]
         if shared:
             own = map_tensors(Tensor.cpu, [pool.export(norm) for norm in shared])
-            peers = set(mesh.ranks_where(replica=[mesh.index("replica")])) - {mesh.rank}
+            peers = {mesh.neighbour("stage", i) for i in range(mesh.size("stage"))} - {mesh.rank}
             for rank, updates in enumerate(mesh.gather_objects(own)):
                 for norm, of_norm in zip(shared, updates, strict=True) if rank in peers else ():
                     pool.absorb(norm, map_tensors(lambda x: x.to(mesh.device), of_norm))

@@ -12,8 +12,8 @@ from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.host import Use
 from shoal.strategies.graph.nodes import Graph, Node, Value, evaluate, nodes_for
-from shoal.strategies.graph.placements import JOINED, PARTIAL, Piece
 from shoal.strategies.graph.recorder import Recorder
+from shoal.strategies.rules.placements import JOINED, PARTIAL, Piece
 from shoal.strategies.runtime.agreement import Agreement, Purpose
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.holders import Holders
@@ -55,7 +55,9 @@ class Forcing(Holders):
         self.is_immediate = is_uncut and not recomputes and engine.sharded is None
         self.weights: Mapping[int, Tensor] = {} if self.is_immediate else engine.weights
         self.graph = Graph(own_samples.samples)
-        self.recorder = Recorder(self.graph, self, engine.mesh.size("replica"))
+        self.recorder = Recorder(
+            self.graph, self, engine.mesh.world_size // engine.mesh.size("stage")
+        )
         self.agreement = Agreement(engine.mesh, self.graph, checksums, self._serve)
         self.second_pass_cause = ""  # the operation and the user's line
         self.has_fused_head = False

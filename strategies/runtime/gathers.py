@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.graph.nodes import Node, Value
-from shoal.strategies.graph.placements import Piece
 from shoal.strategies.parallel.sharding.weights import RESIDENT, Bucket, ShardedWeights
+from shoal.strategies.parallel.split.tensor import innermost
+from shoal.strategies.rules.placements import Piece
 from shoal.strategies.runtime.plan import Source, StagePlan, layer_of
 
 Env = dict[Value, Any]
@@ -114,11 +115,12 @@ class Gathers:
         sharded, values = self._sharded, [v for b in own.buckets for v in self._values[b]]
         with sharded.gathered(own.buckets, has_grad, own.only_looks_up, stays) as wholes:
             for value in values:
-                env[value] = self._source(value, wholes[sharded.by_shard[id(value.weight)]])
+                weight = sharded.by_shard[id(value.weight)]
+                env[value] = self._source(value, weight.as_used(wholes[weight]))
             yield
             for value in (value for value in values if value not in self._lasting):
                 env.pop(value, None)
             storages = set(map(compat.storage_id, wholes.values()))
             for value, tensor in env.items():
-                if isinstance(tensor, Tensor) and compat.storage_id(tensor) in storages:
+                if isinstance(tensor, Tensor) and compat.storage_id(innermost(tensor)) in storages:
                     env[value] = tensor.clone()

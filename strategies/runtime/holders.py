@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Node, Stages
-from shoal.strategies.graph.placements import Piece
 from shoal.strategies.messages import codec
 from shoal.strategies.parallel.sharding import dtensors
 from shoal.strategies.parallel.stages.absent import Absent
+from shoal.strategies.rules.placements import Piece
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.seeds import preserve_rng_state, seed_of_call
 
@@ -27,7 +27,8 @@ class Holders:
     def __init__(self, engine: Engine, own_samples: Piece) -> None:
         self._engine, self.own_samples = engine, own_samples
         self.device, self.seed = engine.mesh.device, own_samples.seed
-        self.holds_weights = engine.layout.ranks == 1 and engine.sharded is None
+        self.holds_weights = engine.layout.ranks == 1 and not (engine.sharded or engine.split)
+        self.axes = engine.axes
 
     def _agree(self, cause: str) -> None:
         """Returns once all the ranks have come to the same point."""
@@ -63,6 +64,11 @@ class Holders:
                 stack.enter_context(torch.set_grad_enabled(has_grad))
                 if (sharded := engine.sharded) is not None:
                     stack.enter_context(sharded.whole(block))
+                if engine.split is not None:
+                    stack.enter_context(engine.split.in_pass())
+                if engine.axes is not None:
+                    stack.enter_context(engine.axes.simulated())
+                    stack.enter_context(engine.axes.watching_functions())
                 try:
                     result = work()
                 except ShoalError as error:
@@ -84,7 +90,7 @@ class Holders:
         return self._engine.runner.run_now(block, seed_of_call(self.seed, number), args, kwargs)
 
     def copy_of(self, tensor: Tensor) -> Tensor | None:
-        if isinstance(tensor, dtensors.Sharded):
+        if isinstance(tensor, dtensors.Sharded) or self._engine.split:
             self._agree("a write to a weight")
         return None if isinstance(tensor, Absent) else dtensors.whole(tensor).detach().clone()
 

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from shoal.strategies.graph.nodes import Value
-from shoal.strategies.graph.placements import Piece
 from shoal.strategies.parallel.mesh import Mesh
+from shoal.strategies.parallel.split.axes import Axes
+from shoal.strategies.parallel.split.cuts import Cut
+from shoal.strategies.rules.placements import Piece
 
 
 def _in_memory_order(tensor: Tensor, value: Value) -> Tensor:
@@ -24,21 +26,29 @@ def _in_memory_order(tensor: Tensor, value: Value) -> Tensor:
     return torch.view_as_real(tensor.contiguous()) if tensor.is_complex() else tensor.contiguous()
 
 
-def _empty(value: Value, piece: Piece) -> Tensor:
-    spec = value.spec
-    return torch.empty_permuted(
-        value.shape_in(piece), spec.order, dtype=spec.dtype, device=spec.device
-    )
+def token_cut(axes: Axes, value: Value, piece: Piece) -> Cut | None:
+    """How an activation crosses a cut between stages, where a rank has only some tokens."""
+    shape, dtype = value.shape_in(piece), value.spec.dtype
+    return axes.token_cut(shape, dtype, value.placement) if dtype.is_floating_point else None
 
 
 class Channel:
     """This rank's end of a cut, which `values` cross. Methods add their requests to `works`."""
 
-    def __init__(self, mesh: Mesh, cut: int, peer: int, values: Sequence[Value]) -> None:
+    def __init__(
+        self, mesh: Mesh, cut: int, peer: int, values: Sequence[Value], axes: Axes | None
+    ) -> None:
+        self._axes = axes
         self._values, self._host = values, (mesh.host, mesh.neighbour("stage", peer))
         on_device = mesh.group("stage"), peer
         self._routes = [on_device if v.spec.device == mesh.device else self._host for v in values]
         self._tag, self._missing = 1 + cut, [value.requires_grad for value in values]
+
+    def _empty(self, value: Value, piece: Piece) -> Tensor:
+        spec, shape = value.spec, value.shape_in(piece)
+        if self._axes and (cut := token_cut(self._axes, value, piece)):
+            shape = cut.shape(shape, self._axes.context.index)
+        return torch.empty_permuted(shape, spec.order, dtype=spec.dtype, device=spec.device)
 
     def _post(self, method: str, tensors: Sequence[Tensor | None], works: list[Any]) -> None:
         for value, (group, peer), tensor in zip(self._values, self._routes, tensors, strict=True):
@@ -49,13 +59,13 @@ class Channel:
         self._post("send", tensors, works)
 
     def receive(self, piece: Piece, works: list[Any]) -> list[Tensor]:
-        self._post("recv", buffers := [_empty(value, piece) for value in self._values], works)
+        self._post("recv", buffers := [self._empty(value, piece) for value in self._values], works)
         return buffers
 
     def send_grads(self, piece: Piece, grads: Sequence[Tensor | None], works: list[Any]) -> None:
         """Also says which exist, until each has: an optimizer treats None and zeros differently."""
         filled = [
-            _empty(value, piece).zero_() if value.requires_grad and grad is None else grad
+            self._empty(value, piece).zero_() if value.requires_grad and grad is None else grad
             for value, grad in zip(self._values, grads, strict=True)
         ]
         self._post("send", filled, works)
@@ -65,7 +75,9 @@ class Channel:
             works.append(self._host[0].send([flags], self._host[1], self._tag))
 
     def receive_grads(self, piece: Piece, works: list[Any]) -> list[Tensor | None]:
-        buffers = [_empty(value, piece) if value.requires_grad else None for value in self._values]
+        buffers = [
+            self._empty(value, piece) if value.requires_grad else None for value in self._values
+        ]
         self._post("recv", buffers, works)
         return buffers
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Value
-from shoal.strategies.graph.placements import PARTIAL, WHOLE, Piece
 from shoal.strategies.options import checkpointed_microbatches
+from shoal.strategies.rules.placements import PARTIAL, WHOLE, Piece
 from shoal.strategies.runtime.p2p import Channel
 from shoal.strategies.runtime.plan import Plan, Source
 from shoal.strategies.runtime.schedules import (
@@ -54,7 +54,7 @@ class Pass:
         self.grads: dict[Value, Tensor] = {}
         self.kept_grads: dict[Value, dict[int, Tensor]] = {}  # of those that an earlier pass kept
         self.input_grads = Totals(plan.inputs_with_grad(Source.REAL), engine.mesh, are_grads=True)
-        self.has_grad, self.sharded = False, engine.sharded
+        self.has_grad, self.sharded, self.axes = False, engine.sharded, engine.axes
         self.is_selective = engine.checkpoint == "selective"
         self.is_compiled: Callable[[Any], bool] = engine.runner.compiled.is_in_use
         self.root: Value | None = None  # the only value with a gradient, if that is known
@@ -67,7 +67,8 @@ class Pass:
     def source_piece(self, value: Value, kind: Source, piece: Piece) -> Tensor:
         if kind is Source.WEIGHT:
             assert value.weight is not None
-            return weight_piece(value, value.weight)
+            split = self._engine.split
+            return weight_piece(value, split.as_used(value.weight) if split else value.weight)
         tensor = value.source_piece(piece)
         return tensor.detach().requires_grad_(self.has_grad) if value.requires_grad else tensor
 
@@ -92,6 +93,7 @@ class Pass:
         grad = grad if value.placement is PARTIAL else value.part_of(grad, piece)
         # Zeros keep the backward pass, and any collectives in it, the same on every replica.
         counts = piece.is_first if value.placement is WHOLE else not piece.is_dummy
+        counts &= self.axes is None or self.axes.is_first  # their terms add up to the gradient
         return grad if counts else torch.zeros_like(grad)
 
     def collect_grad(self, value: Value, kind: Source, piece: Piece, grad: Tensor) -> None:
@@ -134,8 +136,8 @@ class Pass:
             stage = self._stages[index] = Stage(own, self, self._pieces, recomputed, is_one_pass)
             if layout.ranks > 1:
                 before, after = (layout.rank_of(i % layout.stages) for i in (index - 1, index + 1))
-                stage.previous = Channel(engine.mesh, index, before, own.received)
-                stage.next = Channel(engine.mesh, index + 1, after, own.sent)
+                stage.previous = Channel(engine.mesh, index, before, own.received, self.axes)
+                stage.next = Channel(engine.mesh, index + 1, after, own.sent, self.axes)
         self._uncollected = count * len(self._stages)
         self._new_pieces: dict[Value, dict[int, Tensor]] = {value: {} for value in self._kept}
 

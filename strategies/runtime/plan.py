@@ -6,7 +6,7 @@ from enum import Enum
 from itertools import groupby
 
 from shoal.strategies.graph.nodes import Node, Value, nodes_for
-from shoal.strategies.graph.placements import WHOLE
+from shoal.strategies.rules.placements import WHOLE
 
 _SUMS = frozenset({"add", "sub", "stack", "cat"})
 _SCALINGS = frozenset({"mul", "div", "neg", "sum", "mean", "_to_copy", "view", "detach", "clone"})

@@ -18,8 +18,8 @@ from torch import Tensor
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Graph, Node, Value, nodes_for
-from shoal.strategies.graph.placements import JOINED, PARTIAL, Piece
 from shoal.strategies.model.inventory import Taken, add_gradients, scale_gradients, take_gradients
+from shoal.strategies.rules.placements import JOINED, PARTIAL, Piece
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.passes import Pass
 from shoal.strategies.runtime.plan import Plan, Source

@@ -21,7 +21,7 @@ from shoal.strategies.seeds import generator_of
 
 _COSTLY = re.compile(
     r"aten::((add)?mm|b(addb)?mm|_grouped_mm|convolution|_scaled_dot_product_\w+(?<!backward))"
-    r"|torch_attn::_varlen_attn"
+    r"|torch_attn::_varlen_attn|shoal::all_reduce"
 )
 
 

@@ -16,12 +16,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from shoal.strategies.graph.nodes import Node, Value
-from shoal.strategies.graph.placements import Piece
 from shoal.strategies.parallel.sharding.weights import ShardedWeights
+from shoal.strategies.parallel.split.axes import Axes
+from shoal.strategies.parallel.split.tensor import SplitTensor, innermost, whole
+from shoal.strategies.rules.placements import Piece
 from shoal.strategies.runtime.block_runner import as_before
 from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.runtime.gathers import Env, Gathers
-from shoal.strategies.runtime.p2p import Channel
+from shoal.strategies.runtime.p2p import Channel, token_cut
 from shoal.strategies.runtime.plan import Source, StagePlan
 from shoal.strategies.runtime.selective import Products
 from shoal.strategies.runtime.weight_grads import DeferredGrad
@@ -92,6 +94,7 @@ class Owner(Protocol):
     has_grad: bool
     root: Value | None
     sharded: ShardedWeights | None
+    axes: Axes | None
     is_selective: bool
     is_compiled: Callable[[Any], bool]
 
@@ -158,11 +161,14 @@ class Stage:
 
     def forward(self, chunk: int) -> None:
         own, plan, owner = self.microbatches[chunk], self.plan, self._owner
-        piece, has_grad = own.piece, owner.has_grad
+        piece, has_grad, axes = own.piece, owner.has_grad, owner.axes
         with torch.set_grad_enabled(has_grad):  # a second pass runs within a backward pass
             env: Env = {v: owner.source_piece(v, kind, piece) for v, kind in self._sources.items()}
         for value, tensor in zip(plan.received, own.received, strict=True):
-            env.setdefault(value, tensor.requires_grad_(has_grad and value.requires_grad))
+            tensor.requires_grad_(has_grad and value.requires_grad)
+            if axes and (cut := token_cut(axes, value, piece)):
+                tensor = SplitTensor(tensor, axes.context, cut)
+            env.setdefault(value, tensor)
         if has_grad:
             own.leaves = {
                 v: env[v]
@@ -191,6 +197,11 @@ class Stage:
             env.pop(value) if value not in plan.outputs else env[value] for value in plan.sent
         ]
         outputs = {value: env[value] for value in plan.outputs}
+        if axes is not None:
+            with torch.set_grad_enabled(has_grad):
+                cuts = (token_cut(axes, value, piece) for value in plan.sent)
+                own.sent = list(map(axes.part_to_send, own.sent, cuts))
+                outputs = {value: whole(tensor) for value, tensor in outputs.items()}
         own.outputs = {
             v: tensor for v, tensor in outputs.items() if has_grad and owner.may_get_grad(v)
         }
@@ -220,7 +231,7 @@ class Stage:
                 for node in self._after:
                     results = node.run(piece, [env[value] for value in node.inputs])
                     env.update(zip(node.outputs, results, strict=True))
-            self._owner.collect(piece, {value: env[value] for value in self.plan.outputs})
+            self._owner.collect(piece, {value: whole(env[value]) for value in self.plan.outputs})
             env.clear()
 
     def _report_layer(self, nodes: list[Node], env: Env) -> None:
@@ -229,7 +240,7 @@ class Stage:
         tensor = next((each for each in made if getattr(each, "grad_fn", None)), None)
         if tensor is not None and self.on_layer is not None:
             report, layer = self.on_layer[1], nodes[0].layer
-            tensor.register_hook(lambda _: report(layer))
+            innermost(tensor).register_hook(lambda _: report(layer))
 
     def backward(self, chunk: int) -> None:
         own, owner = self.microbatches[chunk], self._owner

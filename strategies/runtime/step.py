@@ -11,10 +11,10 @@ from shoal.strategies.attributes import default_dtype, replaced_attributes
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.metric_calls import MetricCalls
 from shoal.strategies.graph.nodes import Node, Value, nodes_for
-from shoal.strategies.graph.placements import JOINED, PARTIAL, WHOLE
 from shoal.strategies.model.inventory import add_gradients, take_gradients
 from shoal.strategies.parallel.batchnorm.patching import patch_batch_norms
 from shoal.strategies.parallel.stages.absent import Absent
+from shoal.strategies.rules.placements import JOINED, PARTIAL, WHOLE
 from shoal.strategies.runtime.agreement import Purpose
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.forcing import Forcing
@@ -128,6 +128,8 @@ class Step(Forcing):
             real: Any = loss if value is None else value.real
             self._backward([(real, grad.to(real.dtype).expand_as(real))])
         for lazy in self.recorder.lazies():
+            if lazy.aliases.root.weight is not None:
+                self.recorder.note_former_view(lazy.value.real)  # type: ignore[arg-type]
             lazy.become(lazy.value.real)  # type: ignore[arg-type]
         self._update_norms()
         runs = max((node.passes for node in self.graph.nodes if node.is_costly), default=1)

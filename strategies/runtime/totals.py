@@ -13,9 +13,9 @@ from torch import Tensor
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.nodes import Value
-from shoal.strategies.graph.placements import PARTIAL, WHOLE, Piece, Rows
 from shoal.strategies.messages.objects import start_gathering
 from shoal.strategies.parallel.mesh import Mesh
+from shoal.strategies.rules.placements import PARTIAL, WHOLE, Piece, Rows
 
 _WORTH_A_CHECK = 256 << 20  # bytes
 
@@ -43,6 +43,8 @@ class Totals:
         self, values: Sequence[Value], mesh: Mesh, are_grads: bool = False, on_device: bool = False
     ) -> None:
         self._values, self._mesh, self._are_grads = values, mesh, are_grads
+        # A replica's ranks along these axes have the same values, and terms of the gradients.
+        self._is_copy = not (are_grads or on_device or mesh.is_first("context", "tensor"))
         self._sums: dict[Value, Tensor] = {}
         self._scalars = [
             value
@@ -59,9 +61,8 @@ class Totals:
     def add(self, value: Value, piece: Piece, tensor: Tensor) -> None:
         """The gradient of a whole tensor is a sum over the pieces, and the reverse."""
         rows, so_far = value.placement, self._sums.get(value)
-        if piece.is_dummy or (
-            rows is (PARTIAL if self._are_grads else WHOLE) and not piece.is_first
-        ):
+        counts_once = rows is (PARTIAL if self._are_grads else WHOLE)
+        if self._is_copy or piece.is_dummy or (counts_once and not piece.is_first):
             return
         tensor = tensor.detach().to_dense()
         if type(rows) is Rows:

@@ -12,16 +12,20 @@ A small layer is left to autograd: going through Python would cost the host more
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function
 
 from shoal.strategies import compat
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.model.shared_casts import as_autocast
+from shoal.strategies.parallel.split.products import product
+from shoal.strategies.parallel.split.tensor import SplitTensor
 from shoal.strategies.runtime.embedding_grads import DeferredEmbedding, PendingEmbeddingGrads
 
 DeferredGrad = tuple[nn.Parameter, Tensor, Tensor]  # a weight, whose gradient is `[1].t() @ [2]`
@@ -81,6 +85,7 @@ def _is_deferrable(weight: Tensor, input: Tensor) -> bool:
         or compat.in_functorch_transform()
         or type(weight) is not nn.Parameter
         or not (weight.requires_grad and weight.is_floating_point() and weight.is_contiguous())
+        or type(input) is SplitTensor
         or input.is_nested
         or input.layout != torch.strided
     )
@@ -126,13 +131,21 @@ class WeightGrads:
         return output.view(*input.shape, output.shape[1])
 
     def _linear(self, linear: Any, input: Tensor) -> Tensor:
-        weight = linear.weight
+        weight, is_transposed = linear.weight, type(linear) is not nn.Linear
+        if SplitTensor in (type(input), type(weight)) and Lazy.record is None:
+            given = partial(self._multiply, is_transposed), input, weight, linear.bias
+            return handle_torch_function(product, (input, weight), *given, is_transposed)
         if not _is_deferrable(weight, input):
             return type(linear).forward(linear, input)
+        return self._multiply(is_transposed, input, weight, linear.bias)
+
+    def _multiply(self, is_transposed: bool, input: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        if not _is_deferrable(weight, input):  # the weight is whole, and this is a part of it
+            return F.linear(input, weight.t() if is_transposed else weight, bias)
         device = "cpu" if input.is_cpu else input.device.type
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
             input = as_autocast(input).to(torch.get_autocast_dtype(device))
-        return _Linear.apply(input, weight, linear.bias, self, type(linear) is not nn.Linear)
+        return _Linear.apply(input, weight, bias, self, is_transposed)
 
     @contextmanager
     def deferring(
@@ -151,12 +164,12 @@ class WeightGrads:
             self.queue, self.rows = outer
 
 
-def accumulate_weight_grad(product: DeferredGrad) -> None:
+def accumulate_weight_grad(deferred: DeferredGrad) -> None:
     """Computes a deferred weight gradient, and adds it to `weight.grad`.
 
     Call it with grad mode off, as it is in a backward pass.
     """
-    weight, grad, x = product
+    weight, grad, x = deferred
     if (so_far := weight.grad) is None:
         weight.grad = (grad.t() @ x).to(weight.dtype)
     elif so_far.dtype == grad.dtype and not so_far.is_sparse:

@@ -1,5 +1,6 @@
 """Compares a job with a reference, and adds one part of its split at a time to find a cause."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -22,6 +23,7 @@ Against = Literal["auto", "process", "split"]
 Traces = list[Trace]  # by rank
 
 # float64 leaves room for the parts that models compute in float32 regardless, such as a softmax.
+_AXES = ("tensor_parallel", "context_parallel")
 _TOLERANCES = {"64-true": 1e-6, "32-true": 1e-3}
 _COPIES = 4  # of each weight: itself, its gradient and two moments
 
@@ -39,6 +41,9 @@ def _describe(strategy: MicrobatchStrategy, ranks: int) -> str:
     parts = [f"chunks={strategy.chunks}"]
     parts += [f"checkpoint={strategy.checkpoint}"] if strategy.checkpoint != "never" else []
     parts += [f"shard={strategy.shard}"] if strategy.shard != "none" else []
+    sizes = {key: getattr(strategy, key) for key in _AXES}
+    parts += [f"{key}={size}" for key, size in sizes.items() if size > 1]
+    ranks //= math.prod(sizes.values())
     if isinstance(strategy, PipelineStrategy):
         parts.append(f"balance={as_override(strategy.balance)}")  # type: ignore[arg-type]
         ranks = strategy.layout.replicas
@@ -149,7 +154,9 @@ class Comparison:
             vars(unsharded := self._job.new_strategy()).update(shard="none", shard_group_size=None)
             sharded, found = found, self._runs.together(unsharded)
             causes += self._cause("sharding", sharded, found)
-        if not isinstance(strategy, PipelineStrategy):
+        if axes := [key for key in _AXES if getattr(strategy, key) > 1]:
+            last = self._cause(" or ".join(axes), found, before)
+        elif not isinstance(strategy, PipelineStrategy):
             last = self._cause("replicas", found, before)
         elif strategy.layout.replicas == 1:
             last = self._cause("stages", found, before)
@@ -192,7 +199,13 @@ class Comparison:
         """Runs the job with other micro-batches and other cuts."""
         runs, chunks = self._runs, strategy.chunks or 1
         # More micro-batches need no more memory, but each replica must get a sample of each.
-        more = min(2 * chunks, found[0].samples // runs.world_size)
+        more = min(
+            2 * chunks,
+            found[0].samples
+            * strategy.tensor_parallel
+            * strategy.context_parallel
+            // runs.world_size,
+        )
         other_chunks = more if more > chunks else max(1, chunks // 2)
         for balance in (candidates := list(_shifted(getattr(strategy, "balance", [1])))):
             try:

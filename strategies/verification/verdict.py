@@ -25,12 +25,16 @@ _BY_PART = {
     "changes the optimizer's state. Try another value of it.",
     "stages": "An optimizer or a hook reads across parameters, of which a rank has only some.",
 }
+_SPLIT_BLOCKS = (
+    "A block may use a tensor's memory in a kernel of its own, or the optimizer may read across a "
+    "weight. Run this again without that setting: if it then agrees, report this."
+)
 _DATA = "The loader gives other batches in each run. Seed it, and let it start afresh each time."
 _WIRE = " A communication hook, or Herring's wire_dtype, may also round the gradients."
 
 
 class Cause(NamedTuple):
-    part: str  # chunks, checkpoint, sharding, stages, replicas, data, randomness or initialisation
+    part: str  # such as chunks, checkpoint, sharding, stages, replicas, data or randomness
     difference: Difference
     reason: str
 
@@ -101,7 +105,11 @@ def explain(
     kind = first.key.kind
     if kind == "batch":
         return Cause("data", first, _DATA)
-    if part in _BY_PART:
+    if part.endswith("_parallel"):
+        probe = _first_mixing(found, expected, tolerance)
+        reason = f"{probe.name} ({probe.type_name}) is the first block to differ. " if probe else ""
+        reason += _SPLIT_BLOCKS
+    elif part in _BY_PART:
         reason = _BY_PART[part]
     elif probe := _first_mixing(found, expected, tolerance):
         return Cause(part, first, _mixing_reason(probe, part, sync_fix))

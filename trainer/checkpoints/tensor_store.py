@@ -22,6 +22,7 @@ from torch.utils.serialization import config as serialization_config
 from shoal.strategies.messages.objects import gather_object
 from shoal.strategies.parallel.sharding.dtensors import local, unwatched, with_local, with_rows
 from shoal.trainer.checkpoints.catalog import CheckpointDamaged
+from shoal.trainer.checkpoints.shards import in_boxes, place_of
 from shoal.trainer.protocol.checkpoint import TENSORS
 
 MODEL = "model/"
@@ -62,27 +63,27 @@ def own_share(
 ) -> dict[str, Tensor]:
     """Picks the tensors that this rank writes. Every rank must call it, and `gather` joins them.
 
-    Each of rank 0's group writes its own shards. A tensor that is `equal` on the ranks that hold it
-    goes to the one with the least to write, unless that would have to send it on. Replicas' buffers
-    can differ, and there the lowest rank's count.
+    A tensor, or a part of a split one, that is `equal` on the ranks that hold it goes to the one
+    with the least to write, unless that would have to send it on. Replicas' buffers can differ, and
+    there the lowest rank's count.
     """
-    sharded = {key: t for key, t in tensors.items() if isinstance(t, DTensor) and t.dim()}
-    share: dict[str, Tensor] = {key: t for key, t in sharded.items() if 0 in t.device_mesh.mesh}
-    whole = {key: local(tensor) for key, tensor in tensors.items() if key not in sharded}
-    own = {key: (t.numel() * t.element_size(), key in equal) for key, t in whole.items()}
+    own = {
+        (key, place_of(t)): (local(t).numel() * t.element_size(), key in equal or bool(place_of(t)))
+        for key, t in tensors.items()
+    }
     listings, remote = zip(*gather((own, is_remote)), strict=True)
-    holders, facts = defaultdict(list), dict[str, tuple[int, bool]]()
+    holders, facts = defaultdict(list), dict[Any, tuple[int, bool]]()
     for rank, listing in enumerate(listings):
-        for key in listing:
-            holders[key].append(rank)
+        for part in listing:
+            holders[part].append(rank)
         facts |= listing
-    loads, own_rank = [0] * len(listings), dist.get_rank() if listings[1:] else 0
-    for key in sorted(holders, key=lambda key: (len(holders[key]), -facts[key][0])):
-        size, is_equal = facts[key]
-        writer = min(holders[key][: None if is_equal else 1], key=lambda r: (remote[r], loads[r]))
+    share, loads, own_rank = {}, [0] * len(listings), dist.get_rank() if listings[1:] else 0
+    for part in sorted(holders, key=lambda part: (len(holders[part]), -facts[part][0])):
+        (key, place), (size, is_equal) = part, facts[part]
+        writer = min(holders[part][: None if is_equal else 1], key=lambda r: (remote[r], loads[r]))
         loads[writer] += size
         if writer == own_rank:
-            share[key] = whole[key]
+            share[key] = tensors[key] if place else local(tensors[key])
     return share
 
 
@@ -95,7 +96,8 @@ def write(tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
     planner = _OneCopyAtATime(flatten_state_dict=False)
     # Copying ahead would pin memory, which CUDA's allocator never gives back.
     writer = dcp.FileSystemWriter(folder / TENSORS, per_thread_copy_ahead=0)
-    planner.set_up_planner(tensors, writer.storage_meta(), rank == 0)
+    boxed = {key: in_boxes(tensor) for key, tensor in tensors.items()}
+    planner.set_up_planner(boxed, writer.storage_meta(), rank == 0)
     writer.set_up_storage_writer(rank == 0, rank=rank, use_collectives=False)
     try:
         plan = planner.create_local_plan()
@@ -178,7 +180,7 @@ class Reader(Mapping[str, Tensor]):
         is_sharded = isinstance(like, DTensor) and like.dim() and like.shape == stored.shape
         if is_sharded and like.dtype == stored.dtype:
             rows = torch.empty(local(like).shape, dtype=stored.dtype, device="cpu")
-            wanted = {key: with_local(unwatched(like), rows)}
+            wanted = {key: in_boxes(with_local(unwatched(like), rows))}
         else:
             wanted = {key: torch.empty_like(stored, device="cpu")}
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)

@@ -38,6 +38,8 @@ class StrategyConfig(OpenSection):
     )
     shard: ShardMode = key("none", "What the replicas share out: none, optimizer or all.")
     shard_group_size: Count | None = key(None, "How many share out one copy; by default all.")
+    tensor_parallel: Count = key(1, "How many ranks split each block's weights.")
+    context_parallel: Count = key(1, "How many ranks split each sample's tokens.")
     fixed_shapes: bool = key(True, "Either value works for any model: each step finds its shapes.")
     sync_bn: bool = key(True, "BatchNorm takes its statistics over the replicas.")
     sync_bn_group_size: Count | None = key(None, "Over how many replicas; by default all.")
@@ -51,6 +53,16 @@ class StrategyConfig(OpenSection):
         None, "What Herring sends between machines: bfloat16 or float32."
     )
     timeout_s: Annotated[float, Field(gt=0)] = key(1800, "How long a rank waits for another.")
+
+    @property
+    def ranks_per_stage(self) -> int:
+        """In one replica."""
+        return self.tensor_parallel * self.context_parallel
+
+    def axes(self) -> dict[str, int]:
+        """Those two keys, where they are not 1."""
+        sizes = {key: getattr(self, key) for key in ("tensor_parallel", "context_parallel")}
+        return {f"strategy.{key}": size for key, size in sizes.items() if size > 1}
 
 
 class DataConfig(OpenSection):
@@ -141,6 +153,9 @@ class PlanConfig(Section):
     link: str | None = key(None, "The network's rate, such as 10Gbit/s; by default measured.")
     latency_s: Annotated[float, Field(ge=0)] | None = key(None, "Of a message on that link.")
     seconds: Annotated[float, Field(gt=0)] | None = key(None, "To spend on timing the layers.")
+    device: Literal["A100", "H100", "H200"] | None = key(
+        None, "Has shoal plan estimate for that GPU on paper, and measure nothing."
+    )
     top: Count = key(10, "Rows that shoal plan prints.")
     file: str | None = key(None, "Where shoal plan writes every prediction, as JSON.")
 

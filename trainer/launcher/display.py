@@ -45,6 +45,7 @@ def _heading(spec: RunSpec) -> str:
     values: dict[str, Any] = {"strategy": config.strategy.name, "chunks": config.chunks}
     values |= {"checkpoint": config.checkpoint} | ({"schedule": layout.schedule} if layout else {})
     values |= {"strategy.shard": config.strategy.shard} if config.strategy.shard != "none" else {}
+    values |= config.strategy.axes() if placement.ranks > 1 else {}
     values |= dict.fromkeys(spec.auto_keys if spec.space else (), "auto")
     settings = " ".join(f"{key}={value}" for key, value in values.items())
     where = plural(placement.ranks, "GPU")
@@ -62,19 +63,30 @@ def _heading(spec: RunSpec) -> str:
     return f"{spec.model_name}, {count}, on {where}\n{settings}"
 
 
-def _stage_table(stages: list[StageRow]) -> Table:
+def _ranks_of(stage: StageRow, per_stage: int) -> str:
+    """In the first replica."""
+    if stage.rank is None:
+        return "all"
+    ends = stage.rank * per_stage, (stage.rank + 1) * per_stage - 1
+    return " to ".join(map(str, dict.fromkeys(ends)))
+
+
+def _stage_table(stages: list[StageRow], per_stage: int) -> Table:
     table = Table(box=None, pad_edge=False)
     timed = [stage.seconds for stage in stages if stage.seconds is not None]
-    for name in ("stage", "rank", "layers", "parameters", *(["cost per chunk"] if timed else [])):
+    more = ["split"] * (stages[0].split is not None) + ["cost per chunk"] * bool(timed)
+    for name in ("stage", "rank", "layers", "parameters", *more):
         table.add_column(name, justify="left" if name == "layers" else "right", overflow="fold")
     for index, stage in enumerate(stages):
         ends = " to ".join(dict.fromkeys([stage.layers[0], stage.layers[-1]]))
         row = [
             str(index),
-            "all" if stage.rank is None else str(stage.rank),
+            _ranks_of(stage, per_stage),
             f"{len(stage.layers)}: {ends}",
             f"{stage.parameters:,}",
         ]
+        if stage.split is not None:
+            row.append(f"{stage.split / max(1, stage.parameters):.1%}")
         if stage.seconds is not None:
             row.append(f"{duration(stage.seconds)} ({stage.seconds / sum(timed):.0%})")
         table.add_row(*map(Text, row))
@@ -163,7 +175,12 @@ class Display:
                 need = f"a predicted {size(max(best.memory))} of tensors on a rank"
                 self.say(f"Chose {chosen}, with {need}." if chosen else f"It fits, with {need}.")
             case StagesReady(stages):
-                self.say(_stage_table(stages))
+                self.say(
+                    _stage_table(
+                        stages,
+                        min(self._spec.placement.ranks, self._spec.config.strategy.ranks_per_stage),
+                    )
+                )
                 wanted = self._spec.config.trainer.enable_progress_bar and self._spec.trains
                 wanted &= not self._spec.config.in_process  # it would draw over a debugger
                 if self._console.is_interactive and wanted:

@@ -15,6 +15,7 @@ from shoal.strategies.options import MIN_BATCH_NORM_SAMPLES
 from shoal.trainer.config import units
 from shoal.trainer.protocol.planning import (
     CHOSEN_KEYS,
+    Choice,
     PlanResult,
     Prediction,
     nothing_fits_message,
@@ -25,10 +26,19 @@ from shoal.trainer.system import own_files
 FORMAT_VERSION = 1
 
 
+def _family(choice: Choice) -> tuple[Any, ...]:
+    is_split = choice.ranks > choice.stages
+    return (
+        (choice.tensor_parallel, choice.context_parallel, "")
+        if is_split
+        else (choice.stages, choice.shard)
+    )
+
+
 def _shown(result: PlanResult, count: int) -> list[Prediction]:
-    """Returns the best `count` choices that fit, plus the best of each other depth and sharding."""
+    """Returns the best `count` choices that fit, plus the best of each other kind."""
     fitting = [prediction for prediction in result.predictions if prediction.fits]
-    best = {(p.choice.stages, p.choice.shard): p for p in reversed(fitting)}.values()
+    best = {_family(p.choice): p for p in reversed(fitting)}.values()
     return [p for i, p in enumerate(fitting) if i < count or p in best]
 
 
@@ -45,7 +55,9 @@ def _table(result: PlanResult, count: int) -> Table:
         table.add_column(name, justify="right" if is_numeric else "left", overflow="fold")
     for each in _shown(result, count):
         choice, memory = each.choice, [_mib(count) for count in each.memory]
-        shape = f" {choice.stages}x{ranks // choice.stages}" if choice.balance else ""
+        shape = f" {choice.stages}x{ranks // choice.ranks}" if choice.balance else ""
+        sizes = {"tp": choice.tensor_parallel, "cp": choice.context_parallel}
+        shape += "".join(f" {name}{size}" for name, size in sizes.items() if size > 1)
         per_rank = len(choice.balance or ()) // choice.stages
         if memory[2:]:
             ends = (each.memory.index(extreme(each.memory)) for extreme in (min, max))
@@ -79,19 +91,22 @@ def command_for(prediction: Prediction, args: Sequence[str]) -> str:
 def describe(result: PlanResult, spec: RunSpec, args: Sequence[str]) -> Iterator[Any]:
     """Yields the report's lines and its table. Raises ShoalError if no choice fits."""
     space, placement, best = result.space, spec.placement, result.predictions[0]
-    kind = "GPU" if placement.accelerator == "cuda" else "CPU rank"
-    where = plural(space.ranks, kind)
-    if placement.accelerator == "cpu":
+    paper = spec.config.plan.device
+    on_cpu = placement.accelerator == "cpu" and not paper
+    where = plural(space.ranks, paper or ("CPU rank" if on_cpu else "GPU"))
+    if on_cpu:
         where += f" of {plural(placement.threads, 'thread')}"
     if space.ranks > space.per_machine:
         where += f" in {space.ranks // space.per_machine} machines"
     yield Text(f"{spec.model_name}, {plural(spec.parameters, 'parameter')}, on {where}", "bold")
-    if space.ranks > spec.hardware["devices"]:
+    if paper:
+        yield "On paper: times are estimated from operations and bytes, and nothing is measured."
+    elif space.ranks > spec.hardware["devices"]:
         yield "That is more than there are here. The prediction takes each to be like one of these."
     yield from result.notes
     fitting = sum(prediction.fits for prediction in result.predictions)
     yield (
-        f"Measured in {units.duration(result.measuring_s)}. Simulated "
+        f"{'Counted' if paper else 'Measured'} in {units.duration(result.measuring_s)}. Simulated "
         f"{plural(len(result.predictions), 'choice')} in {units.duration(result.searching_s)}; "
         f"{fitting:,} fit in {units.size(space.limit or 0)} a rank."
     )
@@ -101,12 +116,14 @@ def describe(result: PlanResult, spec: RunSpec, args: Sequence[str]) -> Iterator
     yield _table(result, spec.config.plan.top)
     if any(each.choice.balance for each in _shown(result, spec.config.plan.top)):
         yield "\npipe SxR is R pipelines of strategy.stages=S ranks. /2 is two stages a rank."
+    if any(each.choice.ranks > each.choice.stages for each in _shown(result, spec.config.plan.top)):
+        yield "tpN is strategy.tensor_parallel=N, and cpN is strategy.context_parallel=N."
     yield "MiB sent is the most that a rank sends in a step. Memory counts tensors only" + (
         ". A CPU rank's resident size is at least 500 MiB more."
-        if placement.accelerator == "cpu"
+        if on_cpu
         else ", without CUDA's context and the allocator's spare blocks."
     )
-    seen = result.samples * best.choice.stages // (space.ranks * best.choice.chunks)
+    seen = result.samples * best.choice.ranks // (space.ranks * best.choice.chunks)
     seen //= spec.config.trainer.accumulate_grad_batches
     if result.has_batch_norm and seen < MIN_BATCH_NORM_SAMPLES and not spec.config.strategy.sync_bn:
         yield f"BatchNorm would see only {plural(seen, 'sample')} at once, which can cost accuracy."

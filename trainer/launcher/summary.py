@@ -43,6 +43,8 @@ def begin(spec: RunSpec) -> Summary:
         "saved_step": None,
         "strategy": spec.config.strategy.name,
         "shard": spec.config.strategy.shard,
+        "tensor_parallel": spec.config.strategy.tensor_parallel,
+        "context_parallel": spec.config.strategy.context_parallel,
         "chunks": spec.config.chunks,
         "checkpoint": spec.config.checkpoint,
         "schedule": spec.layout.schedule if spec.layout else None,

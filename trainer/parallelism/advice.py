@@ -41,7 +41,8 @@ def memory_hints(
     model: nn.Module,
 ) -> MemoryHints:
     """The overrides that would lower a rank's memory, and that the run does not have yet."""
-    replicas = layout.replicas if layout else placement.ranks
+    stages = max(1, placement.ranks // config.strategy.ranks_per_stage)  # at most
+    replicas = layout.replicas if layout else stages
     chunks = config.chunks if isinstance(config.chunks, int) else 1
     more_chunks, leaner = (
         min(config.data.batch_size // replicas, 2 * chunks),
@@ -59,7 +60,7 @@ def memory_hints(
         "strategy.shard=optimizer": may_shard and settings.shard == "none",
         f"strategy={registry.SHARDED}": leaner is not None and settings.shard != "all",
         f"strategy={leaner}": leaner is not None and settings.shard != "all",
-        f"strategy.stages={placement.ranks}": layout is not None and replicas > 1,
+        f"strategy.stages={stages}": layout is not None and replicas > 1,
         "trainer.precision=bf16-true": precision != "bf16-true",
     }
     return MemoryHints(

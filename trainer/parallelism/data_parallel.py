@@ -1,6 +1,7 @@
 """The spec of `strategy=ddp`, and of its variants with sharding, SyncBatchNorm and Herring."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -22,6 +23,9 @@ class DataParallelSpec(StrategySpec):
     def used_keys(self, settings: StrategyConfig) -> list[str]:
         return [*super().used_keys(settings), *replicas.used_keys(settings)]
 
+    def default_cpu_ranks(self, settings: StrategyConfig) -> int | None:
+        return settings.ranks_per_stage if settings.axes() else None
+
     def split_work(
         self,
         config: Config,
@@ -30,15 +34,20 @@ class DataParallelSpec(StrategySpec):
         batch_size: int | None,
         balance: list[int] | None,
     ) -> Layout | None:
-        super().split_work(config, placement, model, batch_size, balance)
-        replicas.check(config.strategy, placement.ranks, placement.ranks, model, in_pipeline=False)
+        count = placement.ranks // replicas.ranks_per_stage(config.strategy, placement.ranks, model)
+        super().split_work(config, replace(placement, ranks=count), model, batch_size, balance)
+        replicas.check(config.strategy, placement.ranks, count, model, in_pipeline=False)
         return None
 
     def notices(self, config: Config, placement: Placement, layout: Layout | None) -> Iterator[str]:
-        yield from replicas.notices(config.strategy, placement, placement.ranks)
-        if config.strategy.shard != "none" and placement.ranks == 1:
-            yield f"strategy.shard={config.strategy.shard} saves nothing on a single rank."
+        settings = config.strategy
+        yield from replicas.notices(
+            settings, placement, placement.ranks // settings.ranks_per_stage
+        )
+        if settings.shard != "none" and placement.ranks == settings.tensor_parallel:
+            where = "rank" if placement.ranks == 1 else "replica"
+            yield f"strategy.shard={settings.shard} saves nothing on a single {where}."
 
     def cost_model(self, settings: StrategyConfig) -> CostModel | None:
         has_herring = settings.reduce == "herring"
-        return CostModel(settings.name, False, has_herring, (settings.shard,))
+        return CostModel(settings.name, False, has_herring, (settings.shard,), has_axes=True)

@@ -9,7 +9,7 @@ from shoal.strategies.lightning.base import MicrobatchStrategy
 from shoal.strategies.lightning.pipeline import PipelineStrategy
 from shoal.strategies.model.blocks import find_blocks
 from shoal.strategies.parallel.layout import Layout, plan_layout
-from shoal.trainer.config.schema import KEYS, Config, StrategyConfig
+from shoal.trainer.config.schema import DEFAULT_CPU_RANKS, KEYS, Config, StrategyConfig
 from shoal.trainer.config.values import as_text
 from shoal.trainer.parallelism import replicas
 from shoal.trainer.parallelism.spec import StrategySpec
@@ -35,7 +35,8 @@ class PipelineSpec(StrategySpec):
         return [*super().used_keys(settings), *own, *replicas.used_keys(settings)]
 
     def default_cpu_ranks(self, settings: StrategyConfig) -> int | None:
-        return settings.stages
+        stages = settings.stages or (DEFAULT_CPU_RANKS if settings.axes() else None)
+        return stages and stages * settings.ranks_per_stage
 
     def split_work(
         self,
@@ -57,6 +58,7 @@ class PipelineSpec(StrategySpec):
             balance=balance or config.strategy.balance,
             stages=config.strategy.stages,
             in_config=True,
+            per_stage=replicas.ranks_per_stage(config.strategy, placement.ranks, model),
         )
         config.chunks = layout.chunks
         replicas.check(config.strategy, placement.ranks, layout.replicas, model, in_pipeline=True)
@@ -64,7 +66,7 @@ class PipelineSpec(StrategySpec):
 
     def notices(self, config: Config, placement: Placement, layout: Layout | None) -> Iterator[str]:
         assert layout is not None
-        if layout.replicas > 1:
+        if layout.replicas * config.strategy.ranks_per_stage > 1:
             yield from replicas.notices(config.strategy, placement, layout.replicas)
             return
         for key in ("shard", "reduce", "sync_bn"):
@@ -76,4 +78,4 @@ class PipelineSpec(StrategySpec):
         return ["schedule=1f1b"] if layout.schedule != "1f1b" else []
 
     def cost_model(self, settings: StrategyConfig) -> CostModel | None:
-        return CostModel(settings.name, pipelined=True, shards=(settings.shard,))
+        return CostModel(settings.name, pipelined=True, shards=(settings.shard,), has_axes=True)

@@ -1,4 +1,4 @@
-"""The settings of replicas, which DDP and the pipeline share: sharding, SyncBN and Herring."""
+"""What DDP and the pipeline share: how each replica is split, and how the replicas sum."""
 
 from collections.abc import Iterator
 from datetime import timedelta
@@ -9,10 +9,11 @@ from torch import nn
 
 from shoal.strategies.errors import plural
 from shoal.strategies.lightning.distributed import check_no_sync_batchnorm
-from shoal.strategies.options import Reduce, check_group_size, check_shard
+from shoal.strategies.options import Reduce, check_axes, check_group_size, check_shard
 from shoal.strategies.parallel.herring.dedicated import HerringServers
 from shoal.strategies.parallel.herring.hook import Herring
 from shoal.strategies.parallel.herring.topology import assign_machines
+from shoal.strategies.profiling.tensor_split import may_split, nothing_splits
 from shoal.trainer.config.schema import StrategyConfig
 from shoal.trainer.protocol.run_spec import Placement, RunSpec, ServerInfo
 
@@ -21,11 +22,20 @@ _HERRING_KEYS = ("servers", "ranks_per_machine", "wire_dtype")
 
 def used_keys(settings: StrategyConfig) -> list[str]:
     return [
-        *("shard", "reduce", "sync_bn"),
+        *("shard", "reduce", "sync_bn", "tensor_parallel", "context_parallel"),
         *(_HERRING_KEYS if settings.reduce == "herring" else ()),
         *(["shard_group_size"] if settings.shard != "none" else ()),
         *(["sync_bn_group_size"] if settings.sync_bn else ()),
     ]
+
+
+def ranks_per_stage(settings: StrategyConfig, ranks: int, model: nn.Module) -> int:
+    """Refuses sizes of tensor and context parallelism that the job's ranks or model do not fit."""
+    tensor = settings.tensor_parallel
+    per_stage = check_axes(tensor, settings.context_parallel, ranks, "strategy.")
+    if tensor > 1 and not may_split(model, tensor):
+        raise nothing_splits(model, tensor)
+    return per_stage
 
 
 def check(
@@ -57,7 +67,12 @@ def _server_notices(servers: int, machines: int, replicas: int) -> Iterator[str]
 
 
 def notices(settings: StrategyConfig, placement: Placement, replicas: int) -> Iterator[str]:
-    """Says so if Herring has nothing to gain on these machines."""
+    """Says so if tensor parallelism leaves a machine, or Herring has nothing to gain."""
+    if placement.local_ranks % settings.tensor_parallel and placement.machines > 1:
+        yield (
+            f"strategy.tensor_parallel={settings.tensor_parallel} spans machines, so every block "
+            "waits for the link between them. A pipeline over the machines sends far less."
+        )
     if settings.reduce != "herring":
         return
     machines = placement.machines
@@ -94,6 +109,8 @@ def arguments(run: RunSpec) -> dict[str, Any]:
     return {
         "shard": settings.shard,
         "shard_group_size": settings.shard_group_size if settings.shard != "none" else None,
+        "tensor_parallel": settings.tensor_parallel,
+        "context_parallel": settings.context_parallel,
         "reduce": _reduce(run),
         "sync_bn": settings.sync_bn,
         "sync_bn_group_size": settings.sync_bn_group_size if settings.sync_bn else None,

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from shoal.trainer.config.schema import Config
 from shoal.trainer.config.values import dotted
 from shoal.trainer.protocol.checkpoint import CheckpointMetadata
-from shoal.trainer.protocol.planning import AUTO, CHOSEN_KEYS, Choice
+from shoal.trainer.protocol.planning import AUTO, AXES, CHOSEN_KEYS, Choice
 
 
 def _was_auto(saved: CheckpointMetadata | None) -> bool:
@@ -34,6 +34,7 @@ def saved_choice(
         chosen["schedule"] if balance else None,
         balance,
         chosen["shard"],
+        *(chosen.get(key, 1) for key in AXES),
     )
     asked, then = (
         dict(dotted(each.model_dump())) for each in (config, with_choice(config, choice))
@@ -45,6 +46,7 @@ def saved_choice(
 
 def with_choice(config: Config, choice: Choice) -> Config:
     settings = {"name": choice.strategy, "shard": choice.shard, "stages": None, "balance": AUTO}
+    settings |= {key: getattr(choice, key) for key in AXES}
     if choice.balance is not None:
         settings |= {"stages": choice.stages, "balance": list(choice.balance)}  # type: ignore[dict-item]
     changes = {"chunks": choice.chunks, "checkpoint": choice.checkpoint}

@@ -4,11 +4,12 @@ from typing import Any
 
 from shoal.strategies.profiling.link import Link, measure_link
 from shoal.trainer.config import units
+from shoal.trainer.planning.devices import DEVICES
 from shoal.trainer.protocol.planning import SearchSpace
 from shoal.trainer.protocol.run_spec import RunSpec
 
 _ASSUMED = {"cuda": "100Gbit/s", "cpu": "10Gbit/s"}
-_ASSUMED_LATENCY_S = 50e-6
+_ASSUMED_LATENCY_S, _NVLINK_LATENCY_S = 50e-6, 3e-6
 
 
 def _resolve_link(
@@ -34,8 +35,12 @@ def find_links(strategy: Any, spec: RunSpec, space: SearchSpace) -> tuple[Link, 
     placement, kind = spec.placement, spec.placement.accelerator
     given, nothing = (spec.config.plan.link, spec.config.plan.latency_s), (None, None)
 
+    device = DEVICES[name] if spec.plan_only and (name := spec.config.plan.device) else None
+    kind = "cuda" if device else kind
+
     def measure_to(rank: int, exists: bool) -> Link | None:
         is_there = exists and placement.ranks > 1
+        is_there &= device is None
         return (
             measure_link(0, rank, strategy.root_device, strategy.host_group) if is_there else None
         )
@@ -44,6 +49,9 @@ def find_links(strategy: Any, spec: RunSpec, space: SearchSpace) -> tuple[Link, 
     far = measure_to(placement.ranks - 1, placement.machines > 1)
     multi_machine = space.ranks > space.per_machine
     inside, inside_note = _resolve_link(near, *(nothing if multi_machine else given), kind)
+    if device and (multi_machine or not given[0]):
+        inside, inside_note = _resolve_link(None, device.link, _NVLINK_LATENCY_S, kind)
+        inside_note = inside_note.replace("as given", "assumed for NVLink")
     between, between_note = _resolve_link(far, *(given if multi_machine else nothing), kind)
     lines = {
         f"Between ranks{' of a machine' * multi_machine}: {inside_note}": space.per_machine > 1,

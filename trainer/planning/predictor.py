@@ -40,7 +40,11 @@ def _layers_by_rank(layout: Layout, ranges: Sequence[range]) -> list[frozenset[i
 
 @dataclass
 class Predictor:
-    """Predicts any choice in a search space, for one model and one batch size."""
+    """Predicts any choice in a search space, for one model and one batch size.
+
+    Under tensor or context parallelism, the ranks that share a stage count as one in `space`, and
+    `profile` is that of one of them.
+    """
 
     profile: Profile
     space: SearchSpace
@@ -51,8 +55,18 @@ class Predictor:
     on_cpu: bool  # where the cores that compute also move the bytes within a machine
     sync_bn: bool = False
     shard_group_size: int | None = None
+    devices_per_machine: int = 1
 
     def __post_init__(self) -> None:
+        tensor, self._context = self.space.tensor_parallel or 1, self.space.context_parallel or 1
+        self._spans_machines = tensor * self._context > max(1, self.devices_per_machine)
+        # Every rank of a machine sends at once, and so has only its share of the machine's link.
+        senders = min(tensor * self._context, self.devices_per_machine)
+        shared = {
+            "send": self.between.send * senders,
+            "sum": self.between.sum * min(tensor, senders),
+        }
+        self.between = self.between._replace(**shared)
         self._layers = functools.cache(self._layers_at)
         self._costs = functools.cache(self.profile.costs)
         self._largest_share = functools.cache(sharding.largest_share)
@@ -64,9 +78,24 @@ class Predictor:
         return Layout(choice.schedule or "1f1b", choice.stages, per_rank, replicas, choice.chunks)
 
     def _sharers(self, choice: Choice) -> int:
-        """How many replicas share out one copy."""
+        """How many ranks share out one copy."""
         replicas = self.space.ranks // choice.stages
-        return min(replicas, self.shard_group_size or replicas)
+        return min(replicas, self.shard_group_size or replicas) * self._context
+
+    def _copies(self, choice: Choice) -> int:
+        """How many ranks sum each gradient."""
+        return self.space.ranks // choice.stages * self._context
+
+    def _with_exchanges(self, costs: list[Cost], samples: float, recomputed: float) -> list[Cost]:
+        """Adds the waits within each block. The backward pass sends what the forward pass does."""
+        tensor, changed = self.space.tensor_parallel or 1, []
+        inside = self.inside if tensor <= self.devices_per_machine else self.between
+        across = self._link(0, 0)
+        for (f, b, *rest), (sums, moves) in zip(costs, self.profile.exchanges, strict=True):
+            wait = sums[0] * 2 * (tensor - 1) * inside.latency + samples * sums[1] * inside.sum
+            wait += moves[0] * across.latency + samples * moves[1] * across.send
+            changed.append(Cost(f + wait, b + (1 + recomputed) * wait, *rest))
+        return changed
 
     def _layers_at(self, parts: int) -> list[Layer]:
         """Returns each layer's memory for the largest of `parts` micro-batches of the batch."""
@@ -109,6 +138,8 @@ class Predictor:
         costs = self._costs(
             self.batch / (replicas * chunks), share, choice.checkpoint == "selective"
         )
+        if self.profile.exchanges:
+            costs = self._with_exchanges(costs, self.batch / (replicas * chunks), share)
         if not self.sync_bn or replicas == 1:
             return costs
         exchange = self._link(0, self.space.ranks - 1).latency
@@ -119,7 +150,8 @@ class Predictor:
 
     def _link(self, first: int, second: int) -> Link:
         size = self.space.per_machine
-        return self.inside if first // size == second // size else self.between
+        is_near = first // size == second // size and not self._spans_machines
+        return self.inside if is_near else self.between
 
     def _weights_by_rank(
         self, layout: Layout, ranges: Sequence[range]
@@ -172,7 +204,7 @@ class Predictor:
             link = link._replace(sum=link.sum * min(choice.stages, per_machine))
         if self.space.cost_model(choice.strategy).hierarchical and machines > 1:
             return max(self.inside.all_reduce(size, per_machine), link.all_reduce(size, machines))
-        return link.all_reduce(size, len(places) * replicas) if size else 0.0
+        return link.all_reduce(size, len(places) * self._copies(choice)) if size else 0.0
 
     def step_s(self, choice: Choice) -> float:
         """Predicts the seconds of one optimizer step, with its gradient accumulation."""
@@ -189,11 +221,11 @@ class Predictor:
         batch += _SMALL_COLLECTIVES * widest.latency * (self.space.ranks > 1)
         overlaps, ranges = not (self.on_cpu and widest is self.inside), layer_ranges(balance)
         sharers = self._sharers(choice)
-        in_group = self._link(0, sharers * choice.stages - 1)
-        if choice.shard == "all" and layout.replicas > 1:
+        in_group = self._link(0, sharers // self._context * choice.stages - 1)
+        if choice.shard == "all" and self._copies(choice) > 1:
             arguments = self.profile, stages[0], in_group, sharers, self.on_cpu
             batch += choice.chunks * sharding.seconds_per_pass(*arguments)
-            if (groups := layout.replicas // sharers) > 1:  # a machine's shards share its link
+            if (groups := self._copies(choice) // sharers) > 1:  # a machine's shards share its link
                 batch += widest.all_reduce(self._trained(), groups)
         updated = self._updated_by_rank(choice, layout, ranges)
         update_s = [
@@ -205,7 +237,7 @@ class Predictor:
             if overlaps and size and not choice.balance and self.profile.passes == 1:
                 hidden = stages[0].backward + stages[0].weights  # overlaps all but the last bucket
                 exchange = max(exchange - hidden, exchange * min(1, bucket_bytes_for(size) / size))
-            if choice.shard != "all" and layout.replicas > 1:  # into buckets
+            if choice.shard != "all" and self._copies(choice) > 1:  # into buckets
                 exchange += size * self.profile.copy_s
             if choice.shard == "optimizer":  # sending the weights on is half of an all-reduce
                 exchange += in_group.all_reduce(size, sharers) / 2
@@ -216,12 +248,14 @@ class Predictor:
     def traffic(self, choice: Choice) -> int:
         """Predicts the most bytes that a rank sends in an optimizer step, with ring collectives."""
         layout, costs = self.layout(choice), self.costs(choice)
-        passes, replicas = self.accumulated * choice.chunks, layout.replicas
-        sharers = self._sharers(choice)
+        passes, replicas = self.accumulated * choice.chunks, self._copies(choice)
+        sharers, samples = self._sharers(choice), self.accumulated * self.batch / layout.replicas
+        in_blocks = sum(size for own in self.profile.exchanges for _, size in own) / layout.ranks
+        in_blocks *= samples * (2 + choice.recomputes)
         if choice.shard == "all":
             across = self._trained() / sharers * (2 - 2 * sharers / replicas)
             inside = sharding.bytes_per_pass(self.profile, sharers)
-            return round(passes * inside + self.accumulated * across)
+            return round(passes * inside + self.accumulated * across + in_blocks)
         ranges, sent = layer_ranges(choice.balance or (len(costs),)), [0.0] * layout.ranks
         for stage, layers in enumerate(ranges[:-1]):
             if len(ends := {layout.rank_of(stage), layout.rank_of(stage + 1)}) > 1:
@@ -231,7 +265,7 @@ class Predictor:
             times = 2 - 2 / (len(places) * replicas) + (choice.shard != "none") * (1 - 1 / sharers)
             for place in places:
                 sent[place] += times * weights.trained
-        return round(max(sent))
+        return round(max(sent) + in_blocks)
 
     def memory(self, choice: Choice) -> tuple[int, ...]:
         """Predicts the peak bytes of tensors on each rank of one replica."""
@@ -258,7 +292,7 @@ class Predictor:
             mode: Any = choice.checkpoint
             passes = peak_of_passes(events, stages, mode, in_pipeline, self.accumulated > 1)
             flat = min(trained, bucket_bytes_for(trained)) * (
-                choice.shard != "all" and layout.replicas > 1
+                choice.shard != "all" and self._copies(choice) > 1
             )
             at_update = trained + max(flat, updated[place] * optimizer.scratch)
             fixed = size + updated[place] * optimizer.state

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -15,8 +16,9 @@ from torch import nn
 
 from shoal.strategies.compat import foreach_div_
 from shoal.strategies.parallel.batchnorm.patching import batch_norms_in
+from shoal.strategies.parallel.split.axes import Axes
 from shoal.strategies.profiling.balance import Cost
-from shoal.strategies.profiling.layer_timing import LayerProfiler, median_costs
+from shoal.strategies.profiling.layer_timing import LayerProfiler, TracedLayer, median_costs
 from shoal.strategies.profiling.link import clock
 from shoal.strategies.profiling.memory_tracker import MemoryTracker
 from shoal.strategies.profiling.trace import Trace
@@ -84,6 +86,9 @@ class Profile:
     tables: Sequence[int] = ()  # for each layer, the trained bytes of its embeddings
     linears: Sequence[int] = ()  # and of its linear layers' weights
     passes: int = 1  # how often a micro-batch goes forward, recomputation aside
+    # For each layer, along the tensor and the context axis: the collectives of a forward pass, and
+    # the bytes that a rank sends in them for each sample.
+    exchanges: Sequence[Sequence[tuple[int, float]]] = ()
 
     def costs(self, samples: float, recomputed: float, is_selective: bool = False) -> list[Cost]:
         """Returns each layer's cost for a micro-batch of `samples`.
@@ -108,10 +113,11 @@ class Profile:
 def _tensors(trace: Trace) -> list[tuple[tuple[int, ...], Weights]]:
     found, cast = [], {key for node in trace.plan.nodes for key in node.casts}
     for tensor, layers in trace.layers.holders(trace.module, trace.blocks).items():
-        size, trains = tensor.numel() * trace.dtype_of(tensor).itemsize, tensor.requires_grad
+        count = trace.meta_weights.numel(tensor)
+        size, trains = count * trace.dtype_of(tensor).itemsize, tensor.requires_grad
         parameters = size * isinstance(tensor, nn.Parameter)
         is_cast = id(tensor) in cast and tensor.dim() > 1 and len(layers) == 1
-        gathered = min(parameters, 2 * tensor.numel()) if is_cast else parameters
+        gathered = min(parameters, 2 * count) if is_cast else parameters
         own = Weights(size, size * trains, trains, parameters, gathered)
         found.append((tuple(sorted(layers)), own))
     return found
@@ -133,9 +139,16 @@ def _trained_bytes(trace: Trace, is_kind: Callable[[nn.Module], bool]) -> list[i
         weight = dict(part.named_parameters(recurse=False)).get("weight")
         if not is_kind(part) or weight is None or not weight.requires_grad:
             return 0
-        return weight.numel() * trace.dtype_of(weight).itemsize
+        return trace.meta_weights.numel(weight) * trace.dtype_of(weight).itemsize
 
     return [sum(map(size, block.modules())) for block in trace.called]
+
+
+def _exchanges(axes: Axes, layer: TracedLayer) -> list[tuple[int, float]]:
+    with axes.simulated():
+        layer.run(layer.inputs())
+    logs = axes.tensor.log, axes.context.log
+    return [(len(log), sum(size for _, size in log)) for log in logs]
 
 
 def _sample_values(trained: int, device: torch.device) -> int:
@@ -229,8 +242,15 @@ def measure_model(
         _trained_bytes(trace, is_kind) for is_kind in (_is_table, is_linear)
     )
     for weight in (node.inputs[2] for node in trace.plan.nodes if node.unfused):
-        profile.fused_head = weight.spec.nbytes * weight.requires_grad
+        count = (
+            math.prod(weight.spec.shape)
+            if weight.weight is None
+            else trace.meta_weights.numel(weight.weight)
+        )
+        profile.fused_head = count * weight.spec.dtype.itemsize * weight.requires_grad
     profile.targets = trace.targets
+    if trace.axes is not None:
+        profile.exchanges = profiler_for(1).map_layers(partial(_exchanges, trace.axes))
     # Rewritten before each timing, to evict a layer's weights from the CPU's caches, as the other
     # layers do in training.
     cache_flush = torch.zeros(min(_CACHE_BYTES, 16 * trained) // 4 * (device.type == "cpu"))

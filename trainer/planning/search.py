@@ -64,19 +64,23 @@ def candidates(space: SearchSpace, layers: int, batch: int) -> Iterator[Choice]:
         if space.ranks % (ranks or 1) or samples < (space.chunks or 1):
             continue
         shards = space.cost_model(name).shards
+        sizes = space.tensor_parallel or 1, space.context_parallel or 1
+        has_copies = space.ranks * sizes[1] > (ranks or 1)
+        if shards == ("all",) and not has_copies and space.strategies[1:]:
+            continue
         for shard, chunks, mode in itertools.product(
-            shards if space.ranks > (ranks or 1) else shards[:1],
+            shards if has_copies else shards[:1],
             [space.chunks] if space.chunks else _chunk_counts(samples, ranks or 1),
             [space.checkpoint] if space.checkpoint else get_args(CheckpointMode)[::-1],
         ):
             if chunks == 1 and mode == "except_last" != space.checkpoint:  # the same as never
                 continue
             if ranks is None:
-                yield Choice(name, chunks, mode, shard=shard)
+                yield Choice(name, chunks, mode, 1, None, None, shard, *sizes)
                 continue
             for schedule in space.schedules or STAGES_PER_RANK:
                 for balance in _balances(space, ranks, schedule, layers):
-                    yield Choice(name, chunks, mode, ranks, schedule, balance, shard)
+                    yield Choice(name, chunks, mode, ranks, schedule, balance, shard, *sizes)
 
 
 def _score(predictor: Predictor, choice: Choice) -> float:
@@ -112,7 +116,7 @@ def _refined(predictor: Predictor, choice: Choice, tries: int) -> Choice:
     )
 
 
-def _ranked(predictor: Predictor, predictions: list[Prediction]) -> list[Prediction]:
+def ranked(predictor: Predictor, predictions: list[Prediction]) -> list[Prediction]:
     """Sorts the predictions: those that fit in memory by speed, then the others by memory.
 
     Among those that fit, choices that leave BatchNorm too few samples come last, as they would cost
@@ -158,4 +162,4 @@ def search(predictor: Predictor, choices: list[Choice]) -> list[Prediction]:
             tries = min(budget // 4 // work, 5 * stages**2)
             found[i] = predictor.predict(_refined(predictor, choice, tries)) if tries else found[i]
             budget -= tries * work
-    return _ranked(predictor, found)
+    return ranked(predictor, found)

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from typing import Any
 
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.options import check_shard
+from shoal.strategies.options import check_axes, check_shard
 from shoal.strategies.parallel.layout import Layout
 from shoal.trainer.config.schema import Config
 from shoal.trainer.config.units import bytes_in
 from shoal.trainer.config.values import as_overrides
 from shoal.trainer.parallelism import registry
 from shoal.trainer.protocol.checkpoint import CheckpointMetadata
-from shoal.trainer.protocol.planning import AUTO, PLANNED_KEYS, CostModel, SearchSpace
+from shoal.trainer.protocol.planning import AUTO, AXES, PLANNED_KEYS, CostModel, SearchSpace
 from shoal.trainer.protocol.run_spec import Placement
 
 # The schedules that a training run chooses from. gpipe runs its backward passes in reverse order,
@@ -35,11 +35,11 @@ def restore_choice(
     chosen, saved = metadata.choice, metadata.config
     if chosen is None or chosen["ranks"] != ranks or not keys:
         return False
-    settings = config.strategy.model_dump(include={"name", "stages", "balance", "shard"})
+    settings = config.strategy.model_dump(include={"name", "stages", "balance", "shard", *AXES})
     if (
         saved.get("memory_limit") != config.memory_limit
         or any(
-            ({"shard": "none"} | saved["strategy"]).get(key) != value
+            ({"shard": "none"} | dict.fromkeys(AXES, 1) | saved["strategy"]).get(key) != value
             for key, value in settings.items()
         )
         or any(getattr(config, key) not in ("auto", None, chosen[key]) for key in PLANNED_KEYS)
@@ -105,6 +105,7 @@ def for_run(
         asked["memory_limit"], fixes["memory_limit"] = str(config.memory_limit), None
     model = _cost_model(config, as_overrides(asked), as_overrides(fixes))
     stages = layout.ranks if layout else None
+    fixed |= {key: getattr(config.strategy, key) if model.has_axes else 1 for key in AXES}
     return SearchSpace(
         placement.ranks,
         placement.local_ranks,
@@ -122,6 +123,9 @@ def for_plan_command(
     fixed = _fixed(config, keys)
     stages = config.strategy.stages if "strategy.stages" in keys else None
     is_shard_fixed = "strategy.shard" in keys
+    sizes = [getattr(config.strategy, key) if f"strategy.{key}" in keys else None for key in AXES]
+    check_axes(*(size or 1 for size in sizes), ranks, "strategy.")
+    fixed |= dict(zip(AXES, sizes, strict=True))
     if "strategy" not in keys or config.strategy.name == AUTO:
         is_piped = bool(stages or fixed["schedules"] or fixed["balance"])
         check_shard(config.strategy.shard, is_piped and is_shard_fixed, prefix="strategy.")
@@ -133,4 +137,5 @@ def for_plan_command(
         fixed |= {"schedules": None, "balance": None, "leaner_strategy": leaner_strategy}
     if not registry.find(config.strategy).distributed:
         ranks = per_machine = 1
+    fixed |= {} if model.has_axes else dict.fromkeys(AXES, 1)
     return SearchSpace(ranks, per_machine, (model,), stages, **fixed)

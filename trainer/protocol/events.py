@@ -14,6 +14,7 @@ class StageRow:
     layers: tuple[str, ...]
     parameters: int
     seconds: float | None  # for one micro-batch, if it was measured
+    split: int | None = None  # how many of the parameters tensor parallelism splits
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The planner's inputs and results. Imports no torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shoal.strategies.parallel.layout import as_override
 from shoal.trainer.config import units
@@ -9,7 +9,8 @@ from shoal.trainer.config import units
 HEADROOM = 1.05  # a margin for error in the predicted memory
 PLANNED_KEYS = ("chunks", "checkpoint", "schedule")  # the keys that a run may leave at `auto`
 AUTO = "auto"  # as the name of the strategy, the planner chooses that and all of `CHOSEN_KEYS`
-CHOSEN_KEYS = (*PLANNED_KEYS, "strategy.shard", "strategy.stages", "strategy.balance")
+AXES = ("tensor_parallel", "context_parallel")
+CHOSEN_KEYS = (*PLANNED_KEYS, *(f"strategy.{key}" for key in ("shard", "stages", "balance", *AXES)))
 NOTHING_FITS = "Nothing fits in"
 
 
@@ -21,6 +22,7 @@ class CostModel:
     pipelined: bool = False  # a rank holds some stages, and not the whole model
     hierarchical: bool = False  # each machine sums its gradients before they cross the link
     shards: tuple[str, ...] = ("none",)  # the values of `strategy.shard` to try
+    has_axes: bool = False  # whether it takes `tensor_parallel` and `context_parallel`
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,20 @@ class SearchSpace:
     balance: tuple[int, ...] | None = None
     limit: int | None = None  # the memory limit, in bytes on each rank
     leaner_strategy: str | None = None  # to suggest if nothing fits
+    tensor_parallel: int | None = 1
+    context_parallel: int | None = 1
+
+    def of_groups(self, tensor: int, context: int) -> "SearchSpace":
+        """The space in which the ranks that share a stage's weights and tokens count as one."""
+        size = tensor * context
+        return replace(
+            self,
+            ranks=self.ranks // size,
+            per_machine=max(1, self.per_machine // size),
+            strategies=tuple(own for own in self.strategies if own.has_axes or size == 1),
+            tensor_parallel=tensor,
+            context_parallel=context,
+        )
 
     def cost_model(self, strategy: str) -> CostModel:
         return next(model for model in self.strategies if model.strategy == strategy)
@@ -53,6 +69,13 @@ class Choice:
     schedule: str | None = None
     balance: tuple[int, ...] | None = None  # layers in each stage; None without a pipeline
     shard: str = "none"
+    tensor_parallel: int = 1
+    context_parallel: int = 1
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.stages * self.tensor_parallel * self.context_parallel
 
     @property
     def recomputes(self) -> bool:
@@ -63,6 +86,7 @@ class Choice:
         args = [f"strategy={self.strategy}", f"chunks={self.chunks}"]
         args.append(f"checkpoint={self.checkpoint}")
         args += [f"strategy.shard={self.shard}"] if self.shard != "none" else []
+        args += [f"strategy.{key}={size}" for key in AXES if (size := getattr(self, key)) > 1]
         if self.balance is not None:
             args += [f"schedule={self.schedule}", f"strategy.stages={self.stages}"]
             args.append(f"strategy.balance={as_override(self.balance)}")

@@ -11,7 +11,7 @@ from shoal.strategies.spans import Span
 Recording = Sequence[Sequence[Span]]  # by rank
 
 PASSES = ("forward", "backward", "weight gradients", "first pass")
-_EXCHANGES = ("gradient exchange", "weight exchange")
+_EXCHANGES = ("gradient exchange", "weight exchange", "activation exchange")
 
 
 def extents(spans: Iterable[Span]) -> dict[int, tuple[float, float]]:

@@ -20,8 +20,10 @@ _COLOURS = {
     "waiting": "#F1F1F1",
     "gradient exchange": "#CC79A7",
     "weight exchange": "#D55E00",
+    "activation exchange": "#882255",
     "optimizer": "#009E73",
 }
+_STRIPS = {"recomputation": 0.17, "activation exchange": -0.42}  # along the passes that have them
 _WIDTH, _ROW_HEIGHT, _MAX_ROWS_HEIGHT = 12.0, 0.62, 28.0  # inches
 _DIGIT_WIDTH = 1 / 130  # as a fraction of the plot's width
 
@@ -42,14 +44,13 @@ def draw(ranks: Recording, idle: Sequence[float], title: str) -> bytes:
         for kind, colour in _COLOURS.items():
             if bars := [(s.start - origin, s.end - s.start) for s in shown if s.kind == kind]:
                 seen.add(kind)
-                is_inner = kind == "recomputation"  # a strip along its backward pass
                 axes.broken_barh(
                     [(start * scale, length * scale) for start, length in bars],
-                    (rank + 0.17, 0.25) if is_inner else (rank - 0.42, 0.84),
+                    (rank + _STRIPS[kind], 0.25) if kind in _STRIPS else (rank - 0.42, 0.84),
                     facecolor=colour,
                     edgecolor="white",
                     linewidth=0.6 * (kind in PASSES),
-                    zorder=1 + is_inner,
+                    zorder=1 + (kind in _STRIPS),
                 )
         for span in (span for span in shown if span.kind in PASSES):
             label = str(span.chunk) + "'" * (stages.index(span.stage) if span.stage else 0)

@@ -34,7 +34,9 @@ def _optimizer_copies(config: Config) -> int:
 def _least_bytes(spec: RunSpec, model: nn.Module, shard: str = "none", replicas: int = 1) -> int:
     """Of one replica of the model, with its gradients and its optimizer's state."""
     config, copies = spec.config, 0.0
-    replicas = min(replicas, config.strategy.shard_group_size or replicas)
+    replicas = min(
+        replicas, (config.strategy.shard_group_size or replicas) * config.strategy.context_parallel
+    )
     if spec.trains:
         state = 0 if module_checks.has_own_optimizer(model) else _optimizer_copies(config)
         copies = 1 + state / (replicas if shard == "optimizer" else 1)
@@ -48,12 +50,10 @@ def _least_bytes(spec: RunSpec, model: nn.Module, shard: str = "none", replicas:
 
 
 def _held_bytes(spec: RunSpec, model: nn.Module) -> int:
-    """The same of one rank, if the stages are equal."""
-    stages = spec.layout.ranks if spec.layout else 1
-    return (
-        _least_bytes(spec, model, spec.config.strategy.shard, spec.placement.ranks // stages)
-        // stages
-    )
+    """The same of one rank, if the stages are equal and tensor parallelism splits every weight."""
+    settings, ranks = spec.config.strategy, spec.placement.ranks
+    parts = min(ranks, (spec.layout.ranks if spec.layout else 1) * settings.tensor_parallel)
+    return _least_bytes(spec, model, settings.shard, ranks // parts) // parts
 
 
 def _gpu_bytes(placement: Placement) -> int:

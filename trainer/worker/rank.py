@@ -90,7 +90,12 @@ def set_up_process(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: 
         torch.cuda.set_device(placement.devices[index])
     elif not config.in_process:  # these last as long as the process
         cpu_tuning.keep_freed_memory()
-        if spec.layout is not None or spec.plan_only or config.strategy.shard == "all":
+        if (
+            spec.layout is not None
+            or spec.plan_only
+            or config.strategy.shard == "all"
+            or config.strategy.axes()
+        ):
             cpu_tuning.use_batch_scheduling()
     if registry.find(config.strategy).distributed:
         _init_process_group(spec, index, rendezvous)

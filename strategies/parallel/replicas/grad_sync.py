@@ -9,6 +9,7 @@ backward pass for each forward pass of one module.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.parallel.herring.hook import Herring
 from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.replicas.sparse_grads import sparse_tables, sum_sparse
+from shoal.strategies.parallel.tensor.weights import SplitWeights
 
 # A rank holds a bucket twice while it fills it, so a small model gets small ones.
 _BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 32, 1 << 20, 32 << 20
@@ -127,6 +129,7 @@ class GradSync:
 
     `shared` lists those parameters, keyed by the pipeline positions that hold them. `hook` is
     a communication hook, as torch's DDP takes it. Sparse gradients are kept out of the buckets.
+    A weight that is `split` has its copies only at one index of the tensor axis.
     """
 
     def __init__(
@@ -137,32 +140,50 @@ class GradSync:
         herring: Herring | None,
         hook: Callable[[Any], Any] | None = None,
         bucket_bytes: float | None = None,
+        split: SplitWeights | None = None,
     ) -> None:
+        self._split, self._parts = split, split.parts if split else {}
         # The first block that has each parameter, which is the last that a backward pass reaches.
         owners = reversed(list(enumerate(blocks.modules)))
-        self.first_block = defaultdict(int, {p: i for i, own in owners for p in own.parameters()})
+        firsts = {self._own(p): i for i, block in owners for p in block.parameters()}
+        self.first_block = defaultdict(int, firsts)
         self._host, self._sparse = mesh.host, set(sparse_tables(blocks.model))
         self._limit = bucket_bytes or (herring and _LARGEST_BUCKET)  # it cuts slices of its own
-        self._everyones = [p for parameters in shared.values() for p in parameters]
+        self._everyones = [self._own(p) for parameters in shared.values() for p in parameters]
         self._shared: list[_SharedParameters] = []
         self._taken: set[nn.Parameter] | None = None  # those that had a gradient, in this step
         for positions, parameters in sorted(shared.items(), key=lambda item: len(item[0])):
-            group = mesh.group_of(ranks := mesh.ranks_where(stage=positions))
-            if mesh.rank in ranks:
-                own = herring if mesh.size("replica") > 1 else None
-                own = own and (own.on(group) if mesh.size("stage") > 1 else own)
-                if own is not None:
-                    own.connect()
-                ordered = sorted(parameters, key=self.first_block.__getitem__)[::-1]
-                self._shared.append(
-                    _SharedParameters(group, ranks[0], ordered, own, hook, len(positions) == 1)
-                )
+            ordered = self._in_order(map(self._own, parameters))
+            parts = {self._parts.get(id(p)) for p in parameters}
+            indices = range(mesh.size("tensor"))
+            for own in [*([i] for i in indices if split), indices]:
+                ranks = mesh.ranks_where(stage=positions, tensor=own)
+                group = mesh.group_of(ranks) if ranks[1:] or not split else None
+                if mesh.rank in ranks and group is not None:
+                    copies = [p for p in ordered if (p in parts) == (own is not indices)]
+                    across = herring if mesh.size("replica") > 1 else None
+                    across = across and (
+                        across.on(group) if len(ranks) < mesh.world_size else across
+                    )
+                    if across is not None:
+                        across.connect()
+                    self._shared.append(
+                        _SharedParameters(
+                            group, ranks[0], copies, across, hook, len(positions) == 1
+                        )
+                    )
+
+    def _own(self, parameter: nn.Parameter) -> nn.Parameter:
+        return self._parts.get(id(parameter), parameter)
+
+    def _in_order(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        return sorted(parameters, key=self.first_block.__getitem__)[::-1]
 
     def follow(self, parameters: list[nn.Parameter]) -> None:
         """For whole replicas: takes on parameters that a hook has added or replaced."""
-        if list(map(id, parameters)) != list(map(id, self._everyones)):
+        if not self._split and list(map(id, parameters)) != list(map(id, self._everyones)):
             self._everyones = parameters
-            self._shared[0].parameters = sorted(parameters, key=self.first_block.__getitem__)[::-1]
+            self._shared[0].parameters = self._in_order(parameters)
 
     def broadcast_parameters(self) -> None:
         """Copies each parameter from its first rank, as the ranks may have different seeds."""
@@ -203,6 +224,10 @@ class GradSync:
     @torch.no_grad()
     def sum_gradients(self) -> None:
         """Every rank of the job must call it. A parameter that no rank used keeps no gradient."""
+        with self._split.lent() if self._split else nullcontext():
+            self._sum_gradients()
+
+    def _sum_gradients(self) -> None:
         for copies in self._shared:
             self._start_buckets(copies, 0)
         counts, self._taken = self._count_gradients(), None

@@ -1,4 +1,4 @@
-"""A `DTensor`, of which each rank has some rows, that hooks can use as if it were whole.
+"""A `DTensor`, of which each rank has a part, that hooks can use as if it were whole.
 
 torch's own does not ensure that: `item` of a sum gives each rank that of its rows, and a write to
 `w[0]` or to `w.data` is dropped, all without a word. Here an operation on each value by itself runs
@@ -9,11 +9,12 @@ import copy
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 from torch.optim import Optimizer
 
 from shoal.strategies import compat
@@ -28,6 +29,7 @@ from shoal.strategies.operands import (
     written_by,
 )
 from shoal.strategies.parallel.gathered import without_gradient
+from shoal.strategies.parallel.split.cuts import Cut
 
 _BY_VALUE = re.compile(
     r"(_foreach)?_*([ri]?(add|sub|mul|div|truediv|pow)|lerp|addc(mul|div)|copy|zero|(masked_)?fill"
@@ -129,19 +131,39 @@ def _assign(setter: Any, tensor: Sharded, value: Any) -> None:
     compat.set_private(tensor, "_local_tensor", local(value))
 
 
+def placement_for(cut: Cut) -> Any:
+    """A fused matrix has sections, of each of which a rank has a part."""
+    outer = cut.rows.outer
+    return compat.StridedShard(cut.dim, split_factor=outer) if outer > 1 else Shard(cut.dim)
+
+
+def cuts_of(like: DTensor) -> dict[str, tuple[Cut, int]]:
+    """The cut along each named axis that shards it, with this rank's index. They apply in turn."""
+    mesh, shape, found = like.device_mesh, tuple(like.shape), {}
+    own: Any
+    for axis, own in enumerate(like.placements):
+        if not own.is_replicate():
+            outer, index = getattr(own, "split_factor", 1), mesh.get_local_rank(axis)
+            cut = Cut.chunked(own.dim, shape[own.dim], mesh.size(axis), outer)
+            found[(mesh.mesh_dim_names or "012")[axis]] = cut, index
+            shape = cut.shape(shape, index)
+    return found
+
+
 def _rows(like: DTensor, tensor: Tensor) -> Any:
-    """This rank's rows of a tensor, whole or not, that has the shape of `like` or none."""
+    """This rank's part of a tensor, whole or not, that has the shape of `like` or none."""
     if isinstance(tensor, DTensor) or not tensor.dim():
         return local(tensor)
-    mesh = like.device_mesh
-    start = mesh.get_local_rank() * -(-len(tensor) // mesh.size())
-    return tensor[start : start + len(local(like))]
+    for cut, index in cuts_of(like).values():
+        tensor = cut.take(tensor, index)
+    return tensor
 
 
 def _on_rows(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     given, written = operands(args, kwargs), written_by(name, args, kwargs)
     like = next((t for t in given if isinstance(t, DTensor) and t.dim()), None)
     is_alike = like is not None and all(t.shape in (like.shape, ()) for t in given)
+    is_alike &= len({t.placements for t in given if isinstance(t, DTensor) and t.dim()}) == 1
     if like is None or not is_alike or not all(isinstance(t, DTensor) for t in written):
         return _on_whole(name, func, args, kwargs)
     args, kwargs = map_operands(partial(_rows, like), (args, kwargs))
@@ -152,7 +174,8 @@ def _on_rows(name: str, func: Any, args: Any, kwargs: Any) -> Any:
 def _for_each(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     """Makes one call if it can, and else one for each tensor of the lists."""
     lists = [item for item in args if isinstance(item, list | tuple)]
-    kinds = ({isinstance(t, DTensor) for t in operands(row)} for row in zip(*lists, strict=True))
+    rows = map(operands, zip(*lists, strict=True))
+    kinds = ({getattr(t, "placements", None) for t in row} for row in rows)
     if name.endswith("_") and all(len(kind) == 1 for kind in kinds):
         func(*map_operands(local, args), **map_operands(local, kwargs))
         return args[0]
@@ -205,15 +228,9 @@ def _on_whole(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def from_run(run: Tensor, shape: torch.Size, mesh: DeviceMesh) -> Any:
-    """A sharded tensor, of which this rank's rows start a flat `run`. A scalar stays whole."""
-    if not shape:
-        return _as_sharded(DTensor.from_local(run.view(()), mesh, [Replicate()]))
-    most = -(-shape[0] // mesh.size())
-    own = torch.Size([min(most, max(0, shape[0] - most * mesh.get_local_rank())), *shape[1:]])
+def from_local(part: Tensor, mesh: DeviceMesh, placements: Any, shape: torch.Size) -> Any:
     layout: dict[str, Any] = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
-    rows = run[: own.numel()].view(own)
-    return _as_sharded(DTensor.from_local(rows, mesh, [Shard(0)], **layout))
+    return _as_sharded(DTensor.from_local(part, mesh, placements, **layout))
 
 
 def local(value: Any) -> Any:
@@ -221,12 +238,32 @@ def local(value: Any) -> Any:
     return compat.private(value, "_local_tensor") if isinstance(value, DTensor) else value
 
 
-def whole(value: Any) -> Any:
-    """Gathers a sharded tensor, for which every rank must call it. Anything else stays as it is."""
+def whole(value: Any, only: str | None = None) -> Any:
+    """Gathers a sharded tensor, for which every rank must call it. Anything else stays as it is.
+
+    With `only`, it is gathered along that axis, and stays split along another.
+    """
     if not isinstance(value, DTensor):
         return value
     with compat.no_torch_function():
-        return DTensor.full_tensor(cast(DTensor, value.detach()))
+        part = local(value).detach()
+        for axis, (name, (cut, _)) in reversed(list(enumerate(cuts_of(value).items()))):
+            if only in (None, name):
+                part = _gathered(part, cut, value.device_mesh.get_group(axis))
+        return part
+
+
+def _gathered(part: Tensor, cut: Cut, group: Any) -> Tensor:
+    """The first rank's part is the largest, and the others are padded to that."""
+    padded = part.new_empty(cut.shape(part.shape, 0))
+    padded.narrow(cut.dim, 0, part.shape[cut.dim]).copy_(part)
+    parts = padded.new_empty(group.size(), *padded.shape)
+    if parts.numel():
+        dist.all_gather(
+            [p.view(-1).view(torch.uint8) for p in parts], padded.view(-1).view(torch.uint8), group
+        )
+    sizes = (cut.shape(part.shape, rank)[cut.dim] for rank in range(group.size()))
+    return cut.join([own.narrow(cut.dim, 0, size) for own, size in zip(parts, sizes, strict=True)])
 
 
 def unwatched(tensor: Tensor) -> Tensor:

@@ -105,7 +105,12 @@ def obstacles(build: Build, device: torch.device) -> dict[str, str] | None:
     return found
 
 
-def refusal(found: dict[str, str], shard: str) -> ShoalError:
+def refusal(found: dict[str, str], shard: str, tensor_parallel: int = 1) -> ShoalError:
+    if tensor_parallel > 1:
+        return ShoalError(
+            f"{found[shard]}, and under tensor_parallel={tensor_parallel} a rank has only a part."
+            "\nTry strategy.tensor_parallel=1, or an optimizer such as AdamW."
+        )
     other = next(mode for mode in ("optimizer", "all", "none") if mode not in found)
     return ShoalError(
         f"{found[shard]}, and under shard={shard} a rank has only a part.\n"
@@ -113,8 +118,11 @@ def refusal(found: dict[str, str], shard: str) -> ShoalError:
     )
 
 
-def check_optimizer(optimizer: Optimizer, shard: ShardMode, device: torch.device) -> None:
-    """Refuses an optimizer whose result `shard` would change."""
+def check_optimizer(
+    optimizer: Optimizer, shard: ShardMode, device: torch.device, tensor_parallel: int = 1
+) -> None:
+    """Refuses an optimizer whose result `shard` would change. `tensor_parallel` is like "all"."""
+    setting = f"tensor_parallel={tensor_parallel}" if tensor_parallel > 1 else f"shard={shard}"
     groups = {
         repr({key: value for key, value in group.items() if key not in _OF_NO_EFFECT}): group
         for group in optimizer.param_groups
@@ -124,9 +132,9 @@ def check_optimizer(optimizer: Optimizer, shard: ShardMode, device: torch.device
             needs = "other values" if shard == "all" else "other parameters"
             text = (
                 f"Shoal cannot try {type(optimizer).__name__} by itself. If its update of a weight "
-                f"reads {needs}, as through a norm, shard={shard} may change the result. "
+                f"reads {needs}, as through a norm, {setting} may change the result. "
                 "shoal verify shows that."
             )
             return warnings.warn(text, ShoalWarning, stacklevel=1)
         if shard in found:
-            raise refusal(found, shard)
+            raise refusal(found, shard, tensor_parallel)

@@ -76,7 +76,9 @@ class ShardedOptimizerState:
         held = [p for p in self._parameters() if not isinstance(p, Absent)]
         for is_trained in (True, False):
             new = [p for p in held if p not in self._owners and p.requires_grad == is_trained]
-            owners = assign_owners([p.nbytes for p in new], dist.get_world_size(self._group))
+            owners = assign_owners(
+                [p.numel() * p.element_size() for p in new], dist.get_world_size(self._group)
+            )
             self._owners.update(zip(new, owners, strict=True))
         return held
 
@@ -118,6 +120,7 @@ class ShardedOptimizerState:
         for parameter, owner in self._owners.items():
             if parameter.grad is None and not parameter.requires_grad:
                 continue
+            parameter = compat.local_tensor(parameter)
             if parameter.is_contiguous() and parameter.nbytes >= _OWN_MESSAGE_BYTES:
                 options = {"group": self._group, "group_src": owner, "async_op": True}
                 works.append(dist.broadcast(parameter, **options))

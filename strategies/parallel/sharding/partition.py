@@ -3,11 +3,13 @@
 rank 0   a a a   b b   c        Each rank has an equal run of a weight's rows, and the
 rank 1   a a a   b b   c        last runs are padded. Every rank has the scalar c.
 rank 2   a . .   b .   c
+
+Tensor parallelism cuts a weight first, and what a rank of that axis has is then sharded likewise.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +17,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
 
 from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.messages.objects import broadcast_all
 from shoal.strategies.model.blocks import METRIC_TYPES
 from shoal.strategies.model.deferred_init import (
     materialize,
@@ -29,6 +32,11 @@ from shoal.strategies.model.deferred_init import (
 from shoal.strategies.model.pretrained import float32_tensors
 from shoal.strategies.operands import map_operands, op_name
 from shoal.strategies.parallel.sharding import dtensors
+from shoal.strategies.parallel.sharding.meshes import Meshes
+from shoal.strategies.parallel.split.axis import Axis
+from shoal.strategies.parallel.split.cuts import Cut
+from shoal.strategies.parallel.split.tensor import SplitTensor, as_parameter
+from shoal.strategies.parallel.stages.absent import Absent
 
 _SHARD = "_shoal_shard"
 
@@ -42,10 +50,22 @@ class Weight:
     original: Tensor  # the parameter that they had before, which has no values now
     strides: tuple[int, ...]  # of that one
     places: list[tuple[nn.Module, str]]
+    axis: Axis | None = None  # of tensor parallelism
 
     def __post_init__(self) -> None:
-        self.shape, self.ranks = self.shard.shape, self.shard.device_mesh.size()
+        """`shape` is of what a pass has on this rank, and `ranks` share that out."""
+        cuts, self.shape, self.ranks = dtensors.cuts_of(self.shard), self.shard.shape, 1
+        self.cut, index = cuts.get("tensor", (None, 0))
+        if self.cut is not None:
+            self.shape = torch.Size(self.cut.shape(self.shape, index))
+            self.strides = torch.empty(self.shape, device="meta").stride()
+        if "shard" in (mesh := self.shard.device_mesh).mesh_dim_names:
+            self.ranks = mesh.size(mesh.ndim - 1)
         self.width = _width(self.shape, self.ranks)
+
+    def as_used(self, own: Tensor) -> Tensor:
+        """What the modules have in a pass, given the values of `shape`."""
+        return as_parameter(SplitTensor(own, self.axis, self.cut)) if self.cut else own
 
     def run_of(self, sharded: Tensor) -> Tensor:
         """This rank's padded run of the weight or its gradient. It is a view, if there is room."""
@@ -118,24 +138,56 @@ def _check_no_views(
                 )
 
 
+def check_places(weights: Sequence[Weight]) -> None:
+    for weight in weights:
+        if any(compat.parameters_table(p).get(k) is not weight.shard for p, k in weight.places):
+            raise ShoalError(
+                f"{weight.name} has been replaced since it was sharded, which would have no "
+                "effect.\nTry strategy.shard=optimizer."
+            )
+
+
+def _part(parameter: Tensor, meshes: Meshes, cut: Cut | None, like: Tensor) -> Any:
+    """The first rank makes the values, and each other gets its part. `like` has their type."""
+    shape, axis = parameter.shape, meshes.axis
+    values = like.new_empty(shape if meshes.has_first_shard else 0)
+    if meshes.has_first_shard and not (axis and axis.index):
+        values = materialized_copy(parameter).detach().to(like).contiguous()
+    if axis and meshes.has_first_shard:
+        broadcast_all([values], dist.get_global_rank(axis.group, 0), axis.group)
+    if cut and axis:
+        shape = torch.Size(cut.shape(shape, axis.index))
+        values = cut.take(values, axis.index).contiguous() if meshes.has_first_shard else values
+    placements = [dtensors.placement_for(cut)] if cut else []
+    if meshes.shards is None:
+        return dtensors.from_local(values.clone(), meshes.split, placements, parameter.shape)
+    shards = meshes.shards["shard"]
+    run = like.new_empty(_width(shape, ranks := shards.size()))
+    if meshes.is_first_copy:
+        runs = list(as_runs(values, ranks).chunk(ranks)) if meshes.has_first_shard else None
+        dist.scatter(run, runs, group=shards.get_group(), group_src=0)
+    if meshes.shards.ndim > 1:
+        dist.broadcast(run, group=meshes.shards.get_group("replicate"), group_src=0)
+    own = Cut.chunked(0, shape[0], ranks).shape(shape, shards.get_local_rank()) if shape else ()
+    placements.append(Shard(0) if shape else Replicate())
+    rows = run[: math.prod(own)].view(own)
+    return dtensors.from_local(rows, meshes.split if cut else shards, placements, parameter.shape)
+
+
 def _shard(
-    parameter: nn.Parameter, mesh: DeviceMesh, device: torch.device, dtype: torch.dtype | None
+    parameter: nn.Parameter,
+    meshes: Meshes,
+    cut: Cut | None,
+    device: torch.device,
+    dtype: torch.dtype | None,
 ) -> nn.Parameter:
-    """Returns rank 0's values, sharded, and frees the parameter's own."""
+    """Returns the first rank's values, sharded, and frees the parameter's own."""
     dtype = dtype if dtype and parameter.is_floating_point() else parameter.dtype
-    shape, shards, runs = parameter.shape, mesh["shard"], None
-    run = torch.empty(_width(shape, shards.size()), dtype=dtype, device=device)
-    if dist.get_rank() == 0:
-        values = materialized_copy(parameter).detach().to(device, dtype)
-        runs = list(as_runs(values, shards.size()).chunk(shards.size()))
-    if dist.get_rank() < shards.size():
-        dist.scatter(run, runs, 0, shards.get_group())
-    if mesh.ndim > 1:
-        dist.broadcast(run, group=mesh.get_group("replicate"), group_src=0)
-    shard = nn.Parameter(dtensors.from_run(run, shape, shards), parameter.requires_grad)
+    zero = torch.zeros((), dtype=dtype, device=device)
+    shard = nn.Parameter(_part(parameter, meshes, cut, zero), parameter.requires_grad)
     vars(shard).update(own_attributes(parameter))
     compat.share_grad_hooks(parameter, shard)
-    no_values = run.new_zeros(()).expand(shape)
+    no_values = zero.expand(parameter.shape)
     if parameter.is_meta:
         replace_contents(parameter, nn.Parameter(no_values, parameter.requires_grad))
     parameter.grad, parameter.data = None, no_values
@@ -148,15 +200,20 @@ def shard_parameters(
     module: nn.Module,
     device: torch.device,
     dtype: torch.dtype | None,
-    mesh: DeviceMesh,
+    meshes: Meshes,
+    cuts: Mapping[str, Cut],
     known: Sequence[Weight] = (),
 ) -> list[Weight]:
     """Gives the module `DTensor`s for parameters, on `device`. Every rank must call it.
 
-    The `known` weights have been sharded before, and so have copies of them.
+    `cuts` are those of tensor parallelism, by name. Without `meshes.shards`, the other parameters
+    stay whole. The `known` weights have been sharded before, and so have copies of them.
     """
     places, weights = _places(module), []
     named = [(name, p) for name, p in module.named_parameters() if p in places]
+    if meshes.shards is None:
+        named = [(n, p) for n, p in named if n in cuts or isinstance(p, dtensors.Sharded)]
+        named = [(name, p) for name, p in named if not isinstance(p, Absent)]
     for name, parameter in named:
         if (
             type(parameter) not in (nn.Parameter, dtensors.Sharded)
@@ -171,13 +228,14 @@ def shard_parameters(
     by_shard = {id(weight.shard): weight for weight in known}
     for name, parameter in named:
         if isinstance(parameter, dtensors.Sharded):
-            copy = Weight(name, parameter, parameter, parameter.stride(), [])
+            copy = Weight(name, parameter, parameter, parameter.stride(), [], meshes.axis)
             weights.append(by_shard.get(id(parameter), copy))
             weights[-1].places = places[parameter]
             continue
         strides, own = torch.empty_like(parameter, device="meta").stride(), places[parameter]
-        shard = _shard(parameter, mesh, device, None if parameter in float32 else dtype)
-        weights.append(Weight(name, shard, parameter, strides, own))
+        cut, wanted = cuts.get(name), None if parameter in float32 else dtype
+        shard = _shard(parameter, meshes, cut, device, wanted)
+        weights.append(Weight(name, shard, parameter, strides, own, meshes.axis))
         weights[-1].put(shard)
     materialize(module)
     return weights

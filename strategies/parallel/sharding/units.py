@@ -6,31 +6,16 @@ their shards. torch then gathers, prefetches and reduces those as it does any mo
 """
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor
 
 from shoal.strategies import compat
-from shoal.strategies.parallel.process_groups import neighbours_group, own_group
 from shoal.strategies.parallel.sharding import dtensors
 from shoal.strategies.parallel.sharding.partition import Weight, as_runs
-
-
-def device_mesh(device: torch.device, size: int | None, timeout: timedelta | None) -> DeviceMesh:
-    """Each `size` neighbouring ranks share out one copy, along the dimension "shard"."""
-    ranks = torch.arange(dist.get_world_size(), device="cpu").view(
-        -1, size or dist.get_world_size()
-    )
-    shard = neighbours_group("shards", size, 1, timeout)
-    if len(ranks) == 1:
-        return DeviceMesh.from_group(shard, device.type, mesh_dim_names=("shard",))
-    groups = [own_group("copies", ranks.T.tolist(), timeout), shard]
-    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def _real(flat: Tensor) -> Tensor:

@@ -23,12 +23,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DeviceMesh
 
-from shoal.strategies import compat
 from shoal.strategies.attributes import replaced_class_attribute
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.parallel.sharding import dtensors
-from shoal.strategies.parallel.sharding.partition import Weight
+from shoal.strategies.parallel.sharding.partition import Weight, check_places
 from shoal.strategies.parallel.sharding.units import Root, Unit
 from shoal.strategies.parallel.sharding.window import Window
 from shoal.strategies.spans import Recorder
@@ -59,7 +58,7 @@ class ShardedWeights:
         self.bucket_of: dict[Weight, Bucket] = {}
         for weight in weights:
             owner, *others = {b for part, _ in weight.places for b in blocks_of[part] or [part]}
-            is_small = len(weight.shape) < 2 and weight.shape.numel() <= SMALL_VECTOR
+            is_small = len(weight.shape) < 2 and weight.shard.numel() <= SMALL_VECTOR
             self.bucket_of[weight] = RESIDENT if others or is_small else owner
         self._dtypes: dict[Weight, torch.dtype] = {}  # in which they are gathered
         self._root: Any = None
@@ -95,8 +94,8 @@ class ShardedWeights:
                 values = dtensors.local(weight.shard).new_empty_strided(
                     weight.shape, weight.strides
                 )
-                values.copy_(dtensors.whole(weight.shard))
-                weight.put(nn.Parameter(values, weight.shard.requires_grad))
+                values.copy_(dtensors.whole(weight.shard, only="shard"))
+                weight.put(weight.as_used(nn.Parameter(values, weight.shard.requires_grad)))
             with replaced_class_attribute(dtensors.Sharded, "in_pass", True):
                 yield
         finally:
@@ -106,7 +105,7 @@ class ShardedWeights:
     @contextmanager
     def in_pass(self) -> Iterator[None]:
         """Afterwards no weight is gathered, and the shards have the summed gradients."""
-        self._check_places()
+        check_places(self.weights)
         with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
             if self._root is None:
                 self._make_units()
@@ -125,14 +124,6 @@ class ShardedWeights:
                 raise
             finally:
                 self._windows, self._changed = [], set()
-
-    def _check_places(self) -> None:
-        for weight in self.weights:
-            if any(compat.parameters_table(p).get(k) is not weight.shard for p, k in weight.places):
-                raise ShoalError(
-                    f"{weight.name} has been replaced since it was sharded, which would have no "
-                    "effect.\nTry strategy.shard=optimizer."
-                )
 
     def _finish(self) -> None:
         """A weight that no rank has used keeps no gradient, as in one process."""

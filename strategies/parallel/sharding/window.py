@@ -56,8 +56,8 @@ class Window:
                 if not values.is_contiguous():
                     values = torch.empty_like(values).copy_(gathered)
                     self._copies.append((values, gathered))
-                weight.put(whole := nn.Parameter(values, weight.shard.requires_grad))
-                self.wholes[weight] = whole
+                self.wholes[weight] = nn.Parameter(values, weight.shard.requires_grad)
+                weight.put(weight.as_used(self.wholes[weight]))
         self._before = list(map(_state_of, self.wholes.values()))
 
     def changed(self) -> Iterator[Weight]:
@@ -96,20 +96,30 @@ class Window:
             copy.untyped_storage().resize_(copy.nbytes)
             copy.data.copy_(gathered)
         for weight, whole in self.wholes.items():
-            weight.put(whole)
+            weight.put(weight.as_used(whole))
 
     def _give_gradients(self) -> None:
         """Every rank reduces the same weights, with zeros for those that it has not used."""
         self._start = self._recorder.mark()
         self.close(frees=False)
         for unit in self.units:
+            terms = {}  # of the weights that every rank of the tensor axis has whole
             for index, weight in enumerate(unit.weights):
                 whole = self.wholes.pop(weight)
                 grad, whole.grad = None if self._is_dummy else whole.grad, None
                 self.used += [weight] * (grad is not None)
                 if whole.requires_grad:
                     dense = whole.new_zeros(weight.shape) if grad is None else grad.to_dense()
-                    unit.give_gradient(index, dense)
+                    if weight.axis and not weight.cut:
+                        terms[index] = dense.flatten()
+                    else:
+                        unit.give_gradient(index, dense)
+            if terms:
+                total = unit.weights[0].axis.sum(torch.cat(list(terms.values())))
+                for index, grad in zip(
+                    terms, total.split(list(map(len, terms.values()))), strict=True
+                ):
+                    unit.give_gradient(index, grad.view(unit.weights[index].shape))
 
 
 def _state_of(whole: Tensor) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from shoal.strategies.compat import local_tensor
 from shoal.strategies.parallel.stages.absent import Absent, Origin
 
 
@@ -29,10 +30,11 @@ class AbsentGrads:
         table = torch.zeros(3, len(self._parameters), dtype=torch.float64, device=self._device)
         for i, p in enumerate(self._parameters):
             if p in self._primary and p.grad is not None:
-                dense = p.grad.coalesce().values() if p.grad.is_sparse else p.grad
-                table[0, i], table[1, i] = torch.linalg.vector_norm(dense), 1
+                dense = p.grad.coalesce().values() if p.grad.is_sparse else local_tensor(p.grad)
+                table[0, i], table[1, i] = torch.linalg.vector_norm(dense).double().square(), 1
                 table[2, i] = p.grad.is_sparse
         dist.all_reduce(table)
+        table[0].sqrt_()
         return table
 
     def show(self, with_norms: bool) -> None:

@@ -5,7 +5,7 @@ of an optimizer's state are those of the unsplit model. Other ranks' weights are
 are their BatchNorm statistics. Every rank has all other buffers, which only the glue may change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -17,11 +17,11 @@ from shoal.strategies import compat
 from shoal.strategies.model.blocks import METRIC_TYPES, Blocks
 from shoal.strategies.model.deferred_init import (
     like,
-    materialize,
     named_tensors,
     own_attributes,
     own_tensors,
 )
+from shoal.strategies.parallel.copies import is_first_copy
 from shoal.strategies.parallel.layout import Layout
 from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.stages.absent import Absent, Origin
@@ -30,7 +30,10 @@ from shoal.strategies.parallel.stages.sharing import Sharing
 
 
 class Partition:
-    """Materialises this rank's weights, and empties all the others."""
+    """Materialises this rank's weights, and empties all the others.
+
+    `make` does the first, and returns the parameters that it has replaced, each with its new one.
+    """
 
     def __init__(
         self,
@@ -40,6 +43,7 @@ class Partition:
         balance: Sequence[int],
         layout: Layout,
         mesh: Mesh,
+        make: Callable[[], list[tuple[Tensor, Tensor]]],
     ) -> None:
         self._module, self._position, self._ranks = module, mesh.index("stage"), layout.ranks
         stage_of = [stage for stage, count in enumerate(balance) for _ in range(count)]
@@ -62,7 +66,7 @@ class Partition:
                 self._owners.setdefault(part, set()).update(positions[i] for i in own)
         self._note_places(where, blocks)
         self._replace_others(where)
-        materialize(module)
+        where |= {new: where[old] for old, new in make()}
         self._layout, self._mesh = layout, mesh
         self.sharing = Sharing(self._origins, mesh)
         self._list_holders(blocks, where)
@@ -72,11 +76,12 @@ class Partition:
 
         So all hold a new layer, and a copy of a layer stays with the original. For every rank.
         """
-        tensors = [tensor for _, tensor in named_tensors(materialize(self._module))]
+        tensors = [tensor for _, tensor in named_tensors(self._module)]
         by_rank = self._mesh.gather_objects([not isinstance(x, Absent) for x in tensors])
+        by_stage = (by_rank[self._mesh.neighbour("stage", i)] for i in range(self._ranks))
         where = {
             tensor: set(compress(range(self._ranks), held))
-            for tensor, *held in zip(tensors, *by_rank[: self._ranks], strict=True)
+            for tensor, *held in zip(tensors, *by_stage, strict=True)
         }
         self._note_places(where, blocks)
         for block in blocks.index:
@@ -100,14 +105,17 @@ class Partition:
         parameters = {p: tuple(sorted(where[p])) for p in module.parameters()}
         self._of_parameters = {p: self._stages[frozenset(own)] for p, own in parameters.items()}
         self.held = {p for p, ranks in parameters.items() if self._position in ranks}
-        # Each parameter is counted, and saved, by just one of the ranks that hold it.
-        is_first = mesh.index("replica") == 0
-        self.primary = {p for p, own in parameters.items() if own[0] == self._position and is_first}
+        # Each value is counted by just one of the ranks that hold it.
+        self.primary = {
+            p
+            for p, own in parameters.items()
+            if own[0] == self._position and is_first_copy(p, mesh)
+        }
         # The parameters that have copies on several ranks, keyed by the positions that hold them.
         self.shared = {
             held_by: [p for p, other in parameters.items() if other == held_by]
             for held_by in sorted(set(parameters.values()))
-            if len(held_by) * layout.replicas > 1
+            if len(held_by) * mesh.world_size > layout.ranks
         }
 
     def _note_places(self, where: dict[Tensor, set[int]], blocks: Blocks) -> None:

@@ -20,17 +20,28 @@ from shoal.strategies.lightning.base import strategy_of
 from shoal.strategies.lightning.pipeline import PipelineStrategy
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.parallel.sharding import optimizer_scope
+from shoal.strategies.parallel.split.axes import Axes
 from shoal.strategies.parallel.stages.layers import Layers
 from shoal.strategies.profiling import sample_batch
 from shoal.strategies.profiling.balance import stage_costs
 from shoal.strategies.profiling.layer_timing import TIME_BUDGET_S
+from shoal.strategies.profiling.tensor_split import split_trace
 from shoal.strategies.profiling.trace import Trace
+from shoal.trainer.planning.axes import over_axes
+from shoal.trainer.planning.devices import DEVICES, peak_flops
 from shoal.trainer.planning.links import find_links
+from shoal.trainer.planning.paper import Paper
 from shoal.trainer.planning.predictor import Predictor
 from shoal.trainer.planning.profile import TIMED_MODES, Profile, measure_model
-from shoal.trainer.planning.search import candidates, search
+from shoal.trainer.planning.search import candidates, ranked, search
 from shoal.trainer.protocol.events import Chosen, Notice, Planned, Send
-from shoal.trainer.protocol.planning import Choice, PlanResult, nothing_fits_message
+from shoal.trainer.protocol.planning import (
+    Choice,
+    PlanResult,
+    Prediction,
+    SearchSpace,
+    nothing_fits_message,
+)
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.system.memory import reset_peak_memory
 from shoal.trainer.worker import builders
@@ -53,7 +64,11 @@ class Planner(Callback):
         assert spec.space is not None
         self._spec, self._space, self._send = spec, spec.space, send
         self._notes: list[str] = []
+        self._predictors: dict[tuple[int, int], Predictor] = {}  # by the sizes of the axes
+        self._loading_s = self._searching_s = 0.0
         self._layers: Layers | None = None
+        name = spec.config.plan.device if spec.plan_only else None
+        self._device = DEVICES[name] if name else None  # on paper
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -71,7 +86,8 @@ class Planner(Callback):
                     text, "Make each __iter__ start anew, or plan with synthetic data."
                 )
             blocks = strategy.find_blocks(for_any_split=self._spec.plan_only)
-            trace, failure = self._trace(trainer, blocks, batch)
+            with self._on_device():
+                trace, failure = self._trace(trainer, blocks, batch)
             if failure:
                 text = f"The step does not run on made-up values before on_fit_start ({failure})."
                 return self._give_up(text, "Set its attributes in __init__ or in setup.")
@@ -81,12 +97,23 @@ class Planner(Callback):
             raise PlanningDone
         self._apply(trainer, plan, seconds)
 
+    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
+        if (device := self._device) is None:
+            return contextlib.nullcontext()
+        if not (flops := peak_flops(device.name, self._spec.config)):
+            raise ShoalError(
+                f"plan.device has no peak for {self._spec.config.trainer.precision}.\n"
+                "Try trainer.precision=bf16-mixed, or set peak_flops."
+            )
+        return Paper(flops, device.bandwidth)
+
     def _trace(self, trainer: Trainer, blocks: Blocks, batch: Any) -> tuple[Trace | None, str]:
         """Traces the step on the ranks that will profile it. All learn its layers or failure."""
         strategy, trace, failure = strategy_of(trainer), None, ""
         if self._spec.plan_only or trainer.global_rank == trainer.world_size - 1:
             try:
-                trace = strategy.trace(blocks, batch)
+                context = self._space.context_parallel or 1
+                trace = strategy.trace(blocks, batch, Axes(1, context) if context > 1 else None)
             except Exception as error:  # a true fault shows again in the first step
                 if self._spec.plan_only and isinstance(error, ShoalError):
                     raise
@@ -104,6 +131,8 @@ class Planner(Callback):
 
     def _usable_memory(self, device: torch.device) -> int:
         """Returns the bytes that one rank can use."""
+        if self._device is not None:
+            return int(_USABLE_MEMORY * self._device.memory)
         if device.type == "cuda":
             return int(_USABLE_MEMORY * torch.cuda.get_device_properties(device).total_memory)
         return int(
@@ -121,17 +150,12 @@ class Planner(Callback):
         usual = _THOROUGH_SECONDS if sizes[1:] or self._spec.plan_only else TIME_BUDGET_S
         fixed = self._space.checkpoint
         modes = ["never", "always"] if fixed == "except_last" else fixed and [fixed]
-        seconds = config.plan.seconds or usual
+        seconds = 0 if self._device else config.plan.seconds or usual
         gather = strategy.gather_objects if self._spec.plan_only else lambda value: [value]
-        return measure_model(
-            trace,
-            sizes,
-            self._optimizer_builder(trainer),
-            limit,
-            seconds,
-            modes or TIMED_MODES,
-            gather,
-        )
+        sizes = sorted({min(size, 2) for size in sizes}) if self._device else sizes
+        arguments = self._optimizer_builder(trainer), limit, seconds, modes or TIMED_MODES, gather
+        with self._on_device():
+            return measure_model(trace, sizes, *arguments)
 
     def _optimizer_builder(self, trainer: Trainer) -> Callable[[list[Any]], Any]:
         """Returns a function that makes the run's kind of optimizer, for any parameters."""
@@ -147,10 +171,14 @@ class Planner(Callback):
 
     def _exact(self, trainer: Trainer, choices: list[Choice]) -> list[Choice]:
         """Leaves out the sharding that training would refuse, or warn of."""
-        if (modes := {choice.shard for choice in choices}) == {"none"}:
+        is_cut = choices[0].tensor_parallel > 1
+        if (modes := {choice.shard for choice in choices}) == {"none"} and not is_cut:
             return choices
         device = strategy_of(trainer).root_device
         found = optimizer_scope.obstacles(self._optimizer_builder(trainer), device)
+        if is_cut and found and "all" in found and not self._space.tensor_parallel:
+            self._notes.append(f"{found['all']}, so tensor_parallel is left out.")
+            return []
         if found is None:
             found = dict.fromkeys(
                 modes - {"none"} if "none" in modes else (), "Shoal cannot try the optimizer"
@@ -161,18 +189,6 @@ class Planner(Callback):
             f"{found[mode]}, so shard={mode} is left out." for mode in sorted(modes & found.keys())
         ]
         return [choice for choice in choices if choice.shard not in found]
-
-    def _choices(self, layers: int, samples: int) -> tuple[list[Choice], list[int]]:
-        """Returns the choices, and the sizes of their micro-batches."""
-        space = self._space
-        if not (choices := list(candidates(space, layers, samples))):
-            raise ShoalError(
-                f"These settings cannot split a batch of {samples} over "
-                f"{plural(space.ranks, 'rank')}.\nTry data.batch_size={8 * space.ranks}, "
-                "fewer trainer.devices, or leave strategy, chunks and strategy.stages open."
-            )
-        sizes = {math.ceil(samples * c.stages / space.ranks / c.chunks) for c in choices}
-        return choices, sorted(sizes)
 
     def _check_cuts(self, blocks: Blocks, layers: Layers) -> None:
         """Refuses a pipeline that the model cannot be cut into, or notes why none is listed."""
@@ -202,48 +218,86 @@ class Planner(Callback):
         space = self._space = replace(self._space, per_machine=per_machine)
         space = replace(space, limit=space.limit or usable)
         if not spec.plan_only:  # a run accepts pre-made batches with fewer samples than `chunks`
-            replicas = space.ranks // (space.stages or 1)
+            replicas = space.ranks // (space.stages or 1) // config.strategy.ranks_per_stage
             samples = max(samples, replicas * (space.chunks or 1))
-        choices, sizes = self._choices(len(self._layers or ()), samples)
-        inside, between, link_notes = find_links(strategy, spec, space)
+        *links, link_notes = find_links(strategy, spec, space)
         self._notes += link_notes
-        # `shoal plan` profiles on every rank, to load the machine as training would. A training run
-        # profiles only on the last, so that the others never need the memory of the loss.
-        result = None
-        if spec.plan_only or rank == last:
-            profile = self._profile(trainer, trace, sizes, min(usable, space.limit or usable))
-        if spec.plan_only:
-            profile.loading_s = sample_batch.loading_seconds(loader)
-        if rank == last:
-            measured = time.perf_counter()
-            on_cpu = spec.placement.accelerator == "cpu"
-            accumulated = config.trainer.accumulate_grad_batches
-            groups = config.strategy.sync_bn, config.strategy.shard_group_size
-            predictor = Predictor(
-                profile, space, inside, between, samples, accumulated, on_cpu, *groups
+        if spec.plan_only and self._device is None:
+            self._loading_s = sample_batch.loading_seconds(loader)
+        predict = partial(self._predict, trainer, trace, space, samples, links, usable)
+        if not (predictions := over_axes(space, predict, self._device is not None)):
+            raise ShoalError(
+                f"These settings cannot split a batch of {samples} over "
+                f"{plural(space.ranks, 'rank')}.\nTry data.batch_size={8 * space.ranks}, "
+                "fewer trainer.devices, or leave strategy, chunks and strategy.stages open."
             )
-            if not spec.plan_only and any(layers[1:] for layers in profile.weights):
-                # zbv puts tied weights on one rank, which sums their gradient in another order.
-                choices = [choice for choice in choices if choice.schedule != "zbv"] or choices
-            predictions = search(predictor, self._exact(trainer, choices))
-            if max(profile.times) < sizes[-1]:
-                most = plural(max(profile.times), "sample")
-                self._notes.append(f"Chunks of more than {most} are extrapolated.")
+        result = None
+        if rank == last:
+            first = next(iter(self._predictors.values()))
+            predictions, profile = ranked(first, predictions), first.profile
+            accumulated, best = config.trainer.accumulate_grad_batches, predictions[0].choice
             plan = PlanResult(
                 space,
                 predictions,
                 samples * accumulated,
                 samples * accumulated * profile.targets if spec.counts_tokens else None,
-                self._notes,
-                measured - began,
-                time.perf_counter() - measured,
+                list(dict.fromkeys(self._notes)),
+                time.perf_counter() - began - self._searching_s,
+                self._searching_s,
                 any(profile.norms),
             )
-            best = predictions[0].choice
-            stages = stage_costs(predictor.costs(best), best.balance) if best.balance else []
+            costs = self._predictors[best.tensor_parallel, best.context_parallel].costs(best)
+            stages = stage_costs(costs, best.balance) if best.balance else []
             result = plan, [stage.seconds for stage in stages]
         shared: tuple[PlanResult, list[float]] = strategy.gather_objects(result)[last]
         return shared
+
+    def _predict(
+        self,
+        trainer: Trainer,
+        trace: Any,
+        whole: SearchSpace,
+        samples: int,
+        links: list[Any],
+        usable: int,
+        tensor: int,
+        context: int,
+    ) -> list[Prediction] | None:
+        """The predictions with these sizes of the axes, or None if the model cannot be split so.
+
+        `shoal plan` profiles on every rank, to load the machine as training would. A training run
+        profiles only on the last, so that the others never need the memory of the loss.
+        """
+        spec, strategy, config = self._spec, strategy_of(trainer), self._spec.config
+        space, last = whole.of_groups(tensor, context), trainer.world_size - 1
+        if not (choices := list(candidates(space, len(self._layers or ()), samples))):
+            return []
+        with self._on_device():
+            can_split = trace is None or split_trace(trace, tensor, context)
+        if spec.plan_only and not all(strategy.gather_objects(can_split)):
+            return None
+        sizes = sorted({math.ceil(samples * c.stages / space.ranks / c.chunks) for c in choices})
+        if trace is not None:
+            profile = self._profile(trainer, trace, sizes, min(usable, space.limit or usable))
+
+        def work() -> list[Prediction]:
+            start, profile.loading_s = time.perf_counter(), self._loading_s
+            on_cpu = spec.placement.accelerator == "cpu" and self._device is None
+            groups = config.strategy.sync_bn, config.strategy.shard_group_size, whole.per_machine
+            sizing = samples, config.trainer.accumulate_grad_batches, on_cpu
+            predictor = Predictor(profile, space, links[0], links[1], *sizing, *groups)
+            self._predictors[tensor, context], own = predictor, choices
+            if not spec.plan_only and any(layers[1:] for layers in profile.weights):
+                # zbv puts tied weights on one rank, which sums their gradient in another order.
+                own = [choice for choice in choices if choice.schedule != "zbv"] or choices
+            if max(profile.times) < sizes[-1] and self._device is None:
+                most = plural(max(profile.times), "sample")
+                self._notes.append(f"Chunks of more than {most} are extrapolated.")
+            predictions = search(predictor, self._exact(trainer, own))
+            self._searching_s += time.perf_counter() - start
+            return predictions
+
+        return strategy.on_rank(last, work)
 
     def _apply(self, trainer: Trainer, plan: PlanResult, seconds: list[float]) -> None:
         best, config, strategy = plan.predictions[0], self._spec.config, strategy_of(trainer)

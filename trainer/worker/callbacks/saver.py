@@ -21,7 +21,7 @@ from shoal.trainer.checkpoints import catalog, state
 from shoal.trainer.checkpoints.extra_state import ExtraState
 from shoal.trainer.protocol.checkpoint import CheckpointMetadata, Position, Score
 from shoal.trainer.protocol.events import Send
-from shoal.trainer.protocol.planning import PLANNED_KEYS
+from shoal.trainer.protocol.planning import AXES, PLANNED_KEYS
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.worker.callbacks.meters import Meters
 from shoal.trainer.worker.callbacks.monitor import Monitor
@@ -231,6 +231,7 @@ class Saver(Callback):
         choice = {"ranks": spec.placement.ranks} | {key: config[key] for key in PLANNED_KEYS}
         if spec.asked is not None:
             choice |= {"strategy": spec.config.strategy.name, "shard": spec.config.strategy.shard}
+            choice |= spec.config.strategy.model_dump(include=set(AXES))
             choice["fixed"] = spec.fixed_keys
             config |= spec.asked.model_dump(include={"strategy", *PLANNED_KEYS})
         return CheckpointMetadata(

@@ -89,6 +89,8 @@ class Timeline(Callback):
         self._publish("timeline.json", trace.as_json(ranks))
         title = f"{self._spec.model_name}   strategy={config.strategy.name} chunks={config.chunks}"
         title += f" checkpoint={config.checkpoint}"
+        for key, size in config.strategy.axes().items():
+            title += f" {key.removeprefix('strategy.')}={size}"
         if layout is not None:
             title += f" schedule={layout.schedule}   ({theory:.0%} idle in theory)"
         with ProcessPoolExecutor(1) as pool:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shoal.strategies.graph.placements import PARTIAL, WHOLE, Placement, Rows
+from shoal.strategies.rules.placements import PARTIAL, WHOLE, Placement, Rows
 
 Shape = tuple[int, ...]
 Labels = Sequence[Hashable]
@@ -234,15 +234,22 @@ def cat(call: Call) -> Split | None:
 
 @rule("slice split split_with_sizes")
 def take_apart(call: Call) -> Split | None:
-    """Along the samples, it can undo `cat`."""
+    """Along the samples, it can undo `cat`, and take every n-th row of each."""
     [dim], [shape], rows = call.dims("dim"), call.shapes, call.placements[0]
     assert isinstance(rows, Rows)
     if rows.dim != dim or (call.outputs == [shape] and "start" in call.arguments):
         return Split([rows], [rows] * len(call.outputs))
+    step, start = call.arguments.get("step", 1), call.arguments.get("start") or 0
+    if (
+        0 <= start < step > 1
+        and not rows.inner % step
+        and call.outputs[0][dim] * step == shape[dim]
+    ):
+        return Split([rows], [rows._replace(inner=rows.inner // step)])
     names = tuple({"start", "end", "split_size", "split_sizes"} & call.arguments.keys())
     given = [n for name in names for n in torch.tensor(call.arguments[name] or 0).view(-1).tolist()]
-    unit, is_strided = call.samples * rows.inner, call.arguments.get("step", 1) != 1
-    if rows.counts or is_strided or any(n % unit and n < shape[dim] for n in given):
+    unit = call.samples * rows.inner
+    if rows.counts or step != 1 or any(n % unit and n < shape[dim] for n in given):
         return None
     outputs = [rows._replace(outer=output[dim] // unit) for output in call.outputs]
     return Split([rows], outputs, sizes=names) if all(own.outer for own in outputs) else None
@@ -283,6 +290,19 @@ rule("mm addmm")(_einsum("ik,kj->ij"))
 rule("bmm baddbmm")(_einsum("bik,bkj->bij"))
 rule("mv addmv")(_einsum("ik,k->i"))
 rule("dot")(_einsum("k,k->"))
+
+
+@rule("_grouped_mm")
+def grouped_product(call: Call) -> Split | None:
+    """Each group of rows has a matrix of its own, as the tokens of each expert do."""
+    if list(map(len, call.shapes)) != [2, 3, 1]:
+        return None
+    return by_labels(call, [[None, "k"], [None, "k", "j"], [None]], [[None, "j"]])
+
+
+@rule("view_as_real view_as_complex")
+def as_other_numbers(call: Call) -> Split | None:
+    return _leading(call, min(_rank(call), len(call.outputs[0])))
 
 
 @rule("embedding")
@@ -327,7 +347,7 @@ def on_last_three(call: Call) -> Split | None:
     return _leading(call, _rank(call) - 3)
 
 
-@rule("native_layer_norm")
+@rule("native_layer_norm _fused_rms_norm")
 def layer_norm(call: Call) -> Split | None:
     return _leading(call, _rank(call) - len(call.arguments["normalized_shape"]))
 

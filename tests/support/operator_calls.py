@@ -1,23 +1,7 @@
-"""Each rule, by property: on random operands and cuts, the pieces join to the whole.
+"""Calls that reach every rule of the table, on a tensor `x` of 4 x 4 x 4 x 4."""
 
-A new rule needs a row in `CALLS` that reaches it. Each row runs with the samples along every
-dimension in turn, so it also shows that a rule declines where it does not apply.
-"""
-
-import itertools
-import random
-
-import pytest
 import torch
 import torch.nn.functional as F
-
-from shoal.strategies import compat
-from shoal.strategies.graph import rules
-from shoal.strategies.graph.lazy import Lazy, NeedsValues
-from shoal.strategies.graph.nodes import Graph, evaluate
-from shoal.strategies.graph.operators import Operators
-from shoal.strategies.graph.placements import JOINED, WHOLE, Piece, Rows
-from shoal.strategies.operands import operands
 
 N = 4  # samples, and the size of every dimension, so that no rule can go by sizes
 aten = torch.ops.aten
@@ -46,7 +30,7 @@ def resized(x, mode):
 CALLS = {
     "arithmetic": lambda x: (1 - x * x + real(N, 1)) / real(N, 1, 1, N) // 0.3,
     "two_layouts": lambda x: x * x.transpose(0, 1),
-    "copies": lambda x: (x.float().clone().detach(), x[...], aten.alias(x), aten.lift_fresh(x)),
+    "copies": lambda x: (x.float().clone().detach(), x[...], aten.alias(x), aten.lift_fresh(x * 1)),
     "writes": lambda x: ((+x.clone()).fill_(2), x.clone().zero_(), x.clone().copy_(x * 2)),
     "choices": lambda x: (x.masked_fill(x > 0.5, 0), torch.where(x > 0.5, x, real(N))),
     "complex": lambda x: (torch.polar(x, x), torch.complex(x, x)),
@@ -73,6 +57,7 @@ CALLS = {
         x.scatter_reduce(3, ids(N, N, N, N), x, "amax"),
     ),
     "select": lambda x: (x[:, 1], x[:, 1:3], x[..., ::2], x[:, :1].squeeze(1)),
+    "every_other": lambda x: (x.flatten(1)[:, 1::2], x.flatten(0, 1)[::4], x.flatten(2)[..., 2::2]),
     "join": lambda x: (torch.stack([x, x * 2], 1), torch.cat([x, real(N, N, 2, N)], 2)),
     "join_and_split": lambda x: (torch.cat([x, -x]).chunk(2), torch.cat([x, -x]).split([N, N])),
     "split": lambda x: (x.split(3, 1), x.split([1, 3], 2)),
@@ -100,6 +85,16 @@ CALLS = {
     ),
     "convolution": lambda x: F.conv2d(x, real(3, N, 3, 3), real(3), padding=1),
     "layer_norm": lambda x: F.layer_norm(x, (N, N), real(N, N)),
+    "rms_norm": lambda x: (
+        F.rms_norm(x, (N,), real(N)),
+        aten._fused_rms_norm(x, [N], None, 0.1)[0],
+    ),
+    "as_complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(N, N, N, 2, 2)) * 1j),
+    "grouped_product": lambda x: F.grouped_mm(
+        x.flatten(0, 1).flatten(1).float(),
+        real(2, N * N, N).float(),
+        offs=torch.tensor([5, 16]).int(),
+    ),
     "group_norm": lambda x: F.group_norm(x, 2, real(N)),
     "fft": lambda x: (torch.fft.irfft(torch.fft.rfft(x), dim=2), torch.fft.fft(x * 1j, dim=1)),
     "resize": lambda x: (
@@ -122,69 +117,3 @@ CALLS = {
 
 def flat(result):
     return [t for r in result for t in flat(r)] if isinstance(result, tuple | list) else [result]
-
-
-class Recording:
-    """Records calls on a lazy tensor, and computes them on pieces of random sizes."""
-
-    def __init__(self, seed):
-        cuts = [0, *sorted(random.Random(seed).sample(range(1, N), 1 + seed % 2)), N]
-        rows = [range(*pair) for pair in itertools.pairwise(cuts)]
-        self.pieces = [Piece(i, own, own, N) for i, own in enumerate(rows)]
-        self.graph = Graph(N)
-
-    def record(self, call, x, dim):
-        operators = Operators(self.graph, self.force, str, torch.device("cpu"), 0)
-        try:
-            Lazy.record = operators.record
-            with compat.recording_operators():
-                results = flat(call(Lazy(self.graph.source(x, Rows(dim)))))
-        finally:
-            Lazy.record = None
-        return [self.join(own.value) if type(own) is Lazy else own for own in results]
-
-    def force(self, values):
-        return list(map(self.join, values))
-
-    def join(self, value):
-        if value.real is not None:
-            return value.real
-        if value.placement is JOINED:
-            results = value.node.run(Piece.whole(N), self.force(value.node.inputs))
-            return results[value.node.outputs.index(value)]
-        total = torch.zeros(value.spec.shape, dtype=value.spec.dtype)
-        for piece in self.pieces[:1] if value.placement is WHOLE else self.pieces:
-            found = evaluate(
-                [value], piece, lambda v, p=piece: v.source_piece(p) if v.is_source else None
-            )
-            assert found[value].shape == value.shape_in(piece)
-            if isinstance(value.placement, Rows):
-                value.placement.add(total, piece.rows, found[value])
-            else:
-                total += found[value]
-        return total
-
-
-def reached_by(name):
-    """Checks a row of `CALLS`, and returns the operators whose rules have applied."""
-    x = torch.rand(N, N, N, N, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    expected, reached = operands(flat(CALLS[name](x))), set()
-    for dim, seed in itertools.product(range(4), range(2)):
-        recording = Recording(seed + 2 * dim)
-        try:
-            found = recording.record(CALLS[name], x, dim)
-        except NeedsValues:  # in a step, it would now run on the whole tensors
-            continue
-        torch.testing.assert_close(found, expected, msg=lambda m, d=dim: f"samples along {d}: {m}")
-        nodes = recording.graph.nodes
-        reached |= {node.name for node in nodes if node.outputs[0].placement is not JOINED}
-    return reached
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_the_pieces_join_to_the_whole(name):
-    assert reached_by(name)
-
-
-def test_every_rule_is_reached():
-    assert rules.RULES.keys() - set().union(*map(reached_by, CALLS)) == set()

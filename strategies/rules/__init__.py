@@ -1,0 +1,1 @@
+"""How each ATen operator runs on pieces of its operands, whatever those pieces are of."""

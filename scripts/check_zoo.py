@@ -93,13 +93,15 @@ def check_axis(axis: str, jobs: list[Job]) -> None:
             kind = ("neither", "one of them", "attention and feed-forward")[len(result["split"])]
             by_tokens = "some gathered" if result["gathers"] else "only attention exchanges"
             counts[result["has_plan"]][kind if axis == "tensor" else by_tokens] += 1
-        if verdict not in ("exact", "unbuilt"):
+        if verdict not in ("exact", "rounding", "unbuilt"):
             others.append(f"`{name}` ({verdict})")
     every = counts[True] + counts[False]
     print(f"transformers {transformers.__version__}; torch {torch.__version__}.\n")
     header = "split" if axis == "tensor" else "tokens", "models", "with no `tp_plan`"
     print_table(header, [(kind, count, counts[False][kind]) for kind, count in every.most_common()])
-    print(f"{verdicts['exact']} are within 1e-9. The others: {', '.join(others) or 'none'}.")
+    exact, near = verdicts["exact"], verdicts["rounding"]
+    print(f"{exact} are within 1e-9, and {near} more within 1e-6.", end=" ")
+    print(f"The others: {', '.join(others) or 'none'}.")
     sys.exit(bool(verdicts["wrong"] + verdicts["crashed"]))
 
 

@@ -246,7 +246,9 @@ def compare(name: str, schedule: str, checkpoint: str, axis: str = "") -> dict[s
     shares = [len(own) / len(expected) for own in keys]
     said += [str(each.message) for each in caught if each.category is ShoalWarning]
     verdict = "exact"
-    if error > 1e-9:
+    if axis and 1e-9 < error <= 1e-6:  # each rank's term of a gradient goes through float32 norms
+        verdict = "rounding"
+    elif error > 1e-9:
         others = (train_plainly(build(name), name, 0, roll) for roll in range(1, SAMPLES))
         noise = max((own[key] - expected[key]).abs().max() for own in others for key in own)
         verdict = "rounding" if error <= 3 * noise else "wrong"

@@ -26,7 +26,7 @@ class Classes(NamedTuple):
     """The classes of which this rank has the logits, where several ranks share them out."""
 
     own: range
-    count: int  # of all
+    size: int  # of the vocabulary
     most: int  # on one rank
     gather: Callable[[Tensor], Tensor]  # gives each rank's column, side by side
 
@@ -75,7 +75,7 @@ class _Rows:
         self.x, self.weight = self.x.to(dtype), weight.to(dtype)
         self.bias = None if bias is None else bias.to(dtype)
         self._smoothing, self._classes = options.label_smoothing, options.classes
-        self._count = options.classes.count if options.classes else len(weight)
+        self._count = options.classes.size if options.classes else len(weight)
 
     def _logits(self, tile: slice) -> Tensor:
         return F.linear(self.x[tile], self.weight, self.bias)

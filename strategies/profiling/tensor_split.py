@@ -99,7 +99,8 @@ class _BlockTrial:
         return [each.detach() for each in outputs], grads
 
     def _run_split(self, trained: list[Tensor], cuts: dict[int, Cut]) -> Any:
-        axes, axis, parts, changes = self._axes, self._axes.tensor, {}, []
+        axes, axis, changes = self._axes, self._axes.tensor, []
+        parts: dict[int, nn.Parameter] = {}
         for table in map(compat.parameters_table, self._node.call.block.modules()):
             for key, own in table.items():
                 if cut := cuts.get(id(own)):
@@ -138,7 +139,8 @@ def find_cuts(trace: Trace, axes: Axes) -> dict[str, Cut]:
     axis, model = axes.tensor, trace.blocks.model
     found, hinted = vocabulary_cuts(model, axis.size), _hinted(model)
     by_kind: dict[Hashable, dict[str, Cut]] = {}
-    for node in (node for node in trace.graph.nodes if node.call is not None):
+    calls = (node for node in trace.graph.nodes if node.call is not None)
+    for node in sorted(calls, key=lambda node: not node.grad_enabled):
         block = node.call.block
         open_to = {name: w for name, w in block.named_parameters() if w not in found}
         if sum(weight.dim() > 1 for weight in open_to.values()) < 2:
@@ -170,11 +172,17 @@ def _cuts_of(
         trace.as_on_device(),
         default_dtype(trace.default_dtype),
         trace.meta_weights.in_place_of(node.call.block.parameters()),
-        torch.enable_grad(),
+        torch.set_grad_enabled(node.grad_enabled),
     ):
         trial = _BlockTrial(trace, node, axes)
         weights = {name: w for name, w in trial.weights.items() if name in open_to}
-        search = Search(trial.call, weights.values(), axes.tensor.size)
+        try:
+            search = Search(trial.call, weights.values(), axes.tensor.size)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # as when the step has given the block other parts
+            _log.debug("%s stays whole, since it fails outside its step: %r", node.name, error)
+            return {}
         cuts = search.cuts({id(weights[name]) for name in hinted})
         del search
         if cuts and not axes.tensor.is_simulated and not trial.agrees(cuts):

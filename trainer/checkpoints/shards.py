@@ -21,7 +21,7 @@ from shoal.strategies.parallel.sharding.dtensors import cuts_of, local, unwatche
 
 def _boxes(tensor: DTensor) -> dict[torch.Size, Tensor]:
     """Views of this rank's part, by their offsets in the whole."""
-    indices = {}
+    indices: dict[int, Tensor] = {}
     for cut, rank in cuts_of(tensor).values():
         own = indices.get(cut.dim, torch.arange(tensor.shape[cut.dim], device="cpu"))
         indices[cut.dim] = cut.at(0).take(own, rank)

@@ -4,7 +4,9 @@ No large operator is computed. It gives memory that is never touched, and so tak
 time is estimated from its operations and its bytes. The planner then measures as it always does.
 """
 
-from typing import Any
+import re
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +15,13 @@ from torch.utils import flop_counter
 from shoal.strategies import compat
 from shoal.strategies.containers import map_tensors, tensors_in
 from shoal.strategies.operands import operands
-from shoal.strategies.rules.operators import describe, on_meta
+from shoal.strategies.rules.operators import describe, frozen, on_meta
 from shoal.trainer.planning.devices import ATTENTION, FORMULAS
 
 # The shares of the peaks that kernels are assumed to reach.
 _OF_PRODUCTS, _OF_ATTENTION, _OF_BANDWIDTH = 0.7, 0.4, 0.8
 _SMALL, _SMALL_INDEX = 1 << 12, 1 << 24  # values: the step may read these, so they are computed
+_FREE = re.compile("empty|_unsafe_view|_lazy_clone")
 
 
 def _is_large(tensor: Tensor) -> bool:
@@ -37,6 +40,14 @@ def _bytes_of(tensor: Tensor) -> int:
     return torch.Size(sizes).numel() * tensor.element_size()
 
 
+class _Estimate(NamedTuple):
+    """A call on meta tensors. One that writes in place returns its operand."""
+
+    operands: list[Tensor]
+    result: Any
+    seconds: float
+
+
 class Paper(compat.TorchDispatchMode):
     """`flops` and `bandwidth` are the device's peaks."""
 
@@ -45,38 +56,43 @@ class Paper(compat.TorchDispatchMode):
         self._flops, self._bandwidth, self.estimated_seconds = flops, bandwidth, 0.0
         formulas = {op: flop_counter.shape_wrapper(own) for op, own in FORMULAS.items()}
         self._formulas = flop_counter.flop_registry | formulas
+        self._estimates: dict[Hashable, _Estimate] = {}
 
-    def _count(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        kind, rate = op.overloadpacket, _OF_PRODUCTS
-        flops = (
-            self._formulas[kind](*args, **kwargs, out_val=result) if kind in self._formulas else 0
-        )
+    def _seconds(self, op: Any, args: Any, kwargs: Any, result: Any) -> float:
+        kind, rate, formula = op.overloadpacket, _OF_PRODUCTS, self._formulas.get(op.overloadpacket)
+        flops = formula(*args, **kwargs, out_val=result) if formula else 0
         if kind in ATTENTION:
             rate = _OF_ATTENTION * (2 if compat.arguments_of(op, args, kwargs)["is_causal"] else 1)
         read = operands(args, kwargs)[describe(op).name == "embedding" :]
         moved = sum(map(_bytes_of, [*read, *(tensors_in(result) or read)]))
-        limits = flops / (rate * self._flops), moved / (_OF_BANDWIDTH * self._bandwidth)
-        self.estimated_seconds += max(limits)
+        return max(flops / (rate * self._flops), moved / (_OF_BANDWIDTH * self._bandwidth))
+
+    def _estimate(self, op: Any, args: Any, kwargs: Any, given: list[Tensor]) -> _Estimate | None:
+        """None if the result depends on values."""
+        forms = [(x.shape, x.stride(), x.dtype) for x in given]
+        key = op, frozen(args), frozen(list(kwargs.items())), *forms
+        if key not in self._estimates:
+            metas = [torch.empty_strided(*own[:2], dtype=own[2], device="meta") for own in forms]
+            try:
+                result = on_meta(op, args, kwargs | ({} if given else {"device": "meta"}), metas)
+            except RuntimeError:
+                return None
+            self._estimates[key] = _Estimate(metas, result, self._seconds(op, args, kwargs, result))
+        return self._estimates[key]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types:
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
-        given, kwargs = operands(args, kwargs), kwargs or {}
-        is_free = op.is_view or op is compat.LAZY_CLONE or "empty" in describe(op).name
-        is_free |= torch.Tag.inplace_view in op.tags or describe(op).name == "_unsafe_view"
+        given, kwargs, name = operands(args, kwargs), kwargs or {}, describe(op).name
+        is_free = op.is_view or torch.Tag.inplace_view in op.tags or _FREE.search(name)
         if is_free or any(x.is_meta for x in given) or str(kwargs.get("device")) == "meta":
             return op(*args, **kwargs)
-        if op is torch.ops.aten.equal.default and _is_large(args[0]):
+        if name == "equal" and _is_large(args[0]):
             return True
-        metas = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in given
-        ]
-        try:
-            result = on_meta(op, args, kwargs | ({} if given else {"device": "meta"}), metas)
-        except (RuntimeError, NotImplementedError):  # its result depends on values
+        if (found := self._estimate(op, args, kwargs, given)) is None:
             return op(*args, **kwargs)
-        self._count(op, args, kwargs, result)
-        if not any(map(_is_large, [*given, *tensors_in(result)])):
+        self.estimated_seconds += found.seconds
+        if not any(map(_is_large, [*given, *tensors_in(found.result)])):
             return op(*args, **kwargs)
-        own = dict(zip(map(id, metas), given, strict=True))
-        return map_tensors(lambda x: own[id(x)] if id(x) in own else _made_up(x), result)
+        own = dict(zip(map(id, found.operands), given, strict=True))
+        return map_tensors(lambda x: own[id(x)] if id(x) in own else _made_up(x), found.result)

@@ -124,7 +124,7 @@ def for_plan_command(
     stages = config.strategy.stages if "strategy.stages" in keys else None
     is_shard_fixed = "strategy.shard" in keys
     sizes = [getattr(config.strategy, key) if f"strategy.{key}" in keys else None for key in AXES]
-    check_axes(*(size or 1 for size in sizes), ranks, "strategy.")
+    check_axes(sizes[0] or 1, sizes[1] or 1, ranks, "strategy.")
     fixed |= dict(zip(AXES, sizes, strict=True))
     if "strategy" not in keys or config.strategy.name == AUTO:
         is_piped = bool(stages or fixed["schedules"] or fixed["balance"])

@@ -89,7 +89,8 @@ def set_up_process(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: 
     if placement.accelerator == "cuda":
         torch.cuda.set_device(placement.devices[index])
     elif not config.in_process:  # these last as long as the process
-        cpu_tuning.keep_freed_memory()
+        if not (spec.plan_only and config.plan.device):  # whose tensors must stay untouched
+            cpu_tuning.keep_freed_memory()
         if (
             spec.layout is not None
             or spec.plan_only

@@ -55,6 +55,7 @@ class Weight:
     def __post_init__(self) -> None:
         """`shape` is of what a pass has on this rank, and `ranks` share that out."""
         cuts, self.shape, self.ranks = dtensors.cuts_of(self.shard), self.shard.shape, 1
+        self.cut: Any
         self.cut, index = cuts.get("tensor", (None, 0))
         if self.cut is not None:
             self.shape = torch.Size(self.cut.shape(self.shape, index))

@@ -39,9 +39,9 @@ def _all_reduce(tensor: Tensor, axis: str) -> Tensor:
 def _all_to_all(flat: Tensor, sent: list[int], received: list[int], axis: str) -> Tensor:
     own, result = _axes[axis], flat.new_empty(sum(received))
     given, size = flat.contiguous().view(torch.uint8), flat.element_size()
-    counts = ([size * count for count in each] for each in (received, sent))
+    into, out_of = ([size * count for count in each] for each in (received, sent))
     with own.spans.span("activation exchange"):
-        dist.all_to_all_single(result.view(torch.uint8), given, *counts, group=own.group)
+        dist.all_to_all_single(result.view(torch.uint8), given, into, out_of, own.group)
     return result
 
 

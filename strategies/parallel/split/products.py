@@ -138,7 +138,7 @@ def _scaled_dot_product(
 
 
 # torch's attention layer is one function, whose own code must see the split tensors.
-OPENED = {
+OPENED: dict[Any, Any] = {
     F.multi_head_attention_forward: types.FunctionType(
         F.multi_head_attention_forward.__code__,
         vars(F) | {"has_torch_function": lambda _: False},

@@ -69,6 +69,7 @@ class Planner(Callback):
         self._layers: Layers | None = None
         name = spec.config.plan.device if spec.plan_only else None
         self._device = DEVICES[name] if name else None  # on paper
+        self._paper: Paper | None = None
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -105,7 +106,8 @@ class Planner(Callback):
                 f"plan.device has no peak for {self._spec.config.trainer.precision}.\n"
                 "Try trainer.precision=bf16-mixed, or set peak_flops."
             )
-        return Paper(flops, device.bandwidth)
+        self._paper = self._paper or Paper(flops, device.bandwidth)
+        return self._paper
 
     def _trace(self, trainer: Trainer, blocks: Blocks, batch: Any) -> tuple[Trace | None, str]:
         """Traces the step on the ranks that will profile it. All learn its layers or failure."""

@@ -108,5 +108,7 @@ def runner(op: Any, args: Any, kwargs: Any, split: Split, shape: tuple[int, ...]
 
 def on_meta(op: Any, args: Any, kwargs: Any, metas: Sequence[Tensor]) -> Any:
     """The operator's result, with `metas` in the places of its tensors."""
+    if describe(op).name == "_grouped_mm" and [meta.dim() for meta in metas] == [2, 3, 1]:
+        return metas[0].new_empty(len(metas[0]), metas[1].shape[2])  # torch's takes only bfloat16
     given, named = filler(args, kwargs)(metas)
     return op(*given, **named | ({"device": "meta"} if "device" in named else {}))

@@ -85,10 +85,7 @@ CALLS = {
     ),
     "convolution": lambda x: F.conv2d(x, real(3, N, 3, 3), real(3), padding=1),
     "layer_norm": lambda x: F.layer_norm(x, (N, N), real(N, N)),
-    "rms_norm": lambda x: (
-        F.rms_norm(x, (N,), real(N)),
-        aten._fused_rms_norm(x, [N], None, 0.1)[0],
-    ),
+    "rms_norm": lambda x: F.rms_norm(x, (N,), real(N)),
     "as_complex": lambda x: torch.view_as_real(torch.view_as_complex(x.view(N, N, N, 2, 2)) * 1j),
     "grouped_product": lambda x: F.grouped_mm(
         x.flatten(0, 1).flatten(1).float(),

@@ -302,6 +302,15 @@ def hooks_too_late(module, x, y):
     return loss
 
 
+def keeps_a_view_of_a_weight(module, x, y):
+    if module.state is None:
+        module.state = module.blocks[0].weight[0]
+    return each_loss(module, x + module.state.detach(), y).mean()
+
+
+STEPS["keeps_a_view"] = keeps_a_view_of_a_weight
+
+
 def run(name, strategy=None):
     """What the run leaves. Without a `strategy`, none of Shoal is involved."""
     draw = torch.Generator().manual_seed(2)

@@ -59,9 +59,10 @@ class _Recording(TorchFunctionMode):
         return result
 
 
-def _without_values(tensor: Tensor) -> Tensor:
-    """Autocast passes over meta tensors, so all have one floating-point type."""
-    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+def _without_values(tensor: Tensor, func: Any) -> Tensor:
+    """Autocast passes over meta tensors, so a call's all have one type, which it takes."""
+    dtype = torch.bfloat16 if op_name(func) == "_grouped_mm" else torch.float32
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
 
 
@@ -83,7 +84,7 @@ class Search:
         """The cuts of a call's results, and its collectives."""
         axis, given = self._axis, []
         for key, cut in zip(call.inputs, cuts, strict=True):
-            meta = _without_values(self._tensors[key])
+            meta = _without_values(self._tensors[key], call.func)
             given.append(SplitTensor(cut.take(meta, 0), axis, cut) if cut else meta)
         try:
             with axis.simulated(), torch.no_grad(), compat.without_modes():

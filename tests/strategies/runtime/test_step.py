@@ -62,6 +62,12 @@ def test_every_rank_refuses_before_a_weight_changes(on_two_ranks, name):
         assert rank["steps"] == 0
 
 
+def test_a_kept_view_of_a_weight_is_refused_once_it_would_be_stale():
+    found = run("keeps_a_view", {"chunks": 2})
+    assert "a view of a weight that an earlier step has kept" in found["refusal"]
+    assert found["steps"] == 1
+
+
 def test_a_gradient_penalty_takes_a_batch_of_one_sample():
     results, batches = (
         [],

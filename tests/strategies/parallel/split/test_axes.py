@@ -1,4 +1,7 @@
-"""Tensor and context parallelism on real ranks, tensor by tensor against stock Lightning."""
+"""Tensor and context parallelism on real ranks, tensor by tensor against stock Lightning.
+
+On four ranks the models and the splits take turns. `SHOAL_ALL_CASES=1` runs every pair.
+"""
 
 import functools
 import itertools
@@ -33,19 +36,20 @@ def splits_on(world):
 def jobs_on(world):
     """By their names: a module, a strategy's arguments and a Trainer's."""
     splits, jobs = splits_on(world), {}
-    pairs = list(itertools.product(CORE if world != 3 else CORE[:1], splits))
-    every = list(itertools.product(OTHERS, splits))
-    pairs += every if ALL_CASES or world == 2 else every[world % 3 :: 8]
+    core, others = (list(itertools.product(names, splits)) for names in (CORE, OTHERS))
+    pairs = {2: core + others, 3: core[:2], 4: core[::2] + others[::20]}[world]
+    pairs = core + others if ALL_CASES else pairs
     for turn, (name, split) in enumerate(pairs):
         more = {"chunks": 1 + turn % 3, "checkpoint": MODES[turn // 2 % 4]}
         more |= {"schedule": SCHEDULES[turn % 5]} if split.endswith("pipe") else {}
         jobs[f"{name}-{split}"] = name, splits[split] | more, ()
     hooks, accumulates = (("has_hooks", True),), (("accumulate_grad_batches", 2),)
+    once = ("limit_train_batches", 1), ("limit_val_batches", 1)  # each shape is compiled anew
     if world == 2:
         jobs["hooks"] = "nanogpt", splits[TENSOR], hooks + accumulates
         jobs["resumed"] = "nanogpt", splits[TENSOR], (("resumes", tuple(splits[CONTEXT].items())),)
         jobs["context-shards"] = "shoal", FSDP | {CONTEXT: 2}, accumulates
-        jobs["compiled"] = "llama", splits[TENSOR] | {"compile": {"backend": "aot_eager"}}, ()
+        jobs["compiled"] = "llama", splits[TENSOR] | {"compile": {"backend": "aot_eager"}}, once
     if world == 4:
         sharded, piped = splits[f"{TENSOR}-fsdp"], splits[f"{TENSOR}-pipe"]
         replicas = DDP | {TENSOR: 2, "shard": "optimizer"}
@@ -56,8 +60,8 @@ def jobs_on(world):
         jobs["herring"] = "shoal", DDP | {TENSOR: 2, "reduce": "herring", "chunks": 2}, ()
         jobs["groups"] = "shoal", FSDP | {CONTEXT: 2, "shard_group_size": 1}, ()
         jobs["both-fsdp"] = "llama", FSDP | {TENSOR: 2, CONTEXT: 2, "checkpoint": "always"}, ()
-        compiled = {"compile": {"backend": "aot_eager"}, "checkpoint": "always"}
-        jobs["compiled"] = "nanogpt", splits["both"] | compiled, ()
+        compiled = {"compile": {"backend": "eager"}, "checkpoint": "always"}
+        jobs["compiled"] = "shoal", splits["both"] | compiled, once
     return jobs
 
 
@@ -102,17 +106,17 @@ def test_the_weights_are_those_of_one_process(world, key):
 
 
 def test_a_fused_matrix_and_the_vocabulary_are_split_with_no_plan():
-    first, *_, last = (own["split"] for own in job_on(4, f"nanogpt-{TENSOR}"))
+    first, last = (own["split"] for own in job_on(2, f"nanogpt-{TENSOR}"))
     for block in ("model.h.0.", "model.h.1."):
         assert {key.removeprefix(block): own for key, own in first.items() if block in key} == {
-            "attn.c_attn.weight": (12, 16),
-            "attn.c_attn.bias": (12,),
-            "attn.c_proj.weight": (16, 4),
-            "c_fc.weight": (16, 16),
-            "c_fc.bias": (16,),
-            "c_proj.weight": (16, 16),
+            "attn.c_attn.weight": (24, 16),
+            "attn.c_attn.bias": (24,),
+            "attn.c_proj.weight": (16, 8),
+            "c_fc.weight": (32, 16),
+            "c_fc.bias": (32,),
+            "c_proj.weight": (16, 32),
         }
-    assert (first["model.wte.weight"], last["model.wte.weight"]) == ((10, 16), (7, 16))
+    assert (first["model.wte.weight"], last["model.wte.weight"]) == ((19, 16), (18, 16))
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,9 @@ class NeedsValues(ShoalError):
 class Aliases:
     """The lazy tensors that share memory: `root`, and the views that were made of it."""
 
+    # One's values, which NumPy has and could write to unseen, and a copy of them.
+    in_numpy: tuple[Tensor, Tensor] | None = None
+
     def __init__(self, root: Value) -> None:
         self.root = root
         self._members: list[weakref.ref[Lazy]] = []

@@ -191,6 +191,8 @@ class Recorder(TorchFunctionMode):
         """What the step has in the tensor's place: a lazy tensor, or a real one."""
         if type(tensor) is Lazy:
             value = tensor.value
+            if tensor.aliases.in_numpy and tensor.resolved is None:
+                self.writes.check_numpy(tensor)
             if value.is_data and type(value.placement) is not Rows:
                 return self.force([value])[0]
             return tensor if (real := tensor.resolved) is None else real
@@ -255,6 +257,8 @@ class Recorder(TorchFunctionMode):
         if name in ("data", "detach") and self.host.holds_weights and type(args[0]) is not Lazy:
             return func(*args, **kwargs)
         result = self._call(name, func, args, kwargs)
+        if name in ("numpy", "__array__") and type(args[0]) is Lazy:
+            self.writes.note_numpy(args[0])
         if func is torch.arange and args in ((self.graph.samples,), (0, self.graph.samples)):
             self.operators.aranges[compat.storage_id(result)] = result
         return result

@@ -26,7 +26,7 @@ from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.block_state import PLAIN, BlockState
 from shoal.strategies.graph.comparing import is_close, norm_of, open_gate, tolerance_for
 from shoal.strategies.graph.examples import random_like
-from shoal.strategies.graph.watch import Unfit, Watch
+from shoal.strategies.graph.watch import Steady, Unfit, Watch
 from shoal.strategies.model.no_dropout import without_dropout
 from shoal.strategies.parallel.batchnorm.patching import patch_batch_norms
 from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
@@ -131,7 +131,8 @@ class Trial:
         try:
             with (
                 axes.in_block() if axes else nullcontext(),
-                Watch(given, weights, is_steady, axes is not None) as watch,
+                Steady() if is_steady else nullcontext(),
+                Watch(given, weights, axes is not None) as watch,
             ):
                 result = self._block.forward(*args, **kwargs)
         except (Unfit, torch.OutOfMemoryError):

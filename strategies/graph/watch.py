@@ -37,17 +37,29 @@ class Unfit(Exception):
         self.may_pass = may_pass
 
 
-class Watch(TorchFunctionMode):
-    """Notes the tensors that a call makes. With `is_steady`, random draws are constants."""
+class Steady(TorchFunctionMode):
+    """Makes random draws constants, and drops nothing, so that two calls can be compared."""
 
-    def __init__(
-        self, inputs: list[Tensor], weights: list[Tensor], is_steady: bool, is_split: bool
-    ) -> None:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = dict(kwargs or {}), op_name(func)
+        if func is F.scaled_dot_product_attention:
+            args = (*args[:4], *[0.0][: len(args[4:5])], *args[5:])
+            kwargs.pop("dropout_p", None)
+        result = args[0] if name == "dropout" and args else func(*args, **kwargs)
+        if _DRAWS.fullmatch(name) and isinstance(result, Tensor):
+            result.detach().fill_(1 if name.startswith("bernoulli") else 0.7)
+        return result
+
+
+class Watch(TorchFunctionMode):
+    """Notes the tensors that a call makes."""
+
+    def __init__(self, inputs: list[Tensor], weights: list[Tensor], is_split: bool) -> None:
         super().__init__()
         self.derived = {id(tensor): weakref.ref(tensor) for tensor in (*inputs, *weights)}
         self._of_samples = {id(x) for x in inputs if x.dim() and x.is_floating_point()}
         self.written: set[int] = set()  # storages
-        self._is_steady, self._is_split = is_steady, is_split
+        self._is_split = is_split
         self._autocast = {id(weight): compat.autocast_dtype(weight.device) for weight in weights}
         self.only_casts: dict[int, bool] = {}  # for each weight that it has read, by id
         self.may_branch = False  # on values, so that other samples could use a weight otherwise
@@ -72,16 +84,11 @@ class Watch(TorchFunctionMode):
             self.written.update(compat.storage_id(innermost(each)) for each in given[:1])
         if any(isinstance(each, nn.Parameter) and not self._is_derived(each) for each in given):
             raise Unfit("uses a weight of another module")
-        if self._is_steady and func is F.scaled_dot_product_attention:
-            args, kwargs = (*args[:4], *[0.0][: len(args[4:5])], *args[5:]), dict(kwargs)
-            kwargs.pop("dropout_p", None)
         result = func(*args, **kwargs)
         is_masked = name == "__getitem__" and any(t.dtype == torch.bool for t in given[1:])
         self.may_branch |= is_masked or name in _SHOWS_VALUES or (name, len(args)) == ("where", 1)
         if name not in _SAME_IN_16_BITS:
             self._note_reads(func, given, result)
-        if self._is_steady and _DRAWS.fullmatch(name) and isinstance(result, Tensor):
-            result.detach().fill_(1 if name.startswith("bernoulli") else 0.7)
         if sources := [id(each) for each in given if self._is_derived(each)]:
             is_of_samples = not self._of_samples.isdisjoint(sources)
             for each in operands([result]):

@@ -53,6 +53,20 @@ class Writes:
         for member in members:
             member.bind(self._graph.source(views[member.value]))
 
+    def note_numpy(self, lazy: Lazy) -> None:
+        """NumPy has the forced tensor's memory, which the tensor's lazy aliases do not share."""
+        real = lazy.value.real
+        if real is not None and real.is_cpu and lazy.aliases.alive()[1:]:
+            lazy.aliases.in_numpy = real.detach(), real.detach().clone()
+
+    def check_numpy(self, lazy: Lazy) -> None:
+        assert lazy.aliases.in_numpy is not None
+        if not torch.allclose(*lazy.aliases.in_numpy, rtol=0, atol=0, equal_nan=True):
+            raise ShoalError(
+                "The step has written to a tensor through NumPy, and goes on to use the tensor.\n"
+                "Write to the tensor itself, or to a copy of the array."
+            )
+
     @contextmanager
     def writing(self, written: list[Tensor], live: list[Value] | None = None) -> Iterator[None]:
         """Wraps an operation that changes these real tensors.

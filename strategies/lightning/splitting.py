@@ -94,6 +94,9 @@ class SplittingStrategy(CollectiveStrategy):
                 cuts = find_cuts(trace, Axes(self.tensor_parallel, 1, self.mesh))
         if not (cuts := self.gather_objects(cuts)[0]):
             raise nothing_splits(blocks.model, self.tensor_parallel)
+        sizes = {name: p.numel() for name, p in self.module.named_parameters()}
+        share = sum(map(sizes.__getitem__, cuts)) / sum(sizes.values())
+        self._say(f"tensor_parallel={self.tensor_parallel} splits {share:.0%} of the weights.")
         return cuts
 
     def _make_weights(self) -> list[tuple[Tensor, Tensor]]:

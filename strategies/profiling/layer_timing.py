@@ -48,6 +48,7 @@ class TracedLayer:
             (node.call.state.sizes if node.call else node.name, *(v.spec for v in node.inputs))
             for node in nodes
         )
+        self.sent, self.is_cast = self._plan.sent, any(n.call and n.call.autocast for n in nodes)
         self._examples: dict[Value, Tensor] = {}
         received = self._plan.received if trace.axes else ()
         self._cuts = {v: cut for v in received if (cut := token_cut(trace.axes, v, self._piece))}  # type: ignore[arg-type]
@@ -68,7 +69,15 @@ class TracedLayer:
         mode: str = "never",
         recomputing: Callable[[], Any] = nullcontext,
     ) -> Any:
-        """Returns the outputs. `mode` is that of activation checkpointing."""
+        """Returns this rank's parts of the outputs. `mode` is that of activation checkpointing."""
+        return list(map(innermost, self.outputs(inputs, mode, recomputing).values()))
+
+    def outputs(
+        self,
+        inputs: dict[Value, Tensor],
+        mode: str = "never",
+        recomputing: Callable[[], Any] = nullcontext,
+    ) -> dict[Value, Tensor]:
         plan, trace, env = self._plan, self._trace, dict(inputs)
         env |= {v: trace.meta_weights.current[id(v.weight)] for v in plan.sources if v not in env}
         env |= {v: SplitTensor(env[v], trace.axes.context, cut) for v, cut in self._cuts.items()}  # type: ignore[union-attr]
@@ -86,7 +95,7 @@ class TracedLayer:
                 run_nodes(plan, nodes, env, self._piece, grad=True)
             else:
                 run_checkpointed(plan, nodes, env, self._piece, recomputing, is_selective)
-        return [innermost(env[value]) for value in (*plan.sent, *plan.outputs)]
+        return {value: env[value] for value in (*plan.sent, *plan.outputs)}
 
 
 def time_passes(layer: TracedLayer, mode: str = "never") -> Cost:

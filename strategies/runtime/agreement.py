@@ -58,7 +58,7 @@ def _differ(requests: Sequence[Request]) -> ShoalError:
     return ShoalError(
         f"The step does something else on rank {rank} than on rank 0: they have come to "
         f"{other.cause} and to {requests[0].cause}.\nEvery rank runs it on the whole batch, so let "
-        "it call the same blocks and return the same loss on all of them."
+        "it call the same blocks, with the same hooks, and return the same loss on all of them."
     )
 
 

@@ -77,9 +77,14 @@ class Holders:
             mesh.world_size == 1 or codec.dumps(result)
         except codec.Unsendable as error:
             result = type(result[0])(reason=f"returns {error.what}"), None
-        results = [each for each in mesh.gather_objects(result) if each is not None]
+        axes = engine.axes.all if engine.axes else []
+        collectives = [[kind for kind, _ in axis.log] for axis in axes]
+        found = [pair for pair in mesh.gather_objects((result, collectives)) if pair[0] is not None]
+        results = [result for result, _ in found]
         if errors := [each for each in results if isinstance(each, ShoalError)]:
             raise errors[0]
+        if any(own != found[0][1] for _, own in found):  # in a pass, one would wait for another
+            results.append((type(results[0][0])(reason="does something else on some ranks"), None))
         chosen: T = next((each for each in results if each[0].reason), results[0])
         return chosen
 

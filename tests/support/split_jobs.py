@@ -109,6 +109,9 @@ class _Penalty(split_models.Images):
 
 REFUSED = {
     "muon": lambda: _Muon(split_models.build("shoal").model),
+    "numpy": lambda: split_models.Tokens(
+        split_models.GPT(split_models.WritesThroughNumpy(), split_models.Block())
+    ),
     "penalty": lambda: _Penalty(split_models.ViT()),
     "convolutions": lambda: split_models.Images(
         nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 5, 4), nn.Flatten())

@@ -51,7 +51,8 @@ class SelfAttention(nn.Module):
     def __init__(self, dropout=0.0, is_manual=False):
         super().__init__()
         self.c_attn, self.c_proj = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.n_head, self.n_embd, self.dropout, self.is_manual = HEADS, WIDTH, dropout, is_manual
+        self.n_head, self.n_embd, self.is_manual = HEADS, WIDTH, is_manual
+        self.share = lambda: dropout  # where no search of the attributes finds it
         self.register_buffer("bias", torch.ones(32, 32).tril().view(1, 1, 32, 32))
 
     def forward(self, x):
@@ -62,7 +63,7 @@ class SelfAttention(nn.Module):
             scores = q @ k.transpose(-2, -1) / math.sqrt(k.size(-1))
             y = scores.masked_fill(self.bias[:, :, :T, :T] == 0, -math.inf).softmax(-1) @ v
         else:
-            y = F.scaled_dot_product_attention(q, k, v, None, self.dropout * self.training, True)
+            y = F.scaled_dot_product_attention(q, k, v, None, self.share() * self.training, True)
         return self.c_proj(y.transpose(1, 2).contiguous().view(B, T, C))
 
 
@@ -137,6 +138,30 @@ class WritesThroughView(Block):
         x = x.tanh() + 0
         x[:, 0, 5].mul_(2)
         return x
+
+
+class KeepsStatistics(Block):
+    """It is opened, and its pair then goes through the glue."""
+
+    calls = 0
+
+    def activate(self, x):
+        self.calls += 1
+        self.size = x.detach().abs().mean()
+        return F.gelu(x)
+
+
+class Prints(Block):
+    def activate(self, x):
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 0:
+            repr(x[:, 0, :3])
+        return F.gelu(x)
+
+
+class WritesThroughNumpy(Block):
+    def activate(self, x):
+        (x := x + 0).detach().numpy()[:, 0] = 0
+        return F.gelu(x)
 
 
 class Convolves(Block):
@@ -236,6 +261,7 @@ MODULES = {
     "own_backward": lambda: Tokens(GPT(OwnBackward(), Block())),
     "gradients": lambda: Tokens(GPT(ClipsGradient(), HooksGradient())),
     "unusual": lambda: Tokens(GPT(WritesThroughView(), Convolves(), Checkpoints())),
+    "side_effects": lambda: Tokens(GPT(KeepsStatistics(), Prints())),
     "dropout": lambda: Tokens(GPT(Block(0.3), Block(0.3))),
 }
 

@@ -212,6 +212,8 @@ def _on_gathered(axis: Axis, func: Any, args: Any, kwargs: Any, tensors: list[An
     before = [(own, copies[id(own)]) for own in split if id(own) in copies]
     versions = [compat.version_counter(copy) for _, copy in before]
     result = call_with(func, args, kwargs, [copies.get(id(each), each) for each in tensors])
+    if op_name(func) in ("numpy", "__array__"):  # a write to this copy would be lost
+        result.flags.writeable = False
     storages = {compat.storage_id(innermost(each)) for each in operands([result])}
     for (own, copy), version in zip(before, versions, strict=True):
         if compat.version_counter(copy) != version:

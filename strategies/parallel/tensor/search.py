@@ -1,7 +1,7 @@
 """Finds how to split a block's weights, by replaying one of its calls on tensors without values.
 
 It tries each weight in turn, the largest first, along each dimension and in up to four interleaved
-sections. A cut stays if nothing has to be gathered, and the block still returns a whole tensor. So
+sections. A cut stays if nothing has to be gathered, and the block still hands on whole tensors. So
 a layer that is split by columns is only kept if its outputs end in one that can be split by rows.
 Biases, LoRA's matrices and whatever else has a row for each head then follow, as they cost nothing.
 """
@@ -70,8 +70,9 @@ class Search:
     """`call` runs the block on whole tensors. Weights and their cuts go by the weights' ids."""
 
     def __init__(self, call: Callable[[], Any], weights: Collection[Tensor], ranks: int) -> None:
+        self.sums = 0  # how many all-reduces the block makes, under the `cuts`
         with torch.no_grad(), _Recording() as recording:
-            self._results = recording.ids(tensors_in(call())[:1])  # not attention's weights, say
+            self._results = recording.ids(tensors_in(call()))
         self._calls, self._tensors = recording.calls, recording.tensors
         self._axis, self._weights = Axis(0, ranks), [w for w in weights if id(w) in self._tensors]
         self._outcomes: dict[Hashable, tuple[list[Cut | None], list[str]]] = {}
@@ -120,14 +121,13 @@ class Search:
         """The weights that are `hinted` are tried first. A row's layer needs a second round."""
         found: dict[int, Cut] = {}
         weights = sorted(self._weights, key=lambda w: (id(w) in hinted, w.numel()))[::-1]
-        sums = 0
         for may_start_pair, weight in itertools.product((True, False), weights):
             for cut in self._options(weight) if id(weight) not in found else ():
                 is_wide = weight.dim() > 1 and _NARROWEST * weight.shape[cut.dim] > max(
                     weight.shape
                 )
                 needed = self._sums_under(found | {id(weight): cut})
-                if needed is not None and (needed <= sums or (may_start_pair and is_wide)):
-                    found[id(weight)], sums = cut, needed
+                if needed is not None and (needed <= self.sums or (may_start_pair and is_wide)):
+                    found[id(weight)], self.sums = cut, needed
                     break
         return found

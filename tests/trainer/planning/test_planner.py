@@ -207,7 +207,8 @@ def test_auto_tells_like_layers_apart_and_leaves_batch_norm_its_samples():
 
 
 def test_a_plan_names_settings_that_are_at_odds():
-    outcome = shoal(f"plan {TINY} trainer.devices=64 strategy=ddp")
+    whole = "strategy.tensor_parallel=1 strategy.context_parallel=1"
+    outcome = shoal(f"plan {TINY} trainer.devices=64 strategy=ddp {whole}")
     assert (outcome.code, "cannot split a batch of 8 over 64 ranks" in outcome.err) == (1, True)
 
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 TENSOR, CONTEXT = "tensor_parallel", "context_parallel"
 CORE = ("shoal", "nanogpt", "llama", "lora")
 OTHERS = ("shifted", "packed", "padded", "left_padded", "window", "experts", "vit", "contrastive")
-OTHERS += ("own_backward", "gradients", "unusual")
+OTHERS += ("own_backward", "gradients", "unusual", "side_effects")
 IN_FLOAT32 = ("llama", "lora", "packed", "padded", "left_padded", "window", "experts")  # in part
 MODES = ("never", "always", "selective", "except_last")
 DDP, FSDP = {"ddp": True}, {"ddp": True, "shard": "all"}
@@ -75,6 +75,7 @@ UNEQUAL = {
 }
 REFUSALS = {
     ("muon", TENSOR): "Muon needs whole tensors for its update, and under tensor_parallel=2",
+    ("numpy", CONTEXT): "has written to a tensor through NumPy",
     ("penalty", CONTEXT): "a rank has only a term of that gradient",
     ("convolutions", TENSOR): "tensor_parallel=2 can split no weight of Sequential",
     ("convolutions", CONTEXT): "context_parallel=2 splits a sample's tokens, but no block",
@@ -129,6 +130,8 @@ def test_a_fused_matrix_and_the_vocabulary_are_split_with_no_plan():
         ),
         ("lora", "q_proj.lora_B o_proj.lora_A down_proj.base_layer", "q_proj.lora_A o_proj.lora_B"),
         ("experts", "experts.gate_up_proj experts.down_proj o_proj", "mlp.gate."),
+        ("dropout", "h.0.attn.c_attn h.0.c_fc", "wpe"),
+        ("side_effects", "h.0.attn.c_attn h.0.c_fc h.0.c_proj", "wpe"),
         ("vit", "in_proj_weight out_proj.weight linear1.bias linear2.weight", "patches head"),
     ],
 )

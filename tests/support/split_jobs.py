@@ -170,7 +170,8 @@ def call_operators(tensor, context):
             if axes.all[0].size == 2 and (number + dim) % 2:  # in sections, as a fused matrix is
                 cuts[0] = Cut(Rows(dim, outer=2), (0, 1, 2))
             try:
-                torch.testing.assert_close(_results_of(call, x, axes, cuts), expected)
+                found = _results_of(call, x, axes, cuts)  # some are in float32
+                torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
             except AssertionError as error:
                 faults[f"{name}, under {cuts}"] = str(error)
     return faults

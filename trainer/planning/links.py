@@ -24,7 +24,8 @@ def _resolve_link(
         link = link._replace(latency=latency_s)
     speed = units.rate(1 / link.send) if link.send else "no limit"
     how = "as given" if rate else "measured" if measured else "assumed; set plan.link"
-    return link, f"{speed}, {units.duration(link.latency)} a message ({how})."
+    latency = units.duration(link.latency) if link.latency >= 1e-5 else "under 0.01 ms"
+    return link, f"{speed}, {latency} a message ({how})."
 
 
 def find_links(strategy: Any, spec: RunSpec, space: SearchSpace) -> tuple[Link, Link, list[str]]:

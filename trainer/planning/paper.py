@@ -85,7 +85,8 @@ class Paper(compat.TorchDispatchMode):
             return NotImplemented
         given, kwargs, name = operands(args, kwargs), kwargs or {}, describe(op).name
         is_free = op.is_view or torch.Tag.inplace_view in op.tags or _FREE.search(name)
-        if is_free or any(x.is_meta for x in given) or str(kwargs.get("device")) == "meta":
+        devices = [kwargs["device"]] if kwargs.get("device") else [x.device for x in given]
+        if is_free or torch.device("meta") in devices:
             return op(*args, **kwargs)
         if name == "equal" and _is_large(args[0]):
             return True

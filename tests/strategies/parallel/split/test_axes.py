@@ -77,7 +77,7 @@ REFUSALS = {
     ("muon", TENSOR): "Muon needs whole tensors for its update, and under tensor_parallel=2",
     ("numpy", CONTEXT): "has written to a tensor through NumPy",
     ("penalty", CONTEXT): "a rank has only a term of that gradient",
-    ("convolutions", TENSOR): "tensor_parallel=2 can split no weight of Sequential",
+    ("convolutions", TENSOR): "tensor_parallel=2 can split no weight of Images",
     ("convolutions", CONTEXT): "context_parallel=2 splits a sample's tokens, but no block",
 }
 AXES = {2: (2, 1), 3: (1, 3), 4: (2, 2)}

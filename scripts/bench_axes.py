@@ -38,8 +38,8 @@ def speed(sizes: Sizes, rounds: int, folder: Path) -> None:
     peer = Job.of([*job, "strategy=ddp", "trainer.devices=2", "data.batch_size=2"])
     jobs = {
         "one rank": partial(train_in_turns, job, threads=1),
-        "`tensor_parallel=2`": partial(with_shoal, [*job, *split("tensor", 2)]),
-        "`context_parallel=2`": partial(with_shoal, [*job, *split("context", 2)]),
+        "`strategy.tensor_parallel=2`": partial(with_shoal, [*job, *split("tensor", 2)]),
+        "`strategy.context_parallel=2`": partial(with_shoal, [*job, *split("context", 2)]),
         "torch's `parallelize_module`": partial(by_hand, peer, sizes),
     }
     found: dict[str, Any] = {}
@@ -82,7 +82,7 @@ def memory(sizes: Sizes, times: float, folder: Path) -> None:
         "context": f"activations: {short.length:,} tokens on one, {long.length:,} split",
     }
     rows = [
-        [title, f"`{axis}_parallel={RANKS}`", mib([one]), mib([each]), f"{each / one:.2f}"]
+        [title, f"`strategy.{axis}_parallel={RANKS}`", mib([one]), mib([each]), f"{each / one:.2f}"]
         for (axis, title), (one, each) in zip(titles.items(), (held, peaks), strict=True)
     ]
     print_table(["MiB of", "under", "one process", "the largest rank", "ratio"], rows)

@@ -37,7 +37,7 @@ def test_passes_on_two_cpu_ranks(scratch, monkeypatch, capsys):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # the C++ compiler would take minutes
     with pytest.raises(SystemExit, match="0"):
         check_gpu.main()
-    assert "27 of 27 passed" in capsys.readouterr().out
+    assert "32 of 32 passed" in capsys.readouterr().out
 
 
 def test_a_missed_target_fails_on_a_gpu():

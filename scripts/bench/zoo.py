@@ -258,7 +258,7 @@ def compare(name: str, schedule: str, checkpoint: str, axis: str = "") -> dict[s
         "passes": strategy.passes,
         "shares": shares,
         "has_plan": has_plan(model),
-        "split": _split_parts(model),
+        "split": _split_parts(model) if axis else [],
         "gathers": len(getattr(gathers, "sizes", ())),
         "said": strategy.gather_objects(said)[0],
     }

@@ -16,8 +16,8 @@ def train(case, too_early):
         method = getattr(owner, name)
         return mock.patch.object(owner, name, lambda *a: (events.append(letter), method(*a))[1])
 
-    def misled(self, *arguments):
-        build(self, *arguments)
+    def misled(self, *arguments, **options):
+        build(self, *arguments, **options)
         if too_early:
             self.start_from = lambda block, start=self.start_from: start(0)
 

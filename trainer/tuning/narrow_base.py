@@ -12,11 +12,8 @@ from torch import Tensor, nn
 from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.model.deferred_init import stored_dtype
 from shoal.strategies.model.forward_override import override_for_good
+from shoal.strategies.runtime.weight_grads import is_linear
 from shoal.trainer.tuning.lora_base import base_names
-
-
-def _is_linear(part: nn.Module) -> bool:
-    return type(part) is nn.Linear or type(part).__name__ == "Conv1D"  # as in GPT-2
 
 
 def _multiply(layer: Any, input: Tensor) -> Any:
@@ -37,7 +34,7 @@ def narrow_dtypes(model: nn.Module, precision: str) -> dict[nn.Parameter, torch.
     names = base_names(model) if precision.endswith("-mixed") else frozenset()
     found, others = {}, set()
     for path, part in model.named_modules(remove_duplicate=False) if names else ():
-        is_layer = _is_linear(part) or type(part) is nn.Embedding  # Gemma's would round its scale
+        is_layer = is_linear(part) or type(part) is nn.Embedding  # Gemma's would round its scale
         dims = 2 if is_layer and "forward" not in vars(part) else 3 * hasattr(part, "has_gate")
         for name, weight in part.named_parameters(path, recurse=False):
             dtype = stored_dtype(weight) if name in names and weight.dim() == dims > 0 else None
@@ -55,4 +52,4 @@ def narrow(model: nn.Module, precision: str) -> None:
         weight.data = weight.data.to(dtype)
     for part in model.modules():
         if dict(part.named_parameters(recurse=False)).get("weight") in dtypes:
-            override_for_good(part, _multiply if _is_linear(part) else _look_up)
+            override_for_good(part, _multiply if is_linear(part) else _look_up)

@@ -108,7 +108,8 @@ class Program:
         shapes = [tuple(each.shape) for each in tensors_in(result)]
         split = self._split(op, args, kwargs, given, shapes)
         devices = (own.device for own in given if own.device.type != "cpu")
-        device = kwargs.get("device") or next(devices, given[0].device)
+        device = next(devices, given[0].device)
+        device = device if (named := kwargs.get("device") or device).type == device.type else named
         inputs = [
             (slot, rows if type(rows) is Rows and not own.cut else None)
             for slot, own, rows in zip(slots, given, split.cuts, strict=True)

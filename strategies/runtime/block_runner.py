@@ -24,6 +24,7 @@ from shoal.strategies.model.transformers_tuning import TransformersTuning
 from shoal.strategies.parallel.batchnorm.patching import local_kernel, patch_batch_norms
 from shoal.strategies.parallel.batchnorm.pooling import PendingUpdates
 from shoal.strategies.parallel.batchnorm.sync_kernel import SyncKernel
+from shoal.strategies.parallel.split.experts import experts_in, on_own_tokens
 from shoal.strategies.rules.placements import Piece
 from shoal.strategies.runtime.split_graphs import SplitGraphs
 from shoal.strategies.seeds import preserve_torch_state, reseed, seed_of_call
@@ -43,6 +44,8 @@ class BlockRunner:
     def __init__(self, blocks: Blocks, device: torch.device, is_split: bool = False) -> None:
         self.blocks, self.device = blocks, device
         self.split_graphs = SplitGraphs() if is_split else None
+        self._experts = experts_in(blocks.model) if is_split else []
+        self._experts_override = ForwardOverride(on_own_tokens)
         self.compiled = CompiledBlocks(blocks)
         self.sync_kernel: SyncKernel | None = None
         self.pool = PendingUpdates()
@@ -64,6 +67,7 @@ class BlockRunner:
             self.tuning.in_use(),
             self._depthwise_override.on(self._depthwise),
             self._linear_override.on(self._linears),
+            self._experts_override.on(self._experts),
         ):
             yield
 

@@ -256,6 +256,7 @@ MODULES = {
     "left_padded": lambda: Pretrained("gpt2", "left"),
     "window": lambda: Pretrained("mistral", num_attention_heads=6, hidden_size=48),
     "experts": lambda: Pretrained("mixtral", output_router_logits=True),
+    "routed": lambda: Pretrained("mixtral"),
     "vit": lambda: Images(ViT()),
     "contrastive": lambda: Contrastive(ViT()),
     "own_backward": lambda: Tokens(GPT(OwnBackward(), Block())),
@@ -269,6 +270,6 @@ MODULES = {
 def build(name):
     torch.manual_seed(0)
     module = MODULES[name]()
-    if name == "experts":
+    if name in ("experts", "routed"):
         module.model.set_experts_implementation("eager")
     return module

@@ -18,7 +18,7 @@ TENSOR, CONTEXT = "tensor_parallel", "context_parallel"
 CORE = ("shoal", "nanogpt", "llama", "lora")
 OTHERS = ("shifted", "packed", "padded", "left_padded", "window", "experts", "vit", "contrastive")
 OTHERS += ("own_backward", "gradients", "unusual", "side_effects")
-IN_FLOAT32 = ("llama", "lora", "packed", "padded", "left_padded", "window", "experts")  # in part
+IN_FLOAT32 = ("llama", "lora", "packed", "padded", "left_padded", "window", "experts", "routed")
 MODES = ("never", "always", "selective", "except_last")
 DDP, FSDP = {"ddp": True}, {"ddp": True, "shard": "all"}
 
@@ -57,6 +57,8 @@ def jobs_on(world):
         jobs["hooks-fsdp"] = "nanogpt", sharded, hooks + accumulates
         jobs["resumed-pipe"] = "nanogpt", piped, (("resumes", tuple(sharded.items())),)
         jobs["resumed-replicas"] = "nanogpt", replicas, (("resumes", tuple(piped.items())),)
+        jobs["experts-both"] = "experts", splits["both"] | {"checkpoint": "selective"}, ()
+        jobs["experts-fsdp"] = "routed", splits[f"{CONTEXT}-fsdp"], ()
         jobs["herring"] = "shoal", DDP | {TENSOR: 2, "reduce": "herring", "chunks": 2}, ()
         jobs["groups"] = "shoal", FSDP | {CONTEXT: 2, "shard_group_size": 1}, ()
         jobs["both-fsdp"] = "llama", FSDP | {TENSOR: 2, CONTEXT: 2, "checkpoint": "always"}, ()

@@ -1,9 +1,9 @@
 defaults:
   - shoal_defaults # chunks, seed, data.batch_size and the rest, from trainer/config/schema.py
   - _self_
-  # Before the model, so that a model's file can choose the data and task that suit it.
-  - data: text
+  # In this order, the data's file can choose the task, and the model's file both.
   - task: language_model
+  - data: text
   - model: transformer
   - strategy: single
   - optimizer: adamw

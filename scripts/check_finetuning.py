@@ -1,10 +1,11 @@
-"""Fine-tunes two real models by the manual's commands, and checks the results with other tools.
+"""Fine-tunes real models by the manual's commands, and checks the results with other tools.
 
-It downloads SmolLM2-135M-Instruct and ResNet-50, and reads Fashion-MNIST as `data=fashion_mnist`
-does. Name `chat`, `images` or `files` to run only those.
+It downloads the models, and reads Fashion-MNIST as `data=fashion_mnist` does. Name `chat`,
+`images`, `files` or `jobs` to run only those; or one of the jobs, such as `DPO`.
 """
 
 import builtins
+import contextlib
 import csv
 import gzip
 import json
@@ -18,10 +19,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from bench import job_peers
+from bench.jobs import CHAT_MODEL, JOBS, write_records
 from bench.runs import describe_cpu, print_table
 from check_gpu import SHOAL, require, summary_of
 
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = f"model=hf_causal_lm model.name={CHAT_MODEL} data=chat data.path=chats.jsonl lora.rank=8"
 IMAGES = (
     "model=hf_image_classifier model.name=microsoft/resnet-50 data=image_folder data.path=clothes "
@@ -162,13 +164,80 @@ def files() -> Rows:
     return rows
 
 
+def check_job(name: str) -> list[str]:
+    """The first loss is of a second run, from the export, so that both sides have the same head."""
+    job, count = JOBS[name], 32 if name in ("DPO", "distillation") else 96
+    write_records(
+        name,
+        slice(count, count + 12 * job.batch_size * (4 if name == "classifier" else 1)),
+        "train.jsonl",
+    )
+    held_out, first = (
+        write_records(name, slice(count), "held_out.jsonl"),
+        write_records(name, slice(24), "first.jsonl"),
+    )
+    line = f"train {job.line} model.name={job.model} data.path=train.jsonl"
+    line += f" data.batch_size={job.batch_size}"
+    shoal(
+        f"{line} data.val_path=held_out.jsonl data.val_batch_size={count} trainer.max_epochs=1 "
+        "run_dir=run"
+    )
+    shoal("export run model")
+    after = summary_of(Path("run"))[job.metric]
+    before, exported = (
+        job_peers.figures(name, own, held_out)[job.metric] for own in (job.model, "model")
+    )
+    start = job.model if name == "DPO" else "model"
+    once = "data.val_fraction=0 data.batch_size=24 trainer.max_steps=1 model.dropout=0"
+    shoal(f"train {job.line} model.name={start} data.path=first.jsonl {once} run_dir=first")
+    loss = summary_of(Path("first"))["train_loss"]
+    gaps = abs(loss - job_peers.figures(name, start, first)["val_loss"]), abs(exported - after)
+    has_improved = after < before if job.metric == "val_loss" else after > before
+    require(has_improved and max(gaps) < 1e-4, f"{name}: {before=}, {after=}, {gaps=}")
+    return [
+        name,
+        f"{loss:.4f}",
+        f"{gaps[0]:.0e}",
+        f"`{job.metric}`",
+        f"{before:.3f}",
+        f"{after:.3f}",
+        f"{gaps[1]:.0e}",
+    ]
+
+
+def jobs(names: list[str]) -> None:
+    job_peers.install()
+    rows = []
+    for name in names:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.chdir(folder),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
+            rows.append(check_job(name))
+            print(rows[-1])
+    print_table(
+        [
+            "job",
+            "first loss",
+            "off the peer's by",
+            "held out",
+            "before",
+            "after",
+            "the export, off by",
+        ],
+        rows,
+    )
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        chosen = [f for f in (chat, images, files) if f.__name__ in sys.argv or not sys.argv[1:]]
-        rows = [row for check in chosen for row in check()]
+    words = sys.argv[1:] or ["chat", "images", "files", "jobs"]
     print(f"{describe_cpu()}; torch {torch.__version__}.\n")
-    print_table(["", "result"], rows)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        if rows := [row for f in (chat, images, files) if f.__name__ in words for row in f()]:
+            print_table(["", "result"], rows)
+    if names := [name for name in JOBS if name != "chat with LoRA" and {name, "jobs"} & {*words}]:
+        jobs(names)
 
 
 if __name__ == "__main__":

@@ -24,5 +24,5 @@ def not_a_choice(key: str, value: object, choices: Sequence[str]) -> ShoalError:
     return ShoalError(f"{key}={value} is not one of {', '.join(choices)}.\nTry {key}={guess}.")
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def plural(count: int, noun: str, several: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else several or noun + 's'}"

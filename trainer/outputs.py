@@ -1,13 +1,15 @@
 """Finds the predictions, and any losses, in what a model returns: a tensor, a tuple or a dict."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.strategies.containers import fields_of
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.profiling.trace import output_of
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -38,6 +40,32 @@ def predictions_in(output: Any) -> Tensor:
             "loss(output, target) picks them."
         )
     return parts[key or next(iter(parts))]
+
+
+def embedding_of(model: nn.Module, **texts: Tensor) -> Tensor:
+    """A vector for each text, from the model's method `embed`, or else its `forward`."""
+    embed = getattr(model, "embed", None)
+    return predictions_in((embed if inspect.isroutine(embed) else model)(**texts))
+
+
+def gives_the_same_logits(
+    model: nn.Module, first: dict[str, Tensor], second: dict[str, Tensor], count: int
+) -> bool:
+    """Compares the last `count` positions of two calls, with one block's weights at a time."""
+
+    def last(input: dict[str, Tensor]) -> Tensor:
+        return output_of(model, lambda: predictions_in(model(**input)))[:, -count:].float()
+
+    modes = {part: part.training for part in model.modules()}
+    try:
+        model.eval()
+        ours, theirs = last(first), last(second)
+        return bool((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max())
+    except Exception:  # it does not take those arguments
+        return False
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def has_predictions(output: Any) -> bool:

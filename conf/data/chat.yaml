@@ -1,5 +1,6 @@
 _target_: shoal.trainer.data.chat.source.load_chat
 path: null # a file, folder or glob of conversations, or a list of them
+weights: null # for a list of paths, each one's share of the samples
 val_path: null
 tokenizer: bytes # a Hugging Face model brings its own
 template: null # a Jinja file; by default the tokenizer's chat template

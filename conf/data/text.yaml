@@ -1,5 +1,6 @@
 _target_: shoal.trainer.data.text.load_text
 path: null # a file, folder or glob, or a list of them; by default Python's own help topics
+weights: null # for a list of paths, each one's share of the samples
 val_path: null
 tokenizer: bytes # or a Hugging Face name, a folder, or a tokenizer.json
 seq_len: 128

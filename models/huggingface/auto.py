@@ -22,7 +22,6 @@ from shoal.models.huggingface.former_names import former_name
 _DROPOUT = re.compile(r"dropout|pdrop")
 _DROPPED_LAYERS = re.compile(r"drop_path|layerdrop|drop_connect")
 _ATTENTION = ("sdpa", "eager", "flex_attention", *(f"flash_attention_{n}" for n in "234"))
-_OPTIONAL_METHODS = ("config_defaults", "assets", "export_folder", "weight_aliases", "notices")
 
 
 def _set_dropout(config: Any, rate: float) -> None:
@@ -36,13 +35,20 @@ def _set_dropout(config: Any, rate: float) -> None:
 
 
 @dataclass
-class _Extras:
+class Extras:
     """A model's optional methods. They go by the model as it is when they are called."""
 
     model: Any
     texts: dict[str, str]  # the small files beside config.json
     defaults: dict[str, Any]
     remarks: list[str]
+    methods: ClassVar[tuple[str, ...]] = (
+        "config_defaults",
+        "assets",
+        "export_folder",
+        "weight_aliases",
+        "notices",
+    )
 
     def notices(self) -> list[str]:
         return self.remarks
@@ -66,13 +72,14 @@ class _Extras:
         files.write_texts(folder, self.assets(), self.model.dtype)
 
 
-class _AutoModel:
+class AutoModel:
     """Builds one model."""
 
     auto_class: ClassVar[str]
     option: ClassVar[str]
     example: ClassVar[str]
     kept_files: ClassVar[tuple[str, ...]]  # by checkpoints, beside config.json
+    extras: ClassVar[type[Extras]] = Extras
     saved_files: Path | None = None  # set by `from_assets`
     attention: str | None = None
 
@@ -87,6 +94,10 @@ class _AutoModel:
     def _adapt(self, config: Any) -> bool:
         """Checks the config against the data, or changes it. Returns whether the head is new."""
         return False
+
+    def _may_lack(self, model: Any, key: str) -> bool:
+        """Whether the files need not have that weight, which then starts untrained."""
+        return key.endswith("num_batches_tracked")
 
     def _build(
         self, name: str | None, dropout: float | None, pretrained: bool, revision: str | None
@@ -115,8 +126,8 @@ class _AutoModel:
             self.model = model = self._from_config(config)
         model.config.architectures = [type(model).__name__]
         texts = files.read_texts(self.source, self.kept_files)
-        extras = _Extras(model, texts, self.config_defaults(), remarks)
-        vars(model).update({method: getattr(extras, method) for method in _OPTIONAL_METHODS})
+        extras = self.extras(model, texts, self.config_defaults(), remarks)
+        vars(model).update({method: getattr(extras, method) for method in extras.methods})
         return model.train()
 
     def _from_config(self, config: Any) -> Any:
@@ -161,8 +172,8 @@ class _AutoModel:
             )
         head = _head_of(model) if has_new_head else []
         lacking = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
-        counters = {key for key in lacking if key.endswith("num_batches_tracked")}
-        if holes := sorted(k for k in lacking - counters if k.rpartition(".")[0] not in head):
+        lacking = {key for key in lacking if not self._may_lack(model, key)}
+        if holes := sorted(key for key in lacking if key.rpartition(".")[0] not in head):
             more = f" and {len(holes) - 1:,} more" if holes[1:] else ""
             raise ValueError(
                 f"{name} lacks the weight {holes[0]}{more}, or has it in another shape than its "
@@ -193,7 +204,31 @@ def _head_of(model: Any) -> list[str]:
     ]
 
 
-class AutoCausalLM(_AutoModel):
+def positions_of(config: Any) -> int | None:
+    """The most tokens that the model takes at once, if it has a limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or None
+
+
+def check_length(config: Any, name: str, length: int | None) -> None:
+    if 0 < (longest := positions_of(config) or 0) < (length or 0):
+        raise ValueError(
+            f"{name} takes up to {longest:,} tokens at once. Try data.seq_len={longest}."
+        )
+
+
+def set_classes(config: Any, count: int | None, names: list[str] | None) -> bool:
+    """Gives the config these classes. Returns whether they are not its own."""
+    own = [config.id2label[i] for i in range(config.num_labels)]
+    if (names or own) == own and (count or len(own)) == len(own):
+        return False
+    names = list(names or ())
+    names += [f"LABEL_{i}" for i in range(len(names), count or 0)]
+    config.id2label = dict(enumerate(names))
+    config.label2id = {label: i for i, label in enumerate(names)}
+    return True
+
+
+class AutoCausalLM(AutoModel):
     """Gives the language model that `AutoModelForCausalLM` would, in float32 and in train mode.
 
     `name` is a hub name or a folder. `dropout` replaces all of the model's own rates. `max_len` is
@@ -221,22 +256,18 @@ class AutoCausalLM(_AutoModel):
         self.attention = attention
         self._max_len = max_len
         model = self._build(name, dropout, pretrained, revision)
-        model.max_len = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        model.max_len = positions_of(model.config)
         return model
 
     def _adapt(self, config: Any) -> bool:
-        longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-        if 0 < longest < (self._max_len or 0):
-            raise ValueError(
-                f"{self.name} takes up to {longest:,} tokens at once. Try data.seq_len={longest}."
-            )
+        check_length(config, self.name, self._max_len)
         return False
 
     def config_defaults(self) -> dict[str, Any]:
         return {"data.tokenizer": self.name}
 
 
-class AutoImageClassifier(_AutoModel):
+class AutoImageClassifier(AutoModel):
     """Gives the model that `AutoModelForImageClassification` would, in float32 and in train mode.
 
     Its head is new unless `num_classes` and `class_names`, where given, are the model's own.
@@ -264,15 +295,7 @@ class AutoImageClassifier(_AutoModel):
         return self._build(name, dropout, pretrained, revision)
 
     def _adapt(self, config: Any) -> bool:
-        count, names = self._classes
-        own = [config.id2label[i] for i in range(config.num_labels)]
-        if (names or own) == own and (count or len(own)) == len(own):
-            return False
-        names = list(names or ())
-        names += [f"LABEL_{i}" for i in range(len(names), count or 0)]
-        config.id2label = dict(enumerate(names))
-        config.label2id = {label: i for i, label in enumerate(names)}
-        return True
+        return set_classes(config, *self._classes)
 
     def config_defaults(self) -> dict[str, Any]:
         size, data = getattr(self.model.config, "image_size", None), {}

@@ -6,6 +6,7 @@ Each returns the function's result, or None to leave it to the operators' rules.
 import inspect
 import itertools
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import torch
@@ -13,11 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.strategies.compat import autocast_dtype
+from shoal.strategies.data.batches import IGNORED
 from shoal.strategies.graph import fused_head
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.nodes import Node, Spec, Value, evaluate, nodes_for
 from shoal.strategies.graph.operators import Operators
 from shoal.strategies.model.attention import cut_like
+from shoal.strategies.model.row_losses import row_losses
 from shoal.strategies.operands import operands
 from shoal.strategies.parallel.split.tensor import HANDLERS
 from shoal.strategies.parallel.split.vocabulary import summed_loss
@@ -88,8 +91,13 @@ def _cross_entropy(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
     input, target, *others, ignored, legacy, reduction, smoothing = bound.arguments.values()
     if any(each is not None for each in others):
         return None
-    if legacy is not None or reduction == "none" or not fused_head.is_possible(input, target):
+    if legacy is not None or not fused_head.is_possible(input, target):
         return None
+    if reduction == "none":
+        is_wide = input.element_size() >= 4 or autocast_dtype(input.device) is not None
+        each = partial(_cross_entropies, smoothing)
+        is_usual = is_wide and ignored == IGNORED
+        return _row_losses(ops, row_losses, (each, target, input), {}) if is_usual else None
     options = {"ignore_index": ignored, "label_smoothing": smoothing, "reduction": "sum"}
     total = _summed_loss(ops, func, (input, target), options)
     return total if total is None or reduction == "sum" else total / (target != ignored).sum()
@@ -111,6 +119,24 @@ def _summed_loss(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
     return (
         Lazy(fused_head.fuse(ops, total.value, kwargs)) if fused_head.is_possible(*args) else total
     )
+
+
+def _cross_entropies(smoothing: float, target: Tensor, logits: Tensor) -> Tensor:
+    return F.cross_entropy(logits, target, reduction="none", label_smoothing=smoothing)
+
+
+def _row_losses(ops: Operators, func: Any, args: Any, kwargs: Any) -> Any:
+    function, target, first, *_ = args
+    values, rows = list(map(ops.value_of, args[1:])), ops.value_of(first).placement
+    is_cut = type(rows) is Rows and not rows.dim
+    if not (is_cut or rows is WHOLE) or any(v.placement not in (rows, WHOLE) for v in values):
+        return None
+    dtype = reduce(torch.promote_types, (v.spec.dtype for v in values[1:]), torch.float32)
+    split = Split([rows if is_cut else None] * len(values), [rows])
+    spec = Spec.dense(values[0].spec.shape, dtype, values[1].spec.device)
+    losses = _as_one_node(ops, func, args, kwargs, split, spec, False)
+    is_fused = fused_head.is_possible(first, target)
+    return Lazy(fused_head.fuse_rows(ops, losses.value, function)) if is_fused else losses
 
 
 def sums_cross_entropy(function: Function) -> Function:
@@ -199,6 +225,7 @@ FUNCTIONS |= {
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
     F.cross_entropy: _cross_entropy,
+    row_losses: _row_losses,
     torch.autograd.grad: _gradient,
     Tensor.__setitem__: _set_to_number,
 }

@@ -5,6 +5,7 @@ something else reads them. The loss is then the ordinary one.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from shoal.strategies.data.batches import IGNORED
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.nodes import Node, Spec, Value
 from shoal.strategies.graph.operators import Operators
+from shoal.strategies.model import row_losses
 from shoal.strategies.model.linear_cross_entropy import Options
-from shoal.strategies.parallel.split.vocabulary import fused_loss
+from shoal.strategies.parallel.split.vocabulary import fused_loss, split_row_losses
 from shoal.strategies.rules.placements import WHOLE, Piece, Rows
 from shoal.strategies.rules.table import Split
 
@@ -70,44 +72,98 @@ def _on_host(count: Tensor) -> Callable[[], int | None]:
     return read
 
 
+def _through(path: list[Node]) -> Callable[[Piece, Tensor], Tensor]:
+    """Does to the head's input what these nodes do to its logits."""
+    steps = [(each.name, each.run, each.outputs[0].shape_in) for each in path]
+
+    def run(piece: Piece, hidden: Tensor) -> Tensor:
+        for name, step, shape_in in steps:
+            if name == "slice":
+                [hidden] = step(piece, [hidden])
+            elif name != "_to_copy":
+                hidden = hidden.reshape(*shape_in(piece)[:-1], hidden.shape[-1])
+        return hidden
+
+    return run
+
+
+def _count_of(ops: Operators, target: Value, ignored: int) -> list[Value]:
+    """If it follows from the batch alone, a stage starts to count before its blocks."""
+
+    def count(_: Piece, given: list[Tensor]) -> list[Any]:
+        return [_on_host((given[0] != ignored).sum())]
+
+    if not target.is_data:
+        return []
+    node, spec = (
+        Node("count", count, [target], ops.graph.layer),
+        Spec.dense((), torch.long, target.spec.device),
+    )
+    return ops.emit(node, Split([None], [WHOLE]), [spec], 0)
+
+
+def _in_place_of(ops: Operators, loss: Value, node: Node, heads: list[Node]) -> Value:
+    node.unfused, node.casts = loss.node, {k: v for head in heads for k, v in head.casts.items()}
+    split = Split([None] * len(node.inputs), [loss.placement])
+    return ops.emit(node, split, [loss.spec], loss.key, max(h.outputs[0].home for h in heads))[0]
+
+
 def fuse(ops: Operators, total: Value, options: dict[str, Any]) -> Value:
     """Returns a value that equals `total`, a summed cross-entropy, and needs no logits."""
     loss = total.node
     assert loss is not None
     head, *path = _path_from_head(loss.inputs[0]) or []
     target, dtype = loss.inputs[1], head.outputs[0].spec.dtype
-    compiled = head.compiled_loss
+    compiled, through = head.compiled_loss, _through(path)
     ignored, smoothing = options.get("ignore_index", IGNORED), options.get("label_smoothing", 0.0)
-    steps = [(each.name, each.run, each.outputs[0].shape_in) for each in path]
-
-    def count(_: Piece, given: list[Tensor]) -> list[Any]:
-        """It follows from the batch alone, so a stage starts it before its blocks."""
-        return [_on_host((given[0] != ignored).sum())]
+    counts = _count_of(ops, target, ignored)
 
     def run(piece: Piece, given: list[Any]) -> list[Tensor]:
         hidden, labels, weight, *bias = given[: len(given) - len(counts)]
-        for name, step, shape_in in steps:
-            if name == "slice":
-                [hidden] = step(piece, [hidden])
-            elif name != "_to_copy":
-                hidden = hidden.reshape(*shape_in(piece)[:-1], hidden.shape[-1])
         labels = labels if ignored == IGNORED else labels.masked_fill(labels == ignored, IGNORED)
         counted = given[-1] if counts else lambda: None
         settings = Options(dtype, smoothing, counted, node.on_loss, compiled)
+        hidden = through(piece, hidden)
         return [fused_loss(hidden, weight, (*bias, None)[0], labels, settings, total.spec.dtype)]
 
-    counts: list[Value] = []
-    if target.is_data:
-        spec = Spec.dense((), torch.long, target.spec.device)
-        counts = ops.emit(
-            Node("count", count, [target], loss.layer), Split([None], [WHOLE]), [spec], 0
-        )
-    node = Node(
-        "fused head", run, [head.inputs[0], target, *(head.head or ()), *counts], head.layer
-    )
-    node.unfused, node.casts = loss, head.casts
-    split = Split([None] * len(node.inputs), [total.placement])
-    return ops.emit(node, split, [total.spec], total.key, head.outputs[0].home)[0]
+    inputs = [head.inputs[0], target, *(head.head or ()), *counts]
+    return _in_place_of(ops, total, node := Node("fused head", run, inputs, head.layer), [head])
+
+
+def fuse_rows(ops: Operators, losses: Value, function: row_losses.RowFunction) -> Value:
+    """Likewise for `row_losses`. Its first logits are a head's, and the others may be."""
+    assert losses.node is not None
+    target, *logits = losses.node.inputs
+    paths, counts = list(map(_path_from_head, logits)), _count_of(ops, target, IGNORED)
+    operands = [
+        [path[0].inputs[0], *(path[0].head or ())] if path else [own]
+        for own, path in zip(logits, paths, strict=True)
+    ]
+    throughs = [_through((path or [])[1:]) for path in paths]
+    are_fixed = [bool(path and not path[0].grad_enabled) for path in paths]
+    dtypes = [
+        (path[0].outputs[0] if path else own).spec.dtype
+        for own, path in zip(logits, paths, strict=True)
+    ]
+
+    def run(piece: Piece, given: list[Any]) -> list[Tensor]:
+        labels, rest, heads = given[1], iter([given[0], *given[2:]]), []
+        for own, through, is_fixed in zip(operands, throughs, are_fixed, strict=True):
+            hidden, *weights = (x.detach() if is_fixed else x for x in islice(rest, len(own)))
+            heads.append(row_losses.Head(through(piece, hidden), *weights))
+        return [
+            split_row_losses(
+                row_losses.Options(
+                    function, dtypes, losses.spec.dtype, next(rest, lambda: None), node.on_loss
+                ),
+                labels,
+                heads,
+            )
+        ]
+
+    first, *others = (value for own in operands for value in own)
+    node = Node("fused head", run, [first, target, *others, *counts], ops.graph.layer)
+    return _in_place_of(ops, losses, node, [path[0] for path in paths if path])
 
 
 def has_whole_rows(hidden: Value) -> bool:

@@ -76,7 +76,8 @@ class Interception:
             self._opened: set[nn.Module] = set()
             self.outer: nn.Module | None = None  # the outermost block that is open
             self._within = 0
-            self.called: list[nn.Module] = []  # a block for each layer
+            self.called: list[nn.Module] = []  # a block for each call
+            self.layers: list[nn.Module] = []
             yield
 
     @compat.disable_dynamo
@@ -94,11 +95,25 @@ class Interception:
         with replaced_attributes([(block, "forward", forward)]):  # its hooks are glue
             return compat.call_with_hooks(block)(*args, **kwargs)
 
+    def _layer_for(self, block: nn.Module, arguments: Any) -> int:
+        """In a trace, a call joins an earlier layer of its block if its inputs can get there.
+
+        So an encoder that is called on two texts is cut once, and no rank holds all of it.
+        """
+        assert self._recorder is not None
+        if self._recorder.host.is_tracing and not self.blocks.by_calls and block in self.layers:
+            values = (each.value for each in tensors_in(arguments) if type(each) is Lazy)
+            start = max((v.home + 1 for v in values if v.is_anchored and v.real is None), default=0)
+            if block in self.layers[start:]:
+                return self.layers.index(block, start)
+        self.layers.append(block)
+        return len(self.layers) - 1
+
     def _forward(self, block: nn.Module, args: Any, kwargs: Any) -> Any:
         recorder, outer = self._recorder, self.outer
         assert recorder is not None
         if outer is None:
-            recorder.graph.layer, self._within = len(self.called), 0
+            recorder.graph.layer, self._within = self._layer_for(block, [*args, kwargs]), 0
             self.called.append(block)
         self._within += outer is not None
         with recorder.suspended():
@@ -117,7 +132,7 @@ class Interception:
 
     def _record(self, recorder: Recorder, block: nn.Module, args: Any, kwargs: Any) -> Any:
         host, graph = recorder.host, recorder.graph
-        number = (graph.layer, self._within)[: 1 + bool(self._within)]
+        number = (len(self.called) - 1, self._within)[: 1 + bool(self._within)]
         name, tensors = self._names.get(block) or type(block).__name__, tensors_in([*args, kwargs])
         finds_head = self.blocks.fuses_head or not host.is_immediate  # to spare it a trial
         is_head = finds_head and block in self._heads and len(args) == 1

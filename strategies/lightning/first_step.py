@@ -75,4 +75,4 @@ def run_copy(strategy: Any, module: LightningModule) -> None:
                 getattr(module, module_contract.STEPS[kind])(batch, *arguments)
             else:
                 input, _ = getattr(module, "split_batch", batches.split_batch)(batch)
-                module_contract.call_model(module_contract.model_of(module), input)
+                module_contract.call_layers(module, input)

@@ -96,7 +96,7 @@ def remove_step_methods(module: LightningModule) -> None:
 
 
 def model_of(module: LightningModule) -> nn.Module:
-    """The module whose blocks are run: its `layers` if the strategy calls those, or else itself."""
+    """The module whose blocks are run: its `layers`, if the strategy calls those and no more."""
     layers = getattr(module, "layers", None)
     if not any(vars(module).get(method) is _placeholder_step for method in STEPS.values()):
         return module
@@ -105,7 +105,13 @@ def model_of(module: LightningModule) -> nn.Module:
             f"{type(module).__name__} has no `layers` to run.\n"
             "Set self.layers to the model in its __init__, or write a training_step."
         )
-    return layers
+    return module if getattr(module, "runs_other_networks", False) else layers
+
+
+def call_layers(module: Any, input: Any) -> Any:
+    """Calls the module's `layers`, through its own `call_layers` if it has one."""
+    own = getattr(module, "call_layers", None)
+    return own(input) if own else call_model(module.layers, input)
 
 
 @functools.lru_cache(maxsize=64)

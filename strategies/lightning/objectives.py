@@ -15,7 +15,7 @@ from shoal.strategies.graph.metric_calls import MetricCalls
 from shoal.strategies.graph.recorder import Recorder
 from shoal.strategies.lightning.logs import as_logged
 from shoal.strategies.lightning.metric_sums import MetricSum, MetricSums, check_score
-from shoal.strategies.lightning.module_contract import STEPS, call_model
+from shoal.strategies.lightning.module_contract import STEPS, call_layers
 
 _COUNT_KEY = "loss_count"
 _VALIDATION_LOSSES = ("val_loss", "val/loss")
@@ -83,7 +83,8 @@ class OwnStep:
 class LayersAndLoss:
     """Calls a module's `layers`, then its `loss` and, in evaluation, its `metrics`.
 
-    A metric is a (sum, count), a torchmetrics object or what that returns, or a plain value.
+    A metric is a (sum, count), a torchmetrics object or what that returns, or a plain value. The
+    loss may come in a dict, under "loss", beside metrics that are wanted in training too.
     """
 
     def __init__(self, module: Any, kind: str, logger: bool) -> None:
@@ -93,8 +94,12 @@ class LayersAndLoss:
     def run(self, batch: Any, samples: int, recording: Recording) -> Result:
         module = self._module
         input, target = getattr(module, "split_batch", batches.split_batch)(batch)
-        output = call_model(module.layers, input)
+        output = call_layers(module, input)
         loss, result = module.loss(output, target), Result()
+        if isinstance(loss, Mapping) and "loss" in loss:
+            for name in (name for name in loss if name != "loss"):
+                self._score(result, name, loss[name], lambda: samples)
+            loss = loss["loss"]
         result.is_sum = self._score(
             result, "loss", loss, lambda: recording.recorder.count_of_loss(samples)
         )

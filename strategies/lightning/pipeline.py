@@ -22,6 +22,7 @@ from shoal.strategies.options import CheckpointMode, Reduce, ShardMode, check_sh
 from shoal.strategies.parallel.herring.hook import Herring, as_herring
 from shoal.strategies.parallel.layout import Balance, Layout, Schedule, check_settings, plan_layout
 from shoal.strategies.parallel.replicas.grad_sync import GradSync
+from shoal.strategies.parallel.split.axes import Axes
 from shoal.strategies.parallel.stages.absent_grads import AbsentGrads
 from shoal.strategies.parallel.stages.layers import Layers
 from shoal.strategies.parallel.stages.partition import Partition
@@ -30,6 +31,7 @@ from shoal.strategies.profiling import sample_batch
 from shoal.strategies.profiling.balance import Cost, best_balance, layer_ranges, stage_costs
 from shoal.strategies.profiling.layer_timing import LayerProfiler, measure
 from shoal.strategies.profiling.link import Link, measure_link
+from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.clipping import squared_norm
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.schedules import order_for
@@ -113,7 +115,7 @@ class PipelineStrategy(GatheredCheckpoints):
         )
         self.herring = as_herring(reduce)
         self._refuse_ddp_settings("PipelineStrategy", kwargs)
-        self.balance = balance
+        self.balance, self._ranks = balance, stages
         self._plan_layout = partial(
             plan_layout, chunks=chunks, schedule=schedule, balance=balance, stages=stages
         )
@@ -142,6 +144,21 @@ class PipelineStrategy(GatheredCheckpoints):
         self._plan_layout = partial(
             self._plan_layout, chunks=self.chunks, schedule=schedule, balance=balance
         )
+
+    def trace(
+        self, blocks: Blocks, first: sample_batch.FirstBatch, axes: Axes | None = None
+    ) -> Trace:
+        """Cuts between a block's calls too, if the balance counts those or the stages need them."""
+        traced = super().trace(blocks, first, axes)
+        if isinstance(self.balance, str):
+            stages = self.layout.stages if hasattr(self, "layout") else self._ranks
+            needs_calls = len(traced.layers) < (stages or 1)
+        else:
+            needs_calls = sum(self.balance) == traced.call_count
+        if not needs_calls or traced.call_count == len(traced.layers):
+            return traced
+        traced.close()
+        return super().trace(replace(blocks, by_calls=True), first, axes)
 
     def setup_distributed(self) -> None:
         """With a `device_id`, NCCL would queue a rank's sends and receives behind each other."""

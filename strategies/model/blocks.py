@@ -34,6 +34,7 @@ class Blocks:
     fuses_head: bool = False  # with the loss, if it is a language model's
     compile: Mapping[str, Any] | None = None  # the arguments of `torch.compile`, for each block
     is_mixed: bool = False  # whether the steps run under autocast
+    by_calls: bool = False  # whether every call of a block is a layer of its own
 
     def __len__(self) -> int:
         return len(self.modules)

@@ -54,6 +54,13 @@ def _tiles(rows: int, weight: Tensor, options: Options) -> list[slice]:
     return [slice(part.start, part.stop) for part in parts]
 
 
+def counted_rows(target: Tensor, count: int | None) -> Tensor | None:
+    """The rows whose targets count, unless all do. `nonzero` would wait for the device."""
+    if count is None or count == len(target):
+        return None
+    return (target == IGNORED).byte().argsort(stable=True)[:count]
+
+
 class _Rows:
     """The rows whose targets count, and the layer, in the type that their products take."""
 
@@ -65,11 +72,10 @@ class _Rows:
         target: Tensor,
         options: Options,
     ) -> None:
-        self.x, self.target, self.kept = hidden.flatten(0, -2), target.flatten().long(), None
+        self.x, self.target = hidden.flatten(0, -2), target.flatten().long()
         counted, dtype = options.counted(), options.dtype
-        if counted is not None and counted < len(self.target):
-            # `nonzero` would wait for the device.
-            self.kept = (self.target == IGNORED).byte().argsort(stable=True)[:counted]
+        self.kept = counted_rows(self.target, counted)
+        if self.kept is not None:
             self.x, self.target = self.x[self.kept], self.target[self.kept]
         self._all_count, self._compiled = counted is not None, options.compiled
         self.x, self.weight = self.x.to(dtype), weight.to(dtype)
@@ -147,7 +153,7 @@ def differentiate(logits: Tensor, target: Tensor, scale: Tensor, smoothing: floa
     return losses.where(counts, 0).sum()
 
 
-def _gradient_so_far(weight: Tensor) -> Tensor | None:
+def gradient_so_far(weight: Tensor) -> Tensor | None:
     """The weight's gradient, if this backward pass may add to it behind autograd's back."""
     if type(weight) is not nn.Parameter:
         return None
@@ -155,7 +161,7 @@ def _gradient_so_far(weight: Tensor) -> Tensor | None:
     return None if grad is None or grad.is_sparse else grad
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     if total is None:
         return left.mm(right).to(dtype)
     return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left.mm(right))
@@ -181,7 +187,7 @@ class _Fused(torch.autograd.Function):
         hidden, weight, bias, target = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         rows = _Rows(hidden, weight, bias, target, ctx.options)
-        grad_weight = so_far = _gradient_so_far(ctx.weight)
+        grad_weight = so_far = gradient_so_far(ctx.weight)
         losses, of_x, of_bias = [], [], []
         scale = ctx.options.total(scale)  # each rank has only a term of it
         for tile in _tiles(len(rows.x), weight, ctx.options):
@@ -190,7 +196,7 @@ class _Fused(torch.autograd.Function):
             of_x += [grad.mm(rows.weight)] if needs_x else []
             of_bias += [grad.sum(0).to(bias.dtype)] if needs_bias else []
             if needs_weight:
-                grad_weight = _add_product(grad_weight, grad.t(), rows.x[tile], weight.dtype)
+                grad_weight = add_product(grad_weight, grad.t(), rows.x[tile], weight.dtype)
             del grad
         if ctx.options.on_loss is not None:
             ctx.total.copy_(ctx.options.total(sum(losses[1:], losses[0])))

@@ -131,7 +131,8 @@ class Trace:
             for each in self._forced:
                 each.real = None
             unfuse_heads(wanted := list(dict.fromkeys([*self._forced, *ends])))
-            self.called = called = self._interception.called
+            self.called = called = self._interception.layers
+            self.call_count = len(self._interception.called)
             self.plan = Plan(wanted, max(1, len(called)))
             in_order = self.blocks.in_sequence and tuple(called) == self.blocks.modules
             calls = range(len(called)) if in_order else map(self.blocks.index.__getitem__, called)

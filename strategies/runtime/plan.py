@@ -41,7 +41,8 @@ def unfuse_heads(values: Sequence[Value]) -> None:
 def _head_of(fused: Node) -> Node | None:
     """The node that makes the logits of a fused loss, unless they are known already."""
     assert fused.unfused is not None
-    before = nodes_for(fused.unfused.inputs[:1], lambda v: v.is_source or v in fused.inputs)
+    logits = [value for value in fused.unfused.inputs if value.spec.is_differentiable]
+    before = nodes_for(logits[:1], lambda v: v.is_source or v in fused.inputs)
     return before[0] if before and before[0].head is not None else None
 
 

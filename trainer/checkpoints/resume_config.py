@@ -62,6 +62,11 @@ def _from_here(path: Any, origin: str) -> Any:
     return os.path.join(origin, path) if not is_in(".") and is_in(origin) else path
 
 
+def _needs_first_weights(values: Values) -> bool:
+    """Those that the run began with: as the base of LoRA, or as the reference of DPO."""
+    return bool(values.get("lora", {}).get("rank")) or "share_prompt" in values["task"]
+
+
 def saved_config(checkpoint: Checkpoint) -> Values:
     """The checkpoint's config, with its files named so that they are found from here."""
     values = copy.deepcopy(checkpoint.metadata.config)
@@ -72,7 +77,8 @@ def saved_config(checkpoint: Checkpoint) -> Values:
     if (origin := checkpoint.metadata.working_folder) is not None:
         places = [(node, k) for node in (data, data.get("val") or {}) for k in node]
         places = [(node, name) for node, name in places if name.endswith(PATH_SUFFIXES)]
-        if checkpoint.metadata.base_checksum is not None:  # so the model's own files are needed
+        places += [(values["task"], "teacher")]
+        if _needs_first_weights(values):
             places += [(values["model"], "name"), (values, "init_from")]
         for node, name in places:
             if name in node:
@@ -189,7 +195,7 @@ def overlay_for_scoring(saved: Values, given: Values, keys: Collection[str]) -> 
         )
     values = overlay(saved, given, {*keys, "strategy", "trainer.accelerator"})
     values.update(callbacks={}, logger={}, monitor="val_loss", monitor_mode="auto")
-    if not values.get("lora", {}).get("rank"):  # or else it is the base model
+    if not _needs_first_weights(values):
         values["init_from"] = None
     data, trainer = values["data"], values["trainer"]
     for key in (
@@ -199,6 +205,7 @@ def overlay_for_scoring(saved: Values, given: Values, keys: Collection[str]) -> 
         "seq_len",
         "image_size",
         "processor",
+        "prefix",
     ):  # these belong to the model
         if key in data and key in saved["data"] and f"data.{key}" not in keys:
             data[key] = saved["data"][key]

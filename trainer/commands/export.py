@@ -1,9 +1,11 @@
 """Usage: shoal export RUN FILE.safetensors
-       shoal export RUN FOLDER [adapter=true]
+       shoal export RUN FOLDER [adapter=true] [part=NAME]
 
 Writes a run's weights for use elsewhere. A file has the unsplit model's state dict. A folder, for
-model=hf_causal_lm, is one that transformers' from_pretrained opens, tokenizer included.
+a model of transformers', is one that from_pretrained opens, tokenizer included.
 The model is built for that, so someone else's may need trust_checkpoint=true.
+
+part=NAME takes one submodule of your own module. For a folder it is found, if only one fits.
 
 LoRA is merged into the weights. With adapter=true, the folder has the adapter alone, for peft.
 
@@ -18,10 +20,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from shoal.strategies.errors import ShoalError, plural
+from shoal.strategies.errors import ShoalError, closest, plural
 from shoal.trainer.checkpoints import catalog
 from shoal.trainer.commands.options import Options, parse_options
-from shoal.trainer.config.components import optional_method, wrap_build_errors
 from shoal.trainer.protocol.checkpoint import Checkpoint
 from shoal.trainer.system.files import move_to_new
 
@@ -33,48 +34,24 @@ class ExportOptions(Options):
     adapter: bool = False
 
 
-def _write_adapter(checkpoint: Checkpoint, options: Options, path: Path) -> None:
-    from shoal.trainer.checkpoints import assets
-    from shoal.trainer.commands.saved_model import build_with_adapter, published_base
-    from shoal.trainer.tuning import lora
-
-    model = build_with_adapter(checkpoint, options)
-    if folder := assets.folder_of(checkpoint):  # a config.json would make it pass for a model
-        shutil.copytree(folder, path, ignore=shutil.ignore_patterns("config.json", "*.config.json"))
-    path.mkdir(exist_ok=True)
-    lora.export_adapter(model, published_base(model, checkpoint), path)
-
-
 def _write_file(checkpoint: Checkpoint, options: Options, path: Path) -> None:
     from safetensors.torch import save_file
 
-    from shoal.trainer.commands.saved_model import whole_weights
+    from shoal.trainer.worker.saved_model import whole_weights
 
     stored = checkpoint.metadata
     about = {"shoal_format_version": FORMAT_VERSION, "step": checkpoint.step}
     described = about | {"model": stored.config["model"], "classes": stored.classes}
     metadata = {key: json.dumps(value) for key, value in described.items()} | {"format": "pt"}
     saved = whole_weights(checkpoint, options)
-    save_file({name: saved.read(name).contiguous() for name in saved.shapes}, path, metadata)
-    for name in saved.extras:
+    start = f"{options.part}." if options.part not in (None, ".") else ""
+    if not (names := [name for name in saved.shapes if name.startswith(start)]):
+        guess = closest(start[:-1], {name.partition(".")[0] for name in saved.shapes})
+        fix = f"Try part={guess}." if guess else "Leave out part."
+        raise ShoalError(f"The run has no weights of a part {options.part}.\n{fix}")
+    save_file({n.removeprefix(start): saved.read(n).contiguous() for n in names}, path, metadata)
+    for name in (name for name in saved.extras if name.startswith(start)):
         print(f"Note: {name} is no tensor, so the file lacks it. load_weights(RUN) has it.")
-
-
-def _write_folder(checkpoint: Checkpoint, options: Options, target: Path, path: Path) -> None:
-    from shoal.trainer.commands.saved_model import build_saved_model
-
-    model, weights = build_saved_model(checkpoint, options)
-    if (export := optional_method(model, "export_folder")) is None:
-        raise ShoalError(
-            f"{target} does not end in {_SUFFIX}, and only a model with an export_folder method, "
-            f"such as model=hf_causal_lm, is exported as a folder.\n"
-            f"Try {target.stem or 'model'}{_SUFFIX}."
-        )
-    path.mkdir()
-    with wrap_build_errors(
-        "model", checkpoint.metadata.config["model"], passing=(OSError, SafetensorError)
-    ):
-        export(path, weights.read)
 
 
 def main(args: Sequence[str]) -> None:
@@ -89,8 +66,6 @@ def main(args: Sequence[str]) -> None:
         raise ShoalError(
             f"Shoal writes no {target.suffix} files.\nTry {target.with_suffix(_SUFFIX)}."
         )
-    if options.adapter and checkpoint.metadata.base_checksum is None:
-        raise ShoalError(f"{args[0]} was trained without lora.rank.\nLeave out adapter=true.")
     if options.adapter and is_file:
         raise ShoalError(f"An adapter is a folder.\nTry {target.with_suffix('')}.")
     if target.exists() and (is_file or not target.is_dir() or any(target.iterdir())):
@@ -101,10 +76,13 @@ def main(args: Sequence[str]) -> None:
         partial = scratch / "export"
         if is_file:
             _write_file(checkpoint, options, partial)
-        elif options.adapter:
-            _write_adapter(checkpoint, options, partial)
         else:
-            _write_folder(checkpoint, options, target, partial)
+            from shoal.trainer.commands import export_folders  # it imports torch
+
+            if options.adapter:
+                export_folders.write_adapter(checkpoint, options, partial)
+            else:
+                export_folders.write_model(checkpoint, options, target, partial)
         for file in [partial] if is_file else filter(Path.is_file, partial.rglob("*")):
             file.chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask
         # Renaming a folder fails if the target has anything in it by now.

@@ -3,21 +3,19 @@
 from collections.abc import Sequence
 from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from shoal.strategies.errors import ShoalError, closest
 from shoal.trainer.config.validation import wrong_value
+from shoal.trainer.protocol.checkpoint import LoadOptions
 
 
-class Options(BaseModel):
+class Options(LoadOptions):
     """The settings that all such commands take. A command adds its own in a subclass."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    trust_checkpoint: bool = False
-    # Where the base model of LoRA is now.
-    base_name: Annotated[str | None, Field(alias="model.name")] = None
-    init_from: str | None = None
+    part: str | None = None  # a submodule, by its name
 
 
 class SamplingOptions(Options):

@@ -2,11 +2,16 @@
 
 Writes a row for each input, with what the run's model makes of it, on one device.
 
-  after data=image_folder   FILES are images; a row has the file, its label and the probability
-  after data=chat           FILES are conversations; a row has the last question, an answer,
-                            and which of those two was cut off, if any
+  after data=image_folder    FILES are images; a row has the file, its label and the probability
+  after data=labelled_text   FILES have texts; a row has the same, or the text and its score
+  after data=chat            FILES are conversations; a row has the last question, an answer,
+                             and which of those two was cut off, if any
+  after data=preferences     the same; or from a reward model, each answer and its score
+  after data=text_pairs      FILES have sources; a row has the answer, or the vector
 
-  data.batch_size=32        of images
+  part=NAME                  a submodule of your own module
+  data.field=NAME            where the texts are, if not where they were in training
+  data.batch_size=32         of all but answers
   max_tokens=200 temperature=0 top_k=50 seed=0   of answers, as for shoal generate
 
 FILES is a file, a folder or a quoted glob.
@@ -23,9 +28,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from shoal.strategies.errors import ShoalError, plural
-from shoal.trainer.checkpoints import catalog, trust
+from shoal.trainer.checkpoints import catalog
 from shoal.trainer.commands.options import SamplingOptions, parse_options
-from shoal.trainer.config.components import locate, parameters_of
 from shoal.trainer.protocol.checkpoint import Checkpoint
 from shoal.trainer.sweeps.tables import escape_formula
 from shoal.trainer.system.files import partial_file
@@ -38,108 +42,32 @@ class PredictOptions(SamplingOptions):
     path: Annotated[str, Field(alias="data.path")] = ""
     encoding: Annotated[str | None, Field(alias="data.encoding")] = None
     strict: Annotated[bool, Field(alias="data.strict")] = True
+    field: Annotated[str | None, Field(alias="data.field")] = None
+    source_field: Annotated[str | None, Field(alias="data.source_field")] = None
     batch_size: Annotated[int, Field(alias="data.batch_size", ge=1)] = 32
     out: str = "predictions.csv"
     temperature: Annotated[float, Field(ge=0)] = 0.0
 
 
-def _inputs(checkpoint: Checkpoint, options: PredictOptions) -> Inputs:
-    from shoal.trainer.checkpoints import assets
+def _inputs(read: Any, checkpoint: Checkpoint, options: PredictOptions, model: Any) -> Inputs:
+    from shoal.trainer.commands import run_data
 
-    node = checkpoint.metadata.config["data"]
-    if not options.trust_checkpoint:
-        trust.check({"data": node}, checkpoint)
-    if (read := getattr(locate(node["_target_"], "data"), "for_predicting", None)) is None:
-        raise ShoalError(
-            f"The run's data, {node['_target_']}, has no way to read unlabelled files, as "
-            "data=image_folder and data=chat have.\nTry shoal generate or shoal export, or give "
-            "that target an attribute for_predicting."
-        )
-    offered = node | assets.data_arguments(node, checkpoint) | {"path": options.path}
-    offered |= {"encoding": options.encoding} if options.encoding else {}
-    offered |= {"strict": options.strict} if "strict" in options.model_fields_set else {}
-    inputs: Inputs = read(
-        **{name: offered[name] for name in parameters_of(read) if name in offered}
-    )
+    own = {"path", "encoding", "strict", "field", "source_field"} & options.model_fields_set
+    offered = {name: getattr(options, name) for name in own}
+    offered["generates"] = getattr(model, "can_generate", lambda: not hasattr(model, "embed"))()
+    offered["was_chat"] = run_data.was_chat(checkpoint)
+    inputs: Inputs = run_data.with_arguments(read, checkpoint, **offered)()
     return inputs
 
 
-def _batches(inputs: Inputs, size: int) -> Iterator[list[tuple[str, Any]]]:
-    """Groups neighbours of the same shapes, so that none needs padding."""
-    from shoal.strategies.containers import tensors_in
-
-    for _, alike in itertools.groupby(inputs, lambda pair: [t.shape for t in tensors_in(pair[1])]):
-        while batch := list(itertools.islice(alike, size)):
-            yield batch
-
-
-def _scored(
-    model: Any, inputs: Inputs, classes: list[str] | None, size: int
+def _answers(
+    model: Any, inputs: Inputs, checkpoint: Checkpoint, options: PredictOptions
 ) -> Iterator[list[Any]]:
-    """Yields the header and the rows. Without classes, a row has all of the model's outputs."""
-    import torch
-    from torch.utils.data import default_collate
-
-    from shoal.strategies.compat import tree_map
-    from shoal.strategies.lightning.module_contract import call_model
-    from shoal.trainer.outputs import predictions_in
-
-    def placed(x: torch.Tensor) -> torch.Tensor:
-        return x.to(weight.device, weight.dtype if x.is_floating_point() else x.dtype)
-
-    weight, header = next(model.parameters()), None
-    for batch in _batches(inputs, size):
-        try:
-            with torch.inference_mode():
-                x = tree_map(placed, default_collate([input for _, input in batch]))
-                if isinstance(x, dict) and len(x) == 1:  # as in training
-                    [x] = x.values()
-                x = tuple(x) if isinstance(x, list) else x
-                output = predictions_in(call_model(model, x))
-        except (TypeError, NotImplementedError, AttributeError) as error:
-            raise ShoalError(
-                f"{type(model).__name__} cannot be called on the input {batch[0][0]}: {error}\n"
-                "Give it a forward method that takes what for_predicting yields."
-            ) from error
-        output = output.reshape(len(batch), -1).double().cpu()
-        if header is not None and not classes and len(header) != 1 + output.shape[1]:
-            raise ShoalError(
-                f"The output for {batch[0][0]} has another size than those before it.\n"
-                "Pad the inputs to one length in for_predicting."
-            )
-        if header is None:
-            values = [f"output_{i}" for i in range(output.shape[1])]
-            yield (header := ["input", *(["label", "probability"] if classes else values)])
-        for (name, _), row in zip(batch, output, strict=True):
-            label = int(row.argmax())
-            if classes:
-                yield [
-                    name,
-                    classes[label] if classes[label:] else label,
-                    f"{row.softmax(0)[label]:.6g}",
-                ]
-            else:
-                yield [name, *row.tolist()]
-
-
-def _rows(checkpoint: Checkpoint, options: PredictOptions) -> Iterator[list[Any]]:
-    from shoal.trainer.commands.sampling import continuation, language_model_in
-    from shoal.trainer.commands.saved_model import load_for_inference
+    from shoal.trainer.commands.sampling import continuation
     from shoal.trainer.data.reading import notify
-    from shoal.trainer.data.tokenizer import Prompt
 
-    inputs = iter(_inputs(checkpoint, options))
-    if (first := next(inputs, None)) is None:
-        raise ShoalError(f"data.path={options.path} has no inputs.\nName files that have some.")
-    model, inputs = (
-        load_for_inference(checkpoint, options),
-        itertools.chain([first], inputs),
-    )
-    if not isinstance(first[1], Prompt):
-        yield from _scored(model, inputs, checkpoint.metadata.classes, options.batch_size)
-        return
     yield ["input", "answer", "cut_off"]
-    model, counts = language_model_in(model), Counter[str]()
+    counts = Counter[str]()
     for name, prompt in inputs:
         text, *are_cut = continuation(model, prompt, checkpoint, options, is_answer=True)
         counts.update(cut := list(itertools.compress(("answer", "input"), are_cut)))
@@ -147,7 +75,30 @@ def _rows(checkpoint: Checkpoint, options: PredictOptions) -> Iterator[list[Any]
     if counts["answer"]:
         notify(f"Cut off at max_tokens={options.max_tokens}: {plural(counts['answer'], 'answer')}.")
     if counts["input"]:
-        notify(f"Cut off at the start, to fit the model: {plural(counts['input'], 'input')}.")
+        notify(f"Cut off, to fit the model: {plural(counts['input'], 'input')}.")
+
+
+def _rows(checkpoint: Checkpoint, options: PredictOptions, run: str) -> Iterator[list[Any]]:
+    from shoal.trainer.commands import parts, run_data, scoring
+    from shoal.trainer.commands.sampling import language_model_in
+    from shoal.trainer.data.tokenizer import Prompt
+
+    if (
+        read := run_data.attribute_of(checkpoint, "for_predicting", options.trust_checkpoint)
+    ) is None:
+        raise ShoalError(
+            f"The run's data, {checkpoint.metadata.config['data']['_target_']}, has no way to read "
+            "unlabelled files, as data=image_folder and data=chat have.\nTry shoal generate or "
+            "shoal export, or give that target an attribute for_predicting."
+        )
+    model = parts.load_for_inference(checkpoint, options)
+    inputs = iter(_inputs(read, checkpoint, options, model))
+    if (first := next(inputs, None)) is None:
+        raise ShoalError(f"data.path={options.path} has no inputs.\nName files that have some.")
+    inputs = itertools.chain([first], inputs)
+    if isinstance(first[1], Prompt):
+        return _answers(language_model_in(model, run), inputs, checkpoint, options)
+    return scoring.rows(model, inputs, checkpoint.metadata, options.batch_size)
 
 
 def main(args: Sequence[str]) -> None:
@@ -168,7 +119,7 @@ def main(args: Sequence[str]) -> None:
             partial_file(target, is_new=True) as partial,
             partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
-            for row in _rows(checkpoint, options):
+            for row in _rows(checkpoint, options, args[0]):
                 csv.writer(file).writerow(map(escape_formula, row))
                 count += 1
     except FileExistsError:

@@ -1,5 +1,6 @@
 """Samples a language model's continuation of a prompt."""
 
+import contextlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -9,12 +10,15 @@ from torch import nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.pretrained import transformers_models
+from shoal.trainer.commands import parts
 from shoal.trainer.commands.options import SamplingOptions
 from shoal.trainer.data.tokenizer import Prompt
 from shoal.trainer.outputs import predictions_in
 from shoal.trainer.protocol.checkpoint import Checkpoint
 
 Take = Callable[[int], None]
+
+_OF_A_DECODER = ("decoder_start_token_id", "bos_token_id", "forced_bos_token_id")  # how it starts
 
 
 class Continuation(NamedTuple):
@@ -23,20 +27,26 @@ class Continuation(NamedTuple):
     is_prompt_cut: bool  # the prompt is longer than the model's window
 
 
-def language_model_in(model: nn.Module) -> nn.Module:
-    """The model itself, or if it has no `forward`, the one of transformers' that it trains."""
-    if type(model).forward.__module__.partition(".")[0] not in ("torch", "lightning"):
-        return model
-    if isinstance(model, nn.Sequential):
-        return model
-    found = [part for part in transformers_models(model).values() if part.can_generate()]
-    trained = [part for part in found if any(p.requires_grad for p in part.parameters())]
-    if len(trained or found) != 1:
+def language_model_in(model: Any, name: str) -> nn.Module:
+    """The model itself if it maps tokens to logits, or else the one of transformers' in it."""
+    inner = transformers_models(model)
+    found = [n for n in parts.candidates(model) if model.get_submodule(n).can_generate()]
+    if "" in inner and not found:
         raise ShoalError(
-            f"{type(model).__name__} has no forward method, so Shoal cannot call it.\n"
-            "Give it one that takes tokens, and returns their logits."
+            f"{type(model).__name__} writes no text.\nTry shoal predict {name} data.path=FILES."
         )
-    return (trained or found)[0]
+    if "" in inner or not found:
+        return model
+    with contextlib.suppress(Exception), torch.inference_mode():
+        tokens = torch.zeros(1, 2, dtype=torch.long, device=next(model.parameters()).device)
+        if predictions_in(model(tokens)).shape[:-1] == (1, 2):
+            return model
+    part = model.get_submodule(parts.only_one(model, found))
+    return part.get_base_model() if parts.is_peft_model(part) else part
+
+
+def has_encoder(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
 def _generate(model: Any, prompt: Prompt, count: int, options: SamplingOptions, take: Take) -> None:
@@ -45,7 +55,13 @@ def _generate(model: Any, prompt: Prompt, count: int, options: SamplingOptions, 
 
     drawn = {"do_sample": True, "temperature": options.temperature, "top_k": options.top_k}
     unknown = range(prompt.tokenizer.vocab_size, model.config.get_text_config().vocab_size)
+    own = {
+        key: getattr(model.generation_config, key, None)
+        for key in _OF_A_DECODER
+        if has_encoder(model)
+    }
     model.generation_config = transformers.GenerationConfig(
+        **own,
         max_new_tokens=count,
         eos_token_id=sorted(prompt.ends) or None,
         pad_token_id=min(prompt.ends, default=0),
@@ -105,6 +121,10 @@ def continuation(
 
     window = _window_of(model, checkpoint)
     torch.manual_seed(options.seed)
+    if has_encoder(model):
+        _generate(model, prompt, min(options.max_tokens, window - 1), options, take)
+        show(text()[shown:])
+        return Continuation(text(), not has_ended(), prompt.is_cut)
     if "" in transformers_models(model) and given < window and model.can_generate():
         _generate(model, prompt, min(options.max_tokens, window - given), options, take)
     while not has_ended() and len(tokens) - given < options.max_tokens:

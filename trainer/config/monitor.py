@@ -6,7 +6,7 @@ from shoal.strategies.errors import ShoalError
 
 _BY_WORD = {
     "min": "loss|error|err|mae|mse|rmse|perplexity|ppl|wer|cer",
-    "max": r"accuracy|acc|top\d+|m?iou|dice|f1|auroc|auc|precision|recall|map|r2|bleu",
+    "max": r"accuracy|acc|top\d+|m?iou|dice|f1|auroc|auc|precision|recall|map|mrr|margin|r2|bleu",
 }
 
 

@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shoal.strategies.errors import ShoalError, closest
+from shoal.trainer.data import hub_data
 from shoal.trainer.system import own_files
 
 _SYSTEM_FILES = re.compile(
-    r"thumbs\.db|desktop\.ini|__macosx|__pycache__|@eadir|(tokens|chat)-v\d|checked-images-v\d"
+    r"thumbs\.db|desktop\.ini|__macosx|__pycache__|@eadir|(tokens|chat|examples)-v\d|checked-images-v\d"
     r"|mlflow\.db|.*\.bak|_SUCCESS|_(common_)?metadata|_(committed|started)_\d+",
     re.IGNORECASE,
 )
@@ -113,6 +114,11 @@ def find_files(patterns: Paths, key: str) -> list[Path]:
     """
     found: list[Path] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if hub_data.is_on_hub(pattern):
+            found += [
+                file for own in hub_data.files_by_split(pattern, key).values() for file in own
+            ]
+            continue
         exists, matches = os.path.exists(os.path.expanduser(pattern)), expand(pattern)
         if not matches:
             raise missing(pattern, key)

@@ -38,6 +38,9 @@ class Fingerprint:
         An iterable data set is not read, as that might exhaust it. The ranks compare its batches
         during training instead.
         """
+        loaders = self._loader.values() if isinstance(self._loader, dict) else ()
+        if loaders and all(hasattr(getattr(each, "dataset", None), "kind") for each in loaders):
+            return "; ".join(Fingerprint(each).describe(max_samples) for each in loaders)
         loader, samples = self._loader, getattr(self._loader, "dataset", None)
         by_index = getattr(loader, "batch_sampler", None) is not None
         if not by_index or not isinstance(samples, Sized) or isinstance(samples, IterableDataset):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from shoal.strategies.errors import ShoalError, plural
 from shoal.strategies.seeds import derive_seed, reseed
 from shoal.trainer.config.components import factory, optional_method, wrap_build_errors
 from shoal.trainer.config.schema import Config, Node
+from shoal.trainer.data.mixture import Mixture
 from shoal.trainer.data.sampler import LengthGroupedSampler, ShuffleSampler, permute
 from shoal.trainer.system import hub
 
@@ -30,6 +32,18 @@ class Data:
     classes: list[str] | None = None  # the labels' names
     module: Any = None  # the user's data module, whose hooks Lightning must call
     source: Any = None  # that module or the training set, which may have optional methods
+
+    @property
+    def val_names(self) -> list[str]:
+        """Of a mixture's sources, each of which has a validation loader."""
+        return list(self.val) if self.module is None and isinstance(self.val, dict) else []
+
+    def datasets(self) -> list[Any]:
+        """Of the training loader, and of each validation loader."""
+        loaders = self.val.values() if self.val_names else [self.val]
+        return [
+            getattr(each, "dataset", None) for each in (self.train, *loaders) if each is not None
+        ]
 
 
 def _model_arguments(*owners: Any) -> dict[str, int]:
@@ -65,14 +79,19 @@ def _hold_out(whole: Any, config: Config) -> tuple[Any, Any]:
 
 def _sampler(samples: Any, config: Config, training: bool) -> Any:
     """Samples that give their lengths are grouped by them, in validation always in one order."""
+    sources = (
+        [*zip(samples.sizes, samples.counts, strict=True)] if isinstance(samples, Mixture) else []
+    )
+    if sources and not config.data.shuffle:
+        raise ShoalError("data.weights draws from its sources at random.\nTry data.shuffle=true.")
     if isinstance(samples, IterableDataset) or (training and not config.data.shuffle):
         return None
     method = optional_method(unwrap_subsets(samples), "sample_lengths")
     if method is None or (lengths := method()) is None:
-        return ShuffleSampler(len(samples), config.seed) if training else None
+        return ShuffleSampler(len(samples), config.seed, sources) if training else None
     lengths = np.asarray(lengths)[samples.indices if isinstance(samples, Subset) else slice(None)]
     size = (not training and config.data.val_batch_size) or config.data.batch_size
-    sampler = LengthGroupedSampler(lengths, size, config.seed)
+    sampler = LengthGroupedSampler(lengths, size, config.seed, sources)
     return sampler if training else list(sampler)
 
 
@@ -148,6 +167,8 @@ def open_data(
             train, val = _hold_out(train, config)
         if val is not None:
             _check_samples(val, name)
+        load = partial(_loader, config=config, training=False, pinned=pinned)
+        each = val if isinstance(train, Mixture) and isinstance(val, dict) else {}
 
         least = config.data.batch_size if config.data.drop_last else 1
         if isinstance(train, Sized) and len(train) < least:
@@ -158,7 +179,7 @@ def open_data(
         validates = val is not None and (not isinstance(val, Sized) or len(val) > 0)
         return Data(
             _loader(train, config, True, pinned),
-            _loader(val, config, False, pinned) if validates else None,
+            {key: load(own) for key, own in each.items()} or (load(val) if validates else None),
             model_arguments,
             classes,
             source=unwrap_subsets(train),

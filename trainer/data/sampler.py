@@ -5,7 +5,7 @@ memory cannot afford. A Feistel network gives any part of a permutation without 
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,12 +24,12 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(32))
 
 
-def permute(positions: range, size: int, seed: int) -> list[int]:
+def permute(positions: range | NDArray[np.int64], size: int, seed: int) -> list[int]:
     """Returns the entries at `positions` of the permutation of `range(size)` for `seed`."""
     half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     keys = [np.uint64(derive_seed(seed, number)) for number in range(_ROUNDS)]
-    values = np.arange(positions.start, positions.stop, dtype=np.uint64)
+    values = np.array(positions, dtype=np.uint64)
     pending = np.ones(len(values), dtype=bool)
     while pending.any():  # the network permutes a power of four; go on until back in range
         left, right = values[pending] >> half, values[pending] & mask
@@ -41,12 +41,14 @@ def permute(positions: range, size: int, seed: int) -> list[int]:
 
 
 class ShuffleSampler(Sampler[int]):
-    """A sampler that shuffles anew in each epoch, in constant memory."""
+    """A sampler that shuffles anew in each epoch, in constant memory.
 
-    def __init__(self, size: int, seed: int) -> None:
-        self.size = size
-        self.seed = seed
-        self.epoch = 0
+    `sources` has the size of each source of a mixture, and how many of its samples an epoch takes.
+    Each goes on where the epoch before has left it, so none repeats before all have been seen.
+    """
+
+    def __init__(self, size: int, seed: int, sources: Sequence[tuple[int, int]] = ()) -> None:
+        self.size, self.seed, self.epoch, self._sources = size, seed, 0, sources
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -57,7 +59,19 @@ class ShuffleSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         seed = derive_seed(self.seed, "order", self.epoch)
         for start in range(0, self.size, _BLOCK):
-            yield from permute(range(start, min(start + _BLOCK, self.size)), self.size, seed)
+            places = permute(range(start, min(start + _BLOCK, self.size)), self.size, seed)
+            yield from self._from_sources(np.array(places)) if self._sources else places
+
+    def _from_sources(self, places: NDArray[np.int64]) -> list[int]:
+        """The first source has the first places of an epoch, and so on."""
+        samples, first_place, first_sample = places.copy(), 0, 0
+        for number, (size, count) in enumerate(self._sources):
+            is_own = (places >= first_place) & (places < first_place + count)
+            turns = (self.epoch * count + places[is_own] - first_place) % size
+            order = permute(turns, size, derive_seed(self.seed, "source", number))
+            samples[is_own] = first_sample + np.array(order, np.int64)
+            first_place, first_sample = first_place + count, first_sample + size
+        return samples.tolist()
 
 
 class LengthGroupedSampler(ShuffleSampler):
@@ -66,8 +80,14 @@ class LengthGroupedSampler(ShuffleSampler):
     Those batches come in random order, but the longest first: too little memory then shows at once.
     """
 
-    def __init__(self, lengths: NDArray[np.int64], batch_size: int, seed: int) -> None:
-        super().__init__(len(lengths), seed)
+    def __init__(
+        self,
+        lengths: NDArray[np.int64],
+        batch_size: int,
+        seed: int,
+        sources: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        super().__init__(len(lengths), seed, sources)
         self._lengths, self._batch_size = lengths, batch_size
 
     def __iter__(self) -> Iterator[int]:

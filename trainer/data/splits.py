@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from shoal.strategies.errors import plural
+from shoal.strategies.errors import ShoalError, plural
+from shoal.trainer.data import hub_data
 from shoal.trainer.data.files import Paths, find_files, is_media
 from shoal.trainer.data.reading import Reading, notify, suffix_of
 from shoal.trainer.data.records import has_records
@@ -89,8 +90,31 @@ def _has_splits(folder: Path, found: Splits) -> bool:
     return is_pair or any(map(is_only_a_split, held))
 
 
+def _with_hub_splits(entries: list[str], key: str) -> Splits:
+    """A data set with one split is taken whole. Any other entry counts as training data."""
+    found: Splits = {}
+    for entry in entries:
+        own = (
+            hub_data.files_by_split(entry, key)
+            if hub_data.is_on_hub(entry)
+            else {TRAIN: find_files(entry, key)}
+        )
+        for name, files in own.items():
+            usual = split_named(name) or name
+            split = TRAIN if len(own) == 1 else name if usual in own else usual
+            found.setdefault(split, []).extend(files)
+        if len(own) > 1 and TRAIN not in own and [*map(split_named, own)].count(TRAIN) != 1:
+            raise ShoalError(
+                f"{key}={entry} has the splits {', '.join(own)}.\n"
+                f"Name the files of one, as in '{key}={entry}/**/{next(iter(own))}*'."
+            )
+    return found
+
+
 def _find(path: Paths, key: str, reading: Reading) -> Splits:
     """Sorts the files of a data set's folder. Those of any other folder are all under None."""
+    if any(map(hub_data.is_on_hub, entries := [path] if isinstance(path, str) else path)):
+        return _with_hub_splits(entries, key)
     files = find_files(path, key)
     if not isinstance(path, str) or not (folder := Path(path).expanduser()).is_dir():
         return {None: files}

@@ -18,6 +18,7 @@ from shoal.trainer.config.values import as_text
 from shoal.trainer.data import holdout, splits
 from shoal.trainer.data.files import Paths, cache_folder
 from shoal.trainer.data.holdout import HoldOutBy
+from shoal.trainer.data.mixture import Weights, mixed
 from shoal.trainer.data.reading import Reading
 from shoal.trainer.data.token_cache import TokenCache, Tokens
 from shoal.trainer.data.tokenizer import TOKENIZER_FILE, Tokenizer
@@ -35,7 +36,7 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
     those but the first is a target once. The last window is padded.
     """
 
-    modality = "tokens"
+    modality, kind = "tokens", "text"
 
     def __init__(self, tokens: Tokens, bounds: Any, seq_len: int, tokenizer: Tokenizer) -> None:
         self.tokens, self.max_len, self.vocab_size = tokens, seq_len, tokenizer.vocab_size
@@ -132,11 +133,15 @@ def load_text(
     val_fraction: float = 0.1,
     hold_out_by: HoldOutBy = "content",
     strict: bool = True,
-) -> tuple[Windows, Windows]:
+    weights: Weights | None = None,
+) -> tuple[Any, Any]:
     """Returns the training and validation windows. Without `val_path`, a part is held out.
 
     Without `path`, the text is Python's built-in help, and that part is its end.
     """
+    if weights is not None:
+        rest = tokenizer, seq_len, field, encoding, cache_dir, val_fraction, hold_out_by, strict
+        return mixed(lambda own, val: load_text(own, val, *rest), path, val_path, weights)
     reading = Reading(encoding, strict, is_older=hold_out_by == "position" and not strict)
     if path is None:
         files, val_files = None, splits.validation_files(val_path, reading) if val_path else None

@@ -44,6 +44,7 @@ class Prompt(NamedTuple):
     tokens: list[int]
     tokenizer: Tokenizer
     ends: set[int]
+    is_cut: bool = False  # short, as the source of an encoder may be
 
 
 def identity_of(tokenizer: Tokenizer) -> str:
@@ -73,7 +74,7 @@ class Bytes:
 
     @cached_property
     def library(self) -> Any:
-        wrap = _transformers("data=chat").PreTrainedTokenizerFast
+        wrap = _transformers("This data").PreTrainedTokenizerFast
         import tokenizers
 
         vocabulary = {f"<0x{byte:02X}>": byte for byte in range(self.vocab_size)}

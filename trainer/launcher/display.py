@@ -138,7 +138,7 @@ class Display:
 
     def _loss(self, loss: float) -> str:
         text = f"loss {loss:.4f}" if loss == 0 or 1e-3 <= abs(loss) < 1e6 else f"loss {loss:.3e}"
-        if self._spec.counts_tokens:
+        if self._spec.counts_tokens and self._spec.has_perplexity:
             perplexity = math.exp(loss) if loss < 700 else math.inf
             text += f"  perplexity {perplexity:{',.2f' if perplexity < 1e6 else '.2e'}}"
         return text

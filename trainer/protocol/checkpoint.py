@@ -65,10 +65,24 @@ class CheckpointMetadata(BaseModel):
     def monitored(self) -> Score | None:
         return self.score or (None if self.val_loss is None else Score(value=self.val_loss))
 
+    @property
+    def label_type(self) -> str | None:
+        """Of a run on labelled texts, or of a reward model."""
+        return self.config["data"].get("label_type") or self.config["model"].get("label_type")
+
     def has_same_validation(self, fingerprint: str | None, limit: Any) -> bool:
         """Whether the run validated on the same data, with the same `limit_val_batches`."""
         own_limit = self.config.get("trainer", {}).get("limit_val_batches")
         return (self.val_fingerprint, own_limit) == (fingerprint, limit)
+
+
+class LoadOptions(BaseModel):
+    """How a run's model is built again."""
+
+    trust_checkpoint: bool = False
+    # Where the base model of LoRA is now.
+    base_name: Annotated[str | None, Field(alias="model.name")] = None
+    init_from: str | None = None
 
 
 @dataclass(frozen=True)

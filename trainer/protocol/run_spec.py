@@ -111,6 +111,7 @@ class RunSpec:
     asked: Config | None = None  # with `strategy=auto`, the config before the choice
     fixed_keys: tuple[str, ...] = ()  # and the keys that the choice had to leave as they were
     target_argument: str | None = None  # of the model's `forward`, if it computes its own loss
+    has_perplexity: bool = True  # whether a loss that counts tokens is their cross-entropy
     masks_padding: bool = False  # for a balancing loss
     base_checksum: int | None = None  # of the frozen weights, under LoRA
     memory_hints: MemoryHints = MemoryHints()

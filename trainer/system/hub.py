@@ -6,7 +6,9 @@ resumed, must get the files that the first one got.
 
 import os
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -14,6 +16,7 @@ from unittest import mock
 from shoal.strategies.model.imports import once_imported
 
 _COMMIT = re.compile(r"[\\/]snapshots[\\/]([0-9a-f]{40})[\\/]")  # in a path of the hub's cache
+REVISIONS = ContextVar[list[str]]("revisions")  # within `pinned`, for data sets on the hub
 
 
 def commit_of(revisions: list[str], name: str, revision: str | None) -> str | None:
@@ -21,7 +24,8 @@ def commit_of(revisions: list[str], name: str, revision: str | None) -> str | No
     return commits.get(f"{name}@{revision or 'main'}")
 
 
-def pinned(revisions: list[str]) -> AbstractContextManager[None]:
+@contextmanager
+def pinned(revisions: list[str]) -> Iterator[None]:
     """Keeps to the `revisions`, each NAME@BRANCH:COMMIT, and adds one for each new name."""
 
     def patch(hub: ModuleType) -> AbstractContextManager[Any]:
@@ -40,4 +44,9 @@ def pinned(revisions: list[str]) -> AbstractContextManager[None]:
 
         return mock.patch.object(hub, "cached_files", fetch_pinned)
 
-    return once_imported("transformers.utils.hub", patch)
+    token = REVISIONS.set(revisions)
+    try:
+        with once_imported("transformers.utils.hub", patch):
+            yield
+    finally:
+        REVISIONS.reset(token)

@@ -26,6 +26,10 @@ from shoal.trainer.tuning.patterns import matching, parameters_matching
 
 _ADAPTER, _CPU = "default", torch.device("cpu")
 _WRAPPERS = re.compile(r"\.base_layer(?=\.|$)")
+_TASK_TYPES = {  # peft's, by the end of the model's class
+    ("CausalLM", "LMHeadModel"): "CAUSAL_LM",
+    ("ForSequenceClassification",): "SEQ_CLS",
+}
 
 
 def _peft() -> Any:
@@ -225,9 +229,14 @@ def export_adapter(model: Any, base: tuple[str | None, str | None], folder: Path
     config = model.peft_config[_ADAPTER]
     config.base_model_name_or_path, config.revision = base
     config.modules_to_save, config.bias = owners or None, "lora_only" if biases else "none"
-    config.task_type = (
-        "CAUSAL_LM" if type(model).__name__.endswith(("CausalLM", "LMHeadModel")) else None
-    )
+    kinds = (kind for end, kind in _TASK_TYPES.items() if type(model).__name__.endswith(end))
+    config.task_type = next(kinds, None)
+    if (
+        config.task_type is None
+        and getattr(model, "can_generate", bool)()
+        and model.config.is_encoder_decoder
+    ):
+        config.task_type = "SEQ_2_SEQ_LM"
     config.inference_mode = True
     config.save_pretrained(str(folder))
     safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

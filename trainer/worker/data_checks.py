@@ -11,10 +11,10 @@ from shoal.trainer.config import components
 from shoal.trainer.config.schema import LOADER_KEYS, Config, DataConfig
 from shoal.trainer.config.values import as_text
 from shoal.trainer.data.loaders import Data, open_data
-from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.protocol.checkpoint import Checkpoint, CheckpointMetadata
 
 
-def use_evaluation_data(config: Config, keys: Collection[str], classes: list[str] | None) -> None:
+def use_evaluation_data(config: Config, keys: Collection[str], run: CheckpointMetadata) -> None:
     """Rewrites `config.data` so that `shoal eval` scores all the named data, not a held-out part.
 
     It switches to the target's optional `for_scoring`: another target, which takes that data as
@@ -23,9 +23,11 @@ def use_evaluation_data(config: Config, keys: Collection[str], classes: list[str
     node = config.data.node
     scorer = getattr(components.locate(node.get("_target_"), "data"), "for_scoring", None)
     key = next((key for key in ("val_path", "path") if f"data.{key}" in keys), "val_path")
-    if scorer is None or not node.get(key):
+    is_mixed = node.get("weights") and f"data.{key}" not in keys  # so each source has its loss
+    if scorer is None or not node.get(key) or is_mixed:
         return
-    offered = node | {"path": node[key], "classes": classes}
+    offered = node | {"path": node[key], "classes": run.classes, "is_scored": True}
+    offered |= {"label_type": run.label_type} if "label_type" in node else {}
     offered |= {"val_path": None} if key == "path" else {}
     node.clear()
     node["_target_"] = f"{scorer.__module__}.{scorer.__qualname__}"
@@ -71,6 +73,8 @@ def check_data(
     if settings.val is not None:
         settings.val = components.check("data.val", settings.val, overridden, offered)
     data = open_data(config, prepare=True, replaced=assets.data_arguments(node, saved))
+    if "label_type" in node and hasattr(data.source, "label_type"):  # so that other data keeps it
+        settings.node["label_type"] = data.source.label_type
     if data.module is not None:
         notices += [
             f"data.{key}={as_text(getattr(settings, key))} has no effect: {node['_target_']} makes "

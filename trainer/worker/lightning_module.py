@@ -9,13 +9,15 @@ from torch import nn
 
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.lightning.metric_sums import MetricSum
+from shoal.strategies.lightning.module_contract import call_model
 from shoal.strategies.model.blocks import METRIC_TYPES
 from shoal.strategies.model.deferred_init import record_constructor
 from shoal.strategies.seeds import derive_seed
 from shoal.trainer import compat, outputs
+from shoal.trainer.config.components import optional_method
 from shoal.trainer.protocol.run_spec import RunSpec
 from shoal.trainer.tuning.narrow_base import narrow
-from shoal.trainer.worker import balancing, builders, model_inputs
+from shoal.trainer.worker import balancing, builders, model_inputs, teacher
 
 
 def loss_method(task: object) -> str:
@@ -40,7 +42,10 @@ def has_own_steps(model: nn.Module) -> bool:
 
 
 def _configured_optimizers(spec: RunSpec, model: nn.Module, module: nn.Module) -> Any:
-    return builders.build_optimization(spec.config, model, module.parameters(), spec.total_steps)
+    has_teacher = getattr(module, "runs_other_networks", False)
+    left_out = set(module.get_submodule("task.teacher").parameters()) if has_teacher else ()
+    parameters = [parameter for parameter in module.parameters() if parameter not in left_out]
+    return builders.build_optimization(spec.config, model, parameters, spec.total_steps)
 
 
 class ConfiguredModule(LightningModule):
@@ -65,20 +70,32 @@ class ConfiguredModule(LightningModule):
         if spec.masks_padding:
             balancing.hide_mask_from_attention(model)
         self.fuse_head = getattr(task, "fuse_head", True)
+        self.runs_other_networks = teacher.has_teacher(task)
+        if hasattr(task, "turns_dropout_off") and not (
+            spec.config.model.get("dropout") or spec.config.lora.dropout
+        ):
+            model.eval()
 
     def split_batch(self, batch: Any) -> Any:
         parts = model_inputs.split(self.layers, self.task, batch, self._spec.target_argument)
-        return (balancing.with_mask(*parts), parts[1]) if self._spec.masks_padding else parts
+        input, target = (
+            (balancing.with_mask(*parts), parts[1]) if self._spec.masks_padding else parts
+        )
+        return input, (target, parts[0]) if hasattr(self.task, "needs_input") else target
+
+    def call_layers(self, input: Any) -> Any:
+        return (optional_method(self.task, "run_model") or call_model)(self.layers, input)
 
     def loss(self, output: Any, target: Any) -> Any:
-        """Returns the loss as a sum and a count, or as a mean."""
+        """Returns the loss as a sum and a count, or as a mean; perhaps in a dict, with metrics."""
         method = getattr(self.task, self._loss_method)
         if not hasattr(method, "reads_predictions"):
             return method(output, target)
         others = outputs.losses_in(output)
         if "loss" in others or (self._has_own_loss and len(others) == 1):
             return others.get("loss", next(iter(others.values())))
-        total, count = method(output, target)
+        scores = found if isinstance(found := method(output, target), dict) else {"loss": found}
+        total, count = scores["loss"]
         for name, value in others.items():
             if name == "aux_loss" and (weight := balancing.weight_of(self.layers)) is not None:
                 total = total + weight * value * count
@@ -88,7 +105,8 @@ class ConfiguredModule(LightningModule):
                     'task would drop.\nHave the model return its whole loss under the key "loss", '
                     "or write a task whose loss(output, target) adds it."
                 )
-        return MetricSum(total, count)
+        loss = MetricSum(total, count)
+        return scores | {"loss": loss} if scores is found else loss
 
     def metrics(self, output: Any, target: Any) -> dict[str, Any]:
         is_only_loss = self._has_own_loss and not outputs.has_predictions(output)
@@ -117,6 +135,9 @@ def build_module(
     narrow(model, spec.config.trainer.precision)
     if not (isinstance(model, LightningModule) and has_own_steps(model)):
         task = builders.build_task(spec.config.task)
+        if teacher.has_teacher(task):
+            teacher.add(task, spec.config, construct)
+            narrow(task, spec.config.trainer.precision)
         kind = (
             _MixingModule
             if getattr(task, "mixup", 0) and hasattr(task, "mix_batch")

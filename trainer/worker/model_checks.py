@@ -20,6 +20,12 @@ from shoal.trainer.worker.data_checks import check_data
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _MODEL_FOR = {"tokens": "transformer", "images": "efficientnet"}  # by modality
+_TASK_FOR = {  # by the kind of data
+    "text": "task=language_model, or other data",
+    "labelled_text": "model=hf_text_classifier",
+    "text_pairs": "model=hf_seq2seq, or model=hf_embedding",
+    "preferences": "task=dpo, or for a reward model model=hf_text_classifier",
+}
 
 
 def _check_modality(target: Any, name: str, data: Data) -> None:
@@ -43,13 +49,12 @@ def _check_sizes(model: Mapping[str, Any], needs: Mapping[str, int], is_saved: b
             )
 
 
-def _check_tokens(model: nn.Module, data: Data, name: str) -> None:
+def check_tokens(model: nn.Module, data: Data, name: str) -> None:
     """Refuses a token that has no embedding. One that is only in the vocabulary does no harm."""
     layer: Any = (components.optional_method(model, "get_input_embeddings") or list)()
     needed = data.model_arguments.get("vocab_size", 0)
     if needed > (rows := getattr(layer, "num_embeddings", needed)):
-        sets = (getattr(loader, "dataset", None) for loader in (data.train, data.val) if loader)
-        methods = [components.optional_method(each, "largest_token") for each in sets]
+        methods = [components.optional_method(each, "largest_token") for each in data.datasets()]
         if (largest := max(m() if m else needed - 1 for m in methods)) >= rows:
             raise ShoalError(
                 f"The data has the token {largest:,}, and {name} has only {rows:,} tokens.\n"
@@ -72,9 +77,9 @@ def _takes_bytes(config: Config) -> bool:
 
 
 def apply_defaults(
-    config: Config, model: nn.Module, overridden: Collection[str], notices: list[str]
+    config: Config, model: Any, overridden: Collection[str], notices: list[str]
 ) -> set[str]:
-    """Sets the model's `config_defaults()` where the user has set nothing. Returns those keys."""
+    """Sets its `config_defaults()` where the user has set nothing. Returns those keys."""
     method = components.optional_method(model, "config_defaults")
     defaults = method() if method else _tokenizer_within(model, config)
     nodes = {"data": config.data.node, "optimizer": config.optimizer, "scheduler": config.scheduler}
@@ -105,7 +110,8 @@ def _is_open(group: str, node: Node, parameter: inspect.Parameter) -> bool:
     """
     name, options = parameter.name, built_in.options(group).values()
     own = [option for option in options if option.get("_target_") == node["_target_"]]
-    stating = (option for option in (built_in.default_option(group), *own) if name in option)
+    order = [built_in.default_option(group), *own]
+    stating = (option for option in (order[::-1] if group == "data" else order) if name in option)
     usual = next((option[name] for option in stating), None)
     is_plain = bool(own) or parameter.default in (usual, None, parameter.empty)
     return is_plain and node.get(name, usual) == usual
@@ -125,6 +131,19 @@ def _build_without_data(
     node = {k: v for k, v in config.model.items() if k not in MODEL_ARGUMENTS or v is not None}
     node = components.check("model", node, overridden)
     return builders.build_deferred_model(node, config.seed, config.revisions, saved)
+
+
+def fit_task(config: Config, task: Any, model: nn.Module, data: Data) -> None:
+    """Refuses a task that is not for this data or model, and stores what it has chosen for them."""
+    kind = str(getattr(data.source, "kind", None))
+    if kind in _TASK_FOR and kind not in getattr(task, "data_kinds", [kind]):
+        raise ShoalError(
+            f"{type(task).__name__} is not a task for {kind.replace('_', ' ')}.\n"
+            f"Try {_TASK_FOR[kind]}."
+        )
+    config.task |= (components.optional_method(task, "fit_to") or (lambda *_: None))(
+        model, data.source
+    ) or {}
 
 
 def check_model_and_data(
@@ -148,6 +167,7 @@ def check_model_and_data(
         data = check_data(config, overridden, saved, notices)
         _check_modality(components.locate(given["_target_"], "model"), given["_target_"], data)
         offered = data.model_arguments | ({"class_names": data.classes} if data.classes else {})
+        offered |= (components.optional_method(data.source, "model_arguments") or dict)()
         config.model = components.check("model", given, overridden, offered)
         _check_sizes(config.model, data.model_arguments, is_saved=saved is not None)
         return builders.build_model(config, data.classes, saved), data
@@ -156,6 +176,6 @@ def check_model_and_data(
     if any(key.startswith("data.") for key in apply_defaults(config, model, typed, notices)):
         model, data = build()
     former_balance.convert(config, model, saved)
-    _check_tokens(model, data, config.model.get("name") or type(model).__name__)
+    check_tokens(model, data, config.model.get("name") or type(model).__name__)
     notices += (components.optional_method(data.source, "notices") or list)()
     return model, data

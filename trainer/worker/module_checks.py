@@ -65,10 +65,15 @@ def check_own_steps(
         yield f"{name} has no validation_step, so the run is not validated."
 
 
+def has_own_loss(task: Any) -> bool:
+    """Whether the task's loss is one that no model's could replace."""
+    return any(hasattr(task, name) for name in ("needs_reference", "needs_input"))
+
+
 def target_argument(model: nn.Module, task: Any, data: Data, notices: list[str]) -> str | None:
     """Returns the argument under which the model gets the target, if it computes its own loss."""
     if has_own_steps(model) or not (
-        reads_predictions(task) and model_inputs.may_take_target(model)
+        reads_predictions(task) and not has_own_loss(task) and model_inputs.may_take_target(model)
     ):
         return None
     first = sample_batch.first_batch(data.train)

@@ -37,11 +37,17 @@ from shoal.trainer.worker import (
     log_capture,
     module_checks,
     run_length,
+    teacher,
 )
 from shoal.trainer.worker.compatibility import check_against_checkpoint
 from shoal.trainer.worker.data_checks import use_evaluation_data
 from shoal.trainer.worker.lightning_module import has_own_steps
-from shoal.trainer.worker.model_checks import check_model_and_data
+from shoal.trainer.worker.model_checks import (
+    apply_defaults,
+    check_model_and_data,
+    check_tokens,
+    fit_task,
+)
 from shoal.trainer.worker.packing_check import check_packing
 
 # Samples in a fingerprint that a checkpoint stores, and in one that launchers compare.
@@ -168,20 +174,30 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     if (saved is None or config.lora.rank) and config.init_from is not None:
         config.init_from = weights.resolve_init_from(config.init_from, bool(config.lora.rank))
     if saved is not None and not trains:
-        use_evaluation_data(config, request.overridden, saved.metadata.classes)
+        use_evaluation_data(config, request.overridden, saved.metadata)
+    if components.optional_method(task, "config_defaults"):
+        apply_defaults(config, task, typed, [])
     model, data = check_model_and_data(config, overridden, typed, saved, notices)
     if isinstance(model, LightningModule) and has_own_steps(model):
         notices += module_checks.check_own_steps(config, model, request.overridden, saved is None)
+    else:
+        fit_task(config, task, model, data)
+    networks = model  # all that the ranks will hold
+    if teacher.has_teacher(task) and not has_own_steps(model):
+        teacher.add(task, config)
+        teacher.check(task, config, data.source, saved)
+        check_tokens(task.teacher, data, task.teacher_name)
+        networks = nn.ModuleDict({"layers": model, "task": task})
     overridden |= (components.optional_method(model, "config_defaults") or dict)().keys()
-    if saved is None and (text := fine_tuning.apply(config, model, data, overridden)):
+    if saved is None and (text := fine_tuning.apply(config, model, task, data, overridden)):
         notices.append(text)
     run_length.fill_limits(config.trainer)
-    find_blocks(model, config.strategy.blocks)
+    find_blocks(networks, config.strategy.blocks)
     if getattr(data.source, "is_packed", False):
         check_packing(model)
 
     auto_keys = search_space.auto_keys(config, strategy.pipelined)
-    layout, space = _check_split(request, strategy, placement, auto_keys, model, data)
+    layout, space = _check_split(request, strategy, placement, auto_keys, networks, data)
     notices += strategy.notices(config, placement, layout)
     if space is not None and placement.server_nodes and config.strategy.reduce == "herring":
         notices.append("The planner's estimate of a step leaves out the dedicated servers.")
@@ -209,7 +225,10 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         counts_tokens=getattr(task, "counts_tokens", False) and not has_own_steps(model),
         target_argument=target_argument,
-        masks_padding=hasattr(data.source, "largest_token") and balancing.has_balancing_loss(model),
+        has_perplexity=getattr(task, "has_perplexity", True),
+        masks_padding=hasattr(data.source, "largest_token")
+        and not hasattr(data.source, "gives_mask")
+        and balancing.has_balancing_loss(model),
         classes=data.classes,
         versions=hardware.versions(),
         hardware=placement.describe() | hardware.describe_machine(),
@@ -222,7 +241,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
     spec = replace(spec, memory_hints=capacity.with_figures(hints, spec, model))
     if request.plan_only:  # which may be about another machine
         return spec, model
-    capacity.check_memory(spec, model)
+    capacity.check_memory(spec, networks)
     spec = replace(spec, base_checksum=lora_base.base_checksum(model))
     return check_against_checkpoint(spec, model, data, notices) if start else spec, model
 

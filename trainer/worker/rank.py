@@ -20,7 +20,7 @@ from shoal.trainer.protocol.events import Notice, Send, TrainingStarted
 from shoal.trainer.protocol.run_spec import RendezvousInfo, RunSpec
 from shoal.trainer.system import cpu_tuning, cuda_tuning, signals
 from shoal.trainer.system.network import loopback_interface
-from shoal.trainer.worker import log_capture
+from shoal.trainer.worker import log_capture, reference, teacher
 from shoal.trainer.worker.callbacks.flops import Flops
 from shoal.trainer.worker.callbacks.meters import Meters
 from shoal.trainer.worker.callbacks.monitor import Monitor
@@ -118,13 +118,25 @@ def train_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send
     on_cuda = spec.placement.accelerator == "cuda"
     saved_files = assets.data_arguments(config.data.node, spec.checkpoint)
     data = open_data(config, pinned=on_cuda, replaced=saved_files)
-    (module, model), folder = build_module(spec), Path(rendezvous.folder)
-    files = assets.collect(model, data.source) if rank == 0 and spec.trains else {}
+    folder = Path(rendezvous.folder)
     send_on_rank0: Send = send if rank == 0 else lambda event: None
+    try:
+        files = reference.add_scores(spec, index, folder, data, send_on_rank0)
+    except Stopped:
+        end_servers(spec)
+        return signals.stop_request.signal or signal.SIGTERM
+    module, model = build_module(spec)
+    if rank == 0 and spec.trains:
+        files |= assets.collect(model, data.source)
+        files |= (
+            teacher.assets_of(module.get_submodule("task"))
+            if getattr(module, "runs_other_networks", False)
+            else {}
+        )
     callbacks: list[Callback] = [
         trackers := Trackers(spec, send),
         flops := Flops(config),
-        meters := Meters(spec, flops, send_on_rank0),
+        meters := Meters(spec, flops, send_on_rank0, data.val_names),
         monitor := Monitor(spec, meters),
         *([Restorer(spec)] if spec.start else []),
     ]

@@ -13,7 +13,7 @@ from shoal.trainer.config.units import bytes_in
 from shoal.trainer.data.loaders import open_data
 from shoal.trainer.protocol.events import Send, Verified
 from shoal.trainer.protocol.run_spec import RendezvousInfo, RunSpec
-from shoal.trainer.worker import rank
+from shoal.trainer.worker import rank, reference
 from shoal.trainer.worker.lightning_module import build_module
 from shoal.trainer.worker.lightning_trainer import build_strategy, build_trainer
 
@@ -24,6 +24,12 @@ class _ConfiguredJob(Job):
     def __init__(self, spec: RunSpec, index: int, folder: Path) -> None:
         self._spec, self._index, self._folder = spec, index, folder
         self.validates = spec.config.trainer.limit_val_batches != 0
+        self._scored: list[Any] = []  # data sets that have the reference model's scores
+        if reference.is_needed(spec):
+            reference.add_scores(
+                spec, index, folder, data := open_data(spec.config), lambda _: None
+            )
+            self._scored = data.datasets()
 
     def new_strategy(self) -> MicrobatchStrategy:
         return build_strategy(self._spec, self._index)
@@ -38,7 +44,10 @@ class _ConfiguredJob(Job):
         return build_trainer(self._spec, self._index, self._folder, strategy, [], [], **changes)
 
     def fit(self, trainer: Trainer, module: LightningModule) -> None:
-        rank.fit(self._spec, trainer, module, open_data(self._spec.config))
+        data = open_data(self._spec.config)
+        for own, scored in zip(data.datasets(), self._scored, strict=False):
+            own.reference = scored.reference
+        rank.fit(self._spec, trainer, module, data)
 
 
 def verify_rank(spec: RunSpec, index: int, rendezvous: RendezvousInfo, send: Send) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shoal.strategies import compat
 from shoal.strategies.data.batches import IGNORED
+from shoal.strategies.model import row_losses
 from shoal.strategies.model.linear_cross_entropy import Classes, Options, linear_cross_entropy
 from shoal.strategies.parallel.split.axis import Axis
 from shoal.strategies.parallel.split.cuts import Cut
@@ -138,6 +139,29 @@ def fused_loss(
     return linear_cross_entropy(whole(hidden), whole(weight), bias, target, options, dtype)
 
 
+def split_row_losses(
+    options: row_losses.Options, target: Tensor, heads: list[row_losses.Head]
+) -> Tensor:
+    """`fused_row_losses`, where a rank may have some of the rows. Split classes are gathered."""
+    hidden, target = heads[0].hidden, whole(target)
+    if type(hidden) is SplitTensor and hidden.axis.depth == 0:
+        hidden = gathered(hidden, hidden.axis)
+    if type(hidden) is not SplitTensor or hidden.cut.dim:
+        parts = [row_losses.Head(*(x if x is None else whole(x) for x in head)) for head in heads]
+        return row_losses.fused_row_losses(options, target, parts)
+    axis, cut = hidden.axis, hidden.cut
+    parts = [
+        row_losses.Head(
+            whole(part_of(x, axis, cut)), *(w if w is None else whole(w) for w in weights)
+        )
+        for x, *weights in heads
+    ]
+    target = cut.take(target, axis.index)
+    counted = int((target != IGNORED).sum()) if target.is_cpu else None
+    own = row_losses.fused_row_losses(replace(options, counted=lambda: counted), target, parts)
+    return SplitTensor(own, axis, cut)
+
+
 HANDLERS |= {
     F.embedding: _embedding,
     aten.embedding.default: _look_up,
@@ -145,4 +169,5 @@ HANDLERS |= {
     aten.nll_loss_forward.default: _nll_loss,
     F.cross_entropy: summed_loss,
     aten.slice.Tensor: _slice,
+    row_losses.row_losses: lambda _, __, *args: row_losses.plain_row_losses(*args),
 }

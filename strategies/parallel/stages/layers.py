@@ -1,4 +1,7 @@
-"""The layers of a step, between which a pipeline is cut: its calls of blocks, in their order."""
+"""The layers of a step, between which a pipeline is cut: its calls of blocks, in their order.
+
+Calls of one block that do not depend on each other are one layer.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from shoal.models import TransformerLM
+from shoal.strategies.model import row_losses
 from shoal.strategies.verification.plain import PlainStrategy
 from shoal.trainer.tasks import LanguageModel
 from shoal.trainer.worker.lightning_module import ConfiguredModule
@@ -58,8 +59,8 @@ def gradients(model):
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
-def plain_step(model, argument):
-    module = module_of(model := copy.deepcopy(model), argument)
+def plain_step(model, argument, task):
+    module = module_of(model := copy.deepcopy(model), argument, task)
     input, target = module.split_batch(BATCHES[argument])
     loss = module.loss(model(**input) if argument else model(input), target)
     (loss := torch.div(*loss) if isinstance(loss, tuple) else loss).backward()
@@ -68,7 +69,7 @@ def plain_step(model, argument):
 
 def fuses(model, argument=None, task=None, **strategy):
     """Whether a step is fused. Its loss and gradients must be those of plain torch either way."""
-    expected, found = plain_step(model, argument), {}
+    expected, found = plain_step(model, argument, task), {}
     module = module_of(model, argument, task)
     module.on_after_backward = lambda: found.update(gradients(model))
     trainer = make_trainer(strategy, precision="32-true")
@@ -219,3 +220,23 @@ def test_the_heads_input_and_bias_may_change_after_its_call(split):
     model = Overwrites(80, 6, 1, 16)
     model.head.requires_grad_(False).out.bias.normal_()
     assert not fuses(model, **split)  # it calls a layer within the head's block
+
+
+class ByTokens:
+    """Each token's loss, through `change`. A linear one lets the backward pass compute them."""
+
+    def __init__(self, change):
+        self.change = change
+
+    def loss(self, logits, target):
+        each = F.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="none")
+        return self.change(each.view_as(target)).mean()
+
+
+@pytest.mark.parametrize("split", SPLITS, ids=str)
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("change", [lambda x: x * torch.arange(6), lambda x: x.sum(1).sqrt()])
+def test_losses_for_each_token_need_no_logits(change, is_frozen, split, monkeypatch):
+    monkeypatch.setattr(row_losses, "_SMALLEST_TILE", 1)
+    (model := TransformerLM(80, 6, 1, 16)).head.out.requires_grad_(not is_frozen)
+    assert fuses(model, task=ByTokens(change), **split)

@@ -51,7 +51,7 @@ class Conversation(NamedTuple):
     options: dict[str, Any]  # for the template, such as the tools
 
 
-def _repeats(value: Any, messages: list[Message]) -> bool:
+def repeats(value: Any, messages: list[Message]) -> bool:
     """Whether a field says only what the messages do, as many data sets have it twice."""
     said = "".join("".join(text_of(message["content"]).split()) for message in messages)
     return all("".join(text_of(m["content"]).split()) in said for m in messages_in(value, "user"))
@@ -81,13 +81,13 @@ def _is_marked_bad(given: dict[str, Any], messages: list[Message], object_to: Ob
     if label == "false" and ("completion" in given or not given.keys().isdisjoint(_LISTS)):
         return True
     # A class that is also the answer is no verdict on it.
-    if label in _BAD_LABELS and not _repeats(given["label"], messages[-1:]):
+    if label in _BAD_LABELS and not repeats(given["label"], messages[-1:]):
         fix = "Remove the records with bad answers, or else that field."
         object_to(f"has the label {label}, which may mark a bad answer", fix, "it is trained on")
     return is_off(given.get("weight"))
 
 
-def _options(given: dict[str, Any]) -> dict[str, Any]:
+def options_in(given: dict[str, Any]) -> dict[str, Any]:
     options = parsed(given.get("chat_template_kwargs", {}))
     if not isinstance(options, dict):
         raise Malformed("has chat_template_kwargs that are no object")
@@ -121,14 +121,14 @@ def _conversation(record: Any, object_to: Object) -> Conversation:
     if system is not None and all(ROLES[message["role"]] != "system" for message in messages):
         messages, untrained = messages_in(system, "system") + messages, untrained + 1
     others = (*listed[1:], *answers, *_SYSTEM, *(_QUESTIONS if is_whole else ()))
-    for name in (name for name in others if name in given and not _repeats(given[name], messages)):
+    for name in (name for name in others if name in given and not repeats(given[name], messages)):
         fix = "Remove or rename that field, or put its text into the conversation."
         object_to(f"has text in its {name} that the conversation lacks", fix, "it is not read")
     for name in (name for name in REASONING_KEYS if name in given and messages):
         messages[-1].setdefault(name, text_of(given[name]))
     is_bad = _is_marked_bad(given, messages, object_to)
     places = [i for i, m in enumerate(messages) if i >= untrained and is_answer(m) and not is_bad]
-    return Conversation(messages, places, _options(given))
+    return Conversation(messages, places, options_in(given))
 
 
 def read_conversations(
@@ -168,5 +168,10 @@ def read_conversations(
         raise ShoalError(f"{where} of {path} {what}.\n{_FORMS}") from None
     if where is None:
         raise Empty(path)
+    if checks_answers and "rejected" in unread:
+        notify(
+            f"{path} has preferences, of which data=chat takes only the chosen answers. To learn "
+            "from both, try data=preferences."
+        )
     if checks_answers and (names := ", ".join(name[:30] for name in unread if name.strip())):
         notify(f"These fields of {path} are none that Shoal reads: {names}.")

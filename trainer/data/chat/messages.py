@@ -113,14 +113,15 @@ def _message(item: Any) -> Message:
     return {key: own[key] for key in (*keys, "role", *own) if key in own}  # a template may dump it
 
 
+def has_messages(value: Any) -> bool:
+    """Whether it is a text that spells a list of messages, as in a table's cell."""
+    patterns = r"""\A\s*\[\s*\{\s*["']""", _SPEAKER.pattern, r"""["'](content|value)["']"""
+    return isinstance(value, str) and all(re.search(each, value, re.I) for each in patterns)
+
+
 def messages_in(value: Any, role: str) -> list[Message]:
     """A list of messages in their usual form. A plain text is one message of `role`."""
-    if (
-        isinstance(value, str)
-        and re.match(r"""\s*\[\s*\{\s*["']""", value)
-        and _SPEAKER.search(value)
-    ):
-        value = parsed(value) if re.search(r"""["'](content|value)["']""", value, re.I) else value
+    value = parsed(value) if has_messages(value) else value
     if isinstance(value, dict) and not {"role", "from"}.isdisjoint(value):
         value = [value]
     return list(

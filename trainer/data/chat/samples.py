@@ -17,7 +17,7 @@ from shoal.strategies.errors import plural
 from shoal.trainer.data.chat.store import Store
 from shoal.trainer.data.chat.template import ChatTemplate
 
-_SHORTEST = 16  # tokens: every bucket is a multiple of it
+_SHORTEST = 4  # tokens: every bucket is a multiple of it
 _PACKED_TOGETHER = 2048
 _SHOWN = 300  # characters of each part of the example
 
@@ -41,9 +41,13 @@ def pack(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
 
 
 def bucket_of(length: int) -> int:
-    """Rounds up to one of four lengths for each doubling, since cuDNN plans anew for each."""
-    step = max(_SHORTEST, 1 << max(0, length.bit_length() - 3))
+    """Rounds up to one of eight lengths for each doubling, since cuDNN plans anew for each."""
+    step = max(_SHORTEST, 1 << max(0, length.bit_length() - 4))
     return -(-length // step) * step
+
+
+def shortened(text: str) -> str:
+    return f"{text[: _SHOWN // 2]} ... {text[-_SHOWN // 2 :]}" if text[_SHOWN:] else text
 
 
 class Conversations(Dataset[Sample]):
@@ -52,7 +56,7 @@ class Conversations(Dataset[Sample]):
     Positions start again with each conversation of a packed row, which keeps them apart.
     """
 
-    modality = "tokens"
+    modality, kind = "tokens", "text"
 
     def __init__(
         self,
@@ -120,9 +124,7 @@ def _describe(store: Store, index: int, template: ChatTemplate, seq_len: int) ->
     tokens, trained = store.read(index)
     shown = ""
     for part in np.split(np.arange(len(tokens)), np.flatnonzero(np.diff(trained)) + 1)[:6]:
-        text = template.tokenizer.decode(tokens[part].tolist(), with_special=True)
-        if len(text) > _SHOWN:
-            text = f"{text[: _SHOWN // 2]} ... {text[-_SHOWN // 2 :]}"
+        text = shortened(template.tokenizer.decode(tokens[part].tolist(), with_special=True))
         shown += f"[[{text}]]" if trained[part[0]] else text
     kept, cut_short, left_out = store.counts
     counts = (

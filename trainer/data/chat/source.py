@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from shoal.trainer.data.chat.store import Store
 from shoal.trainer.data.chat.template import TEMPLATE_FILE, ChatTemplate
 from shoal.trainer.data.files import Paths, cache_folder
 from shoal.trainer.data.holdout import HoldOutBy
+from shoal.trainer.data.mixture import Weights, mixed
 from shoal.trainer.data.reading import Reading
 from shoal.trainer.data.sampler import permute
 from shoal.trainer.data.tokenizer import TOKENIZER_FILE, Prompt
@@ -102,10 +104,25 @@ def load_chat(
     seed: int = 0,
     hold_out_by: HoldOutBy = "content",
     strict: bool = True,
-) -> tuple[Conversations, Conversations]:
+    weights: Weights | None = None,
+) -> tuple[Any, Any]:
     """Returns the training and validation samples. Without `val_path`, some are held out."""
     if path is None:
         raise ShoalError("data=chat needs data.path.\nTry data.path=FILE, with conversations.")
+    if weights is not None:
+        rest = (
+            tokenizer,
+            template,
+            seq_len,
+            pack,
+            encoding,
+            cache_dir,
+            val_fraction,
+            seed,
+            hold_out_by,
+            strict,
+        )
+        return mixed(lambda own, val: load_chat(own, val, *rest), path, val_path, weights)
     reading = Reading(encoding, strict, is_older=hold_out_by == "position" and not strict)
     files, val_files = splits.training_and_validation_files(path, val_path, reading)
     chat = ChatTemplate(tokenizer, template)

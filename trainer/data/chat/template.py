@@ -132,6 +132,16 @@ class ChatTemplate:
             np.array(coded["input_ids"]), trained, last.tolist(), lost, bool(found.passed)
         )
 
+    def tokens(
+        self, messages: list[Message], options: dict[str, Any]
+    ) -> tuple[list[int], str | None]:
+        """A whole conversation's tokens, and what of it the template leaves out."""
+        found = self._best(messages, options)
+        tokens = self._apply(
+            found.messages, options, return_dict=False, tokenizer_kwargs={"verbose": False}
+        )
+        return list(tokens), self._lost(found, options, self.render(found.messages, options))
+
     def prompt(self, messages: list[Message], options: dict[str, Any]) -> list[int]:
         """The tokens after which the assistant answers."""
         own = self._best(messages, options).messages

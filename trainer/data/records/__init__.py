@@ -44,13 +44,18 @@ def _as_dict(fields: Fields, where: str, source: Source, doubled: set[str]) -> d
 
 
 def read_records(
-    path: Path, wanted: Collection[str], reading: Reading, limit: int = MAX_RECORD
+    path: Path,
+    wanted: Collection[str],
+    reading: Reading,
+    limit: int = MAX_RECORD,
+    lists: Collection[str] = (),
 ) -> Iterator[Record]:
     """Yields the file's records, of up to `limit` characters. A table must have a `wanted` column.
 
-    A field that differs from a wanted one only in case has that name. NaN is None.
+    A field that differs from a wanted one only in case has that name. NaN is None. In a CSV
+    file, only the columns in `lists` may have Python's lists of texts.
     """
-    source, doubled = Source(path, wanted, reading, limit), set[str]()
+    source, doubled = Source(path, wanted, reading, limit, lists), set[str]()
     for where, value in _READERS[suffix_of(path)](source):
         yield where, _as_dict(value, where, source, doubled) if isinstance(value, Fields) else value
 

@@ -40,6 +40,7 @@ class Source:
     wanted: Collection[str]
     reading: Reading
     limit: int
+    lists: Collection[str] = ()
 
     @cached_property
     def _spellings(self) -> dict[str, str]:

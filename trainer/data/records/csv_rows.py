@@ -129,7 +129,7 @@ def read(source: Source) -> Iterator[Record]:
             for name, cell in itertools.compress(zip(header, row, strict=False), is_wanted):
                 if name not in seen and cell not in ("", "[]"):
                     seen.add(name)
-                    if _PYTHON_LIST.fullmatch(cell):
+                    if _PYTHON_LIST.fullmatch(cell) and source.spelt(name) not in source.lists:
                         cause = f"The column {name} of {path} has Python lists, and not texts."
                         reading.object_to(cause, "Join each list's items.", "they are kept")
             quoted += '"' in lines[0]

@@ -5,6 +5,7 @@ import re
 import statistics
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -74,7 +75,11 @@ class Meters(Callback):
 
     reads_only_totals = True  # of the gradients
 
-    def __init__(self, spec: RunSpec, flops: Flops, send: Send) -> None:
+    def __init__(
+        self, spec: RunSpec, flops: Flops, send: Send, sources: Sequence[str] = ()
+    ) -> None:
+        """`sources` name the validation loaders of a mixture."""
+        self._sources = sources
         self.validated_at: int | None = None
         self.train_loss: float | None = None  # of the last step
         self.val_scores: dict[str, float] = {}  # of the last validation
@@ -218,6 +223,7 @@ class Meters(Callback):
             self._log(
                 trainer,
                 {"train/loss": last.loss, "train/lr": last.lr}
+                | {f"train/{k}": v.mean for k, v in last.sums.scores.items() if v.targets}
                 | {
                     "train/grad_norm": norm,
                     "train/loss_scale": self._checked_loss_scale(trainer, norm),
@@ -256,9 +262,17 @@ class Meters(Callback):
             self.on_fit_start(trainer, module)
 
     def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any, **kwargs: Any
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
-        self._val_sums.add(strategy_of(trainer).tally.scores)
+        self._val_sums.add(scores := strategy_of(trainer).tally.scores)
+        if self._sources and "loss" in scores:
+            self._val_sums.add({f"loss_{self._sources[dataloader_idx]}": scores["loss"]})
         self._val_samples += strategy_of(trainer).samples
 
     def _logged_in_validation(self, trainer: Trainer) -> dict[str, float]:
@@ -273,6 +287,13 @@ class Meters(Callback):
         scores = {name: score.mean for name, score in sums.items() if score.targets}
         self.val_lacks_targets = "loss" in sums and "loss" not in scores
         scores = scores | self._logged_in_validation(trainer) | scores
+        if self._sources:  # Lightning has only each loader's own, under its number
+            scores = {
+                name: value for name, value in scores.items() if "/dataloader_idx_" not in name
+            }
+            trainer.callback_metrics.update(
+                {f"val_{k}": torch.tensor(v) for k, v in scores.items()}
+            )
         self.val_scores = scores
         is_unasked = trainer.sanity_checking and not self._spec.config.trainer.num_sanity_val_steps
         if (scores or sums) and not is_unasked:

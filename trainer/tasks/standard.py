@@ -1,7 +1,4 @@
-"""Tasks: the loss and the metrics for each kind of problem.
-
-Each is returned as (sum, count of targets), so that the mean is the same however a batch is split.
-"""
+"""The tasks whose loss compares one output of the model with one target."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -9,10 +6,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.strategies.data.batches import IGNORED, split_batch
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.model.blocks import is_sequential
 from shoal.trainer.config.schema import Share
 from shoal.trainer.cross_entropy import summed_cross_entropy
 from shoal.trainer.outputs import reads_predictions
@@ -20,7 +18,7 @@ from shoal.trainer.outputs import reads_predictions
 _FEW_LOGITS = 1 << 12  # in a sample, for which torch's own loss is quicker
 
 
-def _at_least_float32(tensor: Tensor) -> Tensor:
+def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -69,7 +67,7 @@ class Classification:
     def _losses(self, output: Tensor, target: Tensor, reduction: str) -> Tensor:
         _check_labels(output, target)
         return F.cross_entropy(
-            _at_least_float32(output.flatten(0, -2)),
+            at_least_float32(output.flatten(0, -2)),
             target.flatten().long(),
             reduction=reduction,
             label_smoothing=self.label_smoothing,
@@ -97,6 +95,7 @@ class LanguageModel:
     Unless `fuse_head` is false, the model's head becomes a part of the loss wherever that is exact.
     """
 
+    data_kinds = ("text",)
     predicts_next_token = True  # so labels that repeat `input_ids` are shifted
     counts_tokens = True  # so the meters show tokens/s and perplexity
     label_smoothing = 0.0
@@ -119,6 +118,32 @@ class LanguageModel:
         return total, (target != IGNORED).sum()
 
 
+class SequenceToSequence:
+    """Cross-entropy of a target text, as an encoder-decoder model that takes `labels` gives it."""
+
+    data_kinds = ("text_pairs",)
+    counts_tokens = True
+
+    def fit_to(self, model: nn.Module, data: Any) -> None:
+        if not getattr(getattr(model, "config", None), "is_encoder_decoder", True) or is_sequential(
+            model
+        ):
+            raise ShoalError(
+                f"{type(model).__name__} has no encoder and decoder, for a source and a target.\n"
+                "Try model=hf_seq2seq or model=hf_embedding, or for a language model data=chat."
+            )
+
+    def fine_tuning_defaults(self, model: nn.Module, data: Any) -> dict[str, Any]:
+        is_t5 = "t5" in getattr(
+            getattr(model, "config", None), "model_type", ""
+        )  # its weights are large
+        return {"trainer.max_epochs": 3} | ({"optimizer.lr": 3e-4} if is_t5 else {})
+
+    @reads_predictions
+    def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return Classification().loss(output, target)
+
+
 class Segmentation:
     """Cross-entropy of each pixel, on logits (B, classes, H, W) and labels (B, H, W)."""
 
@@ -131,7 +156,7 @@ class Segmentation:
                 "It needs an integer for each pixel. Try model=unet data=segmentation."
             )
         # On CUDA, the kernel that sums over pixels is not deterministic.
-        total = F.cross_entropy(_at_least_float32(output), target.long(), reduction="none").sum()
+        total = F.cross_entropy(at_least_float32(output), target.long(), reduction="none").sum()
         return total, (target != IGNORED).sum()
 
     @reads_predictions
@@ -157,7 +182,7 @@ class Regression:
                 f"The model's output has the shape {list(output.shape)}, but the target has "
                 f"{list(target.shape)}.\nGive the last layer as many outputs as there are targets."
             )
-        return _at_least_float32(output).reshape(target.shape) - target
+        return at_least_float32(output).reshape(target.shape) - target
 
     @reads_predictions
     def loss(self, output: Tensor, target: Tensor) -> tuple[Tensor, int]:

@@ -3,29 +3,27 @@
 import os
 from typing import Any
 
-import torch
 from torch import nn
 
 from shoal.models.huggingface import files as huggingface_files
 from shoal.strategies.errors import ShoalError
-from shoal.strategies.model.deferred_init import build_deferred, materialize
+from shoal.strategies.model.deferred_init import build_deferred
 from shoal.strategies.model.pretrained import transformers_models
 from shoal.trainer.checkpoints import resume_config, trust, weights
 from shoal.trainer.checkpoints.weights import Weights
-from shoal.trainer.commands.options import Options
 from shoal.trainer.config.validation import parse
-from shoal.trainer.protocol.checkpoint import Checkpoint
+from shoal.trainer.protocol.checkpoint import Checkpoint, LoadOptions
 from shoal.trainer.tuning import lora, lora_base
 from shoal.trainer.tuning.lora import without_wrappers
 from shoal.trainer.worker.builders import build_deferred_model, build_model
 
 
-def _check_trust(checkpoint: Checkpoint, options: Options) -> None:
+def _check_trust(checkpoint: Checkpoint, options: LoadOptions) -> None:
     if not options.trust_checkpoint:
         trust.check({"model": checkpoint.metadata.config["model"]}, checkpoint)
 
 
-def build_with_adapter(checkpoint: Checkpoint, options: Options) -> nn.Module:
+def build_with_adapter(checkpoint: Checkpoint, options: LoadOptions) -> nn.Module:
     """Returns the model of a run with LoRA, as it was trained."""
     _check_trust(checkpoint, options)
     config = parse(resume_config.saved_config(checkpoint))
@@ -64,7 +62,8 @@ def published_base(model: Any, checkpoint: Checkpoint) -> tuple[str | None, str 
             lora_base.checksum_of(map(find, sorted(base)))
             for find in (base.__getitem__, theirs.get_parameter)
         }
-        changes = list(lora_base.config_changes(theirs.config.to_json_string(), model.config))
+        found = lora_base.config_changes(theirs.config.to_json_string(), model.config)
+        changes = [change for change in found if not change.startswith("pad_token_id")]
     except (ValueError, AttributeError):  # there is no such model, or it has no such weight
         checksums, changes = set(), []
     if len(checksums) != 1 or changes:
@@ -77,7 +76,7 @@ def published_base(model: Any, checkpoint: Checkpoint) -> tuple[str | None, str 
     return os.path.abspath(name) if os.path.isdir(name) else name, revision
 
 
-def whole_weights(checkpoint: Checkpoint, options: Options) -> Weights:
+def whole_weights(checkpoint: Checkpoint, options: LoadOptions) -> Weights:
     """Returns the weights of the whole model, with any adapter merged into them."""
     saved = weights.of_checkpoint(checkpoint)
     if checkpoint.metadata.base_checksum is None:
@@ -89,7 +88,7 @@ def whole_weights(checkpoint: Checkpoint, options: Options) -> Weights:
     return Weights(shapes, lambda name: merged[name][1](), saved.classes, saved.extras)
 
 
-def build_saved_model(checkpoint: Checkpoint, options: Options) -> tuple[nn.Module, Weights]:
+def build_saved_model(checkpoint: Checkpoint, options: LoadOptions) -> tuple[nn.Module, Weights]:
     """Returns the model, with deferred weights that are read when they are made, and those."""
     _check_trust(checkpoint, options)
     saved = checkpoint.metadata.config
@@ -97,9 +96,3 @@ def build_saved_model(checkpoint: Checkpoint, options: Options) -> tuple[nn.Modu
     whole = weights.matching_weights(model, checkpoint, whole_weights(checkpoint, options))
     whole.apply_to(model)
     return model, whole
-
-
-def load_for_inference(checkpoint: Checkpoint, options: Options) -> nn.Module:
-    """Returns the model in eval mode, on a GPU if there is one."""
-    model = materialize(build_saved_model(checkpoint, options)[0])
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()

@@ -1,0 +1,2 @@
+_target_: shoal.trainer.tasks.Embedding
+temperature: 0.05

@@ -1,0 +1,1 @@
+_target_: shoal.trainer.tasks.SequenceToSequence

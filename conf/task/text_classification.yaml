@@ -1,0 +1,2 @@
+_target_: shoal.trainer.tasks.TextClassification
+label_smoothing: 0.0

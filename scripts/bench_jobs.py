@@ -1,0 +1,111 @@
+"""Each fine-tuning job beside its usual library, on the same records. It downloads the models.
+
+All contenders take turns step by step. Each batches the records in its own way, so what is compared
+is the time of whole epochs. For DPO that is two, and any pass that scores the reference.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import re
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench import job_peers
+from bench.jobs import JOBS, write_records
+from bench.runs import describe_cpu, mib, print_table
+from bench.step_turns import UNTIMED_STEPS, step_seconds, train_in_turns
+
+_OWN = {
+    "`single`": ("strategy=single", 1),
+    "`ddp`": ("strategy=ddp", 2),
+    "`pipe`": ("strategy=pipe chunks=4", 2),
+}
+_WITHOUT = {  # what each gain of DPO is worth
+    "`single`, no shared prompt": "task.share_prompt=false",
+    "and with all the logits": "task.share_prompt=false task.fuse_head=false",
+    "and in the file's order": "task.share_prompt=false task.fuse_head=false data.shuffle=false",
+}
+
+
+def _peers(name: str, steps: int) -> dict[str, tuple[dict[str, Any], int]]:
+    """The settings and the ranks. The tuned ones have fused AdamW, as the defaults do."""
+
+    def sized(ranks: int, **settings: Any) -> tuple[dict[str, Any], int]:
+        size = {"per_device_train_batch_size": JOBS[name].batch_size // ranks, "max_steps": steps}
+        return size | settings, ranks
+
+    tuned: dict[str, Any] = (
+        job_peers.EXACT | {"precompute_ref_log_probs": True} if name == "DPO" else job_peers.EXACT
+    )
+    if name in ("classifier", "sequence to sequence", "distillation", "chat with LoRA"):
+        tuned = tuned | {"train_sampling_strategy": "group_by_length"}
+    unused = {"ddp_find_unused_parameters": name == "embeddings"}  # BERT's pooler is
+    found = {"peer, tuned": sized(1, **tuned), "peer, tuned, torchrun": sized(2, **tuned, **unused)}
+    return ({"peer's defaults": sized(1)} if name == "DPO" else {}) | found
+
+
+def _shoal(words: list[str], address: str) -> dict[str, Any]:
+    summary = train_in_turns(words, address)
+    scored = re.search(r"scored .* in ([\d.]+) s", Path(f"{address}.run", "train.log").read_text())
+    return summary | {"scoring_s": float(scored[1]) if scored else 0.0}
+
+
+def compare(name: str, batches: int) -> list[list[str]]:
+    job, rounds = JOBS[name], batches * (2 if name == "DPO" else 1)
+    write_records(name, slice(batches * job.batch_size), "records.jsonl")
+    words = [
+        *job.line.split(),
+        f"model.name={job.model}",
+        "data.path=records.jsonl",
+        "data.val_fraction=0",
+    ]
+    words += [f"data.batch_size={job.batch_size}", f"trainer.max_steps={rounds + UNTIMED_STEPS}"]
+    peers, own = _peers(name, rounds + UNTIMED_STEPS), dict(_OWN)
+    own |= {key: (more, 1) for key, more in _WITHOUT.items() if name == "DPO"}
+    jobs = {
+        key: partial(job_peers.run, name, "records.jsonl", *rest) for key, rest in peers.items()
+    }
+    jobs |= {key: partial(_shoal, [*words, *more.split()]) for key, (more, _) in own.items()}
+    found: dict[str, Any] = {}
+    steps = step_seconds(
+        jobs, {key: ranks for key, (_, ranks) in (peers | own).items()}, rounds, found
+    )
+    seconds = {key: sum(steps[key]) + found[key]["scoring_s"] for key in jobs}
+    best = min(seconds[key] for key in peers)
+    return [
+        [
+            name * (not i),
+            key,
+            f"{seconds[key]:.1f}",
+            f"{best / seconds[key]:.2f}",
+            mib(found[key]["peak_memory_bytes"]),
+        ]
+        for i, key in enumerate(jobs)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
+    parser.add_argument("--batches", type=int, default=8, help="in an epoch")
+    arguments = parser.parse_args()
+    job_peers.install()
+    rows = []
+    for name in arguments.jobs:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            rows += (own := compare(name, arguments.batches))
+            print(*own, sep="\n", file=sys.stderr, flush=True)
+    versions = (
+        f"{each} {importlib.metadata.version(each)}"
+        for each in ("trl", "transformers", "sentence-transformers")
+    )
+    print(f"{describe_cpu()}; {', '.join(versions)}.\n")
+    print_table(["job", "", "seconds", "speed over the best peer", "peak MiB by rank"], rows)
+
+
+if __name__ == "__main__":
+    main()

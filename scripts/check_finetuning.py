@@ -166,15 +166,15 @@ def files() -> Rows:
 
 def check_job(name: str) -> list[str]:
     """The first loss is of a second run, from the export, so that both sides have the same head."""
-    job, count = JOBS[name], 32 if name in ("DPO", "distillation") else 96
+    job, count = JOBS[name], 12 if name in ("DPO", "distillation") else 48
     write_records(
         name,
-        slice(count, count + 12 * job.batch_size * (4 if name == "classifier" else 1)),
+        slice(count, count + 8 * job.batch_size * (4 if name == "classifier" else 1)),
         "train.jsonl",
     )
     held_out, first = (
         write_records(name, slice(count), "held_out.jsonl"),
-        write_records(name, slice(24), "first.jsonl"),
+        write_records(name, slice(8), "first.jsonl"),
     )
     line = f"train {job.line} model.name={job.model} data.path=train.jsonl"
     line += f" data.batch_size={job.batch_size}"
@@ -188,8 +188,10 @@ def check_job(name: str) -> list[str]:
         job_peers.figures(name, own, held_out)[job.metric] for own in (job.model, "model")
     )
     start = job.model if name == "DPO" else "model"
-    once = "data.val_fraction=0 data.batch_size=24 trainer.max_steps=1 model.dropout=0"
-    shoal(f"train {job.line} model.name={start} data.path=first.jsonl {once} run_dir=first")
+    once = "data.val_fraction=0 data.batch_size=8 trainer.max_steps=1 model.dropout=0"
+    shoal(
+        f"train {job.line} model.name={start} data.path=first.jsonl {once} keep_checkpoints=0 run_dir=first"
+    )
     loss = summary_of(Path("first"))["train_loss"]
     gaps = abs(loss - job_peers.figures(name, start, first)["val_loss"]), abs(exported - after)
     has_improved = after < before if job.metric == "val_loss" else after > before

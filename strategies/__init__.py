@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shoal.strategies.lightning.pipeline import PipelineStrategy
     from shoal.strategies.lightning.single import SingleStrategy
     from shoal.strategies.model.deferred_init import build_deferred
+    from shoal.strategies.model.row_losses import row_losses
     from shoal.strategies.parallel.batchnorm.convert import (
         SyncBatchNormPlugin,
         convert_sync_batchnorm,
@@ -34,6 +35,7 @@ __all__ = [
     "convert_sync_batchnorm",
     "herring_hook",
     "revert_sync_batchnorm",
+    "row_losses",
     "verify",
 ]
 
@@ -48,6 +50,7 @@ _MODULES = {
     "convert_sync_batchnorm": "parallel.batchnorm.convert",
     "herring_hook": "parallel.herring.hook",
     "revert_sync_batchnorm": "parallel.batchnorm.convert",
+    "row_losses": "model.row_losses",
     "verify": "verification.script",
 }
 

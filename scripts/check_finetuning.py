@@ -190,7 +190,8 @@ def check_job(name: str) -> list[str]:
     start = job.model if name == "DPO" else "model"
     once = "data.val_fraction=0 data.batch_size=8 trainer.max_steps=1 model.dropout=0"
     shoal(
-        f"train {job.line} model.name={start} data.path=first.jsonl {once} keep_checkpoints=0 run_dir=first"
+        f"train {job.line} model.name={start} data.path=first.jsonl {once} keep_checkpoints=0 "
+        "run_dir=first"
     )
     loss = summary_of(Path("first"))["train_loss"]
     gaps = abs(loss - job_peers.figures(name, start, first)["val_loss"]), abs(exported - after)

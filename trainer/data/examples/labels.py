@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -21,8 +22,9 @@ _FEW = 20  # records, among which every label may well be different
 
 
 def _number(text: Any) -> float | None:
+    """A comma is a decimal one, unless it may be for thousands."""
     try:
-        number = float(text)
+        number = float(re.sub(r"^(-?\d+),(?!\d{3}$)(\d+)$", r"\1.\2", text))
     except (TypeError, ValueError):
         return None
     return number if math.isfinite(number) else None
@@ -30,7 +32,7 @@ def _number(text: Any) -> float | None:
 
 def _name(value: Any) -> str:
     """A table with a gap in a column of integers writes the others as 1.0."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", str(value)).strip())
 
 
 def label_in(value: Any, where: str) -> Label:
@@ -53,11 +55,19 @@ def type_of(labels: Sequence[Label]) -> LabelType:
     if any(isinstance(label, list) for label in given):
         return "classes"
     names = set(map(str, given))
-    if None not in (numbers := set(map(_number, names))):
-        is_varied = len(given) >= _FEW and 2 * len(names) > len(given)
-        return "number" if is_varied or any(n % 1 for n in numbers) else "class"  # type: ignore[operator]
     lists = (parts for name in names if (parts := _SEPARATORS.split(name))[1:])
-    return "classes" if any(names.issuperset(parts) for parts in lists) else "class"
+    are_lists, numbers = any(map(names.issuperset, lists)), list(map(_number, names))
+    if are_lists and None not in numbers:
+        raise ShoalError(
+            f"A label such as {min(n for n in names if ',' in n)} may be a number, or two "
+            "classes.\n"
+            "Try data.label_type=number, or data.label_type=classes."
+        )
+    known = [number for number in numbers if number is not None]
+    is_varied = len(given) >= _FEW and 2 * len(known) > len(given)
+    # The odd label that is no number is then refused by name.
+    is_number = 2 * len(known) > len(names) and (is_varied or any(n % 1 for n in known))
+    return "classes" if are_lists else "number" if is_number else "class"
 
 
 def names_of(labels: Sequence[Label], kind: LabelType) -> list[list[str]]:
@@ -96,20 +106,14 @@ def classes_in(labels: Sequence[Label], kind: LabelType, reading: Reading) -> li
         )
     if counts.total() >= _FEW and 2 * len(counts) > counts.total():
         fix = "Try data.label_type=number." if are_numbers else "Check data.label_field."
-        odd = next((name for name in counts if _number(name) is None), None)
-        fix = (
-            f"Mend those that are no numbers, such as {odd!r:.40}."
-            if odd and any(map(_number, counts))
-            else fix
-        )
         cause = f"{plural(counts.total(), 'label')} name {len(counts):,} different classes."
         reading.object_to(cause, fix, "each is a class")
     spellings: dict[str, str] = {}
     for name in counts:
-        if (first := spellings.setdefault(name.lower(), name)) != name:
-            cause = f"The labels {first!r:.40} and {name!r:.40} differ only in case."
+        if (first := spellings.setdefault(name.casefold().rstrip("."), name)) != name:
+            cause = f"The labels {first!r:.40} and {name!r:.40} differ only in their spelling."
             reading.object_to(cause, "Spell them alike.", "they are two classes")
-    return sorted(counts, key=float) if are_numbers else sorted(counts)
+    return sorted(counts, key=lambda name: _number(name) or 0) if are_numbers else sorted(counts)
 
 
 def targets_of(labels: Sequence[Label], kind: LabelType, classes: list[str]) -> list[Any]:

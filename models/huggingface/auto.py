@@ -209,8 +209,8 @@ def positions_of(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or None
 
 
-def check_length(config: Any, name: str, length: int | None) -> None:
-    if 0 < (longest := positions_of(config) or 0) < (length or 0):
+def check_length(longest: int | None, name: str, length: int | None) -> None:
+    if longest and longest < (length or 0):
         raise ValueError(
             f"{name} takes up to {longest:,} tokens at once. Try data.seq_len={longest}."
         )
@@ -260,7 +260,7 @@ class AutoCausalLM(AutoModel):
         return model
 
     def _adapt(self, config: Any) -> bool:
-        check_length(config, self.name, self._max_len)
+        check_length(positions_of(config), self.name, self._max_len)
         return False
 
     def config_defaults(self) -> dict[str, Any]:

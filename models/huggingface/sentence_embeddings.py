@@ -52,6 +52,7 @@ def read_settings(source: str, name: str) -> Settings:
         f"a {kind} module" for kind in kinds if kind not in ("Transformer", "Pooling", "Normalize")
     ]
     others += [f"the pooling {mode}"] * (mode not in get_args(Pooling))
+    others += ["include_prompt=false"] * (pooling.get("include_prompt") is False)
     others += ["do_lower_case"] * bool(transformer.get("do_lower_case"))
     others += ["a default prompt"] * bool(_json(source, PROMPTS_FILE).get("default_prompt_name"))
     if others:
@@ -60,7 +61,9 @@ def read_settings(source: str, name: str) -> Settings:
             "or "
             "a module that returns the vectors, as model._target_ with task=embedding."
         )
-    return Settings(mode, "Normalize" in kinds, transformer.get("max_seq_length"))
+    usual = _json(source, "tokenizer_config.json").get("model_max_length")  # as newer ones save it
+    longest = transformer.get("max_seq_length") or (usual if (usual or 0) < 1 << 20 else None)
+    return Settings(mode, "Normalize" in kinds, longest)
 
 
 class EmbeddingExtras(Extras):

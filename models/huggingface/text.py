@@ -7,7 +7,7 @@ from shoal.models.huggingface import files, sentence_embeddings
 from shoal.models.huggingface.auto import AutoModel, check_length, positions_of, set_classes
 from shoal.models.huggingface.sentence_embeddings import Pooling
 
-_USUAL_LENGTH = 512
+_USUAL_LENGTH, _LONGEST_DEFAULT = 512, 1024  # of data.seq_len
 _PROBLEM_TYPES = {
     "class": "single_label_classification",
     "classes": "multi_label_classification",
@@ -20,18 +20,27 @@ class _TextModel(AutoModel):
     modality = "tokens"
     _max_len: int | None
 
-    def _adapt(self, config: Any) -> bool:
-        check_length(config, self.name, self._max_len)
-        return False
-
     def _may_lack(self, model: Any, key: str) -> bool:
         return "pooler" in key.split(".")
 
     def config_defaults(self) -> dict[str, Any]:
-        """A few positions past 512 are for padding, as in RoBERTa."""
-        longest = positions_of(self.model.config) or 2 * _USUAL_LENGTH
-        limit = {"data.seq_len": min(longest, _USUAL_LENGTH)} if longest < 2 * _USUAL_LENGTH else {}
+        longest = self._longest() or _LONGEST_DEFAULT
+        limit = {"data.seq_len": min(longest, _USUAL_LENGTH)} if longest < _LONGEST_DEFAULT else {}
         return {"data.tokenizer": self.name, **limit}
+
+    def _longest(self) -> int | None:
+        """RoBERTa and its kind count their positions from after the padding token."""
+        tables = (m for n, m in self.model.named_modules() if n.endswith("position_embeddings"))
+        padding, positions = (
+            getattr(next(tables, None), "padding_idx", None),
+            positions_of(self.model.config),
+        )
+        return positions and positions - (0 if padding is None else padding + 1)
+
+    def _build(self, *arguments: Any) -> Any:
+        model = super()._build(*arguments)
+        check_length(self._longest(), self.name, self._max_len)
+        return model
 
 
 class AutoTextClassifier(_TextModel):
@@ -63,7 +72,6 @@ class AutoTextClassifier(_TextModel):
         return self._build(name, dropout, pretrained, revision)
 
     def _adapt(self, config: Any) -> bool:
-        super()._adapt(config)
         count, names, label_type, padding = self._labels
         if padding is not None:  # by which a decoder finds a text's last token
             config.pad_token_id = config.get_text_config().pad_token_id = padding
@@ -72,8 +80,8 @@ class AutoTextClassifier(_TextModel):
         )
         own = [config.id2label[i].lower() for i in range(config.num_labels)]
         given = [name.lower() for name in names or ()]
-        fits = given in (own, [str(i) for i in range(len(own))])
-        is_new = set_classes(config, count, names) and not fits
+        keeps_names = self._had_head and given == [str(i) for i in range(len(own))]
+        is_new = not keeps_names and set_classes(config, count, names) and given != own
         config.problem_type = _PROBLEM_TYPES.get(label_type or "", config.problem_type)
         return is_new and self._had_head
 
@@ -136,8 +144,8 @@ class AutoEmbedding(_TextModel):
                 f"model.name={self.name} has a decoder too. Try an encoder, such as {self.example}."
             )
         self._settings = sentence_embeddings.read_settings(self.source, self.name)
-        return super()._adapt(config)
+        return False
 
     def config_defaults(self) -> dict[str, Any]:
-        own = self._settings.max_len
+        own = self._settings.max_len and min(self._settings.max_len, self._longest() or 1 << 20)
         return super().config_defaults() | ({"data.seq_len": own} if own else {})

@@ -92,5 +92,7 @@ def main(args: Sequence[str]) -> None:
         raise ShoalError(f"Cannot write {target}: {reason}.\nTry another place.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+    if prefix := checkpoint.metadata.config["data"].get("prefix"):
+        print(f"Note: Put {prefix!r} before each source, as the run did.")
     what = "adapter" if options.adapter else "weights"
     print(f"Wrote the {what} after {plural(checkpoint.step, 'step')} to {target}")

@@ -11,6 +11,7 @@ Writes a row for each input, with what the run's model makes of it, on one devic
 
   part=NAME                  a submodule of your own module
   data.field=NAME            where the texts are, if not where they were in training
+  data.prefix=TEXT           likewise, what goes before each source
   data.batch_size=32         of all but answers
   max_tokens=200 temperature=0 top_k=50 seed=0   of answers, as for shoal generate
 
@@ -44,6 +45,7 @@ class PredictOptions(SamplingOptions):
     strict: Annotated[bool, Field(alias="data.strict")] = True
     field: Annotated[str | None, Field(alias="data.field")] = None
     source_field: Annotated[str | None, Field(alias="data.source_field")] = None
+    prefix: Annotated[str, Field(alias="data.prefix")] = ""
     batch_size: Annotated[int, Field(alias="data.batch_size", ge=1)] = 32
     out: str = "predictions.csv"
     temperature: Annotated[float, Field(ge=0)] = 0.0
@@ -52,7 +54,14 @@ class PredictOptions(SamplingOptions):
 def _inputs(read: Any, checkpoint: Checkpoint, options: PredictOptions, model: Any) -> Inputs:
     from shoal.trainer.commands import run_data
 
-    own = {"path", "encoding", "strict", "field", "source_field"} & options.model_fields_set
+    own = {
+        "path",
+        "encoding",
+        "strict",
+        "field",
+        "source_field",
+        "prefix",
+    } & options.model_fields_set
     offered = {name: getattr(options, name) for name in own}
     offered["generates"] = getattr(model, "can_generate", lambda: not hasattr(model, "embed"))()
     offered["was_chat"] = run_data.was_chat(checkpoint)

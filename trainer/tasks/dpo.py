@@ -23,7 +23,7 @@ _BY_DISTANCE = re.compile(r"window|chunk")  # settings of attention that such a 
 class Answers(NamedTuple):
     tokens: Tensor  # the target at each position of the model's rows
     parts: Tensor | None  # under a shared prompt: 1 in the chosen answer, and 2 in the rejected one
-    reference: Tensor  # B, 2: the reference model's log-probability of each answer
+    reference: Tensor  # B, 2: the bits of the reference's log-probability of each answer
 
 
 def _sharing_prompt(tokens: Tensor, positions: Tensor, parts: Tensor) -> dict[str, Tensor]:
@@ -125,7 +125,7 @@ class DPO:
     @reads_predictions
     def loss(self, output: Tensor, answers: Answers) -> dict[str, tuple[Tensor, int]]:
         own = self.log_probabilities(output, answers)
-        ratios = own - answers.reference.to(own.dtype)
+        ratios = own - answers.reference.view(torch.float64).to(own.dtype)
         if self.loss_type == "ipo":
             means = ratios / self._by_answer(answers.tokens != IGNORED, answers).clamp(min=1)
             losses = (means[:, 0] - means[:, 1] - 1 / (2 * self.beta)).square()

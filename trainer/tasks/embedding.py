@@ -78,7 +78,7 @@ def _candidates(texts: Texts) -> Tensor:
 class Embedding:
     """Cross-entropy over cosine similarities, which are divided by `temperature`.
 
-    A copy of a source's own target is no negative for it, and nor is another target of that source.
+    A text that the batch has as a target of a source is no negative for that source.
     """
 
     data_kinds = ("text_pairs",)
@@ -114,14 +114,12 @@ class Embedding:
         with torch.autocast(vectors.sources.device.type, enabled=False):
             scores = vectors.sources @ _candidates(vectors).T / self.temperature
         count = len(scores)
-        is_left_out = ids.targets[:, None] == _candidates(ids)
-        of_own_source = ids.sources[:, None] == ids.sources
+        pairs = ids.sources * _PRIME + ids.targets
+        is_left_out = torch.isin(ids.sources[:, None] * _PRIME + _candidates(ids), pairs)
         if ids.negatives is not None:  # a record without one repeats its target
-            of_own_source = torch.cat(
-                [of_own_source, (ids.negatives == ids.targets).expand(count, -1)], 1
-            )
+            is_left_out = is_left_out | F.pad(ids.negatives == ids.targets, (count, 0))
         is_own = torch.eye(*scores.shape, dtype=torch.bool, device=scores.device)
-        scores = scores.masked_fill((is_left_out | of_own_source) & ~is_own, -math.inf)
+        scores = scores.masked_fill(is_left_out & ~is_own, -math.inf)
         return F.cross_entropy(
             scores, torch.arange(count, device=scores.device), reduction="sum"
         ), count

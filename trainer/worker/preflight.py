@@ -6,6 +6,7 @@ It runs once, in a process of its own, before the ranks start.
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -14,10 +15,11 @@ from torch import nn
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.blocks import find_blocks
 from shoal.strategies.parallel.layout import Layout
-from shoal.trainer.checkpoints import assets, resume_config, weights
+from shoal.trainer.checkpoints import assets, catalog, resume_config, weights
 from shoal.trainer.config import components
 from shoal.trainer.config.schema import Config
 from shoal.trainer.config.servers import check_server_nodes, refuse_planning
+from shoal.trainer.config.values import as_text
 from shoal.trainer.data.fingerprint import Fingerprint
 from shoal.trainer.data.loaders import Data
 from shoal.trainer.parallelism import advice, registry
@@ -103,6 +105,15 @@ def _optimization_notices(config: Config, steps: int | None) -> Iterator[str]:
         yield "The lora.* settings have no effect without lora.rank."
     if steps and isinstance(warmup := config.scheduler.get("warmup_steps"), int) and warmup > steps:
         yield f"scheduler.warmup_steps={warmup} outlasts the run, so optimizer.lr is never reached."
+
+
+def _notices_of_start(config: Config) -> Iterator[str]:
+    """Only weights carry over from `init_from`, so a setting of that run's model may be lacking."""
+    if config.init_from and Path(config.init_from).is_dir():
+        theirs = catalog.read(Path(config.init_from)).metadata.config["model"]
+        for name in (name for name, value in config.model.items() if value is None):
+            if theirs.get(name) is not None:
+                yield f"Unlike this run, init_from had model.{name}={as_text(theirs[name])}."
 
 
 def _fingerprints(config: Config, data: Data, trains: bool, is_shared: bool) -> dict[str, Any]:
@@ -211,6 +222,7 @@ def _check_job(request: JobRequest, notices: list[str]) -> tuple[RunSpec, nn.Mod
         _check_optimization(config, model, task, steps, validates)
         notices += [
             *_optimization_notices(config, steps),
+            *(_notices_of_start(config) if saved is None else ()),
             *module_checks.model_notices(model, config.trainer.precision),
         ]
         with components.wrap_build_errors("model", config.model):

@@ -41,6 +41,7 @@ def labelled(cells, **options):
         (range(20), ("number", None, list(range(20)))),
         (["\"['a', 'b']\"", "[]", "['b']"], ("classes", ["a", "b"], [[1, 1], [0, 0], [0, 1]])),
         (['"[0, 1, 0]"', '"[1, 1, 0]"'], ("classes", ["0", "1", "2"], [[0, 1, 0], [1, 1, 0]])),
+        (['"[True, False]"', '"[false, true]"'], ("classes", ["0", "1"], [[1, 0], [0, 1]])),
         (["a|b", "a", "b", ""], ("classes", ["a", "b"], [[1, 1], [1, 0], [0, 1], [0, 0]])),
         (['"Arts, crafts"', "Arts"], ("class", ["Arts", "Arts, crafts"], [1, 0])),
     ],
@@ -52,6 +53,7 @@ def test_labels(cells, expected):
 @pytest.mark.parametrize(
     ("cells", "options", "text"),
     [
+        (['"[0.2, 0.8]"'], {}, "probability 0.2"),
         (["a", "a"], {}, "1 class"),
         (["Yes", "yes", "no"], {}, "only in their spelling"),
         (["3", "5", '"3,5"'], {}, "a number, or two classes"),
@@ -64,6 +66,10 @@ def test_labels(cells, expected):
 def test_labels_that_are_refused(cells, options, text):
     with pytest.raises(ShoalError, match=text):
         labelled(cells, **options)
+
+
+def test_a_runs_classes_tell_numbers_from_marks():
+    assert labelled(['"[0, 1]"', '"[1, 0]"'], classes=["0", "1", "2"])[2] == [[1, 1, 0]] * 2
 
 
 def test_a_missing_field_is_named_with_its_fix():
@@ -81,13 +87,14 @@ def test_pairs_may_be_nested_and_must_match():
     assert [bytes(tokens.tolist()) for tokens in data[0]] == [b"yes", b"ja", b""]
     write("b.jsonl", [{"query": "a", "positive": "b", "label": 0}])
     with pytest.raises(ShoalError, match="does not match"):
-        load_text_pairs("b.jsonl")
+        load_text_pairs("b.jsonl", negative_field="negative")
+    assert len(load_text_pairs("b.jsonl", target_field="label")[0]) == 1
 
 
 def test_copies_and_other_targets_of_a_source_are_no_negatives():
     ids = Texts(*torch.tensor([[1, 2, 2, 3], [5, 5, 6, 7], [5, 5, 6, 8]]))
     loss, _ = Embedding().loss(Texts(*torch.ones(3, 4, 2)), ids)
-    assert loss.item() == pytest.approx(torch.tensor([4.0, 3, 4, 5]).log().sum().item())
+    assert loss.item() == pytest.approx(torch.tensor([4.0, 3, 3, 5]).log().sum().item())
 
 
 ASKED, YES, NO = (

@@ -120,6 +120,13 @@ def test_dpo(more):
     assert len(predictions(more="max_tokens=2")) == len(records)
 
 
+def test_the_references_scores_are_not_rounded_to_the_runs_precision():
+    line = f"{LINES['dpo']} trainer.precision=bf16-true trainer.max_steps=1 data.batch_size=1"
+    assert finish(f"{line} data.val_fraction=0")["train_loss"] == pytest.approx(
+        math.log(2), abs=1e-6
+    )
+
+
 def test_dpo_resumes_without_its_reference_until_a_pair_is_new():
     line = f"{LINES['dpo']} {SHORT} trainer.max_steps=5"
     finish(line, "whole")
@@ -235,6 +242,8 @@ def test_embeddings():
     vectors = [[float(cell) for cell in list(row.values())[1:]] for row in predictions()]
     torch.testing.assert_close(torch.tensor(vectors), sources, atol=1e-4, rtol=1e-4)
     assert json.loads(Path("out/1_Pooling/config.json").read_text())["pooling_mode_cls_token"]
+    write("long.jsonl", [{"source": "a" * 200}])
+    assert "first 128 tokens of 1 input" in done("predict run data.path=long.jsonl out=long.csv")
     # It is called three times, and yet each rank holds only its share.
     assert sum(summary["balance"]) == 6
 

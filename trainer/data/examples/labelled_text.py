@@ -15,7 +15,15 @@ from shoal.trainer.data import cache, splits
 from shoal.trainer.data.examples import labels
 from shoal.trainer.data.examples.fields import read_fields, text_in
 from shoal.trainer.data.examples.labels import LabelType
-from shoal.trainer.data.examples.samples import Examples, check_path, encode, padded, padding_token
+from shoal.trainer.data.examples.samples import (
+    Examples,
+    as_input,
+    check_path,
+    encode,
+    padded,
+    padding_token,
+    tell_of_cuts,
+)
 from shoal.trainer.data.examples.store import Example, Form, Part, Record, open_parts
 from shoal.trainer.data.files import Paths
 from shoal.trainer.data.reading import Reading
@@ -63,6 +71,8 @@ class LabelledTexts(Examples):
         rows = [row for row in part.rows if self._targets[row] is not None]
         super().__init__(Part(part.store, np.array(rows, np.int64)), form, seq_len)
         told = f"A label is {_DESCRIPTIONS[label_type]} (data.label_type={label_type})."
+        if label_type == "class" and labels.has_separators(classes):
+            told += " If some are lists of classes, try data.label_type=classes."
         unlabelled = self._targets.count(None)
         self._notices.append(told + f" Left out, with none: {unlabelled:,}." * bool(unlabelled))
 
@@ -93,11 +103,16 @@ def texts_to_predict(
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     reading, coder = Reading(encoding, strict), load_tokenizer(tokenizer)
     read = partial(read_fields, _wanted(field, pair_field), {})
+    cut_short = 0
     for record in cache.read_each(splits.all_files(path, reading), reading, read, doing=None):
         for example in filter(None, _encode(coder, seq_len, [record])):
-            tokens, types = map(torch.tensor, example.columns)
-            inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-            yield example.subject, inputs | ({"token_type_ids": types} if len(types) else {})
+            tokens, types = example.columns
+            cut_short += example.is_cut
+            yield (
+                example.subject,
+                as_input(tokens) | ({"token_type_ids": torch.tensor(types)} if types else {}),
+            )
+    tell_of_cuts(cut_short, seq_len)
 
 
 @with_attributes(asset_arguments={"tokenizer": TOKENIZER_FILE}, for_predicting=texts_to_predict)

@@ -18,6 +18,7 @@ LabelType = Literal["class", "classes", "number"]
 Label = str | list[str] | None
 
 _SEPARATORS = re.compile(r"\s*[,;|]\s*")
+_MARKS = {"0": False, "1": True, "false": False, "true": True}
 _FEW = 20  # records, among which every label may well be different
 
 
@@ -70,31 +71,43 @@ def type_of(labels: Sequence[Label]) -> LabelType:
     return "classes" if are_lists else "number" if is_number else "class"
 
 
-def names_of(labels: Sequence[Label], kind: LabelType) -> list[list[str]]:
+def names_of(
+    labels: Sequence[Label], kind: LabelType, classes: Sequence[str] = ()
+) -> list[list[str]]:
     """Each record's classes. Lists of 0s and 1s of one length mark them by their places."""
-    lists = [label for label in labels if isinstance(label, list)]
-    if kind != "classes" and lists:
+    if kind != "classes" and any(isinstance(label, list) for label in labels):
         raise ShoalError("Some records have a list of labels.\nTry data.label_type=classes.")
     if kind != "classes":
         return [[] if label is None else [str(label)] for label in labels]
-    if width_of_marks(labels):
-        return [[str(i) for i, mark in enumerate(own or ()) if mark == "1"] for own in labels]
+    if (width := _width_of_marks(labels)) and width == (len(classes) or width):
+        return [
+            [str(i) for i, mark in enumerate(own or ()) if _MARKS[mark.lower()]] for own in labels
+        ]
+    for name in (name for own in labels if isinstance(own, list) for name in own):
+        if re.fullmatch(r"0?\.\d+", name):
+            raise ShoalError(f"A list of labels has the probability {name}.\nRound them to 0 or 1.")
     return [
         own if isinstance(own, list) else [*filter(None, _SEPARATORS.split(own or ""))]
         for own in labels
     ]
 
 
-def width_of_marks(labels: Sequence[Label]) -> int:
+def _width_of_marks(labels: Sequence[Label]) -> int:
     given = [label for label in labels if label is not None]
-    are_marks = all(isinstance(own, list) and {*own} <= {"0", "1"} for own in given)
+    are_marks = all(
+        isinstance(own, list) and {*map(str.lower, own)} <= _MARKS.keys() for own in given
+    )
     widths = set(map(len, given)) if are_marks else set()
     return widths.pop() if len(widths) == 1 and widths != {1} else 0
 
 
+def has_separators(classes: Sequence[str]) -> bool:
+    return any(map(_SEPARATORS.search, classes))
+
+
 def classes_in(labels: Sequence[Label], kind: LabelType, reading: Reading) -> list[str]:
     """In the order of their numbers, or else of their names."""
-    if kind == "classes" and (width := width_of_marks(labels)):
+    if kind == "classes" and (width := _width_of_marks(labels)):
         return list(map(str, range(width)))
     counts = Counter(name for own in names_of(labels, kind) for name in own)
     are_numbers = None not in map(_number, counts)
@@ -118,7 +131,10 @@ def classes_in(labels: Sequence[Label], kind: LabelType, reading: Reading) -> li
 
 def targets_of(labels: Sequence[Label], kind: LabelType, classes: list[str]) -> list[Any]:
     """A number, a class's place or a list of places for each record. None if it has no label."""
-    names, places = names_of(labels, kind), {name: place for place, name in enumerate(classes)}
+    names, places = (
+        names_of(labels, kind, classes),
+        {name: place for place, name in enumerate(classes)},
+    )
     for name in (name for own in names for name in own):
         if kind == "number" and _number(name) is None:
             raise ShoalError(

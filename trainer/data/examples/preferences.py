@@ -20,7 +20,14 @@ from shoal.trainer.data.chat.samples import bucket_of
 from shoal.trainer.data.chat.template import TEMPLATE_FILE, ChatTemplate
 from shoal.trainer.data.examples import pairs_of_answers as pairs
 from shoal.trainer.data.examples.fields import read_fields
-from shoal.trainer.data.examples.samples import Examples, check_path, padded, padding_token
+from shoal.trainer.data.examples.samples import (
+    Examples,
+    as_input,
+    check_path,
+    padded,
+    padding_token,
+    tell_of_cuts,
+)
 from shoal.trainer.data.examples.store import Form, Part, open_parts
 from shoal.trainer.data.files import Paths
 from shoal.trainer.data.reading import Reading
@@ -46,6 +53,7 @@ class Preferences(Examples):
     """A batch has each pair in two rows, and also as one `shared` row.
 
     `reference` has the reference model's log-probabilities of the answers, where a task needs them.
+    A batch has their bits as integers, or Lightning would round them to the run's precision.
     """
 
     kind, noun, num_classes, label_type = "preferences", "pair", 1, "number"
@@ -82,7 +90,9 @@ class Preferences(Examples):
         rows, padding = [_shared_row(*sample[:3]) for sample in samples], [[0], [0], [3], [IGNORED]]
         return {key: tensor.unflatten(0, (-1, 2)) for key, tensor in batch.items()} | {
             "shared": padded(rows, padding, 2 * self.max_len),
-            "reference": torch.from_numpy(np.stack([sample[3] for sample in samples])),
+            "reference": torch.from_numpy(
+                np.stack([sample[3] for sample in samples]).view(np.int64)
+            ),
         }
 
 
@@ -100,7 +110,7 @@ def preferences_to_predict(
     """Yields each prompt for a language model, or each answer for a reward model."""
     reading, coder = Reading(encoding, strict), ChatTemplate(tokenizer, template)
     answers = pairs.ANSWERS | {"chosen": ["chosen", "completion", "response", "answer", "text"]}
-    read = partial(read_fields, {}, answers | pairs.OTHERS)
+    read, cut_short = partial(read_fields, {}, answers | pairs.OTHERS), 0
     for where, fields in cache.read_each(
         splits.all_files(path, reading), reading, read, doing=None
     ):
@@ -123,8 +133,9 @@ def preferences_to_predict(
         for answer, own in zip(
             texts.answers, pairs.answer_tokens(coder, texts, where, reading), strict=True
         ):
-            tokens = torch.tensor(own[:seq_len])
-            yield _name(answer), {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+            cut_short += len(own) > seq_len
+            yield _name(answer), as_input(own[:seq_len])
+    tell_of_cuts(cut_short, seq_len)
 
 
 def _name(text: Any) -> str:
@@ -163,6 +174,9 @@ def load_preferences(
         f"without two different answers within data.seq_len={seq_len}",
     )
     train, val = open_parts(form, reading, path, val_path, val_fraction, cache_dir, is_scored)
+    if len({*train.store.summary.labels, *val.store.summary.labels}) > 1:
+        cause = "Some pairs are conversations, and others plain texts."
+        reading.object_to(cause, "Try data.chat=true.", "only the former get the chat template")
     if is_chat := any(train.store.summary.labels):
         files = coder.files()
     else:  # with no template that the model has not been trained on

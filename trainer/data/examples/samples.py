@@ -14,6 +14,7 @@ from shoal.strategies.errors import ShoalError, plural
 from shoal.trainer.data.chat.samples import bucket_of, shortened
 from shoal.trainer.data.examples.store import Form, Part
 from shoal.trainer.data.files import Paths
+from shoal.trainer.data.reading import notify
 from shoal.trainer.data.tokenizer import Tokenizer
 
 
@@ -45,6 +46,16 @@ def padded(rows: Sequence[NDArray[np.int64]], value: Any, longest: int) -> Tenso
     for own, row in zip(batch, rows, strict=True):
         own[..., : row.shape[-1]] = row
     return torch.from_numpy(batch)
+
+
+def as_input(tokens: Sequence[int]) -> dict[str, Tensor]:
+    """One text, for `shoal predict`."""
+    return {"input_ids": (ids := torch.tensor(tokens)), "attention_mask": torch.ones_like(ids)}
+
+
+def tell_of_cuts(count: int, seq_len: int) -> None:
+    if count:
+        notify(f"The model has seen only the first {seq_len:,} tokens of {plural(count, 'input')}.")
 
 
 class Examples(Dataset[Any]):

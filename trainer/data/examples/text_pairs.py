@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,7 +15,15 @@ from shoal.trainer.config.schema import Count
 from shoal.trainer.data import cache, splits
 from shoal.trainer.data.chat.messages import is_off
 from shoal.trainer.data.examples.fields import Wanted, read_fields, text_in
-from shoal.trainer.data.examples.samples import Examples, check_path, encode, padded, padding_token
+from shoal.trainer.data.examples.samples import (
+    Examples,
+    as_input,
+    check_path,
+    encode,
+    padded,
+    padding_token,
+    tell_of_cuts,
+)
 from shoal.trainer.data.examples.store import Example, Form, Record, open_parts
 from shoal.trainer.data.files import Paths
 from shoal.trainer.data.reading import Reading
@@ -33,11 +40,10 @@ def _names(field: str) -> list[str]:
 
 
 def _read(needed: Wanted, optional: Wanted, path: Path, reading: Reading) -> Iterator[Record]:
-    has_objected = False
-    for where, record in read_fields(
-        needed, {**optional, "label": ["label", "score"]}, path, reading
-    ):
-        if is_off(record["label"]) and not has_objected:
+    """Where there may be negatives, the pairs are matches, and a label may say that one is not."""
+    has_objected, label = False, {"label": ["label", "score"]} if optional else {}
+    for where, record in read_fields(needed, {**optional, **label}, path, reading):
+        if is_off(record.get("label")) and not has_objected:
             cause, has_objected = f"{where} is marked as a pair that does not match.", True
             reading.object_to(cause, "Remove such records, or that field.", "it counts as a match")
         yield where, record
@@ -108,19 +114,15 @@ def sources_to_predict(
 ) -> Iterator[tuple[str, Any]]:
     reading, coder = Reading(encoding, strict), load_tokenizer(tokenizer)
     read = partial(read_fields, {"source_field": _names(source_field)}, {})
+    cut_short = 0
     for where, record in cache.read_each(
         splits.all_files(path, reading), reading, read, doing=None
     ):
-        prompt = source_as_prompt(
-            text := text_in(record["source_field"], where), coder, seq_len, prefix
-        )
-        tokens = torch.tensor(prompt.tokens)
-        yield (
-            text,
-            prompt
-            if generates
-            else {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)},
-        )
+        text = text_in(record["source_field"], where)
+        prompt = source_as_prompt(text, coder, seq_len, prefix)
+        cut_short += prompt.is_cut and not generates  # an answer's row says so
+        yield text, prompt if generates else as_input(prompt.tokens)
+    tell_of_cuts(cut_short, seq_len)
 
 
 @with_attributes(

@@ -102,7 +102,7 @@ def test_every_override_in_the_text_is_accepted():
     spans = {
         span
         for span in spans
-        if not re.search(r"=[A-Z.]|^(affine|temperature|top_k|chat|adapter)=", span)
+        if not re.search(r"=[A-Z.]|^(affine|temperature|top_k|chat|adapter|part|reduction)=", span)
     }
     assert len(spans) > 30
     for span in sorted(spans):

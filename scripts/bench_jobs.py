@@ -10,14 +10,15 @@ import importlib.metadata
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bench import job_peers
-from bench.jobs import JOBS, write_records
+from bench.jobs import JOBS, SMALL_MODEL, write_records
 from bench.runs import describe_cpu, mib, print_table
-from bench.step_turns import UNTIMED_STEPS, step_seconds, train_in_turns
+from bench.step_turns import UNTIMED_STEPS, Contender, step_seconds, train_in_turns
 
 _OWN = {
     "`single`": ("strategy=single", 1),
@@ -25,27 +26,29 @@ _OWN = {
     "`pipe`": ("strategy=pipe chunks=4", 2),
 }
 _WITHOUT = {  # what each gain of DPO is worth
-    "`single`, no shared prompt": "task.share_prompt=false",
-    "and with all the logits": "task.share_prompt=false task.fuse_head=false",
-    "and in the file's order": "task.share_prompt=false task.fuse_head=false data.shuffle=false",
+    "no shared prompt": ("task.share_prompt=false", 1),
+    "and all the logits": ("task.share_prompt=false task.fuse_head=false", 1),
+    "and the file's order": ("task.share_prompt=false task.fuse_head=false data.shuffle=false", 1),
 }
 
+Peers = dict[str, tuple[dict[str, Any], int]]  # the settings, and the ranks
+Own = dict[str, tuple[str, int]]  # the overrides, and the ranks
 
-def _peers(name: str, steps: int) -> dict[str, tuple[dict[str, Any], int]]:
-    """The settings and the ranks. The tuned ones have fused AdamW, as the defaults do."""
 
-    def sized(ranks: int, **settings: Any) -> tuple[dict[str, Any], int]:
-        size = {"per_device_train_batch_size": JOBS[name].batch_size // ranks, "max_steps": steps}
-        return size | settings, ranks
-
-    tuned: dict[str, Any] = (
-        job_peers.EXACT | {"precompute_ref_log_probs": True} if name == "DPO" else job_peers.EXACT
-    )
-    if name in ("classifier", "sequence to sequence", "distillation", "chat with LoRA"):
-        tuned = tuned | {"train_sampling_strategy": "group_by_length"}
+def _contests(name: str) -> Iterator[tuple[Peers, Own]]:
+    """All of a contest are alive at once, so each is kept to what 20 GiB hold."""
+    tuned: dict[str, Any] = dict(job_peers.EXACT)  # its AdamW is fused by default
+    if name == "DPO":
+        yield {"peer's defaults": ({}, 1)}, {"`single`": _OWN["`single`"], **_WITHOUT}
+        tuned["precompute_ref_log_probs"] = True
+    if name != "embeddings":  # where that would change the negatives
+        tuned["train_sampling_strategy"] = "group_by_length"
     unused = {"ddp_find_unused_parameters": name == "embeddings"}  # BERT's pooler is
-    found = {"peer, tuned": sized(1, **tuned), "peer, tuned, torchrun": sized(2, **tuned, **unused)}
-    return ({"peer's defaults": sized(1)} if name == "DPO" else {}) | found
+    is_large = JOBS[name].model == SMALL_MODEL
+    yield (
+        {"peer, tuned": (tuned, 1), "peer, tuned, torchrun": (tuned | unused, 2)},
+        {key: own for key, own in _OWN.items() if not (is_large and key == "`ddp`")},
+    )
 
 
 def _shoal(words: list[str], address: str) -> dict[str, Any]:
@@ -54,8 +57,9 @@ def _shoal(words: list[str], address: str) -> dict[str, Any]:
     return summary | {"scoring_s": float(scored[1]) if scored else 0.0}
 
 
-def compare(name: str, batches: int) -> list[list[str]]:
-    job, rounds = JOBS[name], batches * (2 if name == "DPO" else 1)
+def compare(name: str, peers: Peers, own: Own, batches: int) -> list[list[str]]:
+    job, skipped = JOBS[name], -UNTIMED_STEPS % batches  # so that timing starts with an epoch
+    rounds = skipped + batches * (2 if name == "DPO" else 1)
     write_records(name, slice(batches * job.batch_size), "records.jsonl")
     words = [
         *job.line.split(),
@@ -64,17 +68,17 @@ def compare(name: str, batches: int) -> list[list[str]]:
         "data.val_fraction=0",
     ]
     words += [f"data.batch_size={job.batch_size}", f"trainer.max_steps={rounds + UNTIMED_STEPS}"]
-    peers, own = _peers(name, rounds + UNTIMED_STEPS), dict(_OWN)
-    own |= {key: (more, 1) for key, more in _WITHOUT.items() if name == "DPO"}
-    jobs = {
-        key: partial(job_peers.run, name, "records.jsonl", *rest) for key, rest in peers.items()
-    }
+    jobs: dict[str, Contender] = {}
+    for key, (settings, ranks) in peers.items():
+        size = {"per_device_train_batch_size": job.batch_size // ranks}
+        size["max_steps"] = rounds + UNTIMED_STEPS
+        jobs[key] = partial(job_peers.run, name, "records.jsonl", settings | size, ranks)
     jobs |= {key: partial(_shoal, [*words, *more.split()]) for key, (more, _) in own.items()}
     found: dict[str, Any] = {}
     steps = step_seconds(
         jobs, {key: ranks for key, (_, ranks) in (peers | own).items()}, rounds, found
     )
-    seconds = {key: sum(steps[key]) + found[key]["scoring_s"] for key in jobs}
+    seconds = {key: sum(steps[key][skipped:]) + found[key]["scoring_s"] for key in jobs}
     best = min(seconds[key] for key in peers)
     return [
         [
@@ -96,9 +100,10 @@ def main() -> None:
     job_peers.install()
     rows = []
     for name in arguments.jobs:
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            rows += (own := compare(name, arguments.batches))
-            print(*own, sep="\n", file=sys.stderr, flush=True)
+        for peers, own in _contests(name):
+            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+                rows += (new := compare(name, peers, own, arguments.batches))
+            print(*new, sep="\n", file=sys.stderr, flush=True)
     versions = (
         f"{each} {importlib.metadata.version(each)}"
         for each in ("trl", "transformers", "sentence-transformers")

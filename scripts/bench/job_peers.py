@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ _PACKAGES = (
     "narwhals",
 )
 _FOLDER = SCRIPTS.parent / "build/peers"
+_ANSWERS = ("chosen_ids", "rejected_ids")
 CLASSES = sorted(PACKAGES)
 EXACT = {"bf16": False, "gradient_checkpointing": False}  # TRL's defaults have both
 
@@ -80,16 +82,12 @@ def _distilling(model: Any, tokenizer: Any, data: Any, settings: dict[str, Any])
     return Distiller(model, transformers.TrainingArguments(**settings), collate, data, data)
 
 
-def trainer_for(name: str, model_name: str, records: list[Record], **settings: Any) -> Any:
-    """It trains and evaluates on these records. The reference of DPO is the job's own model."""
-    import datasets
+def trainer_for(name: str, model_name: str, data: Any, **settings: Any) -> Any:
+    """It trains and evaluates on this data set. The reference of DPO is the job's own model."""
     import transformers
     import trl
 
-    data, tokenizer = (
-        datasets.Dataset.from_list(records),
-        transformers.AutoTokenizer.from_pretrained(model_name),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     settings |= {
         "output_dir": "peer",
@@ -155,10 +153,11 @@ def trainer_for(name: str, model_name: str, records: list[Record], **settings: A
 
 def figures(name: str, model_name: str, records: list[Record]) -> dict[str, float]:
     """The peer's loss on the records as one batch, and its own measure of the job's metric."""
+    import datasets
+
     torch.manual_seed(0)
-    trainer = trainer_for(
-        name, model_name, records, per_device_eval_batch_size=len(records), **EXACT
-    )
+    data = datasets.Dataset.from_list(records)
+    trainer = trainer_for(name, model_name, data, per_device_eval_batch_size=len(data), **EXACT)
     logged: dict[str, float] = trainer.evaluate()
     logged |= trainer.state.log_history[-1]
     found = {"val_loss": logged["eval_loss"], "val_accuracy": logged.get("eval_accuracy", 0.0)}
@@ -200,7 +199,23 @@ def run(name: str, path: str, settings: dict[str, Any], ranks: int, address: str
     return json.loads(Path(f"{address}.json").read_text())
 
 
+def _group_as_for_many_records(trainer: Any) -> None:
+    """`group_by_length` sorts 50 batches at a time, but not of few records, and not of pairs."""
+    from transformers import trainer_pt_utils as utils
+
+    utils.get_length_grouped_indices = partial(utils.get_length_grouped_indices, mega_batch_mult=50)
+    data = trainer.train_dataset
+    if trainer.args.train_sampling_strategy != "random" and "chosen_ids" in data.column_names:
+        trainer.args.remove_unused_columns = False
+        trainer.train_dataset = data.map(
+            lambda r: {
+                "length": len(r.get("prompt_ids", ())) + max(len(r[key]) for key in _ANSWERS)
+            }
+        )
+
+
 def _train(name: str, path: str, settings: str, address: str) -> None:
+    import datasets
     import transformers
     import trl
 
@@ -216,8 +231,10 @@ def _train(name: str, path: str, settings: str, address: str) -> None:
 
     found: dict[str, Any] = {"scoring_s": 0.0}
     precompute, trl.DPOTrainer._precompute_ref_logps = trl.DPOTrainer._precompute_ref_logps, timed
-    records = list(map(json.loads, Path(path).read_text().splitlines()))
-    trainer = trainer_for(name, JOBS[name].model, records, **json.loads(settings))
+    # On disk, since TRL's ranks share the reference's scores through a file beside it.
+    data = datasets.Dataset.from_json(path, cache_dir=f"{address}.cache")
+    trainer = trainer_for(name, JOBS[name].model, data, **json.loads(settings))
+    _group_as_for_many_records(trainer)
     trainer.add_callback(Turns())
     trainer.train()
     if trainer.is_world_process_zero():

@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,12 @@ def _await_reports(ranks: Sequence[socket.socket]) -> None:
         sys.exit("A job has ended before its last turn.")
 
 
+def _stop_waiting(server: socket.socket, _: object) -> None:
+    """Makes `accept` raise, if a job has ended before its first turn."""
+    with suppress(OSError):
+        server.shutdown(socket.SHUT_RDWR)
+
+
 def step_seconds(
     jobs: Mapping[str, Contender],
     ranks: int | Mapping[str, int],
@@ -95,6 +101,7 @@ def step_seconds(
             server = sockets.enter_context(socket.create_server(address, family=socket.AF_UNIX))
             server.settimeout(_TIMEOUT_S)
             running.append(threads.submit(job, address))
+            running[-1].add_done_callback(functools.partial(_stop_waiting, server))
             count = ranks if isinstance(ranks, int) else ranks[name]
             ranks_of[name] = [sockets.enter_context(server.accept()[0]) for _ in range(count)]
             _await_reports(ranks_of[name])

@@ -49,17 +49,17 @@ def embedding_of(model: nn.Module, **texts: Tensor) -> Tensor:
 
 
 def gives_the_same_logits(
-    model: nn.Module, first: dict[str, Tensor], second: dict[str, Tensor], count: int
+    model: nn.Module, run: Callable[[], Any], input: dict[str, Tensor], count: int
 ) -> bool:
-    """Compares the last `count` positions of two calls, with one block's weights at a time."""
+    """Compares the last `count` positions of `run` and a call, with a block's weights at a time."""
 
-    def last(input: dict[str, Tensor]) -> Tensor:
-        return output_of(model, lambda: predictions_in(model(**input)))[:, -count:].float()
+    def last(call: Callable[[], Any]) -> Tensor:
+        return output_of(model, lambda: predictions_in(call()))[:, -count:].float()
 
     modes = {part: part.training for part in model.modules()}
     try:
         model.eval()
-        ours, theirs = last(first), last(second)
+        ours, theirs = last(run), last(lambda: model(**input))
         return bool((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max())
     except Exception:  # it does not take those arguments
         return False

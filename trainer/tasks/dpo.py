@@ -1,9 +1,7 @@
 """`task=dpo`: direct preference optimisation, against scores that the reference gave beforehand."""
 
-import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -12,12 +10,8 @@ from torch import Tensor, nn
 from shoal.strategies.data.batches import IGNORED
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.model.row_losses import row_losses
-from shoal.trainer.config.values import dotted
-from shoal.trainer.outputs import gives_the_same_logits, predictions_in, reads_predictions
-
-_WORTH_SHARING = 0.85  # of the tokens: one row needs a mask, and so a slower attention kernel
-_LONGEST_SHARED = 4096  # tokens, since that mask is square
-_BY_DISTANCE = re.compile(r"window|chunk")  # settings of attention that such a mask would replace
+from shoal.trainer.outputs import predictions_in, reads_predictions
+from shoal.trainer.tasks import shared_prompt
 
 
 class Answers(NamedTuple):
@@ -26,27 +20,8 @@ class Answers(NamedTuple):
     reference: Tensor  # B, 2: the bits of the reference's log-probability of each answer
 
 
-def _sharing_prompt(tokens: Tensor, positions: Tensor, parts: Tensor) -> dict[str, Tensor]:
-    """The model's arguments for rows of a prompt and two answers, which must not see each other."""
-    order = torch.arange(tokens.shape[1], device=tokens.device)
-    is_seen = (parts[:, None, :] == 0) | (parts[:, None, :] == parts[:, :, None])
-    mask = (is_seen & (order <= order[:, None]))[:, None].to(torch.get_default_dtype()).log()
-    return {"input_ids": tokens, "position_ids": positions, "attention_mask": mask}
-
-
-def _can_share(model: nn.Module, longest: int) -> bool:
-    """Tries it: the second answer must get the logits that it gets straight after the prompt."""
-    settings = dict(dotted(getattr(getattr(model, "config", None), "to_dict", dict)()))
-    reaches = (v for k, v in settings.items() if _BY_DISTANCE.search(k) and type(v) is int and v)
-    if min(reaches, default=longest) < longest or settings.get("output_router_logits"):
-        return False
-    if longest > (
-        settings.get("max_position_embeddings") or settings.get("n_positions") or longest
-    ):
-        return False  # some have a causal mask of that size
-    tokens, parts = torch.arange(3, 12)[None], torch.tensor([[0, 0, 0, 1, 1, 1, 2, 2, 2]])
-    shared = _sharing_prompt(tokens, torch.tensor([[0, 1, 2, 3, 4, 5, 3, 4, 5]]), parts)
-    return gives_the_same_logits(model, shared, {"input_ids": tokens[parts != 1][None]}, 3)
+def _run_shared(model: nn.Module, rows: Tensor) -> Any:
+    return model(**shared_prompt.arguments(rows))
 
 
 def _log_probabilities(tokens: Tensor, logits: Tensor) -> Tensor:
@@ -79,28 +54,17 @@ class DPO:
                 f"{type(model).__name__} is not a causal language model.\n"
                 "Try model=hf_causal_lm, or for a reward model task=text_classification."
             )
-        prompts, *answers = data.column_lengths().T
-        rows = prompts + sum(answers)
-        saves = rows.sum() <= _WORTH_SHARING * 2 * (prompts + np.maximum(*answers)).sum()
-        longest = data.longest_row()
-        is_wanted = (
-            saves and longest <= _LONGEST_SHARED if self.share_prompt is None else self.share_prompt
-        )
-        shares = bool(is_wanted) and _can_share(model, longest)
-        if self.share_prompt and not shares:
-            raise ShoalError(
-                f"{type(model).__name__} cannot keep two answers apart in a row of {longest:,} "
-                "tokens.\nTry task.share_prompt=false."
-            )
-        return {"share_prompt": shares}
+        return {
+            "share_prompt": shared_prompt.decide(self.share_prompt, model, data, _run_shared, 3)
+        }
 
     def fine_tuning_defaults(self, model: nn.Module, data: Any) -> dict[str, Any]:
         return {"optimizer.lr": 2.5e-6}
 
     def split_batch(self, batch: dict[str, Tensor]) -> tuple[dict[str, Tensor], Answers]:
         if self.share_prompt:
-            tokens, positions, parts, targets = batch["shared"].unbind(1)
-            return _sharing_prompt(tokens, positions, parts), Answers(
+            *_, parts, targets = batch["shared"].unbind(1)
+            return shared_prompt.arguments(batch["shared"]), Answers(
                 targets, parts, batch["reference"]
             )
         rows = {key: batch[key].flatten(0, 1) for key in ("input_ids", "attention_mask")}

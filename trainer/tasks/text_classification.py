@@ -9,8 +9,10 @@ from torchmetrics import Metric
 
 from shoal.strategies.data.batches import split_batch
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.lightning.module_contract import call_model
 from shoal.trainer.config.schema import Share
 from shoal.trainer.outputs import predictions_in, reads_predictions
+from shoal.trainer.tasks import shared_prompt
 from shoal.trainer.tasks.standard import Classification, Regression, at_least_float32
 
 
@@ -35,17 +37,29 @@ class MacroF1(Metric):
         return (2 * self.hits / self.cases.clamp(min=1)).sum() / (self.cases > 0).sum().clamp(min=1)
 
 
+def _scores_of_answers(model: Any, rows: Tensor) -> Tensor:
+    """Of a decoder, which scores a text at its last token that is not padding."""
+    tokens, _, parts = rows[:, :3].unbind(1)
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    places = places * (tokens != model.config.pad_token_id)
+    ends = [(places * ((parts == 0) | (parts == part))).argmax(1) for part in (1, 2)]
+    hidden = model.base_model(**shared_prompt.arguments(rows))[0]
+    return model.score(hidden)[..., 0].gather(1, torch.stack(ends, 1))
+
+
 class TextClassification:
     """Goes by the target: cross-entropy for an integer, squared error for a number, and binary
     cross-entropy for a row of 0s and 1s. Pairs of preferences have none, and get the Bradley-Terry
-    loss of their two scores."""
+    loss of their two scores. `share_prompt` puts both answers in one row, after one prompt."""
 
     data_kinds = ("labelled_text", "preferences")
 
-    def __init__(self, label_smoothing: Share = 0.0) -> None:
+    def __init__(self, label_smoothing: Share = 0.0, share_prompt: bool | None = None) -> None:
         self._classes, self.f1 = Classification(label_smoothing), MacroF1()
+        self.share_prompt = share_prompt  # which `fit_to` leaves open unless there are pairs
+        self.turns_dropout_off = share_prompt is not None  # or a margin would be partly noise
 
-    def fit_to(self, model: nn.Module, data: Any) -> None:
+    def fit_to(self, model: nn.Module, data: Any) -> dict[str, Any]:
         if getattr(model, "get_output_embeddings", lambda: None)() is not None:
             raise ShoalError(
                 f"{type(model).__name__} predicts tokens, and not a label for each text.\n"
@@ -53,6 +67,10 @@ class TextClassification:
             )
         if self._classes.label_smoothing and getattr(data, "label_type", "class") != "class":
             raise ShoalError("Only a single class can be smoothed.\nTry task.label_smoothing=0.")
+        if getattr(data, "kind", None) != "preferences":
+            return {"share_prompt": None}
+        shares = shared_prompt.decide(self.share_prompt, model, data, _scores_of_answers, 1)
+        return {"share_prompt": shares}
 
     def fine_tuning_defaults(self, model: nn.Module, data: Any) -> dict[str, Any]:
         if getattr(data, "kind", None) == "preferences":  # which overfit in a second epoch
@@ -63,7 +81,14 @@ class TextClassification:
     def split_batch(self, batch: Any) -> tuple[Any, Tensor | None]:
         if "reference" not in batch if isinstance(batch, dict) else True:
             return split_batch(batch)
+        if self.share_prompt:
+            return {"shared": batch["shared_whole"]}, None
         return {key: batch[key].flatten(0, 1) for key in ("input_ids", "attention_mask")}, None
+
+    def run_model(self, model: nn.Module, input: Any) -> Any:
+        if isinstance(input, dict) and "shared" in input:
+            return _scores_of_answers(model, input["shared"])
+        return call_model(model, input)
 
     @reads_predictions
     def loss(self, output: Tensor, target: Tensor | None) -> Any:

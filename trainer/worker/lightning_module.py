@@ -71,7 +71,7 @@ class ConfiguredModule(LightningModule):
             balancing.hide_mask_from_attention(model)
         self.fuse_head = getattr(task, "fuse_head", True)
         self.runs_other_networks = teacher.has_teacher(task)
-        if hasattr(task, "turns_dropout_off") and not (
+        if getattr(task, "turns_dropout_off", False) and not (
             spec.config.model.get("dropout") or spec.config.lora.dropout
         ):
             model.eval()

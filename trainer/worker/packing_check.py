@@ -14,7 +14,8 @@ def check_packing(model: nn.Module) -> None:
     tokens = torch.arange(3, 3 + _FIRST + _SECOND)[None]
     positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)])[None]
     packed = {"input_ids": tokens, "position_ids": positions}
-    if not gives_the_same_logits(model, packed, {"input_ids": tokens[:, _FIRST:]}, _SECOND):
+    alone = {"input_ids": tokens[:, _FIRST:]}
+    if not gives_the_same_logits(model, lambda: model(**packed), alone, _SECOND):
         raise ShoalError(
             f"{type(model).__name__} does not treat each conversation of a packed row as if it "
             "were alone.\nTry data.pack=false, which batches those of similar lengths."

@@ -69,6 +69,7 @@ def assert_figures(summary, **expected):
     [
         *((name, split) for name in LINES for split in ("pipe chunks=4", "fsdp chunks=2")),
         ("dpo", "pipe lora.rank=2 task.share_prompt=false task.loss_type=ipo checkpoint=always"),
+        ("reward", "pipe chunks=4 task.share_prompt=true"),
         ("dpo", "ddp strategy.context_parallel=2"),
         ("distillation", "ddp strategy.tensor_parallel=2"),
         ("embedding", "pipe strategy.stages=2 trainer.devices=4 schedule=zero_bubble lora.rank=2"),
@@ -140,8 +141,11 @@ def test_dpo_resumes_without_its_reference_until_a_pair_is_new():
     assert "scores 1 pair" in done("eval run data.path=new.jsonl")
 
 
-def test_a_reward_model():
-    summary, records = trained("reward")
+@pytest.mark.parametrize("shares", [True, False])
+def test_a_reward_model(shares):
+    summary, records = trained(
+        "reward", f"task.share_prompt={shares} lora.rank={2 * shares or 'null'}"
+    )
     model, tokenizer = load("ForSequenceClassification", "out")
     texts = [
         r["prompt"] + r[key] + tokenizer.eos_token

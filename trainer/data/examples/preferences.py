@@ -50,7 +50,8 @@ def _shared_row(prompt: NDArray[np.int64], *answers: NDArray[np.int64]) -> NDArr
 
 
 class Preferences(Examples):
-    """A batch has each pair in two rows, and also as one `shared` row.
+    """A batch has each pair in two rows, and also as one `shared` row. That lacks the answers' last
+    tokens, which predict nothing, and `shared_whole` has them.
 
     `reference` has the reference model's log-probabilities of the answers, where a task needs them.
     A batch has their bits as integers, or Lightning would round them to the run's precision.
@@ -70,7 +71,7 @@ class Preferences(Examples):
 
     def longest_row(self) -> int:
         """Of the shared rows of the whole store, with its padding."""
-        return bucket_of(int(self._store.lengths.sum(1).max()))
+        return bucket_of(int(self._store.lengths.sum(1).max()) + 1)
 
     def key_of(self, index: int) -> str:
         """It is the same for a pair with the same tokens in other data."""
@@ -88,8 +89,10 @@ class Preferences(Examples):
             [np.append(own, IGNORED) for own in targets], IGNORED, self.max_len
         )
         rows, padding = [_shared_row(*sample[:3]) for sample in samples], [[0], [0], [3], [IGNORED]]
+        to_end = [_shared_row(s[0], *(np.append(own, 0) for own in s[1:3])) for s in samples]
         return {key: tensor.unflatten(0, (-1, 2)) for key, tensor in batch.items()} | {
             "shared": padded(rows, padding, 2 * self.max_len),
+            "shared_whole": padded(to_end, padding, 2 * self.max_len),
             "reference": torch.from_numpy(
                 np.stack([sample[3] for sample in samples]).view(np.int64)
             ),

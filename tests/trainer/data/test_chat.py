@@ -412,5 +412,5 @@ def test_the_ids_are_those_of_the_tokenizers_class_and_not_only_of_its_file():
 
 def test_lengths_fall_into_a_few_buckets_that_waste_little():
     buckets = {length: bucket_of(length) for length in range(1, 1025)}
-    assert len(set(buckets.values())) == 48
-    assert all(n <= size <= max(n + 3, 1.125 * n) for n, size in buckets.items())
+    assert len(set(buckets.values())) == 61
+    assert all(n <= size <= max(4, 1.125 * n) for n, size in buckets.items())

@@ -17,7 +17,7 @@ from shoal.strategies.errors import plural
 from shoal.trainer.data.chat.store import Store
 from shoal.trainer.data.chat.template import ChatTemplate
 
-_SHORTEST = 4  # tokens: every bucket is a multiple of it
+_SHORTEST = 4  # tokens
 _PACKED_TOGETHER = 2048
 _SHOWN = 300  # characters of each part of the example
 
@@ -42,8 +42,8 @@ def pack(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
 
 def bucket_of(length: int) -> int:
     """Rounds up to one of eight lengths for each doubling, since cuDNN plans anew for each."""
-    step = max(_SHORTEST, 1 << max(0, length.bit_length() - 4))
-    return -(-length // step) * step
+    step = 1 << max(0, length.bit_length() - 4)
+    return max(_SHORTEST, -(-length // step) * step)
 
 
 def shortened(text: str) -> str:

@@ -172,10 +172,9 @@ def check_job(name: str) -> list[str]:
         slice(count, count + 8 * job.batch_size * (4 if name == "classifier" else 1)),
         "train.jsonl",
     )
-    held_out, first = (
-        write_records(name, slice(count), "held_out.jsonl"),
-        write_records(name, slice(8), "first.jsonl"),
-    )
+    held_out = write_records(name, slice(count), "held_out.jsonl")
+    size = count if name == "classifier" else 8  # which keeps its head only for the same classes
+    first = write_records(name, slice(size), "first.jsonl")
     line = f"train {job.line} model.name={job.model} data.path=train.jsonl"
     line += f" data.batch_size={job.batch_size}"
     shoal(
@@ -188,7 +187,7 @@ def check_job(name: str) -> list[str]:
         job_peers.figures(name, own, held_out)[job.metric] for own in (job.model, "model")
     )
     start = job.model if name == "DPO" else "model"
-    once = "data.val_fraction=0 data.batch_size=8 trainer.max_steps=1 model.dropout=0"
+    once = f"data.val_fraction=0 data.batch_size={size} trainer.max_steps=1 model.dropout=0"
     shoal(
         f"train {job.line} model.name={start} data.path=first.jsonl {once} keep_checkpoints=0 "
         "run_dir=first"

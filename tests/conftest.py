@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 # Before torch loads. Threads that spin for each other crawl when other tests share the cores.
@@ -18,6 +19,10 @@ processes.PRELOADED[:0] = [
     "transformers.models.auto.tokenization_auto",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2")),
 ]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all the libraries
 
 
 def pytest_runtest_setup(item):

@@ -7,7 +7,9 @@ from concurrent.futures import Executor, Future
 
 import check_gpu
 import pytest
+from cases import ALL_CASES
 from commands import shoal
+from configs import parsed
 
 
 class Warm(check_gpu.Machine):
@@ -30,6 +32,11 @@ class OnThisThread(Executor):
 
 @pytest.mark.slow
 def test_passes_on_two_cpu_ranks(scratch, monkeypatch, capsys):
+    """Other tests have each strategy, so this takes a row of each kind, or all if asked."""
+    if not ALL_CASES:
+        splits = {name: check_gpu.SPLITS[name] for name in ("pipe", "two_passes", "packed_lora")}
+        monkeypatch.setattr(check_gpu, "SPLITS", splits)
+        monkeypatch.delitem(check_gpu.MODELS, "convnet")
     monkeypatch.setattr(check_gpu, "Machine", Warm)
     monkeypatch.setattr(check_gpu, "ThreadPoolExecutor", lambda _: OnThisThread())
     monkeypatch.setattr(sys, "argv", ["check_gpu.py", "--cpu", "--minutes=9", "--logs=logs"])
@@ -37,7 +44,15 @@ def test_passes_on_two_cpu_ranks(scratch, monkeypatch, capsys):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # the C++ compiler would take minutes
     with pytest.raises(SystemExit, match="0"):
         check_gpu.main()
-    assert "32 of 32 passed" in capsys.readouterr().out
+    count = 32 if ALL_CASES else 13
+    assert f"{count} of {count} passed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("row", check_gpu.SPLITS)
+def test_each_rows_settings_are_accepted(row):
+    model, more = check_gpu.SPLITS[row]
+    line = f"{check_gpu.SHORT} {check_gpu.MODELS[model].format(folder='.')} {more}"
+    assert parsed(line).trainer.max_steps == 4
 
 
 def test_a_missed_target_fails_on_a_gpu():

@@ -4,6 +4,7 @@ Like those, the classes here are factories. Each gives its model Shoal's optiona
 attributes of that one instance.
 """
 
+import copy
 import json
 import os
 import re
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.models.huggingface import export, files
 from shoal.models.huggingface.former_names import former_name
@@ -116,12 +117,13 @@ class AutoModel:
         config, remarks = self._load_config(name), []
         if dropout is not None:
             _set_dropout(config, dropout)
-        has_new_head = self._adapt(config)
+        own, has_new_head = copy.deepcopy(config), self._adapt(config)
         if pretrained and self.saved_files is None:
             self.model = model = self._load(config, has_new_head)
-            remarks += [
-                f"The classes differ from those of {name}, so its head is new."
-            ] * has_new_head
+            if has_new_head and (rows := _places_of_classes(config, own)):
+                _copy_head(self._load(own, False), rows, model)
+            elif has_new_head:
+                remarks.append(f"The classes differ from those of {name}, so its head is new.")
         else:
             self.model = model = self._from_config(config)
         model.config.architectures = [type(model).__name__]
@@ -204,6 +206,19 @@ def _head_of(model: Any) -> list[str]:
     ]
 
 
+def _places_of_classes(config: Any, own: Any) -> list[int]:
+    """Where each of the config's classes is among the model's own. Empty unless all are there."""
+    wanted, known = ([c.id2label[i].lower() for i in range(c.num_labels)] for c in (config, own))
+    are_known = all(known.count(name) == 1 and not name.startswith("label_") for name in wanted)
+    return list(map(known.index, wanted)) if are_known else []
+
+
+def _copy_head(source: Any, rows: list[int], model: Any) -> None:
+    for name in set(_head_of(source)) & set(_head_of(model)):
+        for key, weight in source.get_submodule(name).named_parameters(recurse=False):
+            setattr(model.get_submodule(name), key, nn.Parameter(weight.detach()[rows]))
+
+
 def positions_of(config: Any) -> int | None:
     """The most tokens that the model takes at once, if it has a limit."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or None
@@ -270,7 +285,7 @@ class AutoCausalLM(AutoModel):
 class AutoImageClassifier(AutoModel):
     """Gives the model that `AutoModelForImageClassification` would, in float32 and in train mode.
 
-    Its head is new unless `num_classes` and `class_names`, where given, are the model's own.
+    Its head is new unless `class_names` are among its own, or only its own number is given.
     """
 
     auto_class, option = "AutoModelForImageClassification", "hf_image_classifier"

@@ -46,7 +46,7 @@ class _TextModel(AutoModel):
 class AutoTextClassifier(_TextModel):
     """Gives what `AutoModelForSequenceClassification` would, in float32 and in train mode.
 
-    Its head is new unless the classes are the model's own, or are as many and are only numbered.
+    Its head is new unless the classes are among the model's own, or are as many and only numbered.
     """
 
     auto_class, option = "AutoModelForSequenceClassification", "hf_text_classifier"
@@ -147,5 +147,6 @@ class AutoEmbedding(_TextModel):
         return False
 
     def config_defaults(self) -> dict[str, Any]:
-        own = self._settings.max_len and min(self._settings.max_len, self._longest() or 1 << 20)
-        return super().config_defaults() | ({"data.seq_len": own} if own else {})
+        if not (own := self._settings.max_len):
+            return super().config_defaults()
+        return super().config_defaults() | {"data.seq_len": min(own, self._longest() or own)}

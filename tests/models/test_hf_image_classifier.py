@@ -1,6 +1,7 @@
 """Hugging Face's image classifiers, made small here."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from commands import shoal, summary_of, train
 from PIL import Image
 
 from shoal.models import AutoImageClassifier
+from shoal.strategies.model.deferred_init import build_deferred, materialize
 
 transformers = pytest.importorskip("transformers")
 
@@ -31,20 +33,26 @@ def make():
     return model
 
 
+@pytest.mark.parametrize("is_deferred", [False, True])
 @pytest.mark.parametrize(
-    ("classes", "is_kept"),
+    ("classes", "rows"),
     [
-        ((), True),
-        ((2,), True),
-        ((2, ["cat", "dog"]), True),
-        ((2, ["dog", "cat"]), False),
-        ((3,), False),
+        ((), [0, 1]),
+        ((2,), [0, 1]),
+        ((2, ["cat", "dog"]), [0, 1]),
+        ((2, ["Dog", "cat"]), [1, 0]),
+        ((1, ["dog"]), [1]),
+        ((2, ["dog", "fox"]), None),
+        ((3,), None),
     ],
 )
-def test_the_head_is_new_where_the_classes_differ(classes, is_kept):
-    expected, model = make(), AutoImageClassifier("base", None, True, *classes)
-    assert torch.equal(model.classifier.weight, expected.classifier.weight) == is_kept
-    assert bool(model.notices()) != is_kept
+def test_the_head_is_new_unless_it_has_every_class(classes, rows, is_deferred):
+    expected, build = make(), partial(AutoImageClassifier, "base", None, True, *classes)
+    model = build_deferred(build) if is_deferred else build()
+    materialize(model) if is_deferred else None
+    head = expected.classifier.weight
+    assert torch.equal(model.classifier.weight, head[rows or [0, 1]]) == bool(rows)
+    assert bool(model.notices()) != bool(rows)
     torch.testing.assert_close(model.vit.state_dict(), expected.vit.state_dict())
 
 

@@ -123,11 +123,11 @@ def mismatches(model: nn.Module, shapes: Shapes) -> Iterator[tuple[str, str]]:
     yield from ((name, f"the model has no {name}") for name in shapes if name not in state)
 
 
-def _mismatch_error(source: object, problems: list[str]) -> ShoalError:
+def _mismatch_error(source: object, problems: list[str], other_fix: str = "") -> ShoalError:
     more = f", and {len(problems) - 1:,} more" if problems[1:] else ""
     return ShoalError(
         f"The weights in {source} do not fit the model: {problems[0]}{more}.\n"
-        "Give model.* the values that they were trained with."
+        f"Give model.* the values that they were trained with.{other_fix}"
     )
 
 
@@ -184,7 +184,8 @@ def initialise(model: nn.Module, named: str, classes: list[str] | None) -> list[
         weights = weights.renamed(aliases())
     problems = dict(mismatches(model, weights.shapes))
     if outside_head := [how for name, how in problems.items() if name not in in_head]:
-        raise _mismatch_error(named, outside_head)
+        fix = " For another kind of head, try shoal export RUN FOLDER, and model.name=FOLDER."
+        raise _mismatch_error(named, outside_head, fix * hasattr(model, "export_folder"))
     classes_differ = None not in (classes, weights.classes) and classes != weights.classes
     fresh = in_head if problems or classes_differ else []
     weights.apply_to(model, skip=fresh)

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shoal.strategies.errors import ShoalError, closest, not_a_choice
-from shoal.trainer.config.built_in import CONF_DIR
+from shoal.trainer.config.built_in import CONF_DIR, options
 from shoal.trainer.config.overrides import folder_flag, quote
 from shoal.trainer.config.validation import unsupported
 from shoal.trainer.config.values import dotted
@@ -46,6 +46,11 @@ def _unknown_key(key: str, words: Sequence[str]) -> str:
     fixes = [f"{guess}={value}"] if guess else []
     if any(word.startswith(f"{group}._target_=") for word in words):
         fixes = [f"+{key}={value} to pass it to your own {group}"]
+    elif owners := [f"{group}={n}" for n, own in options(group).items() if group and name in own]:
+        return (
+            f"{key} is not a config key of this {group}.\n"
+            f"Leave it out, or try {' or '.join(sorted(owners))}."
+        )
     return (
         f"{key} is not a config key.\nTry {', or '.join([*fixes, '--help for the list of keys'])}."
     )

@@ -28,6 +28,7 @@ MISTAKES = {
     "+chunkz=8": "Try chunks=8",
     "batch_size=8": "Try data.batch_size=8",
     "model.layer=2": "Try model.layers=2",
+    "model.variant=b0": "of this model.\nLeave it out, or try model=efficientnet.",
     "+model.layer=2": "Try model.layers=2",
     "model._target_=users.net +model.falt=none": "Try +model.fault=none",
     "trainer.max_step=2": "Try trainer.max_steps=2",

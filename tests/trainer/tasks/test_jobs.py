@@ -314,3 +314,19 @@ def test_what_does_not_fit_is_refused(line, fix):
     chats.make_tokenizer("window")
     outcome = train(line)
     assert (outcome.code, fix in outcome.err) == (1, True), outcome.err
+
+
+def test_a_classifier_goes_on_from_its_head_with_some_of_its_classes():
+    texts = [record["text"] for record in read("labelled.jsonl")]
+    write("labelled.jsonl", [{"text": t, "label": "abc"[i % 3]} for i, t in enumerate(texts)])
+    trained("classifier")
+    write("labelled.jsonl", [{"text": t, "label": "ac"[i % 2]} for i, t in enumerate(texts)])
+    shutil.move("run", "first")
+    more = "model.name=out optimizer.lr=0 lora.rank=2 strategy=pipe"
+    finish(f"{LINES['classifier']} {SHORT} {more}")
+    done("export run again")
+    before, after = (load("ForSequenceClassification", name)[0] for name in ("out", "again"))
+    tokens = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(after(tokens).logits, before(tokens).logits[:, [0, 2]])
+    refused = train(f"{LINES['dpo']} init_from=first run_dir=other")
+    assert "try shoal export RUN FOLDER, and model.name=FOLDER" in refused.err

@@ -37,7 +37,7 @@ def jobs_on(world):
     """By their names: a module, a strategy's arguments and a Trainer's."""
     splits, jobs = splits_on(world), {}
     core, others = (list(itertools.product(names, splits)) for names in (CORE, OTHERS))
-    pairs = {2: core + others, 3: core[:2], 4: core[::2] + others[::20]}[world]
+    pairs = {2: core + others, 3: core[:2], 4: core[::3] + others[::30]}[world]
     pairs = core + others if ALL_CASES else pairs
     for turn, (name, split) in enumerate(pairs):
         more = {"chunks": 1 + turn % 3, "checkpoint": MODES[turn // 2 % 4]}

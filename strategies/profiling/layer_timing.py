@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal.strategies.attributes import default_dtype
 from shoal.strategies.graph.examples import example_of
@@ -39,8 +39,6 @@ class TracedLayer:
     def __init__(self, trace: Trace, index: int, samples: int) -> None:
         self._trace, self._plan, self._piece = trace, trace.plan.stages[index], trace.piece(samples)
         self.block, self.device = trace.called[index], trace.device
-        is_compiled = self.block in trace.runner.compiled.modules
-        self.eager_parts: list[nn.Module] = [] if is_compiled else list(self.block.modules())
         nodes, sources = self._plan.nodes, self._plan.sources
         self.weights = [*self.block.parameters()]
         self.weights += [v.weight for v, kind in sources.items() if kind is Source.WEIGHT]  # type: ignore[misc]
@@ -67,21 +65,25 @@ class TracedLayer:
         self,
         inputs: dict[Value, Tensor],
         mode: str = "never",
-        recomputing: Callable[[], Any] = nullcontext,
+        weight_grads: WeightGrads | None = None,
     ) -> Any:
-        """Returns this rank's parts of the outputs. `mode` is that of activation checkpointing."""
-        return list(map(innermost, self.outputs(inputs, mode, recomputing).values()))
+        """Returns this rank's parts of the outputs. `mode` is that of activation checkpointing.
+
+        With `weight_grads`, the layer runs as it does in a pipeline.
+        """
+        return list(map(innermost, self.outputs(inputs, mode, weight_grads).values()))
 
     def outputs(
         self,
         inputs: dict[Value, Tensor],
         mode: str = "never",
-        recomputing: Callable[[], Any] = nullcontext,
+        weight_grads: WeightGrads | None = None,
     ) -> dict[Value, Tensor]:
         plan, trace, env = self._plan, self._trace, dict(inputs)
         env |= {v: trace.meta_weights.current[id(v.weight)] for v in plan.sources if v not in env}
         env |= {v: SplitTensor(env[v], trace.axes.context, cut) for v, cut in self._cuts.items()}  # type: ignore[union-attr]
-        trace.runner.pool = PendingUpdates()
+        trace.runner.pool, trace.runner.weight_grads = PendingUpdates(), weight_grads
+        recomputing: Callable[[], Any] = weight_grads.deferring if weight_grads else nullcontext
         trace.runner.stale = {
             node for node in plan.nodes if node.call and not node.call.state.is_as_then()
         }
@@ -102,20 +104,19 @@ def time_passes(layer: TracedLayer, mode: str = "never") -> Cost:
     """Times one forward and backward pass."""
     weight_grads, rows, marks = WeightGrads(), PendingEmbeddingGrads(), [0.0] * 5
     products: list[DeferredGrad] = []
-    with weight_grads.intercepting(layer.eager_parts):
-        marks[0] = clock(layer.device)
-        outputs = layer.run(layer.inputs(), mode, weight_grads.deferring)
-        marks[1] = clock(layer.device)
-        roots = [root for root in outputs if root.grad_fn is not None]  # not inputs passed through
-        grads = [torch.ones_like(root) for root in roots]
-        marks[2] = clock(layer.device)
-        with weight_grads.deferring(products.append, rows):
-            if roots:
-                torch.autograd.backward(roots, grads)
-        marks[3] = clock(layer.device)
-        accumulate_weight_grads(products)
-        marks[4] = clock(layer.device)
-        rows.add_all()  # not timed: it runs once for many micro-batches
+    marks[0] = clock(layer.device)
+    outputs = layer.run(layer.inputs(), mode, weight_grads)
+    marks[1] = clock(layer.device)
+    roots = [root for root in outputs if root.grad_fn is not None]  # not inputs passed through
+    grads = [torch.ones_like(root) for root in roots]
+    marks[2] = clock(layer.device)
+    with weight_grads.deferring(products.append, rows):
+        if roots:
+            torch.autograd.backward(roots, grads)
+    marks[3] = clock(layer.device)
+    accumulate_weight_grads(products)
+    marks[4] = clock(layer.device)
+    rows.add_all()  # not timed: it runs once for many micro-batches
     forward, _, backward, weights = np.diff(marks).tolist()
     return Cost(forward, backward, weights)
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from shoal.strategies import compat
 from shoal.strategies.attributes import Snapshot, everything_of, replaced_attributes, replaced_items
 from shoal.strategies.data.batches import Samples
-from shoal.strategies.graph.calls import Trials
+from shoal.strategies.graph.calls import BlockCall, Trials
 from shoal.strategies.graph.examples import example_of
 from shoal.strategies.graph.host import Use
 from shoal.strategies.graph.interception import Interception
@@ -33,6 +33,7 @@ from shoal.strategies.runtime.block_runner import BlockRunner
 from shoal.strategies.runtime.p2p import token_cut
 from shoal.strategies.runtime.plan import Plan, Source, unfuse_heads
 from shoal.strategies.runtime.segments import operands_of_joined
+from shoal.strategies.runtime.weight_grads import WeightGrads
 from shoal.strategies.seeds import preserve_rng_state
 
 T = TypeVar("T")
@@ -42,6 +43,20 @@ T = TypeVar("T")
 def _as_computed(tensor: Tensor, value: Value) -> Tensor:
     """The step may write to it, which torch does not allow of a leaf with a gradient."""
     return tensor.detach().requires_grad_().clone() if value.requires_grad else tensor
+
+
+class _Runner(BlockRunner):
+    """With `weight_grads`, a block defers its weight gradients as it does in a pipeline.
+
+    A block runs with the attributes of its recording, which undoes any override from outside.
+    """
+
+    weight_grads: WeightGrads | None = None
+
+    def call_block(self, call: BlockCall, args: Any, kwargs: Any) -> Any:
+        eager = (part for part in call.state.parts if part not in self.compiled.parts)
+        with self.weight_grads.intercepting(eager) if self.weight_grads else nullcontext():
+            return super().call_block(call, args, kwargs)
 
 
 class Trace:
@@ -62,7 +77,7 @@ class Trace:
         self.module, self.blocks, self.device, self._samples = module, blocks, device, samples
         self.meta_weights, self.runner = (
             MetaWeights(module, device, dtype),
-            BlockRunner(blocks, device),
+            _Runner(blocks, device),
         )
         self.weights: Mapping[int, Tensor] = {id(weight): weight for weight in module.parameters()}
         self.own_samples = Piece.whole(samples.size if samples.axes else 1)

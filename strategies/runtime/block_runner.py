@@ -82,7 +82,7 @@ class BlockRunner:
         reseed(seed_of_call(piece.seed, call.number), self.device, not call.draws_in_python)
         is_stale = node in self.stale
         if not (is_stale or call.autocast or call.state.norms):
-            return self._call(call, args, kwargs)
+            return self.call_block(call, args, kwargs)
         with ExitStack() as stack:
             if call.autocast:  # with its cache, a pass would hold a copy of every weight
                 stack.enter_context(torch.autocast(self.device.type, call.autocast, True, False))
@@ -90,9 +90,9 @@ class BlockRunner:
                 self._go_back(call, stack)
             if norms := [norm for norm in call.state.norms if norm.training]:
                 stack.enter_context(self._batch_norms(norms, node, piece))
-            return self._call(call, args, kwargs)
+            return self.call_block(call, args, kwargs)
 
-    def _call(self, call: BlockCall, args: Any, kwargs: Any) -> Any:
+    def call_block(self, call: BlockCall, args: Any, kwargs: Any) -> Any:
         if self.split_graphs is None:
             return self.compiled.call_of(call.block)(*args, **kwargs)
         return self.split_graphs.call(call, self.compiled.compiler_of(call.block), args, kwargs)

@@ -1,7 +1,7 @@
 """Measures the memory that one layer needs for one micro-batch, in each way that it may run."""
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -99,11 +99,8 @@ def _measure_passes(
             hooks.enter_context(leaf.register_hook(note_gradient))
         for kernel in (p for p in layer.block.parameters() if p.dim() > 2 and p.requires_grad):
             hooks.enter_context(kernel.register_hook(partial(_in_layout_of, kernel)))
-        with (
-            weight_grads.intercepting(layer.eager_parts) if queue else nullcontext(),
-            torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
-        ):
-            output = layer.run(value)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            output = layer.run(value, weight_grads=weight_grads if queue else None)
         given, passed, held = _sizes(value), _sizes(output), set(map(id, saved))
         saved.clear()
         new_output = _total(passed, passed.keys() - given.keys())
@@ -124,8 +121,8 @@ def _measure_passes(
 
 def _kept_selectively(layer: TracedLayer) -> int:
     given = layer.inputs()
-    with WeightGrads().intercepting(layer.eager_parts), MemoryTracker() as tracker:
-        passed = _sizes(output := layer.run(given, "selective"))
+    with MemoryTracker() as tracker:
+        passed = _sizes(output := layer.run(given, "selective", WeightGrads()))
         level = tracker.level
     del output
     return max(0, level - _total(passed, passed.keys() - _sizes(given).keys()))

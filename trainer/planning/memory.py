@@ -18,6 +18,7 @@ class Layer(NamedTuple):
     gradients: float = 0.0  # parameter gradients that its backward pass is the first to allocate
     waiting: float = 0.0  # contributions to tied weights' gradients that autograd has yet to sum
     early: float = 0.0  # of `gradients`, those that exist already at the peak of that pass
+    linears: float = 0.0  # the size of its linear layers' trained weights
 
 
 class _StageMemory(NamedTuple):
@@ -29,6 +30,9 @@ class _StageMemory(NamedTuple):
     first_backward_peak: float  # of the one that also allocates the parameters' gradients
     queued: float  # from its backward pass to its deferred weight gradients
     weights_peak: float
+    first_weights_peak: float  # of the ones that also allocate their gradients
+    early_gradients: float  # allocated by the first backward pass
+    late_gradients: float  # and by the first deferred weight gradients
 
 
 def _pinned(layers: Sequence[Layer]) -> list[float]:
@@ -73,9 +77,9 @@ def _stage_memory(
     forward_peak = max(
         level + own.forward_peak for level, own in zip(levels, footprints, strict=False)
     )
-    peak = first_peak = queued = gradients = 0.0
+    peak = first_peak = queued = gradients = late = first_weights_peak = 0.0
     output = older = layers[-1].sent  # outlives the pass; `level` counts only its older part
-    for level, (own, sent, own_gradients, waiting, early), pinned in zip(
+    for level, (own, sent, own_gradients, waiting, early, linears), pinned in zip(
         levels[-2::-1], layers[::-1], _pinned(layers)[::-1], strict=True
     ):
         need = max(getattr(own, peak_name), own.forward_peak + own.new_output if recompute else 0)
@@ -84,10 +88,15 @@ def _stage_memory(
         need += level + queued + waiting + pinned + (output - older) + (passed_on - older)
         peak, first_peak = max(peak, need), max(first_peak, need + gradients + early)
         gradients += own_gradients
-        queued += own.queued if peak_name == "split_peak" else 0
+        if peak_name == "split_peak" and own.queued:
+            deferred = min(own_gradients, linears)
+            gradients, late = gradients - deferred, late + deferred
+            first_weights_peak = max(first_weights_peak, late - queued + own.weights_peak)
+            queued += own.queued
     at_end = input_bytes + queued + output - older
     peaks = (forward_peak, max(peak, at_end), max(first_peak, at_end + gradients))
-    return _StageMemory(levels[-1], *peaks, queued, max(own.weights_peak for own in footprints))
+    weights_peaks = max(own.weights_peak for own in footprints), first_weights_peak
+    return _StageMemory(levels[-1], *peaks, queued, *weights_peaks, gradients, late)
 
 
 def peak_of_passes(
@@ -105,7 +114,8 @@ def peak_of_passes(
     name = "split_peak" if any(event.kind == "W" for event in events) else "full_peak"
     name = name if in_pipeline else "unpipelined_peak"
     chunks = 1 + max(event.chunk for event in events)
-    needs, recomputed, unallocated = {}, {}, {}
+    needs, recomputed = {}, {}
+    done: set[tuple[int, str]] = set()  # the kinds of pass that each stage has had
     level = 0.0
     for stage, (layers, input_bytes) in stages.items():
         needs[stage] = [
@@ -113,15 +123,17 @@ def peak_of_passes(
         ]
         exempt = first_backward((events,), stage) if in_pipeline else chunks - 1
         recomputed[stage] = checkpointed_microbatches(checkpoint, chunks, exempt)
-        unallocated[stage] = sum(layer.gradients for layer in layers)
-        level += unallocated.pop(stage) if has_gradients else 0
+        level += sum(layer.gradients for layer in layers) * has_gradients
     peak = level
     for stage, kind, chunk in events:
         own, (layers, input_bytes) = needs[stage][chunk in recomputed[stage]], stages[stage]
+        allocates = not has_gradients and (stage, kind) not in done
+        done.add((stage, kind))
         if kind == "F":
             peak, level = max(peak, level + own.forward_peak), level + own.held
         elif kind == "W":
-            peak, level = max(peak, level + own.weights_peak), level - own.queued
+            peak = max(peak, level + max(own.weights_peak, own.first_weights_peak * allocates))
+            level += own.late_gradients * allocates - own.queued
         elif kind == INPUT:
             level += input_bytes
         elif kind == GRADIENT:
@@ -130,8 +142,8 @@ def peak_of_passes(
             level -= input_bytes
         else:
             level -= own.held
-            need = own.first_backward_peak if stage in unallocated else own.backward_peak
-            peak, level = max(peak, level + need), level + unallocated.pop(stage, 0) + own.queued
+            peak = max(peak, level + (own.first_backward_peak if allocates else own.backward_peak))
+            level += own.early_gradients * allocates + own.queued
             # The input's gradient takes the input's place, unless that is a stage's output here.
             level += input_bytes * (stage - 1 in stages) - layers[-1].sent
         peak = max(peak, level)

@@ -102,7 +102,10 @@ class Predictor:
         largest = math.ceil(self.batch / parts)
         costs, footprints = self._costs(largest, 0), self.profile.footprints(largest)
         trained = {layers: weights.trained for layers, weights in self.profile.weights.items()}
-        return [Layer(own, costs[i].sent, trained.get((i,), 0)) for i, own in enumerate(footprints)]
+        return [
+            Layer(own, costs[i].sent, trained.get((i,), 0), linears=self.profile.linears[i])
+            for i, own in enumerate(footprints)
+        ]
 
     def _with_tied_gradients(
         self, layers: list[Layer], own: Sequence[range], choice: Choice

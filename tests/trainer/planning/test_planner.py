@@ -28,6 +28,8 @@ LM = f"model.layers=2 model.dim=32 data.seq_len=64 data.batch_size=8 {QUICK}"
 _WEIGHTY = f"data=synthetic_tokens data.seq_len=8 data.batch_size=8 optimizer=sgd {QUICK}"
 TIED = f"{_WEIGHTY} model.layers=2 model.dim=32 data.vocab_size=4000 model.tie_embeddings=true"
 BF16 = f"{_WEIGHTY} model.layers=2 model.dim=128 data.vocab_size=50 trainer.precision=bf16-mixed"
+# Its linear layers are large enough to defer their weight gradients, whose operands then wait.
+DEFERRING = f"model.layers=4 model.dim=128 data.seq_len=96 data.batch_size=4 {QUICK}"
 ACCUMULATING = "trainer.accumulate_grad_batches=2"
 UNET = f"model=unet model.depth=2 model.width=8 data.image_size=32 data.batch_size=8 {QUICK}"
 # Its peak is in the middle, where the skips' gradients are views of their concatenations'.
@@ -39,6 +41,7 @@ SKIPS = f"model=unet data.image_size=96 data.batch_size=4 {QUICK}"
     ("job", "ways"),
     [
         (LM, [(None, 2, "except_last"), ("zbv", 4, "except_last"), ("gpipe", 4, "always")]),
+        (f"{DEFERRING} strategy.balance=[1,4,4,1] chunks=2", [("zero_bubble", 2, "always")]),
         (f"{UNET} strategy.balance=[6,5]", [("1f1b", 4, "always"), ("gpipe", 2, "never")]),
         (f"{UNET} strategy.balance=[2,6,1,2] chunks=1", [("zbv", 1, "always")]),
         (f"{TIED} strategy=single chunks=2", [(None, 2, "never")]),

@@ -130,7 +130,9 @@ def test_early_stopping_ends_a_resumed_run_where_it_would_have_and_for_good():
     for _ in range(2):
         assert train("resume=run").code == 0
         assert (summary_of("run")["steps"], list(scalars("run")["train/loss"])) == (4, [1])
-    assert catalog.find("run").metadata.val_loss == summary_of("run")["val_loss"]
+    # The last validation was outside `fit`, in inference mode, where torch may round differently.
+    saved = catalog.find("run").metadata.val_loss
+    assert saved == pytest.approx(summary_of("run")["val_loss"], rel=1e-6)
 
 
 def test_a_step_is_saved_before_a_validation_that_fails():

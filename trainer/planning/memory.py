@@ -62,16 +62,17 @@ def _stage_memory(
     """
     footprints = [layer.footprint for layer in layers]
     wanted = [*(each.saved_input for each in footprints[1:]), footprints[-1].new_output]
-    inners = [
-        own.unpipelined_inner if peak_name == "unpipelined_peak" else own.inner
-        for own in footprints
-    ]
+    if peak_name == "unpipelined_peak":
+        footprints = [
+            own._replace(inner=own.unpipelined_inner, selected=own.unpipelined_selected)
+            for own in footprints
+        ]
     recompute, is_selective = mode != "never", mode == "selective"
     kept = [
         own.new_output + own.selected * is_selective
         if recompute
-        else inner + min(own.new_output, own.saved_output + later)
-        for own, inner, later in zip(footprints, inners, wanted, strict=True)
+        else own.inner + min(own.new_output, own.saved_output + later)
+        for own, later in zip(footprints, wanted, strict=True)
     ]
     levels = list(itertools.accumulate(kept, initial=0.0))
     forward_peak = max(

@@ -226,3 +226,12 @@ def test_every_pipeline_that_it_offers_is_one_that_training_accepts(ranks, layer
         assert layout.stages == len(choice.balance)
     possible = {n for n in range(2, layers + 1) if ranks % n == 0 and batch >= ranks // n}
     assert {choice.stages for choice in piped} == possible
+
+
+@pytest.mark.slow
+def test_selective_checkpointing_keeps_no_last_product_outside_a_pipeline():
+    job = f"{DEFERRING} model.layers=8 data.batch_size=16 optimizer=sgd strategy=single chunks=1"
+    job = [*job.split(), "checkpoint=selective"]
+    (found,) = plan(job)["predictions"]
+    run = run_counting([*job, "trainer.max_steps=2"])
+    assert found["peak_tensor_bytes"] == pytest.approx(run["peak_tensor_bytes"], rel=0.02)

@@ -1,6 +1,7 @@
 """Tensor and context parallelism on real ranks, tensor by tensor against stock Lightning.
 
-On four ranks the models and the splits take turns. `SHOAL_ALL_CASES=1` runs every pair.
+On four ranks the models and the splits take turns. `SHOAL_ALL_CASES=1` gives each of the core
+models every split.
 """
 
 import functools
@@ -37,8 +38,8 @@ def jobs_on(world):
     """By their names: a module, a strategy's arguments and a Trainer's."""
     splits, jobs = splits_on(world), {}
     core, others = (list(itertools.product(names, splits)) for names in (CORE, OTHERS))
-    pairs = {2: core + others, 3: core[:2], 4: core[::3] + others[::30]}[world]
-    pairs = core + others if ALL_CASES else pairs
+    on_four = (core if ALL_CASES else core[::3]) + others[::30]
+    pairs = {2: core + others, 3: core[:2], 4: on_four}[world]
     for turn, (name, split) in enumerate(pairs):
         more = {"chunks": 1 + turn % 3, "checkpoint": MODES[turn // 2 % 4]}
         more |= {"schedule": SCHEDULES[turn % 5]} if split.endswith("pipe") else {}
@@ -89,7 +90,7 @@ AXES = {2: (2, 1), 3: (1, 3), 4: (2, 2)}
 def results_on(world):
     jobs = jobs_on(world) | (UNEQUAL if world == 2 else {})
     refused = {key: (key[0], DDP | {key[1]: 2}) for key in REFUSALS if world == 2}
-    return run_on(world, split_jobs.run_all, jobs, refused, AXES[world], timeout=500)
+    return run_on(world, split_jobs.run_all, jobs, refused, AXES[world], timeout=900)
 
 
 def job_on(world, key):

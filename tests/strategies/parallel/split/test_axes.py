@@ -90,7 +90,7 @@ AXES = {2: (2, 1), 3: (1, 3), 4: (2, 2)}
 def results_on(world):
     jobs = jobs_on(world) | (UNEQUAL if world == 2 else {})
     refused = {key: (key[0], DDP | {key[1]: 2}) for key in REFUSALS if world == 2}
-    return run_on(world, split_jobs.run_all, jobs, refused, AXES[world], timeout=900)
+    return run_on(world, split_jobs.run_all, jobs, refused, AXES[world], timeout=500)
 
 
 def job_on(world, key):

@@ -35,6 +35,9 @@ class Host(Protocol):
     def in_backward(self) -> AbstractContextManager[None]:
         """Wraps a backward pass that the step's own code starts."""
 
+    def use_gradient(self, tensor: Tensor, is_replaced: bool) -> None:
+        """Called before the step's own code reads a real tensor's `grad`, or replaces it."""
+
     def update_statistics(self, buffers: list[Tensor]) -> None:
         """Gives BatchNorm's running statistics the updates of the calls so far."""
 

@@ -7,12 +7,9 @@ For each call of a torch function, it does one of three things:
     it needs values            forces its operands, and calls it on the real tensors
 """
 
-import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -26,6 +23,7 @@ from shoal.strategies.containers import map_tensors
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph import one_rank
 from shoal.strategies.graph.autograd_calls import AutogradCalls
+from shoal.strategies.graph.callers import callers
 from shoal.strategies.graph.functions import FUNCTIONS
 from shoal.strategies.graph.host import Host, Use
 from shoal.strategies.graph.lazy import Lazy, NeedsValues
@@ -43,6 +41,7 @@ from shoal.strategies.operands import (
     written_by,
 )
 from shoal.strategies.parallel.sharding.dtensors import Sharded
+from shoal.strategies.parallel.stages.absent import Absent
 from shoal.strategies.rules.placements import WHOLE, Rows
 
 _METADATA = READS_TYPE | READS_SHAPE | {"stride", "is_contiguous", "is_inference", "_version"}
@@ -56,11 +55,6 @@ _NEEDS_TENSORS = frozenset(
 _HOOKS = frozenset({"register_hook", "retain_grad"})
 _USES: dict[str, Use] = {**dict.fromkeys(_READS, "read"), **dict.fromkeys(_HOOKS, "hook")}
 _USES["backward"] = "backward"
-_NOT_THE_USERS = (
-    str(Path(torch.__file__).parent),
-    str(Path(__file__).parents[1]),
-    sysconfig.get_path("stdlib") + "/contextlib",
-)
 _former_views: WeakValueDictionary[int, Any] = WeakValueDictionary()  # storages, by their ids
 _SOME_NODE = torch.ones((), requires_grad=True).clone().grad_fn
 
@@ -148,11 +142,7 @@ class Recorder(TorchFunctionMode):
 
     def cause(self, operation: str = "") -> str:
         """The operation that is being recorded, and the line of the step that has called it."""
-        frame: Any = sys._getframe(1)  # noqa: SLF001
-        while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-            frame = frame.f_back
-        line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        return f"{operation or self._operation.strip('_')} at {line}"
+        return f"{operation or self._operation.strip('_')} at {callers().line}"
 
     def force(self, values: Sequence[Value], operation: str = "") -> list[Tensor]:
         if all(value.real is not None for value in values):
@@ -190,6 +180,8 @@ class Recorder(TorchFunctionMode):
     def lazily(self, tensor: Tensor) -> Tensor:
         """What the step has in the tensor's place: a lazy tensor, or a real one."""
         if type(tensor) is Lazy:
+            if tensor.requires_grad:  # torch has set that unseen, as `zeros_like` may be asked to
+                self._set(Tensor.requires_grad_, (tensor.requires_grad_(False),), {})
             value = tensor.value
             if tensor.aliases.in_numpy and tensor.resolved is None:
                 self.writes.check_numpy(tensor)
@@ -281,12 +273,16 @@ class Recorder(TorchFunctionMode):
     def _describe(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         tensor = args[0] if args else None
         if type(tensor) is Lazy:
+            if name in _OF_AUTOGRAD and tensor.requires_grad:
+                self.lazily(tensor)
             if (real := tensor.resolved) is not None:
                 return func(real, *args[1:], **kwargs)
             if name in _OF_AUTOGRAD:
                 has_grad = tensor.value.requires_grad
                 answers = {"requires_grad": has_grad, "is_leaf": not has_grad, "grad": None}
                 return answers.get(name, _SOME_NODE if has_grad else None)
+        elif name == "grad" and "_apply" not in (within := callers().functions):  # `Module.to`
+            self.host.use_gradient(args[0], is_replaced="zero_grad" in within)
         elif name in READS_TYPE and name != "__hash__" and self.host.is_tracing:
             tensor = Lazy(self.weight_value(tensor)) if id(tensor) in self.host.weights else tensor  # type: ignore[arg-type]
             return func(tensor, *args[1:], **kwargs)
@@ -321,12 +317,15 @@ class Recorder(TorchFunctionMode):
         return call_with(func, args, kwargs, self._real(given))
 
     def _record(self, func: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
-        """Autograd must not see the call, so a real tensor with a gradient is made lazy too."""
+        """Autograd must not see the call, and nor must an absent tensor, so those are made lazy."""
         ops = self.operators
-        given = iter(
-            [Lazy(ops.value_of(x)) if type(x) is not Lazy and x.requires_grad else x for x in given]
-        )  # type: ignore[assignment]
-        args, kwargs = map_operands(lambda _: next(given), (args, kwargs))  # type: ignore[call-overload]
+
+        def lazy(x: Tensor) -> Tensor:
+            would_see = type(x) is not Lazy and (x.requires_grad or type(x) is Absent)
+            return Lazy(ops.value_of(x)) if would_see else x
+
+        lazies = iter(list(map(lazy, given)))
+        args, kwargs = map_operands(lambda _: next(lazies), (args, kwargs))
         ops.rebound = []
         try:
             with compat.recording_operators():
@@ -411,6 +410,10 @@ class Recorder(TorchFunctionMode):
             if id(tensor) in self.host.weights:
                 return self.writes.store(self.host.weights[id(tensor)], values)
             return self._write_now(func, (tensor, values), {}, [tensor])
+        if attribute == "grad":
+            self.host.use_gradient(tensor, is_replaced=True)
+        if type(tensor) is Lazy and tensor.requires_grad:
+            self.lazily(tensor)
         if type(tensor) is not Lazy:
             given = [self.lazily(x) if type(x) is Lazy else x for x in operands(args, kwargs)]
             return call_with(func, args, kwargs, self._real(given))

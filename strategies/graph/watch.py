@@ -59,7 +59,7 @@ class Watch(TorchFunctionMode):
         self.derived = {id(tensor): weakref.ref(tensor) for tensor in (*inputs, *weights)}
         self._of_samples = {id(x) for x in inputs if x.dim() and x.is_floating_point()}
         self.written: set[int] = set()  # storages
-        self._is_split = is_split
+        self._is_split, self._started = is_split, compat.sequence_number()
         self._autocast = {id(weight): compat.autocast_dtype(weight.device) for weight in weights}
         self.only_casts: dict[int, bool] = {}  # for each weight that it has read, by id
         self.may_branch = False  # on values, so that other samples could use a weight otherwise
@@ -74,6 +74,15 @@ class Watch(TorchFunctionMode):
     def _is_derived(self, tensor: Tensor) -> bool:
         return (found := self.derived.get(id(tensor))) is not None and found() is tensor
 
+    def _is_trained_elsewhere(self, tensor: Tensor) -> bool:
+        if self._is_derived(tensor):
+            return False
+        own = innermost(tensor)
+        is_older = own.requires_grad and (
+            own.is_leaf or compat.sequence_number(own) < self._started
+        )
+        return is_older or isinstance(tensor, nn.Parameter)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given, kwargs, name = operands(args, kwargs), kwargs or {}, op_name(func)
         if is_collective(func):
@@ -82,8 +91,8 @@ class Watch(TorchFunctionMode):
             raise Unfit("looks at a gradient, of which a rank has only a term")
         if name == "__set__" or written_by(name, args, kwargs):  # it may change no value this time
             self.written.update(compat.storage_id(innermost(each)) for each in given[:1])
-        if any(isinstance(each, nn.Parameter) and not self._is_derived(each) for each in given):
-            raise Unfit("uses a weight of another module")
+        if any(map(self._is_trained_elsewhere, given)):
+            raise Unfit("uses a weight, or a tensor with a gradient, that is not its own")
         result = func(*args, **kwargs)
         is_masked = name == "__getitem__" and any(t.dtype == torch.bool for t in given[1:])
         self.may_branch |= is_masked or name in _SHOWS_VALUES or (name, len(args)) == ("where", 1)

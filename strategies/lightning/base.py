@@ -46,12 +46,13 @@ from shoal.strategies.profiling.sample_batch import FirstBatch
 from shoal.strategies.profiling.trace import Trace
 from shoal.strategies.runtime.accumulation import Accumulation
 from shoal.strategies.runtime.engine import Engine
+from shoal.strategies.runtime.gradient_step import GradientStep, ManualStep
 from shoal.strategies.runtime.loss_scale import LossScale
-from shoal.strategies.runtime.manual_step import ManualStep
 from shoal.strategies.runtime.step import Step
 
 T = TypeVar("T")
 Compile = bool | Mapping[str, Any]  # whether each block is compiled, or `torch.compile`'s arguments
+_ZEROING_HOOKS = "on_before_zero_grad", "optimizer_zero_grad"
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class MicrobatchStrategy(UpdatingStrategy):
         self._said: set[str] = set()
         self._accumulation: Accumulation | None = None
         self._stashed_grads: Taken = []
+        self._stale_grads: Taken = []  # of the last update, if a hook is to see them zeroed
         self._until_setup, self._until_teardown = ExitStack(), ExitStack()
 
     def gather_objects(self, value: Any) -> list[Any]:
@@ -192,6 +194,8 @@ class MicrobatchStrategy(UpdatingStrategy):
     def _set_up(self, trainer: Trainer) -> None:
         """Subclasses make the mesh and the weights before they call this."""
         self._seed, self._accumulation = self.broadcast(torch.initial_seed()), None
+        self._zeroes_in_hook = module_contract.has_hook(trainer, *_ZEROING_HOOKS)
+        self._uses_gradients = self._zeroes_in_hook  # or a training step has used them
         self.recorder.device = self.root_device
         is_plain = self.chunks == 1 and self.checkpoint == "never" and not self.splits_weights
         if isinstance(self.compile, Mapping) and self.root_device.type != "cpu" and not is_plain:
@@ -222,10 +226,10 @@ class MicrobatchStrategy(UpdatingStrategy):
         return False
 
     def _engine_for_step(self) -> Engine:
-        self.engine.list_parts()
+        self.engine.list_parts(self._optimised())
         if self._follow_weights(self.engine.parameters):
             self.engine = self._new_engine()
-            self.engine.list_parts()
+            self.engine.list_parts(self._optimised())
         return self.engine
 
     def _objective(self, kind: str, arguments: Sequence[Any]) -> OwnStep | LayersAndLoss:
@@ -248,27 +252,20 @@ class MicrobatchStrategy(UpdatingStrategy):
     @contextmanager
     def _new_step(
         self, kind: str, loaded: Loaded, scale: Tensor | None, reduces: bool
-    ) -> Iterator[Step]:
+    ) -> Iterator[GradientStep]:
         pieces = loaded.pieces, loaded.own_samples
         arguments = self.engine, kind, *pieces, self._checksums, scale, reduces
+        around = self._hide_gradients, self._show_gradients
         if kind != "train" or self.module.automatic_optimization:
-            with Step(*arguments) as step:
+            own = self._accumulation if kind == "train" else None
+            with GradientStep(*arguments, around_backward=around, accumulation=own) as step:
                 yield step
             return
-        manual = ManualStep(
-            *arguments, around_backward=(self._hide_gradients, self._show_gradients)
-        )
+        manual = ManualStep(*arguments, around_backward=around)
         with manual, self._running_manually(manual):
             yield manual
 
-    def _step(
-        self,
-        kind: str,
-        batch: Any,
-        arguments: Sequence[Any],
-        reduces: bool = False,
-        has_hooks: bool = False,
-    ) -> Any:
+    def _step(self, kind: str, batch: Any, arguments: Sequence[Any], reduces: bool = False) -> Any:
         """Records the step, runs it, and returns its output."""
         index = arguments[0] if arguments else compat.batch_index(self.module.trainer)
         loaded = self._deal(batch, index, kind)
@@ -285,20 +282,22 @@ class MicrobatchStrategy(UpdatingStrategy):
             with self.precision_plugin.forward_context(), logs.holding_back(), step.recording():
                 lazy = step.recorder.lazy_batch(*loaded[:3])
                 result = objective.run(lazy, samples, step)
-                own = self._accumulation if kind == "train" else None
+                own = step.accumulation
                 grad = None if own is None else self._loss_gradient(step, result, scale, own)
                 del lazy
             self._check_recorded(step)
-            step.agreement.wants_to_stop, step.agreement.has_hooks = self.wants_to_stop(), has_hooks
+            step.agreement.wants_to_stop = self.wants_to_stop()
             parts = [part for score in result.scores.values() for part in score]
             scalars = [*(part for part in parts if isinstance(part, Tensor)), *logs.scalars]
             on_host = iter(step.finish(result.loss, grad, scalars))
             self.stop_agreed = step.agreement.wants_to_stop
             if own is not None:
-                has_others = not (own.is_first or own.is_reduced)
-                own.is_reduced = reduces or step.agreement.has_hooks
-                if own.is_reduced:
-                    step.sum_gradients(has_others)
+                self._uses_gradients |= step.agreement.uses_gradients
+                if sums := reduces or step.agreement.has_hooks or self._uses_gradients:
+                    step.sum_gradients(has_others=own.is_partial)
+                own.is_partial = not sums
+        if own is not None:
+            own.end(step.hooks)
         self.tally = MetricSums.of(result.scores, result.means, on_host)
         self._note(step, loaded, kind)
         with self.precision_plugin.forward_context():  # which sets the type of what is logged
@@ -310,8 +309,9 @@ class MicrobatchStrategy(UpdatingStrategy):
     def _loss_gradient(
         self, step: Step, result: Result, scale: Any, accumulation: Accumulation
     ) -> Tensor | None:
-        if accumulation.is_first:  # Lightning would zero them
-            step.drop_gradients()
+        with step.recorder.suspended():
+            self._hide_gradients()
+            self._stale_grads = accumulation.set_aside() * self._zeroes_in_hook
         if result.loss is None or not result.weighs_by_count:
             return scale.double() / accumulation.batches
         count = step.real(result.scores["loss"].targets)
@@ -347,18 +347,24 @@ class MicrobatchStrategy(UpdatingStrategy):
         trainer, engine = self.module.trainer, self._engine_for_step()
         if not self.module.automatic_optimization:
             return self._step("train", batch, arguments, reduces=True)
-        self._hide_gradients()
         self._accumulation = self._accumulation or Accumulation(trainer.accumulate_grad_batches)
+        self._accumulation.begin(engine.trained, self._uses_gradients)
+        self._hide_gradients()
+        if self._uses_gradients:
+            self._show_gradients()
         is_last = not compat.is_accumulating(trainer)
-        with self._accumulation.batch(engine.parameters) as has_hooks:
-            reduces = is_last or module_contract.has_hook(trainer, "on_after_backward")
-            output = self._step("train", batch, arguments, reduces, has_hooks)
+        reduces = is_last or module_contract.has_hook(trainer, "on_after_backward")
+        output = self._step("train", batch, arguments, reduces)
         self._accumulation = None if is_last else self._accumulation
-        if output is None and trainer.world_size == 1:
-            return None  # Lightning then calls no `backward`. It refuses None from several ranks.
-        # Lightning zeroes the gradients between here and `backward`, which puts them back.
-        self._stashed_grads = take_gradients(engine.parameters)
-        return torch.zeros(()) if output is None else output
+        # Lightning calls no `backward` for None, which it refuses from several ranks.
+        is_skipped = output is None and trainer.world_size == 1
+        # It zeroes the gradients between here and `backward`, which puts them back.
+        self._stashed_grads = [] if is_skipped else take_gradients(engine.trained)
+        if self._zeroes_in_hook:
+            add_gradients(self._stale_grads)
+            self._stale_grads = []
+            self._show_gradients()
+        return torch.zeros(()) if output is None and not is_skipped else output
 
     def _evaluation_step(self, kind: str, batch: Any, *arguments: int) -> Any:
         self._engine_for_step()
@@ -385,11 +391,12 @@ class MicrobatchStrategy(UpdatingStrategy):
                 )
             return super().backward(closure_loss, *args, **kwargs)
         self.precision_plugin.pre_backward(closure_loss, self.module)
+        self._hide_gradients()
         add_gradients(self._stashed_grads)
         self._stashed_grads = []
         if not compat.is_accumulating(self.module.trainer):
             self.loss_scale.unscale(self.optimizers[0])
-        self._show_gradients()
+        self._show_gradients(are_used=False)
         return self.precision_plugin.post_backward(closure_loss, self.module)
 
 

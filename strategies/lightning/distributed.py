@@ -18,7 +18,7 @@ from shoal.strategies import compat, seeds
 from shoal.strategies.containers import walk, with_items
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.lightning.splitting import SplittingStrategy
-from shoal.strategies.messages.objects import gather_object
+from shoal.strategies.messages.objects import broadcast_all, gather_object
 from shoal.strategies.model.blocks import Patterns
 from shoal.strategies.options import CheckpointMode, ShardMode, check_group_size
 from shoal.strategies.parallel.batchnorm.convert import is_synchronised
@@ -94,6 +94,17 @@ class DistributedStrategy(SplittingStrategy):
 
     def on_train_start(self) -> None:
         compat.share_sigterm_over(self.module.trainer, self.host_group)
+        self._broadcast_other_trained()
+
+    def _broadcast_other_trained(self) -> None:
+        """Tensors that an optimizer has, and the module does not, may come from other seeds."""
+        engine = self._engine_for_step()
+        others = engine.trained[len(engine.parameters) :]
+        are_plain = self.gather_objects([type(p) in (Tensor, nn.Parameter) for p in others])
+        for tensor, *on_ranks in zip(others, *are_plain, strict=False):
+            if all(on_ranks):
+                broadcast_all([copy := tensor.detach().cpu()], 0, self.host_group)
+                tensor.data.copy_(copy)
 
     def _synchronise_loaders(self, trainer: Trainer) -> None:
         """Makes all ranks read the same batches: no DistributedSampler, and the same RNG state."""

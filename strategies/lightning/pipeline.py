@@ -306,10 +306,10 @@ class PipelineStrategy(GatheredCheckpoints):
         if (peers := self.mesh.group("replica")) is not None:
             broadcast_all(self._partition.buffers(), self.mesh.neighbour("replica", 0), peers)
 
-    def _show_gradients(self) -> None:
-        trainer, is_manual = self.module.trainer, not self.module.automatic_optimization
-        hooks = _STEP_HOOKS[: 1 if compat.is_accumulating(trainer) else None]
-        self._absent_grads.show(with_norms=is_manual or has_hook(trainer, *hooks))
+    def _show_gradients(self, are_used: bool = True) -> None:
+        trainer = self.module.trainer
+        count = 1 if are_used or compat.is_accumulating(trainer) else None
+        self._absent_grads.show(with_norms=are_used or has_hook(trainer, *_STEP_HOOKS[:count]))
 
     def _hide_gradients(self) -> None:
         self._absent_grads.hide()
@@ -323,7 +323,9 @@ class PipelineStrategy(GatheredCheckpoints):
         self._absent_grads.show_again()
 
     def _squared_norm(self, parameters: list[nn.Parameter]) -> Tensor:
-        counted = (p.grad for p in parameters if p in self._partition.primary)
+        others = self.engine.trained[len(self.engine.parameters) :] if self.mesh.rank == 0 else ()
+        primary = self._partition.primary.union(others)
+        counted = (p.grad for p in parameters if p in primary)
         return self._sum_over_parts(squared_norm(counted, self.root_device))
 
     def _sharing_weights(self) -> AbstractContextManager[None]:

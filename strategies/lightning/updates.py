@@ -16,8 +16,8 @@ from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.lightning.loading import LoadingStrategy
 from shoal.strategies.parallel.stages.absent import Absent
 from shoal.strategies.runtime.clipping import clip_gradients, squared_norm
+from shoal.strategies.runtime.gradient_step import ManualStep
 from shoal.strategies.runtime.loss_scale import LossScale
-from shoal.strategies.runtime.manual_step import ManualStep
 
 Closure = Callable[[], Any]
 
@@ -39,8 +39,11 @@ class UpdatingStrategy(LoadingStrategy):
         """Whether the optimizer updates the parameter on this rank, and so has its state."""
         return not isinstance(parameter, Absent)
 
-    def _show_gradients(self) -> None:
-        """Called once a batch's gradients are in place, before the hooks that follow backward."""
+    def _optimised(self) -> list[nn.Parameter]:
+        return [p for optimizer in self.optimizers for p in _parameters_of(optimizer)]
+
+    def _show_gradients(self, are_used: bool = True) -> None:
+        """Called once gradients are in place. Unless they `are_used`, only hooks may look."""
 
     def _hide_gradients(self) -> None:
         """Takes away what `_show_gradients` has added."""

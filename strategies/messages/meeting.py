@@ -11,7 +11,7 @@ from typing import Any
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.messages.objects import all_gather_object, start_gathering
 
-_MOST_NUMBERS = 6
+_MOST_NUMBERS = 7
 _FIX = (
     "Each rank has only a part of the weights, so every rank must make that call. If a package "
     'makes it, as to log weights, turn that off, or try DataParallelStrategy(shard="optimizer").'

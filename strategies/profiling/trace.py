@@ -218,6 +218,9 @@ class Trace:
     def in_backward(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def use_gradient(self, tensor: Tensor, is_replaced: bool) -> None:
+        """No weight has one."""
+
     def update_statistics(self, buffers: list[Tensor]) -> None:
         """The statistics stay as they are."""
 

@@ -8,57 +8,73 @@ import torch
 from torch import Tensor, nn
 
 from shoal.strategies import compat
-from shoal.strategies.model.inventory import add_gradients, scale_gradients, take_gradients
+from shoal.strategies.model.inventory import Taken, add_gradients, scale_gradients, take_gradients
+
+# Weights, each with its hooks on a new gradient, and those that follow its accumulation.
+Hooks = list[tuple[Any, dict[int, Any], dict[int, Any]]]
+
+
+@contextmanager
+def hooks_held(parameters: Sequence[nn.Parameter]) -> Iterator[Hooks]:
+    """Takes the weights' hooks from autograd, which would call them for each micro-batch."""
+    hooked = [(p, tables) for p in parameters if any(tables := compat.grad_hook_tables(p))]
+    hooks: Hooks = [(p, dict(before or {}), dict(after or {})) for p, (before, after) in hooked]
+    for table in (table for _, tables in hooked for table in tables if table):
+        table.clear()
+    try:
+        yield hooks
+    finally:
+        for (_, tables), (_, *saved) in zip(hooked, hooks, strict=True):
+            for table, own in zip(tables, saved, strict=True):
+                table is None or table.update(own)
+
+
+@torch.no_grad()
+def accumulate(earlier: Taken, hooks: Hooks) -> None:
+    """Adds `earlier` gradients to those of a whole backward pass, with hooks as autograd does."""
+    hooks = [each for each in hooks if each[0].grad is not None]
+    for parameter, before, _ in hooks:
+        for hook in before.values():
+            if (changed := hook(parameter.grad)) is not None:
+                parameter.grad = changed
+    add_gradients(earlier)
+    for parameter, _, after in hooks:
+        for hook in after.values():
+            hook(parameter)
 
 
 class Accumulation:
     """A mean loss counts the same in each of the `batches`, as in stock Lightning.
 
-    A loss with a count of targets makes them weigh as one large batch.
+    A loss with a count of targets makes them weigh as one large batch. For each batch, call
+    `begin`, then `set_aside` once the step is recorded, and `end` after its backward pass.
     """
 
-    def __init__(self, batches: int, is_first: bool = True) -> None:
-        self.batches = batches
+    def __init__(self, batches: int) -> None:
+        self.batches, self.is_first = batches, True
+        self.is_partial = False  # whether the gradients so far are yet to be summed over the ranks
+        self.is_hidden = False  # whether a step would find other gradients than in one process
         self._targets: Tensor | None = None
         self._parameters: Sequence[nn.Parameter] = ()
-        self._earlier: list[tuple[nn.Parameter, Tensor]] = []
-        self.is_first, self.is_reduced = is_first, not is_first
+        self._earlier: Taken = []
 
-    @contextmanager
-    def batch(self, parameters: Sequence[nn.Parameter]) -> Iterator[bool]:
-        """Yields whether a weight has hooks. Those need each batch's gradients by themselves.
-
-        They are called once, after the block, and not for each micro-batch. Set `is_reduced` within
-        the block if the ranks have summed this batch's gradients.
-        """
-        hooked = [(p, tables) for p in parameters if any(tables := compat.grad_hook_tables(p))]
-        hooks = [(p, [dict(table or {}) for table in tables]) for p, tables in hooked]
+    def begin(self, parameters: Sequence[nn.Parameter], are_used: bool) -> None:
+        """Lightning keeps the last update's gradients through the next step. Here they go first,
+        which saves their memory, unless they `are_used`."""
         self._parameters = parameters
-        if self.is_first:
+        self.is_hidden = not are_used and any(p.grad is not None for p in parameters)
+        if self.is_first and self.is_hidden:
             take_gradients(parameters)
-        self._earlier = take_gradients(parameters) if self.is_reduced else []
-        for table in (table for _, tables in hooked for table in tables if table):
-            table.clear()
-        try:
-            yield bool(hooked)
-        finally:
-            for (_, tables), (_, saved) in zip(hooked, hooks, strict=True):
-                for table, own in zip(tables, saved, strict=True):
-                    table is None or table.update(own)
-        self._call_hooks([(p, *saved) for p, saved in hooks if p.grad is not None])
-        self.is_first = False
 
-    @torch.no_grad()
-    def _call_hooks(self, hooks: list[tuple[Any, Any, Any]]) -> None:
-        for parameter, before, _ in hooks:
-            for hook in before.values():
-                if (changed := hook(parameter.grad)) is not None:
-                    parameter.grad = changed
-        add_gradients(self._earlier)
-        self._earlier = []
-        for parameter, _, after in hooks:
-            for hook in after.values():
-                hook(parameter)
+    def set_aside(self) -> Taken:
+        """Takes gradients that must not be summed again. Returns those that are to be zeroed."""
+        taken = [] if self.is_partial else take_gradients(self._parameters)
+        self._earlier = [] if self.is_first else taken
+        return taken if self.is_first else []
+
+    def end(self, hooks: Hooks) -> None:
+        earlier, self._earlier, self.is_first = self._earlier, [], False
+        accumulate(earlier, hooks)
 
     def weight_of_target(self, count: Tensor) -> Tensor:
         """What each of this batch's `count` targets weighs. Scales the earlier gradients to fit."""

@@ -55,10 +55,14 @@ def check_same_batches(checksums: Sequence[float], first: int = 0) -> None:
 
 def _differ(requests: Sequence[Request]) -> ShoalError:
     rank, other = next((i, r) for i, r in enumerate(requests) if r[:3] != requests[0][:3])
+    first = requests[0].cause
+    place = (
+        f"{first} by other operations" if other.cause == first else f"{other.cause} and to {first}"
+    )
     return ShoalError(
-        f"The step does something else on rank {rank} than on rank 0: they have come to "
-        f"{other.cause} and to {requests[0].cause}.\nEvery rank runs it on the whole batch, so let "
-        "it call the same blocks, with the same hooks, and return the same loss on all of them."
+        f"The step does something else on rank {rank} than on rank 0: they have come to {place}.\n"
+        "Every rank runs it on the whole batch, so let it call the same blocks, with the same "
+        "hooks, and return the same loss on all of them."
     )
 
 
@@ -78,7 +82,8 @@ class Agreement:
         self._mesh, self._graph, self._checksums = mesh, graph, checksums
         self._serve = serve
         self._random_state = host_checksum() if mesh.world_size > 1 else 0
-        self.wants_to_stop = self.has_hooks = False  # flags, which spread to all the ranks
+        # Flags, which spread to all the ranks.
+        self.wants_to_stop = self.has_hooks = self.uses_gradients = False
 
     def close(self) -> None:
         del self._serve, self._graph
@@ -88,14 +93,14 @@ class Agreement:
         return 0 if (now := host_checksum()) == self._random_state else now
 
     def _is_same(self, key: int, is_end: bool) -> bool:
-        flags = self.wants_to_stop, self.has_hooks
+        flags = self.wants_to_stop, self.has_hooks, self.uses_gradients
         own = [key % 2**50, *self._checksums, self._draws() if is_end else -1, *flags]
         rows = meet(self._mesh.host, "a step", own)
         keys, batches, contents, draws, *set_by = zip(*rows, strict=True)
         check_same_batches(batches)
         for first in range(0, self._mesh.world_size, size := self._mesh.per_replica):
             check_same_batches(contents[first : first + size], first)
-        self.wants_to_stop, self.has_hooks = map(any, set_by)
+        self.wants_to_stop, self.has_hooks, self.uses_gradients = map(any, set_by)
         if min(draws) >= 0 and len(set(draws)) > 1:
             raise ShoalError(
                 "The step draws random numbers, and the ranks' generators are not in the same "

@@ -1,6 +1,6 @@
 """The engine: what a rank keeps from step to step, to run the steps of one module."""
 
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -62,8 +62,12 @@ class Engine:
         self.not_the_loss: set[Hashable] = set()
         self.metric_results: dict[int, Any] = {}
 
-    def list_parts(self) -> None:
-        """Lists the module's parts anew for a step, as a hook may change them at any time."""
+    def list_parts(self, optimised: Iterable[nn.Parameter]) -> None:
+        """Lists the module's parts anew for a step, as a hook may change them at any time.
+
+        `trained` has the parameters, and then any other tensors that are `optimised`. Those are
+        ordinary inputs of the graph, so every rank gets their whole gradients.
+        """
         self.parts = modules_of(self.module)
         self.parameters = parameters_in(self.parts)
         if self.grad_sync is not None and self.partition is None:
@@ -78,6 +82,9 @@ class Engine:
             self.weights |= {id(old): new for old, new in self.partition.replaced}
         if (held := self.sharded or self.split) is not None:
             self.weights |= {id(own.original): own.shard for own in held.weights}
+        trained = {id(p): p for p in self.parameters}
+        trained |= {id(p): p for p in optimised if id(p) not in self.weights}
+        self.trained, self.trained_ids = list(trained.values()), trained.keys()
 
     @contextmanager
     def in_step(self, is_training: bool) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -68,7 +68,10 @@ class Forcing(Holders):
         self._whole = Piece.whole(self.graph.samples, own_samples.seed)
 
     def in_backward(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        raise NotImplementedError
+
+    def use_gradient(self, tensor: Tensor, is_replaced: bool) -> None:
+        raise NotImplementedError
 
     def _calls_with_effects(self) -> list[Node]:
         """Those that have BatchNorm layers to update, and have not run."""

@@ -11,7 +11,7 @@ from shoal.strategies.attributes import default_dtype, replaced_attributes
 from shoal.strategies.graph.lazy import Lazy
 from shoal.strategies.graph.metric_calls import MetricCalls
 from shoal.strategies.graph.nodes import Node, Value, nodes_for
-from shoal.strategies.model.inventory import add_gradients, take_gradients
+from shoal.strategies.model.inventory import add_gradients
 from shoal.strategies.parallel.batchnorm.patching import patch_batch_norms
 from shoal.strategies.parallel.stages.absent import Absent
 from shoal.strategies.rules.placements import JOINED, PARTIAL, WHOLE
@@ -19,9 +19,7 @@ from shoal.strategies.runtime.agreement import Purpose
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.forcing import Forcing
 from shoal.strategies.runtime.plan import unfuse_heads
-from shoal.strategies.runtime.segments import (
-    operands_of_joined,
-)
+from shoal.strategies.runtime.segments import operands_of_joined
 from shoal.strategies.runtime.totals import check_memory
 
 
@@ -135,13 +133,6 @@ class Step(Forcing):
         runs = max((node.passes for node in self.graph.nodes if node.is_costly), default=1)
         self.passes = max(runs, 1 + bool(self.second_pass_cause))
         return on_host
-
-    def drop_gradients(self) -> None:
-        """Drops what a backward pass within the step has left."""
-        if self._segments or self.is_immediate:
-            take_gradients(self._engine.parameters)
-        for segment in self._segments:
-            segment.take_gradients()
 
     def sum_gradients(self, has_others: bool) -> None:
         """Sums the gradients that ranks share. `has_others` says that earlier batches left some.

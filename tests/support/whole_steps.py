@@ -18,13 +18,15 @@ from torch.utils.data import DataLoader, TensorDataset
 from shoal.strategies.errors import ShoalError, ShoalWarning
 
 WIDTH = 5
-STEPS, PASSES, REFUSED = {}, {}, {}
+STEPS, PASSES, REFUSED, SETTINGS_OF = {}, {}, {}, {}
 
 
-def step(passes=None, refusal=None):
+def step(passes=None, refusal=None, **settings):
+    """`settings` go to the Trainer, but for `hooks`, which the module gets as methods."""
+
     def enter(function):
         name = function.__name__
-        STEPS[name] = function
+        STEPS[name], SETTINGS_OF[name] = function, settings
         (REFUSED if refusal else PASSES)[name] = refusal or passes
         return function
 
@@ -61,6 +63,7 @@ class Quirks(nn.Linear):
         y = super().forward(x) * self.gain * SETTINGS.width + self.config.shift
         if self.quirk == "hook" and y.requires_grad:
             y.register_hook(lambda grad: grad / (0.1 + grad.norm()))
+        y = y * self.outside[0] if self.quirk == "outside" else y
         return y / y.max().clamp(min=2.5) if self.quirk == "limit" else y
 
 
@@ -78,7 +81,11 @@ class Module(L.LightningModule):
         self.name, self.seen, self.state, self.kept = name, 0, None, []
         self.blocks = nn.ModuleList(Switched(WIDTH, WIDTH) for _ in range(4))
         self.lstm, self.centring = nn.LSTM(WIDTH, WIDTH, batch_first=True), Centring(WIDTH, WIDTH)
-        self.quirks = nn.ModuleList(map(Quirks, (None, "hook", "hook", "limit")))
+        self.quirks = nn.ModuleList(map(Quirks, (None, "hook", "hook", "limit", "outside")))
+        # Only the optimizer knows these. The second differs by rank, as if by another seed.
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        values = torch.ones(WIDTH).double(), torch.tensor(1.5 + rank).double()
+        self.outside = self.quirks[4].outside = [each.requires_grad_() for each in values]
         self.temperature = nn.Parameter(torch.tensor(2.0))
         self.accuracy, self.mean = (
             torchmetrics.Accuracy("multiclass", num_classes=WIDTH),
@@ -104,7 +111,7 @@ class Module(L.LightningModule):
         self.log("val_loss", loss, batch_size=len(batch[0]))
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.05)
+        return torch.optim.SGD([*self.parameters(), *self.outside], 0.05)
 
 
 def each_loss(module, x, y):
@@ -211,7 +218,7 @@ def keeps_an_inputs_gradient(module, x, y):
 
 @step(passes=2)
 def blocks_that_clip_and_rescale(module, x, y):
-    for block in module.quirks[1:]:
+    for block in module.quirks[1:4]:
         x = block(2 * x)
     return each_loss(module, x, y).mean()
 
@@ -289,6 +296,100 @@ def packs_its_outputs(module, x, y):
     return packed.data.square().mean()
 
 
+def gradient_norm(module):
+    return sum((p.grad.norm() for p in module.parameters() if p.grad is not None), 0.0)
+
+
+def note_norm(module, *_):
+    module.kept.append(float(gradient_norm(module)))
+
+
+@step(passes=1, gradient_clip_val=0.3, accumulate_grad_batches=2)
+def trains_tensors_outside_the_module(module, x, y):
+    return each_loss(module, module.quirks[4](x) * module.outside[1], y).mean()
+
+
+@step(passes=1, accumulate_grad_batches=2)
+def attacks_its_inputs(module, x, y):
+    if not module.training:
+        return each_loss(module, x, y).mean()
+    shifts = [
+        torch.zeros_like(x, requires_grad=True),
+        torch.autograd.Variable(x / 9, requires_grad=True),
+    ]
+    assert all(shift.is_leaf and shift.requires_grad for shift in shifts)
+    each_loss(module, x + shifts[0] - shifts[1], y).mean().backward()
+    return each_loss(module, x + shifts[0].grad - 2 * shifts[1].grad, y).mean()
+
+
+@step(passes=1, accumulate_grad_batches=2, max_epochs=2)
+def reads_earlier_gradients(module, x, y):
+    loss = each_loss(module, x, y).mean()
+    module.kept.append(loss.item())
+    module.blocks.to(x.device)
+    note_norm(module)
+    return loss
+
+
+def clamp_first_gradient(module):
+    module.blocks[0].weight.register_hook(lambda grad: grad.clamp(-0.02, 0.02))
+
+
+@step(passes=1, accumulate_grad_batches=3, hooks={"on_train_start": clamp_first_gradient})
+def weighs_by_a_gradients_norm(module, x, y):
+    if module.training:
+        module(x).square().mean().backward()
+    return each_loss(module, x, y).mean() / (1 + gradient_norm(module))
+
+
+@step(passes=1, accumulate_grad_batches=3)
+def starts_to_zero_gradients_late(module, x, y):
+    module.seen += module.training
+    if module.seen == 2 and module.training:
+        module.blocks[0].zero_grad()
+        module(x).square().mean().backward()
+        module.kept.append(float(module.blocks[0].weight.grad.norm()))
+    return each_loss(module, x, y).mean()
+
+
+@step(passes=1)
+def starts_to_move_its_blocks_late(module, x, y):
+    if module.global_step == 2:
+        module.blocks.to(x.device)
+    return each_loss(module, x, y).mean()
+
+
+@step(passes=1, inference_mode=False)
+def differentiates_in_validation(module, x, y):
+    if not module.training:
+        with torch.enable_grad():
+            each_loss(module, x, y).mean().backward()
+        note_norm(module)
+    return each_loss(module, x, y).mean()
+
+
+def halve_gradients(module, *_):
+    for parameter in (p for p in module.parameters() if p.grad is not None):
+        parameter.grad.mul_(0.5)
+
+
+@step(passes=1, hooks={"on_before_zero_grad": note_norm, "optimizer_zero_grad": halve_gradients})
+def zeroes_in_its_own_way(module, x, y):
+    return each_loss(module, x, y).mean()
+
+
+def note_importance(module, _):
+    pairs = ((p, p.grad) for p in module.blocks.parameters())
+    module.anchors = [(grad.square(), p.detach().clone()) for p, grad in pairs]
+
+
+@step(passes=1, hooks={"on_before_optimizer_step": note_importance})
+def stays_near_important_weights(module, x, y):
+    pairs = zip(getattr(module, "anchors", ()), module.blocks.parameters(), strict=False)
+    moves = ((importance * (anchor - p).square()).sum() for (importance, anchor), p in pairs)
+    return each_loss(module, x, y).mean() + 100 * sum(moves)
+
+
 @step(refusal="does something else on rank 1")
 def differs_by_rank(module, x, y):
     return each_loss(module, x, y).mean() * (1 + module.local_rank)
@@ -308,7 +409,13 @@ def keeps_a_view_of_a_weight(module, x, y):
     return each_loss(module, x + module.state.detach(), y).mean()
 
 
-STEPS["keeps_a_view"] = keeps_a_view_of_a_weight
+def reads_a_gradient_late(module, x, y):
+    if module.global_step == 2:
+        note_norm(module)
+    return each_loss(module, x, y).mean()
+
+
+STEPS |= {"keeps_a_view": keeps_a_view_of_a_weight, "reads_late": reads_a_gradient_late}
 
 
 def run(name, strategy=None):
@@ -317,12 +424,14 @@ def run(name, strategy=None):
     x, y = torch.randn(25, WIDTH, generator=draw).double(), torch.arange(25) * 7 % WIDTH
     with mock.patch.dict(os.environ):
         L.seed_everything(1, verbose=False)
-        return _fit(Module(name), x, y, strategy)
+        settings = dict(SETTINGS_OF.get(name, {}))
+        kind = type("Module", (Module,), settings.pop("hooks", {}))
+        return _fit(kind(name), x, y, strategy, settings)
 
 
-def _fit(module, x, y, strategy):
+def _fit(module, x, y, strategy, settings):
     said = []
-    trainer = make_trainer(strategy, stock=strategy is None)
+    trainer = make_trainer(strategy, stock=strategy is None, **settings)
     trainer.strategy.inform = said.append
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
@@ -332,7 +441,7 @@ def _fit(module, x, y, strategy):
     return {
         "weights": held_weights(trainer),
         "logged": dict(trainer.callback_metrics),
-        "attributes": [module.seen, module.state, module.kept],
+        "attributes": [module.seen, module.state, module.kept, module.outside],
         "passes": getattr(trainer.strategy, "passes", None),
         "said": said + [each.message for each in caught if each.category is ShoalWarning],
     }

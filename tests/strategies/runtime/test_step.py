@@ -68,6 +68,12 @@ def test_a_kept_view_of_a_weight_is_refused_once_it_would_be_stale():
     assert found["steps"] == 1
 
 
+def test_a_gradient_that_was_not_kept_is_refused_with_the_line():
+    found = run("reads_late", {"chunks": 2})
+    assert f"the gradient of a weight at {whole_steps.__file__}:" in found["refusal"]
+    assert found["steps"] == 2
+
+
 def test_a_gradient_penalty_takes_a_batch_of_one_sample():
     results, batches = (
         [],

@@ -35,8 +35,11 @@ _CONV1D = ("Conv1D", "transformers.pytorch_utils")
 
 
 class _Linear(torch.autograd.Function):
-    """`F.linear`, with a backward pass that can queue the weight gradient. The weight may be
+    """The backward pass of `F.linear`, which can queue the weight gradient. The weight may be
     transposed, as in GPT-2's `Conv1D`.
+
+    The caller gives the output its values afterwards. A recomputation stops at the last tensor
+    that is saved, so as with torch's own layer it then skips a block's last product.
 
     It makes few torch calls: each is slow, as the matmul before it has emptied the CPU's caches.
     """
@@ -48,8 +51,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.weight, ctx.owner = weight, owner  # checkpointing restores only a copy of `weight`
         ctx.is_transposed = is_transposed
-        output = F.linear(x, weight.t() if is_transposed else weight, bias)
-        return output.detach()  # a view could not be changed in place
+        return x.new_empty_strided((*x.shape[:-1], weight.shape[is_transposed]), (0,) * x.dim())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -145,7 +147,10 @@ class WeightGrads:
         device = "cpu" if input.is_cpu else input.device.type
         if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
             input = as_autocast(input).to(torch.get_autocast_dtype(device))
-        return _Linear.apply(input, weight, bias, self, is_transposed)
+        output: Tensor = _Linear.apply(input, weight, bias, self, is_transposed)
+        with torch.no_grad():
+            output.data = F.linear(input, weight.t() if is_transposed else weight, bias)
+        return output
 
     @contextmanager
     def deferring(

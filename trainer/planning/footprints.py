@@ -39,7 +39,6 @@ class Footprint(NamedTuple):
     split_peak: float  # the same, with the weight gradients deferred
     weights_peak: float  # of computing the deferred ones, which takes copies under autocast
     selected: float = 0.0  # `inner` under selective checkpointing
-    unpipelined_selected: float = 0.0  # the same outside a pipeline, which keeps no last product
 
 
 class _Sink(torch.autograd.Function):
@@ -120,10 +119,10 @@ def _measure_passes(
         return list(map(float, kept)), forward_peak, tracker.peak
 
 
-def _kept_selectively(layer: TracedLayer, weight_grads: WeightGrads | None) -> int:
+def _kept_selectively(layer: TracedLayer) -> int:
     given = layer.inputs()
     with MemoryTracker() as tracker:
-        passed = _sizes(output := layer.run(given, "selective", weight_grads))
+        passed = _sizes(output := layer.run(given, "selective"))
         level = tracker.level
     del output
     return max(0, level - _total(passed, passed.keys() - _sizes(given).keys()))
@@ -142,6 +141,6 @@ def footprint(layer: TracedLayer, is_selective: bool = False) -> Footprint:
         full_peak = _measure_passes(layer, accumulate_weight_grad)[2]
         unpipelined, unpipelined_forward, unpipelined_peak = _measure_passes(layer, None)
         forward_peak = max(forward_peak, unpipelined_forward)
-    selected = [_kept_selectively(layer, own) for own in (WeightGrads(), None) if is_selective]
+    selected = _kept_selectively(layer) if is_selective else 0
     peaks = (forward_peak, unpipelined_peak, full_peak, split_peak, weights_peak)
-    return Footprint(*[*kept, queued, unpipelined[1], *peaks, *selected])
+    return Footprint(*[*kept, queued, unpipelined[1], *peaks, selected])

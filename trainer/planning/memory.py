@@ -63,10 +63,7 @@ def _stage_memory(
     footprints = [layer.footprint for layer in layers]
     wanted = [*(each.saved_input for each in footprints[1:]), footprints[-1].new_output]
     if peak_name == "unpipelined_peak":
-        footprints = [
-            own._replace(inner=own.unpipelined_inner, selected=own.unpipelined_selected)
-            for own in footprints
-        ]
+        footprints = [own._replace(inner=own.unpipelined_inner) for own in footprints]
     recompute, is_selective = mode != "never", mode == "selective"
     kept = [
         own.new_output + own.selected * is_selective

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from shoal.strategies.model.forward_override import ForwardOverride
 from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
@@ -92,6 +93,16 @@ def test_any_input_of_a_linear_layer_and_an_output_that_is_changed_in_place(shap
     layers = nn.Sequential(nn.Linear(4, 5, bias), nn.ReLU(inplace=True), nn.Linear(5, 2, bias))
     x = torch.randn(shape[::-1], dtype=torch.float64).permute(*reversed(range(len(shape))))
     assert compare(layers.double(), copy.deepcopy(layers), x) == 2
+
+
+def test_a_recomputation_skips_the_last_product_as_it_does_for_torchs_layer():
+    layers, counts = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)), []
+    for parts in (layers.modules(), ()):
+        with WeightGrads().intercepting(parts), FlopCounterMode(display=False) as counter:
+            x = torch.ones(3, 4, requires_grad=True)
+            checkpoint(layers, x, use_reentrant=False).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts == [7 * (2 * 3 * 4 * 8)] * 2  # two forward, one again, and four backward
 
 
 def test_a_compiled_layer_is_compiled_once():

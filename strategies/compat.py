@@ -229,6 +229,10 @@ def argument_names(op: Any) -> list[str]:
     return [item.name for item in private(op, "_schema").arguments]
 
 
+def in_forward_ad() -> bool:
+    return bool(private(torch.autograd.forward_ad, "_current_level") >= 0)
+
+
 def sequence_number(tensor: Tensor | None = None) -> int:
     """Orders the nodes of autograd: that of the tensor's, or else that of the next to be made."""
     return int(_next_number() if tensor is None else private(tensor.grad_fn, "_sequence_nr")())

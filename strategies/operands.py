@@ -45,8 +45,6 @@ def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
     """Applies `function` to the tensors in an operation's arguments, in the order of `operands`."""
     if isinstance(value, Tensor):
         return function(value)
-    if type(value) is dict:
-        return {key: map_operands(function, item) for key, item in value.items()}
     if type(value) in (tuple, list) or (isinstance(value, tuple | list) and operands(value)):
         return (list if isinstance(value, list) else tuple)(
             [map_operands(function, item) for item in value]
@@ -56,10 +54,16 @@ def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def map_call(function: Callable[[Tensor], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Likewise for a whole call. A dict among its arguments, such as `deepcopy`'s, stays itself."""
+    args = map_operands(function, args)
+    return args, {key: map_operands(function, item) for key, item in kwargs.items()}
+
+
 def call_with(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     """Calls the function with other tensors in the places of its `operands`."""
     given = iter(tensors)
-    args, kwargs = map_operands(lambda _: next(given), (args, kwargs))
+    args, kwargs = map_call(lambda _: next(given), args, kwargs)
     return func(*args, **kwargs)
 
 

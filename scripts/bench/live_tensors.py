@@ -16,6 +16,8 @@ from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
 class PeakTensors(Callback):
     """Writes each rank's peak in the second step: weights, optimizer and activations together."""
 
+    reads_only_totals = True
+
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self.tracker = MemoryTracker().__enter__() if stage == "fit" else None
         self.before = sum(s.nbytes() for s in storages(list(module.parameters())).values())
@@ -63,6 +65,8 @@ class History(MemoryTracker):
 
 class PeakActivations(Callback):
     """Writes, for each rank, the peak of all that the passes make but the parameters' gradients."""
+
+    reads_only_totals = True
 
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)

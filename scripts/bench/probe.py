@@ -24,6 +24,8 @@ def _sent() -> int:
 class Probe(Callback):
     """Takes turns, as `Turns` does, and probes the last of the steps that are not timed."""
 
+    reads_only_totals = True
+
     def __init__(self, address: str) -> None:
         self._address, self._steps = address, 0
 

@@ -9,6 +9,8 @@ from lightning.pytorch import Callback, Trainer
 
 
 class StepTimes(Callback):
+    reads_only_totals = True
+
     def __init__(self) -> None:
         self.starts: list[float] = []
 

@@ -45,6 +45,8 @@ def wait_for_turn(address: str) -> None:
 
 
 class Turns(Callback):
+    reads_only_totals = True
+
     def __init__(self, address: str) -> None:
         self.address = address
 

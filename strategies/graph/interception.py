@@ -32,6 +32,11 @@ from shoal.strategies.rules.placements import WHOLE, Piece, Rows
 _OPEN: Any = object()
 
 
+class _Call(partial[Any]):
+    def __deepcopy__(self, memo: Any) -> None:
+        """A copy of a block is called as usual. torch sees to that for all but RNNs."""
+
+
 class Interception:
     """Intercepts the calls of blocks in every step of a run. It is idle without a `recorder`."""
 
@@ -59,7 +64,7 @@ class Interception:
     def _override(self, block: nn.Module) -> tuple[nn.Module, str, Any]:
         """It is the same object in every step, so that a block's attributes stay the same."""
         if block not in self._overrides:
-            self._overrides[block] = partial(self._on_call, block, compat.call_of(block))
+            self._overrides[block] = _Call(self._on_call, block, compat.call_of(block))
         return block, compat.CALL_OVERRIDE, self._overrides[block]
 
     @contextmanager
@@ -146,6 +151,7 @@ class Interception:
                 recorder.force(lazies, f"the call of {name}")
                 args, kwargs = map_tensors(recorder.lazily, (args, kwargs))
             return host.run_now(block, number, args, kwargs)
+        recorder.refuse_transform(f"calls {name}")
         state = self.trials.state_of(block)
         call = BlockCall(block, name, state, number, compat.autocast_dtype(host.device))
         settings = settings_among(args, kwargs, graph.samples)

@@ -35,7 +35,7 @@ from shoal.strategies.operands import (
     READS_TYPE,
     READS_VALUES,
     call_with,
-    map_operands,
+    map_call,
     op_name,
     operands,
     written_by,
@@ -150,6 +150,14 @@ class Recorder(TorchFunctionMode):
         self._operation = operation or self._operation
         with self.suspended():
             return self.host.force(values, self.cause(), _USES.get(self._operation, "compute"))
+
+    def refuse_transform(self, action: str) -> None:
+        if compat.in_functorch_transform() or compat.in_forward_ad():
+            raise ShoalError(
+                f"The step {self.cause(action)}, within a transform of torch.func or forward-mode "
+                "differentiation. Those cannot follow micro-batches.\nTry torch.autograd.grad or "
+                "torch.autograd.functional, or strategy=single chunks=1."
+            )
 
     def weight_value(self, tensor: Tensor) -> Value:
         weight = self.host.weights[id(tensor)]
@@ -294,6 +302,8 @@ class Recorder(TorchFunctionMode):
         if not any(type(tensor) is Lazy for tensor in given):
             is_same = all(a is b for a, b in zip(tensors, given, strict=True))
             return func(*args, **kwargs) if is_same else call_with(func, args, kwargs, given)
+        if compat.in_forward_ad():
+            self.refuse_transform("uses the batch")
         given = list(map(_whole, given))
         if name not in _READS and (name not in _NEEDS_TENSORS or func in FUNCTIONS):
             try:
@@ -325,7 +335,7 @@ class Recorder(TorchFunctionMode):
             return Lazy(ops.value_of(x)) if would_see else x
 
         lazies = iter(list(map(lazy, given)))
-        args, kwargs = map_operands(lambda _: next(lazies), (args, kwargs))
+        args, kwargs = map_call(lambda _: next(lazies), args, kwargs)
         ops.rebound = []
         try:
             with compat.recording_operators():

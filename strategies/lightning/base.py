@@ -1,9 +1,4 @@
-"""The base of all strategies: runs each step through the runtime.
-
-In automatic optimisation, Lightning expects `training_step` to return a loss, and then calls
-backward on it. With micro-batches, forward and backward passes interleave, so both happen in
-`training_step`.
-"""
+"""The base of all strategies: runs each step through the runtime."""
 
 import logging
 import warnings
@@ -23,16 +18,15 @@ from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.metric_calls import unsynchronised
 from shoal.strategies.lightning import first_step, module_contract, setup_hooks
+from shoal.strategies.lightning.gradients import GradientStrategy
 from shoal.strategies.lightning.lazy_layers import size_lazy_layers
 from shoal.strategies.lightning.loading import Loaded
 from shoal.strategies.lightning.logs import Logs
 from shoal.strategies.lightning.metric_sums import MetricSums
-from shoal.strategies.lightning.objectives import LayersAndLoss, OwnStep, Result
-from shoal.strategies.lightning.updates import UpdatingStrategy
+from shoal.strategies.lightning.objectives import LayersAndLoss, OwnStep
 from shoal.strategies.model.blocks import Blocks, Patterns, find_blocks
 from shoal.strategies.model.compiling import check_no_cuda_graphs
 from shoal.strategies.model.deferred_init import named_tensors
-from shoal.strategies.model.inventory import Taken, add_gradients, take_gradients
 from shoal.strategies.options import (
     CheckpointMode,
     ShardMode,
@@ -44,7 +38,6 @@ from shoal.strategies.parallel.batchnorm.patching import warn_of_split
 from shoal.strategies.parallel.split.axes import Axes
 from shoal.strategies.profiling.sample_batch import FirstBatch
 from shoal.strategies.profiling.trace import Trace
-from shoal.strategies.runtime.accumulation import Accumulation
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.gradient_step import GradientStep, ManualStep
 from shoal.strategies.runtime.loss_scale import LossScale
@@ -52,7 +45,6 @@ from shoal.strategies.runtime.step import Step
 
 T = TypeVar("T")
 Compile = bool | Mapping[str, Any]  # whether each block is compiled, or `torch.compile`'s arguments
-_ZEROING_HOOKS = "on_before_zero_grad", "optimizer_zero_grad"
 
 
 @dataclass(frozen=True)
@@ -66,7 +58,7 @@ class StageInfo:
     split: int | None = None  # how many of the parameters tensor parallelism splits
 
 
-class MicrobatchStrategy(UpdatingStrategy):
+class MicrobatchStrategy(GradientStrategy):
     """A strategy that calls a step once for each batch, and runs it as `chunks` micro-batches.
 
     Subclasses make the mesh and the `engine`. After each batch, on every rank, `tally` has its loss
@@ -77,7 +69,6 @@ class MicrobatchStrategy(UpdatingStrategy):
     cuts_model = False  # into stages
     shard: ShardMode = "none"
     tensor_parallel = context_parallel = 1
-    engine: Engine
 
     def __init__(
         self,
@@ -107,9 +98,6 @@ class MicrobatchStrategy(UpdatingStrategy):
         self.stop_agreed = False
         self._logger = logger
         self._said: set[str] = set()
-        self._accumulation: Accumulation | None = None
-        self._stashed_grads: Taken = []
-        self._stale_grads: Taken = []  # of the last update, if a hook is to see them zeroed
         self._until_setup, self._until_teardown = ExitStack(), ExitStack()
 
     def gather_objects(self, value: Any) -> list[Any]:
@@ -193,9 +181,8 @@ class MicrobatchStrategy(UpdatingStrategy):
 
     def _set_up(self, trainer: Trainer) -> None:
         """Subclasses make the mesh and the weights before they call this."""
-        self._seed, self._accumulation = self.broadcast(torch.initial_seed()), None
-        self._zeroes_in_hook = module_contract.has_hook(trainer, *_ZEROING_HOOKS)
-        self._uses_gradients = self._zeroes_in_hook  # or a training step has used them
+        self._seed = self.broadcast(torch.initial_seed())
+        self._find_hooks(trainer)
         self.recorder.device = self.root_device
         is_plain = self.chunks == 1 and self.checkpoint == "never" and not self.splits_weights
         if isinstance(self.compile, Mapping) and self.root_device.type != "cpu" and not is_plain:
@@ -266,7 +253,6 @@ class MicrobatchStrategy(UpdatingStrategy):
             yield manual
 
     def _step(self, kind: str, batch: Any, arguments: Sequence[Any], reduces: bool = False) -> Any:
-        """Records the step, runs it, and returns its output."""
         index = arguments[0] if arguments else compat.batch_index(self.module.trainer)
         loaded = self._deal(batch, index, kind)
         objective, samples = self._objective(kind, arguments), self.samples
@@ -282,8 +268,7 @@ class MicrobatchStrategy(UpdatingStrategy):
             with self.precision_plugin.forward_context(), logs.holding_back(), step.recording():
                 lazy = step.recorder.lazy_batch(*loaded[:3])
                 result = objective.run(lazy, samples, step)
-                own = step.accumulation
-                grad = None if own is None else self._loss_gradient(step, result, scale, own)
+                grad = self._loss_gradient(step, result, scale)
                 del lazy
             self._check_recorded(step)
             step.agreement.wants_to_stop = self.wants_to_stop()
@@ -291,13 +276,7 @@ class MicrobatchStrategy(UpdatingStrategy):
             scalars = [*(part for part in parts if isinstance(part, Tensor)), *logs.scalars]
             on_host = iter(step.finish(result.loss, grad, scalars))
             self.stop_agreed = step.agreement.wants_to_stop
-            if own is not None:
-                self._uses_gradients |= step.agreement.uses_gradients
-                if sums := reduces or step.agreement.has_hooks or self._uses_gradients:
-                    step.sum_gradients(has_others=own.is_partial)
-                own.is_partial = not sums
-        if own is not None:
-            own.end(step.hooks)
+            self._sum_gradients(step, reduces)
         self.tally = MetricSums.of(result.scores, result.means, on_host)
         self._note(step, loaded, kind)
         with self.precision_plugin.forward_context():  # which sets the type of what is logged
@@ -305,19 +284,6 @@ class MicrobatchStrategy(UpdatingStrategy):
 
     def _check_recorded(self, step: Step) -> None:
         """Refuses a step that the strategy's settings would do nothing for."""
-
-    def _loss_gradient(
-        self, step: Step, result: Result, scale: Any, accumulation: Accumulation
-    ) -> Tensor | None:
-        with step.recorder.suspended():
-            self._hide_gradients()
-            self._stale_grads = accumulation.set_aside() * self._zeroes_in_hook
-        if result.loss is None or not result.weighs_by_count:
-            return scale.double() / accumulation.batches
-        count = step.real(result.scores["loss"].targets)
-        with step.recorder.suspended():
-            weight = accumulation.weight_of_target(count)
-            return scale * (weight if result.is_sum else weight * count)
 
     def _note(self, step: Step, loaded: Loaded, kind: str) -> None:
         """Tells the user, once, of what costs time or changes the result."""
@@ -343,33 +309,6 @@ class MicrobatchStrategy(UpdatingStrategy):
             if loaded.axes:
                 warn_of_split(max(1, self._norm_samples(self.samples)), self.samples)
 
-    def training_step(self, batch: Any, *arguments: int) -> Any:
-        trainer, engine = self.module.trainer, self._engine_for_step()
-        if not self.module.automatic_optimization:
-            return self._step("train", batch, arguments, reduces=True)
-        self._accumulation = self._accumulation or Accumulation(trainer.accumulate_grad_batches)
-        self._accumulation.begin(engine.trained, self._uses_gradients)
-        self._hide_gradients()
-        if self._uses_gradients:
-            self._show_gradients()
-        is_last = not compat.is_accumulating(trainer)
-        reduces = is_last or module_contract.has_hook(trainer, "on_after_backward")
-        output = self._step("train", batch, arguments, reduces)
-        self._accumulation = None if is_last else self._accumulation
-        # Lightning calls no `backward` for None, which it refuses from several ranks.
-        is_skipped = output is None and trainer.world_size == 1
-        # It zeroes the gradients between here and `backward`, which puts them back.
-        self._stashed_grads = [] if is_skipped else take_gradients(engine.trained)
-        if self._zeroes_in_hook:
-            add_gradients(self._stale_grads)
-            self._stale_grads = []
-            self._show_gradients()
-        return torch.zeros(()) if output is None and not is_skipped else output
-
-    def _evaluation_step(self, kind: str, batch: Any, *arguments: int) -> Any:
-        self._engine_for_step()
-        return self._step(kind, batch, arguments)
-
     def validation_step(self, batch: Any, *arguments: int) -> Any:
         return self._evaluation_step("val", batch, *arguments)
 
@@ -378,26 +317,6 @@ class MicrobatchStrategy(UpdatingStrategy):
 
     def predict_step(self, batch: Any, *arguments: int) -> Any:
         return self._evaluation_step("predict", batch, *arguments)
-
-    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Restores the gradients that `training_step` computed, and runs the backward hooks."""
-        if not self.module.automatic_optimization:
-            if self._manual_step is not None:
-                self._manual_step.losses += [closure_loss.detach()] * (closure_loss.numel() == 1)
-            elif self.mesh.world_size > 1:
-                raise ShoalError(
-                    "manual_backward is called outside training_step, where the ranks cannot sum "
-                    "the gradients.\nMove it into training_step."
-                )
-            return super().backward(closure_loss, *args, **kwargs)
-        self.precision_plugin.pre_backward(closure_loss, self.module)
-        self._hide_gradients()
-        add_gradients(self._stashed_grads)
-        self._stashed_grads = []
-        if not compat.is_accumulating(self.module.trainer):
-            self.loss_scale.unscale(self.optimizers[0])
-        self._show_gradients(are_used=False)
-        return self.precision_plugin.post_backward(closure_loss, self.module)
 
 
 def strategy_of(trainer: Trainer) -> MicrobatchStrategy:

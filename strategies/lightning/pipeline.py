@@ -14,7 +14,6 @@ from torch.optim import LBFGS, Optimizer
 from shoal.strategies import compat, seeds
 from shoal.strategies.errors import ShoalError, ShoalWarning
 from shoal.strategies.lightning.base import Compile, StageInfo
-from shoal.strategies.lightning.module_contract import has_hook
 from shoal.strategies.lightning.pipeline_checkpoints import GatheredCheckpoints
 from shoal.strategies.messages.objects import broadcast_all
 from shoal.strategies.model.blocks import Blocks, Patterns
@@ -36,8 +35,6 @@ from shoal.strategies.runtime.clipping import squared_norm
 from shoal.strategies.runtime.engine import Engine
 from shoal.strategies.runtime.schedules import order_for
 
-# The hooks that see gradients. Only the first is called during gradient accumulation.
-_STEP_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 _BY_COUNTS = (
     "so balance=auto goes by parameter counts instead of measured times. Pass a list as balance to "
     "choose the cuts."
@@ -307,9 +304,7 @@ class PipelineStrategy(GatheredCheckpoints):
             broadcast_all(self._partition.buffers(), self.mesh.neighbour("replica", 0), peers)
 
     def _show_gradients(self, are_used: bool = True) -> None:
-        trainer = self.module.trainer
-        count = 1 if are_used or compat.is_accumulating(trainer) else None
-        self._absent_grads.show(with_norms=are_used or has_hook(trainer, *_STEP_HOOKS[:count]))
+        self._absent_grads.show(with_norms=are_used)
 
     def _hide_gradients(self) -> None:
         self._absent_grads.hide()

@@ -43,7 +43,7 @@ class UpdatingStrategy(LoadingStrategy):
         return [p for optimizer in self.optimizers for p in _parameters_of(optimizer)]
 
     def _show_gradients(self, are_used: bool = True) -> None:
-        """Called once gradients are in place. Unless they `are_used`, only hooks may look."""
+        """Called once gradients are in place. `are_used` says whether any code may look."""
 
     def _hide_gradients(self) -> None:
         """Takes away what `_show_gradients` has added."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.strategies import compat
-from shoal.strategies.operands import map_operands, operands
+from shoal.strategies.operands import map_call, operands
 from shoal.strategies.rules.placements import PARTIAL, Piece, Rows
 from shoal.strategies.rules.table import RULES, Rule, Split, pointwise
 
@@ -55,14 +55,14 @@ def frozen(item: Any) -> Any:
 def filler(args: Any, kwargs: Any) -> Callable[[Sequence[Any]], tuple[Any, Any]]:
     """Returns a function that puts other tensors in the places of those among the arguments."""
     count = len(operands(args, kwargs))
-    template = map_operands(lambda _: SLOT, (args, kwargs))
+    template = map_call(lambda _: SLOT, args, kwargs)
     if all(item is SLOT for item in template[0][:count]) and len(args) >= count:
         rest, named = template[0][count:], template[1]
         return lambda tensors: ((*tensors, *rest), named)
 
     def fill(tensors: Sequence[Any]) -> Any:
         given = iter(tensors)
-        return map_operands(lambda _: next(given), template)
+        return map_call(lambda _: next(given), *template)
 
     return fill
 

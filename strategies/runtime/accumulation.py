@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shoal.strategies import compat
 from shoal.strategies.model.inventory import Taken, add_gradients, scale_gradients, take_gradients
+from shoal.strategies.parallel.replicas.grad_sync import GradSync
 
 # Weights, each with its hooks on a new gradient, and those that follow its accumulation.
 Hooks = list[tuple[Any, dict[int, Any], dict[int, Any]]]
@@ -47,7 +48,7 @@ class Accumulation:
     """A mean loss counts the same in each of the `batches`, as in stock Lightning.
 
     A loss with a count of targets makes them weigh as one large batch. For each batch, call
-    `begin`, then `set_aside` once the step is recorded, and `end` after its backward pass.
+    `begin`, `set_aside` once the step is recorded, `hold_back` once it has run, and `release`.
     """
 
     def __init__(self, batches: int) -> None:
@@ -57,6 +58,9 @@ class Accumulation:
         self._targets: Tensor | None = None
         self._parameters: Sequence[nn.Parameter] = ()
         self._earlier: Taken = []
+        self._new: Taken = []
+        self.hooks: Hooks = []
+        self.has_hooks = False  # on any rank, in the last batch
 
     def begin(self, parameters: Sequence[nn.Parameter], are_used: bool) -> None:
         """Lightning keeps the last update's gradients through the next step. Here they go first,
@@ -66,15 +70,29 @@ class Accumulation:
         if self.is_first and self.is_hidden:
             take_gradients(parameters)
 
-    def set_aside(self) -> Taken:
-        """Takes gradients that must not be summed again. Returns those that are to be zeroed."""
-        taken = [] if self.is_partial else take_gradients(self._parameters)
-        self._earlier = [] if self.is_first else taken
-        return taken if self.is_first else []
+    def set_aside(self, are_seen: bool, sync: GradSync | None) -> None:
+        """New gradients go into the earlier ones' memory, unless a hook must tell them apart."""
+        if self.is_first:
+            stale = take_gradients(self._parameters)
+            self._earlier = stale if are_seen else []
+        elif (are_seen or self.has_hooks) and not self.is_partial:
+            self._earlier = take_gradients(self._parameters)
+        elif not self.is_partial:
+            self.is_partial = True
+            if sync is not None:
+                sync.keep_one_copy()
 
-    def end(self, hooks: Hooks) -> None:
-        earlier, self._earlier, self.is_first = self._earlier, [], False
-        accumulate(earlier, hooks)
+    def hold_back(self, has_new: bool) -> None:
+        """Leaves the weights what was set aside, for Lightning to zero if that is due."""
+        self._new = take_gradients(self._parameters) if has_new else []
+        add_gradients(self._earlier)
+        self._earlier, self.is_first = [], False
+
+    def release(self) -> None:
+        earlier = take_gradients(self._parameters)
+        add_gradients(self._new)
+        self._new = []
+        accumulate(earlier, self.hooks)
 
     def weight_of_target(self, count: Tensor) -> Tensor:
         """What each of this batch's `count` targets weighs. Scales the earlier gradients to fit."""

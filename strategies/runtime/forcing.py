@@ -213,6 +213,8 @@ class Forcing(Holders):
         check_memory(joined, cause)
         segment = self._segment(joined, kept, effects)
         has_grad = has_grad and any(value.requires_grad for value in (*joined, *kept))
+        if has_grad:
+            self.recorder.refuse_transform("uses the model")
         segment.totals.waits_for = self._copying_from
         with torch.inference_mode(not has_grad and torch.is_inference_mode_enabled()):
             if guess is not None and self._scale is not None:

@@ -1,5 +1,6 @@
 """Steps that need the whole batch, or keep state, and a module that runs one of them."""
 
+import copy
 import os
 import warnings
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 import torchmetrics
 from cases import even_balance, held_weights, make_trainer
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import rnn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -359,7 +361,7 @@ def starts_to_move_its_blocks_late(module, x, y):
     return each_loss(module, x, y).mean()
 
 
-@step(passes=1, inference_mode=False)
+@step(passes=1, inference_mode=False, accumulate_grad_batches=2, val_check_interval=1)
 def differentiates_in_validation(module, x, y):
     if not module.training:
         with torch.enable_grad():
@@ -376,6 +378,61 @@ def halve_gradients(module, *_):
 @step(passes=1, hooks={"on_before_zero_grad": note_norm, "optimizer_zero_grad": halve_gradients})
 def zeroes_in_its_own_way(module, x, y):
     return each_loss(module, x, y).mean()
+
+
+def clip_and_note(module, *_):
+    module.kept.append(float(nn.utils.clip_grad_norm_(module.parameters(), 0.5)))
+
+
+def end_epoch_early(module, batch, index):
+    note_norm(module)
+    return -1 if (module.current_epoch, index) == (0, 1) else None
+
+
+def step_without_closure(module, epoch, index, optimizer, closure):
+    closure()
+    optimizer.step()
+
+
+def keep_weights(module):
+    module.best = copy.deepcopy(module.state_dict())
+
+
+def rewind(module):
+    module.load_state_dict(module.best)
+
+
+def ordinary(module, x, y):
+    return each_loss(module, x, y).mean()
+
+
+TWO_EPOCHS = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.4, "max_epochs": 2}
+for name, hooks in {
+    "clips_between_batches": {"on_train_batch_end": clip_and_note},
+    "ends_an_epoch_early": {"on_train_batch_start": end_epoch_early},
+    "looks_before_the_backward_pass": {"on_before_backward": note_norm},
+    "calls_the_closure_itself": {"optimizer_step": step_without_closure},
+    "copies_its_state_dict": {"on_train_epoch_start": keep_weights, "on_train_end": rewind},
+}.items():
+    STEPS[name], PASSES[name], SETTINGS_OF[name] = ordinary, 1, TWO_EPOCHS | {"hooks": hooks}
+
+
+@step(passes=1)
+def copies_a_block(module, x, y):
+    with torch.no_grad():
+        targets = copy.deepcopy(module.lstm)(x[:, None])[0][:, 0]
+    return F.mse_loss(module(x), targets)
+
+
+@step(refusal="within a transform of torch.func")
+def transforms_the_model(module, x, y):
+    return sum(torch.func.jvp(module, (x,), (x,))).mean()
+
+
+@step(refusal="forward-mode differentiation")
+def has_dual_tensors(module, x, y):
+    with forward_ad.dual_level():
+        return sum(forward_ad.unpack_dual(module(forward_ad.make_dual(x, x)))).mean()
 
 
 def note_importance(module, _):

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from shoal.strategies.messages.objects import broadcast_all
 from shoal.strategies.model.blocks import Blocks
+from shoal.strategies.model.inventory import take_gradients
 from shoal.strategies.parallel.herring.hook import Herring
 from shoal.strategies.parallel.mesh import Mesh
 from shoal.strategies.parallel.replicas.sparse_grads import sparse_tables, sum_sparse
@@ -142,7 +143,7 @@ class GradSync:
         bucket_bytes: float | None = None,
         split: SplitWeights | None = None,
     ) -> None:
-        self._split, self._parts = split, split.parts if split else {}
+        self._split, self._parts, self._rank = split, split.parts if split else {}, mesh.rank
         # The first block that has each parameter, which is the last that a backward pass reaches.
         owners = reversed(list(enumerate(blocks.modules)))
         firsts = {self._own(p): i for i, block in owners for p in block.parameters()}
@@ -189,6 +190,12 @@ class GradSync:
         """Copies each parameter from its first rank, as the ranks may have different seeds."""
         for copies in self._shared:
             broadcast_all(copies.parameters, copies.first, copies.group)
+
+    def keep_one_copy(self) -> None:
+        """Leaves summed gradients only to their first ranks, so that they can be summed again."""
+        with self._split.lent() if self._split else nullcontext():
+            for copies in (each for each in self._shared if each.first != self._rank):
+                take_gradients(copies.parameters)
 
     def _start_buckets(self, copies: _SharedParameters, block: int) -> None:
         """Every rank starts the same buckets in the same order, each when it gets to them."""

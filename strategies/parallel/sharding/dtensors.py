@@ -23,6 +23,7 @@ from shoal.strategies.messages.meeting import meet_for_weight
 from shoal.strategies.operands import (
     READS_SHAPE,
     READS_TYPE,
+    map_call,
     map_operands,
     op_name,
     operands,
@@ -166,7 +167,7 @@ def _on_rows(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     is_alike &= len({t.placements for t in given if isinstance(t, DTensor) and t.dim()}) == 1
     if like is None or not is_alike or not all(isinstance(t, DTensor) for t in written):
         return _on_whole(name, func, args, kwargs)
-    args, kwargs = map_operands(partial(_rows, like), (args, kwargs))
+    args, kwargs = map_call(partial(_rows, like), args, kwargs)
     result = func(*args, **kwargs)
     return written[0] if written else map_operands(partial(with_rows, like), result)
 
@@ -177,7 +178,8 @@ def _for_each(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     rows = map(operands, zip(*lists, strict=True))
     kinds = ({getattr(t, "placements", None) for t in row} for row in rows)
     if name.endswith("_") and all(len(kind) == 1 for kind in kinds):
-        func(*map_operands(local, args), **map_operands(local, kwargs))
+        args, kwargs = map_call(local, args, kwargs)
+        func(*args, **kwargs)
         return args[0]
     calls = (
         [[item[i]] if isinstance(item, list | tuple) else item for item in args]
@@ -209,7 +211,7 @@ def _on_whole(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     with compat.with_python_dispatch():
         for view in (t for t in written_by(name, args, kwargs) if type(t) is _View):
             all_of(view).copy_(whole(_source_of(view)))  # it may have been kept for some steps
-        args, kwargs = map_operands(gathered, (args, kwargs))
+        args, kwargs = map_call(gathered, args, kwargs)
         used = [(t, compat.version_counter(t)) for t in operands(args, kwargs)]
         result = func(*args, **kwargs)
         for tensor, version in used:

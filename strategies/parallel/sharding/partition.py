@@ -30,7 +30,7 @@ from shoal.strategies.model.deferred_init import (
     replace_contents,
 )
 from shoal.strategies.model.pretrained import float32_tensors
-from shoal.strategies.operands import map_operands, op_name
+from shoal.strategies.operands import map_call, op_name
 from shoal.strategies.parallel.sharding import dtensors
 from shoal.strategies.parallel.sharding.meshes import Meshes
 from shoal.strategies.parallel.split.axis import Axis
@@ -103,7 +103,7 @@ class _Original(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op_name(func) == "__hash__":
             return id(args[0])
-        args, kwargs = map_operands(as_sharded, (args, kwargs or {}))
+        args, kwargs = map_call(as_sharded, args, kwargs or {})
         return func(*args, **kwargs)
 
 

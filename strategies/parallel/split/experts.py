@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shoal.strategies.operands import map_operands
+from shoal.strategies.operands import map_call
 from shoal.strategies.parallel.split.tensor import SplitTensor, part_of, whole
 
 
@@ -25,5 +25,5 @@ def on_own_tokens(experts: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     def own(tensor: Tensor) -> Tensor:
         return part_of(tensor, axis, cut) if tensor.shape[:1] == hidden.shape[:1] else whole(tensor)
 
-    args, kwargs = map_operands(own, (args, kwargs))
+    args, kwargs = map_call(own, args, kwargs)
     return SplitTensor(whole(forward(experts, *args, **kwargs)), axis, cut)

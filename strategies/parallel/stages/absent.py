@@ -53,8 +53,9 @@ class Absent(Tensor):
         name, holder = self.origin.name, min(self.origin.holders)
         if self.origin.is_gradient:
             raise ShoalError(
-                f"{name} lives on rank {holder} of the pipeline, and only its norm can be read "
-                "here.\nUse what this rank holds, or try strategy=ddp or strategy=fsdp."
+                f"{name} lives on rank {holder} of the pipeline. Only its norm can be read here, "
+                "in a step or in a batch's hooks.\nUse what this rank holds, or try strategy=ddp "
+                "or strategy=fsdp."
             )
         if Absent.in_step:
             raise ShoalError(
@@ -97,6 +98,11 @@ class Absent(Tensor):
         return f"Absent({name}, shape={list(self.shape)}, rank={rank})"
 
     def __deepcopy__(self, memo: Any) -> Tensor:
+        if Absent.in_step and has_torch_function_unary(self):  # the calls that its holder makes
+            if not isinstance(self, nn.Parameter):
+                return handle_torch_function(Tensor.__deepcopy__, (self,), self, memo)
+            values = self.data.clone(memory_format=torch.preserve_format)
+            return nn.Parameter(values, self.requires_grad)
         copy = Absent(self, replace(self.origin, norm=None))
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from shoal.strategies import compat
 from shoal.strategies.containers import tensors_in
-from shoal.strategies.operands import call_with, map_operands, op_name, operands
+from shoal.strategies.operands import call_with, map_call, op_name, operands
 from shoal.strategies.parallel.split.axis import Axis
 from shoal.strategies.parallel.split.cuts import Cut
 from shoal.strategies.parallel.split.products import OPENED
@@ -55,7 +55,7 @@ class _Recording(TorchFunctionMode):
                 return OPENED[func](*args, **kwargs)
         result = func(*args, **kwargs)
         ids = self.ids(operands(args, kwargs)), self.ids(tensors_in(result))
-        self.calls.append(_Call(func, map_operands(lambda x: x, (args, kwargs)), *ids))
+        self.calls.append(_Call(func, map_call(lambda x: x, args, kwargs), *ids))
         return result
 
 

@@ -154,10 +154,9 @@ def with_python_dispatch() -> Iterator[None]:
         yield
 
 
-def saved_tensors_hooks() -> tuple[Any, Any]:
-    """The innermost hooks that pack and unpack what autograd saves."""
-    pack, unpack = import_private("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
-    return pack, unpack
+def saved_tensors_hooks() -> Any:
+    """The innermost hooks that pack and unpack what autograd saves, or None."""
+    return import_private("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
 
 
 def in_backward_pass() -> bool:

@@ -129,6 +129,7 @@ class Node:
     is_random = False
     has_effects = False  # so it runs even if nothing reads its outputs
     is_checkpointed = False  # by the model's own code
+    later_writes = 0  # to tensors that it may save, which autograd would not have noticed
     passes = 0  # how many of the step's passes have run it
     cause = ""  # of a `JOINED` node: the operation, and the user's line
     head: "list[Value] | None" = None  # of a language model's head: its weight, and any bias

@@ -381,7 +381,7 @@ class Recorder(TorchFunctionMode):
         )
         for target in targets.values():
             self.operators.aranges.pop(compat.storage_id(target), None)
-        with self.writes.writing(list(targets.values())):
+        with self.writes.writing(list(targets.values()), None, op_name(func) != "__set__"):
             result = call_with(func, args, kwargs, given)
         return written[0] if result is targets[id(written[0])] else result
 

@@ -17,7 +17,8 @@ from shoal.strategies import compat
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.host import Host
 from shoal.strategies.graph.lazy import Lazy
-from shoal.strategies.graph.nodes import Graph, Value, evaluate, nodes_for
+from shoal.strategies.graph.nodes import Graph, Node, Value, evaluate, nodes_for
+from shoal.strategies.graph.overwritten import follow
 from shoal.strategies.rules.placements import Piece
 
 
@@ -37,7 +38,7 @@ class Writes:
         self._graph, self._host, self._force = graph, host, force
         self.weights: dict[tuple[int, bool], Value] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # a weight and its copy, by storage
-        self._readers: dict[int, list[tuple[Any, Any]]] = defaultdict(list)  # calls, by storage
+        self._readers: dict[int, list[tuple[Any, Any]]] = defaultdict(list)  # nodes, by storage
         self._listed = 0  # the nodes that `_readers` covers
 
     def make_real(self, lazy: Lazy) -> None:
@@ -68,29 +69,54 @@ class Writes:
             )
 
     @contextmanager
-    def writing(self, written: list[Tensor], live: list[Value] | None = None) -> Iterator[None]:
+    def writing(
+        self, written: list[Tensor], live: list[Value] | None = None, is_in_place: bool = False
+    ) -> Iterator[None]:
         """Wraps an operation that changes these real tensors.
 
+        `is_in_place` says that the step's code writes to their memory, and gives them no other.
         An optimizer changes too much to copy it all. So given the `live` values, only what those
         are yet to be computed from is copied. Any other node that has read the tensors expires.
         """
         needed = None if live is None else _storages_for(live)
         storages = set(map(compat.storage_id, written))
-        rebound = [pair for storage in storages for pair in self._keep_for_nodes(storage)]
+        copied = [each for storage in storages for each in self._keep_for_nodes(storage)]
+        versions = [compat.version_counter(real) for _, real, _ in copied]
         for tensor in written:
-            self.keep_state(tensor, needed is None or compat.storage_id(tensor) in needed)
+            is_needed = needed is None or compat.storage_id(tensor) in needed
+            self.keep_state(tensor, is_needed, is_in_place)
         yield
-        for lazy, real in rebound:
-            lazy.bind(self._graph.source(real))
+        for (value, real, lazy), version in zip(copied, versions, strict=True):
+            if lazy is not None:
+                lazy.bind(self._graph.source(real))
+            is_unseen = is_in_place and version == compat.version_counter(real)
+            if is_unseen and self._note_write(self._reading(value)):
+                follow(value.real, real)  # type: ignore[arg-type]
         for weight, copy in filter(None, map(self._copies.get, storages)):
-            self.store(weight, copy)
+            self.store(weight, copy, is_in_place)
 
-    def store(self, weight: Tensor, values: Tensor) -> None:
-        self.keep_state(weight)
+    def store(self, weight: Tensor, values: Tensor, is_in_place: bool = False) -> None:
+        self.keep_state(weight, is_in_place=is_in_place)
         self._host.store(weight, values.detach())
 
-    def _keep_for_nodes(self, storage: int) -> Iterator[tuple[Lazy, Tensor]]:
-        """Yields the lazy tensors that must go on with the new contents."""
+    def _reading(self, value: Value) -> list[Node]:
+        """The nodes that read the value, or a view of it."""
+        views, found = {value}, []
+        for node in self._graph.nodes:
+            if not views.isdisjoint(node.inputs):
+                found.append(node)
+                views.update(node.outputs if node.is_view or node.name == "cut" else ())
+        return found
+
+    def _note_write(self, readers: list[Node]) -> bool:
+        """Returns whether any of them has a backward pass."""
+        saving = [node for node in readers if any(value.requires_grad for value in node.outputs)]
+        for node in saving:
+            node.later_writes += 1
+        return bool(saving)
+
+    def _keep_for_nodes(self, storage: int) -> Iterator[tuple[Value, Tensor, Lazy | None]]:
+        """Yields each value that gets a copy, its tensor, and any lazy one to bind to that."""
         for value in self._graph.by_storage.pop(storage, ()):
             real = value.real
             lazy: Any = value.lazy and value.lazy()
@@ -108,13 +134,13 @@ class Writes:
                 continue
             with torch.enable_grad():
                 self._graph.resolve(value, real.clone())
-            yield from [(lazy, real)] * is_bound
+            yield value, real, lazy if is_bound else None
 
-    def keep_state(self, tensor: Tensor, is_needed: bool = True) -> None:
+    def keep_state(self, tensor: Tensor, is_needed: bool = True, is_in_place: bool = False) -> None:
         """Gives the old contents of a weight or buffer to the recorded calls that use it."""
         for node in self._graph.nodes[self._listed :]:
             for place in node.call.state.tensors if node.call else ():
-                self._readers[compat.storage_id(place[2])].append((node.call, place))
+                self._readers[compat.storage_id(place[2])].append((node, place))
         self._listed, storage = len(self._graph.nodes), compat.storage_id(tensor)
         before: dict[int, Tensor | None] = {}
 
@@ -123,12 +149,19 @@ class Writes:
                 before[id(own)] = self._host.copy_of(own)
             return before[id(own)]
 
-        for call, (table, name, own) in self._readers.pop(storage, ()):
-            call.has_expired |= not is_needed
+        readers = []
+        for node, (table, name, own) in self._readers.pop(storage, ()):
+            readers.append(node)
+            node.call.has_expired |= not is_needed
+            node.head = None  # a fused loss would make its logits from the new weight
             if is_needed and (copy := copy_of(own)) is not None:
-                call.replaced.append((table, name, copy))
+                node.call.replaced.append((table, name, copy))
         for key, value in list(self.weights.items()):
             if value.weight is not None and compat.storage_id(value.weight) == storage:
                 is_read, value.has_expired = value.version is not None, not is_needed
                 value.weight_before = copy_of(value.weight) if is_read and is_needed else None
+                readers += self._reading(value) if is_read and is_in_place else []
                 del self.weights[key]
+        if is_in_place and self._note_write(readers):
+            for copy in (copy for copy in before.values() if copy is not None):
+                follow(copy, torch.empty(0))  # `as_before` will have the weight as a pass uses it

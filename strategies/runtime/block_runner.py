@@ -9,12 +9,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shoal.strategies.attributes import replaced_items
 from shoal.strategies.errors import ShoalError
 from shoal.strategies.graph.calls import BlockCall
 from shoal.strategies.graph.nodes import Node
+from shoal.strategies.graph.overwritten import as_before
 from shoal.strategies.model import shared_casts
 from shoal.strategies.model.blocks import Blocks
 from shoal.strategies.model.compiling import CompiledBlocks
@@ -28,11 +29,6 @@ from shoal.strategies.parallel.split.experts import experts_in, on_own_tokens
 from shoal.strategies.rules.placements import Piece
 from shoal.strategies.runtime.split_graphs import SplitGraphs
 from shoal.strategies.seeds import preserve_torch_state, reseed, seed_of_call
-
-
-def as_before(now: Tensor, before: Tensor) -> Tensor:
-    """A weight's earlier values, with a gradient that still goes to the weight."""
-    return before + (now - now.detach()) if now.requires_grad else before
 
 
 class BlockRunner:

@@ -34,8 +34,12 @@ def unfuse_heads(values: Sequence[Value]) -> None:
     needed = set(nodes_for(values, lambda value: value.is_source))
     for node in [node for node in needed if node.unfused is not None]:
         if (head := _head_of(node)) is None or head in needed:
-            assert node.unfused is not None
-            node.inputs, node.unfused, node.run = node.unfused.outputs, None, lambda _, own: own
+            _unfuse(node)
+
+
+def _unfuse(node: Node) -> None:
+    assert node.unfused is not None
+    node.inputs, node.unfused, node.run = node.unfused.outputs, None, lambda _, own: own
 
 
 def _head_of(fused: Node) -> Node | None:
@@ -167,6 +171,8 @@ class Plan:
             if source is not None:
                 self.sources[value] = self.stages[stage].sources[value] = source
             elif (node := value.node) is not None and node not in self._nodes[stage]:
+                if node.unfused is not None and _head_of(node) is None:
+                    _unfuse(node)  # the step has written to the head since
                 self._nodes[stage].add(node)
                 waiting += [(each, stage) for each in node.inputs]
 

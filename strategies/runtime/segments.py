@@ -84,6 +84,7 @@ class _Guess(NamedTuple):
     grad: Tensor
     weights: Taken
     is_summed: bool  # over the ranks
+    writes: int  # how many `later_writes` its nodes had
 
 
 class Segment:
@@ -132,9 +133,12 @@ class Segment:
         results = self.run_with_backward(root, grad, reduces)
         if reduces and sync is not None:
             sync.sum_gradients()
-        self._guess = _Guess(root, grad, take_gradients(parameters), reduces)
+        self._guess = _Guess(root, grad, take_gradients(parameters), reduces, self._writes())
         add_gradients(earlier)
         return results
+
+    def _writes(self) -> int:
+        return sum(node.later_writes for node in self._plan.nodes)
 
     def take_gradients(self) -> tuple[bool, Taken | None]:
         """Since the last call: whether it has added to the weights' gradients, and those that it
@@ -161,7 +165,7 @@ class Segment:
         kept = [value for value in self._kept if value.kept_grads is not None]
         inputs = self._plan.inputs_with_grad(Source.REAL)
         (guess, self._guess), (own, self._first) = (self._guess, None), (self._first, None)
-        if guess is not None and list(given) == [guess.root] and not kept:
+        if guess and list(given) == [guess.root] and not kept and guess.writes == self._writes():
             factor = (given[guess.root] / guess.grad).reshape(())
             scale_gradients([grad for _, grad in guess.weights], factor)
             if guess.is_summed:

@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from shoal.strategies.graph.nodes import Node, Value
+from shoal.strategies.graph.overwritten import as_before, saving_new_values
 from shoal.strategies.parallel.sharding.weights import ShardedWeights
 from shoal.strategies.parallel.split.axes import Axes
 from shoal.strategies.parallel.split.tensor import SplitTensor, innermost, whole
 from shoal.strategies.rules.placements import Piece
-from shoal.strategies.runtime.block_runner import as_before
 from shoal.strategies.runtime.embedding_grads import PendingEmbeddingGrads
 from shoal.strategies.runtime.gathers import Env, Gathers
 from shoal.strategies.runtime.p2p import Channel, token_cut
@@ -32,8 +32,8 @@ from shoal.strategies.runtime.weight_grads import DeferredGrad
 def run_nodes(plan: StagePlan, nodes: Iterable[Node], env: Env, piece: Piece, grad: bool) -> None:
     with torch.set_grad_enabled(grad):
         for node in nodes:
-            if grad and not node.grad_enabled:
-                with torch.no_grad():
+            if grad and (node.later_writes or not node.grad_enabled):
+                with saving_new_values() if node.grad_enabled else torch.no_grad():
                     results = node.run(piece, [env[value] for value in node.inputs])
             else:
                 results = node.run(piece, [env[value] for value in node.inputs])

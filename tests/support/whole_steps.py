@@ -417,6 +417,29 @@ for name, hooks in {
     STEPS[name], PASSES[name], SETTINGS_OF[name] = ordinary, 1, TWO_EPOCHS | {"hooks": hooks}
 
 
+def overwrite_what_was_used(module):
+    for weight in (module.blocks[1].weight, module.blocks[3].weight, module.temperature):
+        weight.data.mul_(0.9)
+    module.bank.data.add_(0.1)
+
+
+@step(passes=1)
+def writes_behind_autograds_back(module, x, y):
+    out = module(x)
+    loss = F.cross_entropy(out @ module.bank.T / module.temperature + out[:, :1], y)
+    loss = loss + (out @ module.blocks[1].weight.T).tanh().mean()
+    overwrite_what_was_used(module)
+    return loss + each_loss(module, x, y).mean()
+
+
+@step(passes=2)
+def writes_after_reading_its_loss(module, x, y):
+    loss = F.cross_entropy(module(x) @ module.bank.T, y)
+    module.kept.append(loss.item())
+    overwrite_what_was_used(module)
+    return loss
+
+
 @step(passes=1)
 def copies_a_block(module, x, y):
     with torch.no_grad():

@@ -101,6 +101,24 @@ def test_transformers_models(kind, options, argument, is_fused, split):
     assert model(TOKENS, labels=TOKENS).loss > 0  # and the model is whole again
 
 
+def shrink_head(model, logits):
+    model.get_output_embeddings().weight.data.mul_(0.5)
+    return logits
+
+
+def replace_head(model, logits):
+    weight = model.get_output_embeddings().weight
+    weight.data = weight.data / 2
+    return logits
+
+
+@pytest.mark.parametrize("split", SPLITS, ids=str)
+@pytest.mark.parametrize("change", [shrink_head, replace_head])
+def test_a_head_that_is_written_to_before_its_loss_is_not_fused(change, split):
+    torch.manual_seed(0)
+    assert not fuses(Afterwards(change), **split)
+
+
 class LaterChanges(transformers.LlamaForCausalLM):
     """Its first batches are as plain as can be."""
 

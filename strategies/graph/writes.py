@@ -89,8 +89,8 @@ class Writes:
         for (value, real, lazy), version in zip(copied, versions, strict=True):
             if lazy is not None:
                 lazy.bind(self._graph.source(real))
-            is_unseen = is_in_place and version == compat.version_counter(real)
-            if is_unseen and self._note_write(self._reading(value)):
+            is_unseen = value.weight is not None or version == compat.version_counter(real)
+            if is_in_place and is_unseen and self._note_write(self._reading(value)):
                 follow(value.real, real)  # type: ignore[arg-type]
         for weight, copy in filter(None, map(self._copies.get, storages)):
             self.store(weight, copy, is_in_place)

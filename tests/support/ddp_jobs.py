@@ -92,6 +92,8 @@ def thawed(strategy):
 
 
 class Messages(L.Callback):
+    reads_only_totals = True
+
     def __init__(self):
         self.calls, self.by_batch = Counter(), []
 

@@ -1,11 +1,23 @@
 """The error and the warning for a user's mistakes, and helpers that word their messages."""
 
 import difflib
+import pickle
 from collections.abc import Iterable, Sequence
 
 
 class ShoalError(ValueError):
     """A mistake that the user can fix. The message names the cause and the fix."""
+
+
+class CannotPickle(ShoalError, pickle.PicklingError):
+    """Lightning tries to pickle hyperparameters, and leaves out those that raise this."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message
+            or "The model is split over the ranks, so torch.save and pickle cannot store it.\nCall "
+            "trainer.save_checkpoint(path, weights_only=True) on every rank, and load that file."
+        )
 
 
 class ShoalWarning(UserWarning):

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from shoal.strategies import compat, seeds
 from shoal.strategies.attributes import replaced_attributes
 from shoal.strategies.errors import ShoalError
+from shoal.strategies.graph.batch_changes import handing_on_changes
 from shoal.strategies.graph.metric_calls import unsynchronised
-from shoal.strategies.lightning import first_step, module_contract, setup_hooks
+from shoal.strategies.lightning import first_step, hooks, module_contract, setup_hooks
 from shoal.strategies.lightning.gradients import GradientStrategy
 from shoal.strategies.lightning.lazy_layers import size_lazy_layers
 from shoal.strategies.lightning.loading import Loaded
@@ -45,6 +46,7 @@ from shoal.strategies.runtime.step import Step
 
 T = TypeVar("T")
 Compile = bool | Mapping[str, Any]  # whether each block is compiled, or `torch.compile`'s arguments
+_LOOPS = {"val": "validation"}  # as the names of hooks have it
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,8 @@ class MicrobatchStrategy(GradientStrategy):
         self._until_teardown.enter_context(unsynchronised(self.module))
 
     def setup(self, trainer: Trainer) -> None:
+        loops = self.gather_objects(sorted(hooks.loops_with_read_batches(trainer)))
+        self._loops_with_read_batches = set().union(*loops)
         self._until_setup.close()
         size_lazy_layers(self.module, partial(first_step.run_copy, self))
         self._set_up(trainer)
@@ -262,11 +266,14 @@ class MicrobatchStrategy(GradientStrategy):
                 torch.ones((), dtype=torch.float32, device=self.root_device)
             )
         with (
+            ExitStack() as after_step,
             self._random_state(loaded.own_samples.seed),
             self._new_step(kind, loaded, scale, reduces) as step,
         ):
             with self.precision_plugin.forward_context(), logs.holding_back(), step.recording():
                 lazy = step.recorder.lazy_batch(*loaded[:3])
+                if loaded.is_whole and _LOOPS.get(kind, kind) in self._loops_with_read_batches:
+                    after_step.enter_context(handing_on_changes(batch, lazy))
                 result = objective.run(lazy, samples, step)
                 grad = self._loss_gradient(step, result, scale)
                 del lazy

@@ -47,8 +47,6 @@ class CollectiveStrategy(MicrobatchStrategy, DDPStrategy):
     # Hooks
 
     def setup(self, trainer: Trainer) -> None:
-        loops = self.gather_objects(sorted(hooks.loops_with_read_batches(trainer)))
-        self._loops_with_read_batches = set().union(*loops)
         super().setup(trainer)
         self._cached_sizes = _UNKNOWN
         own = [
@@ -58,11 +56,11 @@ class CollectiveStrategy(MicrobatchStrategy, DDPStrategy):
         ]
         keys = [f"{type(owner).__name__}.{name}" for owner, name in own]
         by_rank = self.gather_objects(keys)  # a callback may be on one rank alone
-        changes = []
+        changes: list[tuple[Any, str, Any]] = []
         for (owner, name), key in zip(own, keys, strict=True):
             is_everywhere = len({each.count(key) for each in by_rank}) == 1
             context = partial(self._in_hook, name, key if is_everywhere else "")
-            changes.append((owner, name, hooks.wrapped(getattr(owner, name), context)))
+            changes.append((owner, name, hooks.Wrapped(getattr(owner, name), context)))
         saving = compat.without_modes()(trainer.save_checkpoint)  # which needs the true ranks
         changes.append((trainer, "save_checkpoint", saving))
         self._until_teardown.enter_context(replaced_attributes(changes))

@@ -62,7 +62,7 @@ class GradientStrategy(UpdatingStrategy):
             if not self.module.automatic_optimization:
                 return self._step("train", batch, arguments, reduces=True)
             batches, own = trainer.accumulate_grad_batches, self._accumulation
-            if own is None or not compat.batch_index(trainer):  # a hook may end an epoch early
+            if own is None or not compat.batch_index(trainer) % batches:  # Lightning zeroes then
                 own = self._accumulation = Accumulation(batches)
             own.begin(engine.trained, self._uses_gradients)
             self._hide_gradients()
@@ -71,7 +71,6 @@ class GradientStrategy(UpdatingStrategy):
             is_last = not compat.is_accumulating(trainer)
             is_seen = bool(self._hooks & (_BEFORE | _AFTER | _BETWEEN))
             output = self._step("train", batch, arguments, reduces=is_last or is_seen)
-            self._accumulation, self._unfinished = None if is_last else own, own
             # Lightning calls no `backward` for None, which it refuses from several ranks.
             is_skipped = output is None and trainer.world_size == 1
             own.hold_back(has_new=not is_skipped)
@@ -125,7 +124,8 @@ class GradientStrategy(UpdatingStrategy):
         with self._outside_hook():
             self.precision_plugin.pre_backward(closure_loss, self.module)
             self._hide_gradients()
-            self._unfinished.release()
+            assert self._accumulation is not None
+            self._accumulation.release()
             if is_last := not compat.is_accumulating(self.module.trainer):
                 self.loss_scale.unscale(self.optimizers[0])
             later = _UPDATING if is_last else _BETWEEN

@@ -3,9 +3,10 @@
 import dis
 import functools
 import inspect
+import operator
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -58,14 +59,17 @@ def loops_with_read_batches(trainer: Trainer) -> set[str]:
     }
 
 
-def wrapped(hook: Any, context: Callable[[], AbstractContextManager[Any]]) -> Any:
-    """A hook that a step calls, as in manual optimisation, is a part of that step."""
+class Wrapped:
+    """Calls a hook in a context. One that a step calls is a part of that step, and needs none."""
 
-    @functools.wraps(hook)
-    def in_context(*args: Any, **kwargs: Any) -> Any:
-        if Lazy.record is not None:
-            return hook(*args, **kwargs)
-        with context():
-            return hook(*args, **kwargs)
+    def __init__(self, hook: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        functools.update_wrapper(self, hook)
+        self._hook, self._context = hook, context
 
-    return in_context
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._context() if Lazy.record is None else nullcontext():
+            return self._hook(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A copy or a pickle of its owner has the bare hook."""
+        return operator.getitem, ([self._hook], 0)

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from shoal.strategies.containers import walk, with_items
 from shoal.strategies.lightning.distributed import DistributedStrategy
@@ -28,10 +27,6 @@ class GatheredCheckpoints(DistributedStrategy):
         state.update(whole)
         return state
 
-    def _indices(self, optimizer: Optimizer, wanted: set[nn.Parameter]) -> set[int]:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        return {index for index, p in enumerate(parameters) if p in wanted}
-
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Also gathers what rank 0 lacks of the callbacks' state, such as averaged weights."""
         found = {path: item for path, item in walk(checkpoint) if isinstance(item, Tensor)}
@@ -44,6 +39,7 @@ class GatheredCheckpoints(DistributedStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         states = []
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-            own = self._indices(optimizer, self._partition.held)
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            own = {index for index, p in enumerate(parameters) if not isinstance(p, Absent)}
             states.append(saved | {"state": {i: s for i, s in saved["state"].items() if i in own}})
         super().load_optimizer_state_dict({"optimizer_states": states})

@@ -3,13 +3,13 @@
 import weakref
 from collections.abc import Iterable
 from contextlib import closing
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from shoal.strategies import seeds
 from shoal.strategies.attributes import replaced_attributes
-from shoal.strategies.errors import ShoalError
+from shoal.strategies.errors import CannotPickle, ShoalError
 from shoal.strategies.lightning.collectives import CollectiveStrategy
 from shoal.strategies.model.deferred_init import dtype_of, materialize
 from shoal.strategies.options import check_axes
@@ -31,6 +31,9 @@ class Split:
 
     def __init__(self, module: nn.Module, kind: str, parts: dict[str, Any]) -> None:
         self.module, self.kind, self.parts = weakref.ref(module), kind, parts
+
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        raise CannotPickle
 
     def __deepcopy__(self, memo: Any) -> "Split":
         return self

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+import pickle
 import random
 import tempfile
 import warnings
@@ -548,6 +549,43 @@ class EqualLoaders(Base):
 class UnequalLoaders(EqualLoaders):
     def data(self):
         return CombinedLoader([points(11, 4), points(27, 12, shuffle=True)], "max_size_cycle")
+
+
+@project
+class TensorOutsideTheModule(Base):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.ones(2, dtype=torch.float64, requires_grad=True)
+
+    def forward(self, x):
+        return self.net(x) * self.gain
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([*self.parameters(), self.gain], 0.01)
+
+
+@project
+class ChangesItsBatch(Base):
+    def training_step(self, batch, index):
+        batch[0].mul_(2)
+        batch[1] = batch[1].tanh()
+        batch.append(self(batch[0]))
+        return F.mse_loss(*batch[1:])
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.notes.append([each.detach() for each in batch])
+
+
+@refused("trainer.save_checkpoint")
+class PicklesItself(Base):
+    def on_train_epoch_end(self):
+        self.notes.append(pickle.loads(pickle.dumps(self)).net[0].weight.detach())
+
+
+@refused("trainer.save_checkpoint")
+class PicklesItsStateDict(Base):
+    def on_train_epoch_end(self):
+        pickle.dumps(self.state_dict())
 
 
 def old_gan():

@@ -94,12 +94,13 @@ class Journalled(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(3, 8), Journal(), nn.Tanh(), nn.Linear(8, 3))
+        self.gain = torch.ones(3, requires_grad=True)  # only the optimizer has it
 
     def on_train_batch_start(self, *_):
         self.net[1].steps.append(self.global_step)
 
     def training_step(self, batch, batch_idx):
-        return F.cross_entropy(self.net(batch[0]), batch[1])
+        return F.cross_entropy(self.net(batch[0]) * self.gain, batch[1])
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 0.01)
+        return torch.optim.AdamW([*self.parameters(), self.gain], 0.01)

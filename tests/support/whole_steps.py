@@ -489,6 +489,14 @@ def keeps_a_view_of_a_weight(module, x, y):
     return each_loss(module, x + module.state.detach(), y).mean()
 
 
+def lbfgs(module):
+    return torch.optim.LBFGS(module.blocks.parameters(), lr=0.1, max_iter=3)
+
+
+STEPS["lbfgs"] = ordinary
+SETTINGS_OF["lbfgs"] = {"accumulate_grad_batches": 2, "hooks": {"configure_optimizers": lbfgs}}
+
+
 def reads_a_gradient_late(module, x, y):
     if module.global_step == 2:
         note_norm(module)

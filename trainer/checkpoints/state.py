@@ -2,6 +2,8 @@
 
     model/NAME, task/NAME          the state dicts
     optimizer/model/NAME/FIELD     such as exp_avg
+    optimizer/(other)/INDEX/FIELD  likewise for a tensor that is no parameter, by its place there
+    optimizer/(other)/INDEX        that tensor
     optimizer_groups               the learning rate and the other settings
 
 The fields and the groups of a second optimizer end in `#1`, and so on.
@@ -24,12 +26,13 @@ from torch.optim import Optimizer
 from shoal.strategies.errors import ShoalWarning
 from shoal.strategies.lightning.base import strategy_of
 from shoal.strategies.parallel.sharding.dtensors import local, unwatched
+from shoal.strategies.parallel.stages.absent import Absent
 from shoal.trainer.checkpoints import json_codec
 from shoal.trainer.tuning import lora
 
 Fetch = Callable[[Mapping[str, Any]], Iterable[tuple[str, Tensor]]]
 
-OPTIMIZER, _GROUPS = "optimizer/", "optimizer_groups"
+OPTIMIZER, _OTHER, _GROUPS = "optimizer/", "(other)/", "optimizer_groups"
 
 
 def key_for(trainer: Trainer, name: str) -> str:
@@ -45,6 +48,13 @@ def _optimizers(trainer: Trainer) -> Iterator[tuple[Optimizer, str]]:
     return ((each, f"#{i}" if i else "") for i, each in enumerate(trainer.optimizers))
 
 
+def _tensors_of(trainer: Trainer, optimizer: Optimizer) -> dict[str, Any]:
+    """What the optimizer trains, in its order, by the start of its keys."""
+    names = {p: key_for(trainer, name) for name, p in trainer.lightning_module.named_parameters()}
+    trained = (p for group in optimizer.param_groups for p in group["params"])
+    return {OPTIMIZER + names.get(p, f"{_OTHER}{i}"): p for i, p in enumerate(trained)}
+
+
 def entries(trainer: Trainer, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yields this rank's weights and optimizer state. `weights` replace the module's."""
     module = trainer.lightning_module
@@ -54,10 +64,12 @@ def entries(trainer: Trainer, weights: Mapping[str, Any]) -> Iterator[tuple[str,
         if (key := key_for(trainer, name)) not in base:
             yield key, weights.get(name, value)
     for optimizer, end in _optimizers(trainer):
-        for name, parameter in module.named_parameters():
+        for key, parameter in _tensors_of(trainer, optimizer).items():
             if strategy_of(trainer).updates(optimizer, parameter):
                 for field, value in optimizer.state.get(parameter, {}).items():
-                    yield f"{OPTIMIZER}{key_for(trainer, name)}/{field}{end}", value
+                    yield f"{key}/{field}{end}", value
+                if key.startswith(OPTIMIZER + _OTHER):
+                    yield key + end, parameter.detach()
         groups = optimizer.param_groups
         yield _GROUPS + end, [{k: v for k, v in g.items() if k != "params"} for g in groups]
 
@@ -130,6 +142,10 @@ def load_optimizer(
     """
     for optimizer, end in _optimizers(trainer):
         state = _saved_state(trainer, optimizer, end, fetch, keys, values)
+        tensors = _tensors_of(trainer, optimizer).items()
+        others = {key + end: p for key, p in tensors if key + end in keys and type(p) is not Absent}
+        for key, tensor in fetch({key: p.detach() for key, p in others.items()}):
+            others[key].detach().copy_(tensor)
         settings = optimizer.state_dict()["param_groups"]
         if groups and _GROUPS + end in values:
             stored = json_codec.unpack(values[_GROUPS + end])
@@ -146,8 +162,8 @@ def _saved_state(
     keys: Collection[str],
     values: dict[str, Any],
 ) -> dict[int, dict[str, Any]]:
-    named, updates = trainer.lightning_module.named_parameters(), strategy_of(trainer).updates
-    owners = {OPTIMIZER + key_for(trainer, name): p for name, p in named if updates(optimizer, p)}
+    tensors, updates = _tensors_of(trainer, optimizer).items(), strategy_of(trainer).updates
+    owners = {key: p for key, p in tensors if updates(optimizer, p)}
     indices = {p: i for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])}
 
     def local_keys(keys: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ import copy
 import re
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 from torch.optim import Optimizer
 
 from shoal.strategies import compat
-from shoal.strategies.errors import ShoalError
+from shoal.strategies.errors import CannotPickle, ShoalError
 from shoal.strategies.messages.meeting import meet_for_weight
 from shoal.strategies.operands import (
     READS_SHAPE,
@@ -40,7 +40,7 @@ _BY_VALUE = re.compile(
 _NATIVE = re.compile(
     r"clone|contiguous|to|type|cpu|cuda|float|double|half|bfloat16|(zeros|ones|empty|full)_like"
     r"|stride|storage_offset|untyped_storage|data_ptr|requires_grad_|register_\w*hook|_?(is|has)_\w+"
-    r"|__repr__|__reduce_ex__|__setstate__|" + "|".join(READS_TYPE | READS_SHAPE)
+    r"|__repr__|" + "|".join(READS_TYPE | READS_SHAPE)
 )
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
 # A step asks for these thousands of times.
@@ -81,6 +81,9 @@ class Sharded(DTensor):
 
     def to_local(self, **_: Any) -> Any:
         return local(self)
+
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        raise CannotPickle
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         other = self.detach().clone().requires_grad_(self.requires_grad)

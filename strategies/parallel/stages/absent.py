@@ -5,7 +5,6 @@ it is left to its holder. So an average of the weights works unchanged, each ran
 part. `sharing.py` fetches the values where a hook needs them. Elsewhere, reading one is an error.
 """
 
-import pickle
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn
 
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from shoal.strategies import compat
-from shoal.strategies.errors import ShoalError
+from shoal.strategies.errors import CannotPickle, ShoalError
 
 _ATEN = torch.ops.aten
 _NEW = (_ATEN.new_zeros, _ATEN.new_ones, _ATEN.new_empty, _ATEN.new_full)
@@ -27,10 +26,6 @@ class Origin:
     is_gradient: bool = False
     norm: Tensor | None = None  # where the holder has told it
     is_sparse: bool = False  # likewise
-
-
-class _CannotPickle(ShoalError, pickle.PicklingError):
-    """Lightning tries to pickle hyperparameters, and leaves out those that raise this."""
 
 
 class Absent(Tensor):
@@ -72,10 +67,7 @@ class Absent(Tensor):
     untyped_storage = refuse
 
     def __reduce_ex__(self, _: Any) -> NoReturn:
-        try:
-            self.refuse()
-        except ShoalError as error:
-            raise _CannotPickle(str(error)) from None
+        raise CannotPickle
 
     def tolist(self) -> Any:
         return self._read(Tensor.tolist)

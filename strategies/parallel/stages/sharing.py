@@ -9,7 +9,7 @@ reads it; or if it meets the activations of a call of the model.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal.strategies import compat
 from shoal.strategies.attributes import replaced_attributes
+from shoal.strategies.errors import CannotPickle
 from shoal.strategies.messages.meeting import meet_for_weight
 from shoal.strategies.messages.objects import broadcast_all
 from shoal.strategies.operands import READS_VALUES, call_with, op_name, operands, written_by
@@ -158,6 +159,9 @@ class _OutsideSteps:
     def __call__(self, *_: Any) -> None:
         if not Absent.in_step:
             self._call()
+
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        raise CannotPickle
 
     def __deepcopy__(self, memo: Any) -> "_OutsideSteps":
         return self

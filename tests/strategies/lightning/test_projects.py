@@ -17,7 +17,10 @@ SPLITS = {
 EXACT = [name for name in PROJECTS if name not in REFUSED]
 RUNS = [(name, split) for name in EXACT for split in SPLITS]
 RUNS.remove(("GradientPenalty", "pipe"))
-RESUMED = [(name, split) for name in ("Gan", "LazyLayers") for split in SPLITS]
+RUNS.append(("PicklesItself", "ddp"))
+RESUMED = [
+    (name, split) for name in ("Gan", "LazyLayers", "TensorOutsideTheModule") for split in SPLITS
+]
 REFUSALS = [(name, split) for name in REFUSED for split in ("pipe", "fsdp")]
 ON_FOUR = ["Dcgan", "TeacherInHook", "HooksDrawAndRead", "CallsOutsideSteps", "Padded"]
 stock = functools.cache(projects.run)

@@ -74,6 +74,10 @@ def test_a_gradient_that_was_not_kept_is_refused_with_the_line():
     assert found["steps"] == 2
 
 
+def test_a_closure_that_is_called_again_adds_to_the_accumulated_gradients():
+    assert_same_weights([run("lbfgs", {"chunks": 2})["weights"]], stock("lbfgs")["weights"])
+
+
 def test_a_gradient_penalty_takes_a_batch_of_one_sample():
     results, batches = (
         [],

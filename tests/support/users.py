@@ -124,6 +124,8 @@ class Noise(IterableDataset):
 class AtStep(L.Callback):
     """Has something happen to the last rank in the course of a step."""
 
+    reads_only_totals = True  # so that gradients are summed, and rounded, as without it
+
     def __init__(self, step: int, what: str = "stop"):
         self.step, self.what = step, what
 

@@ -1,42 +1,48 @@
-"""`strategy=ddp` beside a hand-written loop on torch's DDP, and beside stock Lightning."""
+"""`strategy=ddp` beside a hand-written loop on torch's DDP, and beside stock Lightning.
+
+The three take turns step by step.
+"""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 
 from bench.peers import Job
-from bench.runs import describe_machine, print_table, ratio, run_shoal, take_turns, with_range
+from bench.runs import describe_machine, print_table, with_interval
+from bench.step_turns import UNTIMED_STEPS, speed_ratio, step_seconds, train_in_turns
 
-MODELS = {  # with the steps in a run
-    "`bench_lm`": ("experiment=bench_lm", 5),
+MODELS = {
+    "`bench_lm`": "experiment=bench_lm",
     "EfficientNet-B0, 40 images of 64 px": (
-        "model=efficientnet data=synthetic_images data.image_size=64 data.batch_size=40",
-        12,
+        "model=efficientnet data=synthetic_images data.image_size=64 data.batch_size=40"
     ),
 }
+_PEERS = ("ddp", "lightning")
+# As the peers have it: no synchronised BatchNorm, and one epoch.
+_JOB = "strategy=ddp strategy.sync_bn=false trainer.limit_val_batches=0 data.samples=100000"
+
+
+def _run_peer(job: Job, peer: str, address: str) -> None:
+    replace(job, turns=address).run(peer)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for all, such as data.batch_size=256")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
-    rows, summaries = [], []
-
-    def own(overrides: list[str]) -> float:
-        summaries.append(run_shoal(overrides))
-        return summaries[-1]["samples_per_s"]
-
-    for name, (model, steps) in MODELS.items():
-        overrides = [*model.split(), "strategy=ddp", "trainer.limit_val_batches=0"]
-        overrides.append("strategy.sync_bn=false")  # as the others have it
-        overrides += [f"trainer.max_steps={steps}", *arguments.overrides]
-        job = Job.of(overrides)
-        field = {"ddp": partial(job.speed, "ddp"), "Shoal": partial(own, overrides)}
-        rates = take_turns(field | {"lightning": partial(job.speed, "lightning")}, arguments.rounds)
-        ours = rates.pop("Shoal")
-        others = (ratio(ours, theirs) for theirs in rates.values())
-        rows.append([name, with_range(ours, ",.1f"), *others])
-    print(f"{describe_machine(summaries[0])}. {arguments.rounds} rounds.\n")
+    steps, rows = f"trainer.max_steps={arguments.rounds + UNTIMED_STEPS}", []
+    for name, model in MODELS.items():
+        overrides = [*model.split(), *_JOB.split(), steps, *arguments.overrides]
+        spec = (job := Job.of(overrides)).spec
+        jobs = {peer: partial(_run_peer, job, peer) for peer in _PEERS}
+        jobs["Shoal"] = partial(train_in_turns, overrides)
+        seconds = step_seconds(jobs, spec.placement.ranks, arguments.rounds)
+        rates = [spec.config.data.batch_size / step for step in seconds["Shoal"]]
+        ratios = (speed_ratio(seconds["Shoal"], seconds[peer]) for peer in _PEERS)
+        rows.append([name, with_interval(rates, ",.1f"), *ratios])
+    machine = describe_machine({"hardware": spec.hardware, "versions": spec.versions})
+    print(f"{machine}. {arguments.rounds} rounds.\n")
     print_table(["", "samples/s", "over hand-written", "over Lightning"], rows)
 
 

@@ -64,7 +64,7 @@ def main() -> None:
     def row(name: str) -> list[str]:
         ours, result = _EQUAL if name.endswith("terms") else "Shoal", results[name]
         is_own = isinstance(result, dict)
-        peaks = result["peak_memory_bytes"] if is_own else [each.peak_bytes for each in result]
+        peaks = result["peak_memory_bytes"] if is_own else result
         rates = with_interval([contest.tokens / each for each in seconds[name]], ",.0f")
         ratio = "" if name == ours else speed_ratio(seconds[ours], seconds[name])
         return [name, rates, ratio, mib(peaks)]

@@ -1,20 +1,18 @@
 """The same training step without Shoal, written as each library's documentation shows it.
 
-Each returns its samples per second, and its rank's peak memory. They use Shoal's model classes,
-data and fused optimizer, and torch's own loss.
+They use Shoal's model classes, data and fused optimizer, and torch's own loss. `step_turns` times
+them.
 """
 
 import contextlib
 import itertools
 import os
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import hydra
 import lightning as L
@@ -38,7 +36,6 @@ from shoal.trainer.launcher.processes import launch
 from shoal.trainer.protocol.run_spec import JobRequest, RunSpec
 from shoal.trainer.system.cpu_tuning import keep_freed_memory, use_batch_scheduling
 from shoal.trainer.system.memory import peak_memory
-from shoal.trainer.worker.callbacks.meters import WARMUP_STEPS
 
 STAGES_PER_RANK = {
     "GPipe": 1,
@@ -58,11 +55,6 @@ _ONLY = {
 }
 _show = partial(print, file=sys.stderr)  # the standard output is for the tables
 _V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
-
-
-class Result(NamedTuple):
-    samples_per_s: float
-    peak_bytes: int  # as Shoal reports it
 
 
 @dataclass(frozen=True)
@@ -94,16 +86,14 @@ class Job:
         on_cuda = placement.accelerator == "cuda"
         return torch.device("cuda", placement.devices[rank]) if on_cuda else torch.device("cpu")
 
-    def run(self, peer: str, *settings: Any) -> list[Result]:
-        """By rank. Forked workers would inherit some of Shoal's malloc settings."""
+    def run(self, peer: str, *settings: Any) -> list[int]:
+        """Returns each rank's peak memory, as Shoal reports it."""
+        # Forked workers would inherit some of Shoal's malloc settings.
         spawns = self.spec.placement.accelerator == "cuda" or not self.tune_allocator
         ranks = 1 if peer == "torchgpipe" else self.spec.placement.ranks
         with tempfile.TemporaryDirectory() as folder:
             jobs = [(self, peer, settings, rank, ranks, folder) for rank in range(ranks)]
             return launch("bench.peers:start", jobs, print, spawns)
-
-    def speed(self, peer: str, *settings: Any) -> float:
-        return self.run(peer, *settings)[0].samples_per_s
 
 
 def check(request: JobRequest, send: Any) -> RunSpec:
@@ -115,7 +105,7 @@ def check(request: JobRequest, send: Any) -> RunSpec:
 
 def start(
     job: Job, peer: str, settings: tuple[Any, ...], rank: int, ranks: int, folder: str, send: Any
-) -> Result:
+) -> int:
     device, placement = job.device(rank), job.spec.placement
     torch.set_num_threads(placement.threads * placement.ranks // ranks)
     os.chdir(folder)
@@ -129,19 +119,13 @@ def start(
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
-    marks: list[float] = []
 
     def tick() -> None:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        marks.append(time.perf_counter())
         if job.turns is not None:
             wait_for_turn(job.turns)
 
     globals()[peer](job, rank, tick, *settings)
-    steps = [end - begin for begin, end in itertools.pairwise(marks[WARMUP_STEPS - 1 :])]
-    speed = job.spec.config.data.batch_size / statistics.median(steps)
-    return Result(speed, peak_memory(device))
+    return peak_memory(device)
 
 
 Tick = Callable[[], None]  # called after each step

@@ -9,9 +9,11 @@ import pytest
 import torch
 from commands import shoal, summary_of, train
 from PIL import Image
+from torch.utils.data import default_collate
 
 from shoal.models import AutoImageClassifier
 from shoal.strategies.model.deferred_init import build_deferred, materialize
+from shoal.trainer.data.synthetic import synthetic_images
 
 transformers = pytest.importorskip("transformers")
 
@@ -54,6 +56,26 @@ def test_the_head_is_new_unless_it_has_every_class(classes, rows, is_deferred):
     assert torch.equal(model.classifier.weight, head[rows or [0, 1]]) == bool(rows)
     assert bool(model.notices()) != bool(rows)
     torch.testing.assert_close(model.vit.state_dict(), expected.vit.state_dict())
+
+
+@pytest.mark.slow
+def test_a_classifier_without_embeddings_has_transformers_loss():
+    config = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1], num_labels=3
+    )
+    transformers.ResNetForImageClassification(config).save_pretrained("base")
+    sizes = {"num_classes": 3, "image_size": 16, "val_samples": 4}
+    data = " ".join(f"data.{key}={size}" for key, size in sizes.items())
+    outcome = train(
+        f"model=hf_image_classifier model.name=base data=synthetic_images {data} "
+        "data.batch_size=4 strategy=pipe trainer.max_steps=2 run_dir=run"
+    )
+    assert (outcome.code, outcome.err) == (0, "")
+    assert shoal("export run tuned").code == 0
+    model = transformers.AutoModelForImageClassification.from_pretrained("tuned")
+    pixels, labels = default_collate(list(synthetic_images(**sizes)[1]))
+    loss = model(pixels, labels=labels).loss.item()
+    assert summary_of("run")["val_loss"] == pytest.approx(loss, abs=1e-5)
 
 
 @pytest.mark.slow

@@ -51,7 +51,10 @@ def _check_sizes(model: Mapping[str, Any], needs: Mapping[str, int], is_saved: b
 
 def check_tokens(model: nn.Module, data: Data, name: str) -> None:
     """Refuses a token that has no embedding. One that is only in the vocabulary does no harm."""
-    layer: Any = (components.optional_method(model, "get_input_embeddings") or list)()
+    try:
+        layer: Any = (components.optional_method(model, "get_input_embeddings") or list)()
+    except NotImplementedError:  # transformers' answer for a model that has none, such as ResNet
+        return
     needed = data.model_arguments.get("vocab_size", 0)
     if needed > (rows := getattr(layer, "num_embeddings", needed)):
         methods = [components.optional_method(each, "largest_token") for each in data.datasets()]

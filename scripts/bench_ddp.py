@@ -4,11 +4,10 @@ The three take turns step by step.
 """
 
 import argparse
-from dataclasses import replace
 from functools import partial
 
 from bench.peers import Job
-from bench.runs import describe_machine, print_table, with_interval
+from bench.runs import print_table, with_interval
 from bench.step_turns import UNTIMED_STEPS, speed_ratio, step_seconds, train_in_turns
 
 MODELS = {
@@ -22,10 +21,6 @@ _PEERS = ("ddp", "lightning")
 _JOB = "strategy=ddp strategy.sync_bn=false trainer.limit_val_batches=0 data.samples=100000"
 
 
-def _run_peer(job: Job, peer: str, address: str) -> None:
-    replace(job, turns=address).run(peer)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for all, such as data.batch_size=256")
@@ -35,14 +30,13 @@ def main() -> None:
     for name, model in MODELS.items():
         overrides = [*model.split(), *_JOB.split(), steps, *arguments.overrides]
         spec = (job := Job.of(overrides)).spec
-        jobs = {peer: partial(_run_peer, job, peer) for peer in _PEERS}
+        jobs = {peer: job.contender(peer) for peer in _PEERS}
         jobs["Shoal"] = partial(train_in_turns, overrides)
         seconds = step_seconds(jobs, spec.placement.ranks, arguments.rounds)
         rates = [spec.config.data.batch_size / step for step in seconds["Shoal"]]
         ratios = (speed_ratio(seconds["Shoal"], seconds[peer]) for peer in _PEERS)
         rows.append([name, with_interval(rates, ",.1f"), *ratios])
-    machine = describe_machine({"hardware": spec.hardware, "versions": spec.versions})
-    print(f"{machine}. {arguments.rounds} rounds.\n")
+    print(f"{job.machine}. {arguments.rounds} rounds.\n")
     print_table(["", "samples/s", "over hand-written", "over Lightning"], rows)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from bench import hf_trainer
 from bench.peers import Job
-from bench.runs import describe_machine, mib, print_table, with_interval
+from bench.runs import mib, print_table, with_interval
 from bench.step_turns import UNTIMED_STEPS, speed_ratio, step_seconds, train_in_turns
 from check_finetuning import CHAT, write_questions
 
@@ -70,7 +70,7 @@ def compare(name: str, overrides: list[str], rounds: int) -> str:
     ]
     header = ["s a step", "speed over the best `Trainer`", "peak MiB by rank", "over `Trainer`'s"]
     print_table([name, *header], rows)
-    return describe_machine({"hardware": job.spec.hardware, "versions": job.spec.versions})
+    return job.machine
 
 
 def main() -> None:

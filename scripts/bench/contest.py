@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from bench.peers import Job, equal_balance
-from bench.runs import describe_machine
 from bench.step_turns import Contender, train_in_turns
 from shoal.strategies.parallel.layout import as_override
 
@@ -23,7 +22,7 @@ class Contest:
         self.job = replace(Job.of(self.overrides), tune_allocator=tuned)
         spec, config = self.job.spec, self.job.spec.config
         self.ranks = spec.placement.ranks
-        self.machine = describe_machine({"hardware": spec.hardware, "versions": spec.versions})
+        self.machine = self.job.machine
         self.tokens = config.data.node["seq_len"] * config.data.batch_size  # in a step
         equal = equal_balance(2 * config.model["layers"] + 2, self.ranks)
         self.like_1f1b = ("schedule=1f1b", f"strategy.balance={as_override(equal)}")
@@ -39,4 +38,4 @@ class Contest:
 
     def rival(self, *settings: Any, tuned: bool = False) -> Contender:
         job = replace(self.job, tune_allocator=True) if tuned else self.job
-        return lambda address: replace(job, turns=address).run(*settings)
+        return job.contender(*settings)

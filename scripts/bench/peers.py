@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,8 @@ from torch.distributed import pipelining
 from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.utils.data import DataLoader, DistributedSampler
 
-from bench.step_turns import wait_for_turn
+from bench.runs import describe_machine
+from bench.step_turns import Contender, wait_for_turn
 from shoal.strategies.parallel.layout import even_balance
 from shoal.trainer.config.components import factory
 from shoal.trainer.config.validation import parse, resolve
@@ -81,6 +82,10 @@ class Job:
             )
         return cls(spec)
 
+    @property
+    def machine(self) -> str:
+        return describe_machine({"hardware": self.spec.hardware, "versions": self.spec.versions})
+
     def device(self, rank: int) -> torch.device:
         placement = self.spec.placement
         on_cuda = placement.accelerator == "cuda"
@@ -94,6 +99,9 @@ class Job:
         with tempfile.TemporaryDirectory() as folder:
             jobs = [(self, peer, settings, rank, ranks, folder) for rank in range(ranks)]
             return launch("bench.peers:start", jobs, print, spawns)
+
+    def contender(self, peer: str, *settings: Any) -> Contender:
+        return lambda address: replace(self, turns=address).run(peer, *settings)
 
 
 def check(request: JobRequest, send: Any) -> RunSpec:
@@ -225,7 +233,7 @@ def sharded_llama(
     from bench.probe import Probe
 
     turn = Probe(address).on_train_batch_end
-    sharded(sizes, job.device(rank), job.spec.total_steps, compiles, lambda: (tick(), turn()))
+    sharded(sizes, job.device(rank), job.spec.total_steps, compiles, turn)
 
 
 def parallelized_llama(job: Job, rank: int, tick: Tick, sizes: Any, address: str) -> None:
@@ -233,7 +241,7 @@ def parallelized_llama(job: Job, rank: int, tick: Tick, sizes: Any, address: str
     from bench.probe import Probe
 
     turn = Probe(address).on_train_batch_end
-    parallelized(sizes, job.device(rank), job.spec.total_steps, lambda: (tick(), turn()))
+    parallelized(sizes, job.device(rank), job.spec.total_steps, turn)
 
 
 def lightning(job: Job, rank: int, tick: Tick) -> None:
